@@ -1,0 +1,1 @@
+"""A matmul autotuner for MLX."""

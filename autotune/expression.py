@@ -1,0 +1,69 @@
+"""A problem written in stock MLX operations: the baseline, and the rule for every transform."""
+
+from collections.abc import Callable, Sequence
+from math import sqrt
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.operands import Operands, Weight
+from autotune.problem import Problem
+
+ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
+    "relu": lambda y: mx.maximum(y, 0),
+    "gelu": lambda y: y * (1 + mx.erf(y / sqrt(2))) / 2,
+    "silu": lambda y: y * mx.sigmoid(y),
+}
+
+
+def oriented(matrix: mx.array, letter: str) -> mx.array:
+    """A stored matrix as it enters the product, given its letter of the layout."""
+    return mx.swapaxes(matrix, -1, -2) if letter == "t" else matrix
+
+
+def product(problem: Problem, x: mx.array, weight: Weight) -> mx.array:
+    """The bare product of an already oriented `x` and one weight."""
+    if problem.quantization is None:
+        return stock.matmul(x, oriented(weight.values, problem.layout[1]))
+    return stock.quantized_matmul(
+        x,
+        weight.values,
+        weight.scales,
+        weight.biases,
+        transpose=problem.layout == "nt",
+        **problem.quantization.keywords,
+    )
+
+
+def finish(problem: Problem, products: Sequence[mx.array], operands: Operands) -> list[mx.array]:
+    """Apply the epilogue to the bare product of each weight."""
+    biased = [
+        y if weight.bias is None else y + weight.bias
+        for y, weight in zip(products, operands.weights, strict=True)
+    ]
+    return _activate(problem, biased, operands.residual)
+
+
+def evaluate(problem: Problem, operands: Operands) -> list[mx.array]:
+    """The outputs as stock MLX computes them in the fewest launches."""
+    x = oriented(operands.x, problem.layout[0])
+    if problem.quantization or not (problem.epilogue.bias or problem.op == "addmm"):
+        return finish(problem, [product(problem, x, w) for w in operands.weights], operands)
+    # MLX folds one addend into a dense product, which is how nn.Linear adds its bias.
+    if problem.epilogue.bias:
+        addends, residual = [weight.bias for weight in operands.weights], operands.residual
+    else:
+        addends, residual = [operands.residual], None
+    sums = [
+        stock.addmm(addend, x, oriented(weight.values, problem.layout[1]))
+        for addend, weight in zip(addends, operands.weights, strict=True)
+    ]
+    return _activate(problem, sums, residual)
+
+
+def _activate(problem: Problem, sums: list[mx.array], residual: mx.array | None) -> list[mx.array]:
+    if problem.gated:
+        return [ACTIVATIONS["silu"](sums[0]) * sums[1]]
+    if problem.epilogue.activation:
+        sums = [ACTIVATIONS[problem.epilogue.activation](y) for y in sums]
+    return sums if residual is None else [y + residual for y in sums]

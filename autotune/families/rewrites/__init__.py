@@ -1,0 +1,1 @@
+"""Rewrites in plain MLX operations, for every device."""

@@ -1,0 +1,1 @@
+"""The shape classifier, and the route that stock MLX takes on each Apple chip."""

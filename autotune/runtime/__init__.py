@@ -1,0 +1,1 @@
+"""Dispatch, patching, recording and fusing."""

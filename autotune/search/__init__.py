@@ -1,0 +1,1 @@
+"""The search: studies, the child process, verification and timing."""

@@ -1,0 +1,18 @@
+"""MLX's own functions, kept from before any patching.
+
+They are the baseline, the fallback, and what rewrites call. Code in this package multiplies
+through them and never with `@`, which `patch()` may have replaced.
+"""
+
+try:
+    import mlx.core as mx
+except ImportError as error:
+    raise ImportError(
+        f"mlx-autotune needs MLX ({error}). On Linux, install it with exactly one of the extras "
+        "cpu, cuda12 and cuda13: for example, pip install '.[cpu]' in a clone."
+    ) from error
+
+matmul = mx.matmul
+addmm = mx.addmm
+quantized_matmul = mx.quantized_matmul
+compile = mx.compile

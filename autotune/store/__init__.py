@@ -1,0 +1,1 @@
+"""Winners and trials on disk, and their export and import."""

@@ -1,0 +1,1 @@
+"""Problems from text, files and models."""
