@@ -1,0 +1,55 @@
+"""Unpack the whole weight, then multiply densely: many rows share the cost of unpacking."""
+
+import mlx.core as mx
+
+from autotune import expression, stock
+from autotune.backends.backend import Backend
+from autotune.families.family import Family, Params, Plan
+from autotune.families.rewrites import rewriting
+from autotune.operands import Weight
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+
+def refusal(problem: Problem, backend: Backend) -> str | None:
+    if problem.quantization is None:
+        return "the weight is not quantized"
+    if problem.m == 1:
+        return "one row cannot repay writing the weight out"
+    return rewriting.refusal(problem, backend)
+
+
+def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    if params["upcast"] and problem.dtype == "float32":
+        return "the operands are float32 already"
+    return None
+
+
+def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    assert problem.quantization is not None
+    keywords = problem.quantization.keywords
+
+    def product(x: mx.array, weight: Weight) -> mx.array:
+        if params["upcast"]:
+            x, weight = x.astype(mx.float32), rewriting.in_float32(weight)
+        dense = mx.dequantize(*weight[:3], dtype=x.dtype, **keywords)
+        return stock.matmul(x, expression.oriented(dense, problem.layout[1]))
+
+    return rewriting.plan_from(problem, product)
+
+
+def scratch_bytes(problem: Problem, params: Params) -> int:
+    if not params["upcast"]:
+        return rewriting.weight_count(problem) * problem.item_bytes
+    return rewriting.float32_bytes(problem)
+
+
+FAMILY = Family(
+    "dequantize",
+    frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
+    {"upcast": (0, 1)},
+    refusal,
+    plan,
+    objection,
+    scratch_bytes=scratch_bytes,
+)

@@ -1,0 +1,59 @@
+"""Add rows of zeros, to reach an M at which MLX has a faster kernel."""
+
+import mlx.core as mx
+
+from autotune import expression
+from autotune.backends.backend import Backend
+from autotune.families.family import Family, Params, Plan
+from autotune.families.rewrites import rewriting
+from autotune.operands import Weight
+from autotune.problem import LARGEST_EXACT_M, Problem
+from autotune.regions.classifier import Region
+
+# MLX's quantized matrix-unit kernels start at 3, 4 or 6 rows on Metal and at 8 on CUDA, and its
+# tiled kernels at up to 32.
+_ROWS = (3, 4, 6, 8, 16, 32)
+_MOST_GROWTH = 4
+
+
+def refusal(problem: Problem, backend: Backend) -> str | None:
+    if not 2 <= problem.m <= LARGEST_EXACT_M:
+        return f"it covers M of 2 to {LARGEST_EXACT_M}"
+    return rewriting.refusal(problem, backend)
+
+
+def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    # A CPU pays for every padded row, where a GPU's tile may have them for nothing.
+    growth = 2 if backend.name == "cpu" else _MOST_GROWTH
+    if not problem.m < params["rows"] <= growth * problem.m:
+        return f"it must add rows, and end with at most {growth} times as many"
+    return None
+
+
+def seeds(problem: Problem, backend: Backend) -> list[Params]:
+    """The next size up comes first, since it adds the least work."""
+    return [{"rows": rows} for rows in _ROWS if rows > problem.m][:3]
+
+
+def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    def product(x: mx.array, weight: Weight) -> mx.array:
+        widths = [(0, 0)] * (x.ndim - 2) + [(0, params["rows"] - problem.m), (0, 0)]
+        return expression.product(problem, mx.pad(x, widths), weight)[..., : problem.m, :]
+
+    return rewriting.plan_from(problem, product)
+
+
+def scratch_bytes(problem: Problem, params: Params) -> int:
+    return problem.batch * params["rows"] * (problem.k + problem.n) * problem.item_bytes
+
+
+FAMILY = Family(
+    "pad_m",
+    frozenset({Region.SKINNY}),
+    {"rows": _ROWS},
+    refusal,
+    plan,
+    objection,
+    seeds,
+    scratch_bytes,
+)

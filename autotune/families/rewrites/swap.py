@@ -1,0 +1,46 @@
+"""Compute the transposed product: libraries often favour one side for the long dimension."""
+
+import mlx.core as mx
+
+from autotune import expression, stock
+from autotune.backends.backend import Backend
+from autotune.families.family import Family, Params, Plan
+from autotune.families.rewrites import rewriting
+from autotune.operands import Weight
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+
+def refusal(problem: Problem, backend: Backend) -> str | None:
+    if problem.quantization:
+        return "a quantized weight cannot be the left operand"
+    if problem.m == 1 or problem.n == 1:
+        return "MLX runs the same vector product either way round"
+    return rewriting.refusal(problem, backend)
+
+
+def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    def product(x: mx.array, weight: Weight) -> mx.array:
+        right = x.swapaxes(-1, -2)
+        if params["copy_x"]:
+            right = mx.contiguous(right)
+        left = expression.oriented(weight.values, problem.layout[1]).swapaxes(-1, -2)
+        # Left as a transposed view, the output would pass the cost of a copy to its reader.
+        return mx.contiguous(stock.matmul(left, right).swapaxes(-1, -2))
+
+    return rewriting.plan_from(problem, product)
+
+
+def scratch_bytes(problem: Problem, params: Params) -> int:
+    copied = params["copy_x"] * rewriting.x_count(problem)
+    return (copied + rewriting.output_count(problem)) * problem.item_bytes
+
+
+FAMILY = Family(
+    "swap",
+    frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
+    {"copy_x": (1, 0)},
+    refusal,
+    plan,
+    scratch_bytes=scratch_bytes,
+)
