@@ -1,0 +1,52 @@
+"""SQLAlchemy engines for a SQLite file and for PostgreSQL, and the lock that writers share."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, Engine, NullPool, create_engine, make_url
+from sqlalchemy.exc import ArgumentError
+
+from autotune.store import sqlite_file
+from autotune.store.rows import UnusableError
+
+_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
+_CONNECT_SECONDS = "10"
+_ADVISORY_LOCK = int.from_bytes(b"autotune")
+
+
+def for_file(path: Path, *, create: bool) -> Engine:
+    """Each transaction has a connection of its own, which suits threads and forks alike."""
+    sqlite_file.read(path, sqlite_file.check_pages if create else lambda _: None)
+    if create:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    mode = "rwc" if create else "rw"
+    return create_engine(
+        "sqlite://", creator=lambda: sqlite_file.connect(path, mode), poolclass=NullPool
+    )
+
+
+def for_url(text: str) -> Engine:
+    if text.partition("://")[0].lower() not in _SCHEMES:
+        raise UnusableError("name a file, or a URL that starts with postgresql://")
+    # Otherwise part of a password would be taken for the host, looked up and shown.
+    if text.count("@") > 1 or "?" in text.rpartition("@")[0]:
+        raise UnusableError("write @ as %40 and ? as %3F in a user name or password")
+    try:
+        url = make_url(f"postgresql+psycopg://{text.partition('://')[2]}")
+        url = url.set(query={"connect_timeout": _CONNECT_SECONDS, **url.query})
+        return create_engine(url, pool_pre_ping=True)
+    except (ArgumentError, ValueError):
+        raise UnusableError("the URL is not postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
+    except ImportError:
+        raise UnusableError(
+            "PostgreSQL needs psycopg: install mlx-autotune with the extra `postgres`"
+        ) from None
+
+
+def lock(connection: Connection) -> None:
+    """Wait to be the only writer, until this transaction ends."""
+    if connection.dialect.name == "sqlite":
+        # Spilling would shut readers out for the rest of a long import, not just its commit.
+        connection.exec_driver_sql("PRAGMA cache_spill = OFF")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")

@@ -1,0 +1,19 @@
+"""The file of a recorded workload: shapes and call counts, never data."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from autotune.problem import Problem
+from autotune.store import atomic, documents
+from autotune.store.records import problem_to_dict
+
+FORMAT = "mlx-autotune-workload"
+VERSION = 1
+
+
+def write_recording(path: str | Path, calls: Mapping[Problem, int]) -> None:
+    """Write the problems, most called first."""
+    ordered = sorted(calls.items(), key=lambda item: (-item[1], str(item[0])))
+    entries = (problem_to_dict(problem) | {"calls": count} for problem, count in ordered)
+    head = {"format": FORMAT, "version": VERSION}
+    atomic.write_text(path, documents.pieces(head, problems=entries))

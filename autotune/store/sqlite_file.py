@@ -1,0 +1,95 @@
+"""Opens the SQLite file with the standard library alone, and puts its faults into words.
+
+The file keeps SQLite's rollback journal. A write-ahead log would make every reader create files
+beside it, which a read-only folder or a full disk forbids, and is unsafe on network folders.
+"""
+
+import sqlite3
+import stat
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from autotune.errors import AutotuneError
+from autotune.store import rows
+
+# A reader waits only while a commit is written; a writer may wait for whole imports.
+_READ_SECONDS = 30
+_WRITE_SECONDS = 300
+_CAUSES = {
+    sqlite3.SQLITE_BUSY: "another process has kept it locked",
+    sqlite3.SQLITE_CANTOPEN: "it cannot be opened; check its permissions and its folder's",
+    sqlite3.SQLITE_CORRUPT: "it is corrupt",
+    sqlite3.SQLITE_ERROR: "it is corrupt",
+    sqlite3.SQLITE_FULL: "the disk is full",
+    sqlite3.SQLITE_IOERR: "the disk is full or failing",
+    sqlite3.SQLITE_NOTADB: "it is corrupt, or not a database",
+    sqlite3.SQLITE_READONLY: "it or its folder is not writable",
+}
+# Damaged text in a file's schema surfaces as a UnicodeError.
+FAULTS = (sqlite3.Error, OSError, UnicodeError, rows.UnusableError)
+
+Result = TypeVar("Result")
+
+
+def failure(location: object, error: BaseException) -> AutotuneError:
+    """The one line that users see for a fault in the database."""
+    cause = (getattr(error, "strerror", None) or str(error)).strip().partition("\n")[0]
+    if known := _CAUSES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
+        cause = f"{known} ({cause})"
+    return AutotuneError(f"cannot use the database {location}: {' '.join(cause.split())}")
+
+
+def exists(path: Path) -> bool:
+    """Whether there is a file at `path`. What could never be a database is refused."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return False
+    if not stat.S_ISREG(status.st_mode):
+        folder = stat.S_ISDIR(status.st_mode)
+        raise rows.UnusableError("it is a directory" if folder else "it is not a regular file")
+    # SQLite takes a file of one byte for an empty one, and would overwrite it.
+    if status.st_size == 1:
+        raise rows.UnusableError(_CAUSES[sqlite3.SQLITE_NOTADB])
+    return True
+
+
+def connect(path: Path, mode: str) -> sqlite3.Connection:
+    """A connection that begins no transaction by itself. `mode` is SQLite's: ro, rw or rwc."""
+    connection = sqlite3.connect(
+        f"{path.absolute().as_uri()}?mode={mode}",
+        uri=True,
+        timeout=_READ_SECONDS if mode == "ro" else _WRITE_SECONDS,
+        isolation_level=None,
+    )
+    connection.execute("PRAGMA foreign_keys = ON")
+    return connection
+
+
+def read(path: Path, query: Callable[[sqlite3.Connection], Result]) -> Result | None:
+    """What `query` finds in one view of the file, or None when it is missing or still empty."""
+    if not exists(path):
+        return None
+    try:
+        return _read(path, "ro", query)
+    except sqlite3.OperationalError as error:
+        if getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_READONLY_ROLLBACK:
+            raise
+    # A writer was killed in mid-commit, and SQLite must put the old pages back before any read.
+    return _read(path, "rw", query)
+
+
+def _read(path: Path, mode: str, query: Callable[[sqlite3.Connection], Result]) -> Result | None:
+    with closing(connect(path, mode)) as connection:
+        connection.row_factory = sqlite3.Row
+        connection.execute("BEGIN")
+        tables = [row["name"] for row in connection.execute("SELECT name FROM sqlite_master")]
+        return query(connection) if rows.is_set_up(tables, connection.execute) else None
+
+
+def check_pages(connection: sqlite3.Connection) -> None:
+    """Raise if any page is damaged, since writing to such a file would spread the damage."""
+    if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+        raise rows.UnusableError("it is corrupt (it fails SQLite's integrity check)")

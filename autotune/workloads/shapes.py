@@ -1,0 +1,129 @@
+"""Shapes, dtypes, lists of M and whole problems, as people type them."""
+
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.problem import ITEM_BYTES, Problem, check_size
+from autotune.store.records import problem_from_dict
+from autotune.workloads import columns
+from autotune.workloads.values import clean, flag, whole_number
+
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16", "bfloat"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "f32", "float", "single", "tf32"), "float32"),
+}
+_LIBRARY = re.compile(r"^(mlx\.core|mlx|mx|torch|numpy|np|jnp)\.")
+_PACKING = ("bits", "group_size", "mode")
+
+
+def parse_shape(text: str) -> tuple[int, int, int]:
+    """M, N and K from `4x4096x4096`, `4X4096X4096` or `4,4096,4096`."""
+    bare = clean(text).strip("()[]")
+    parts = re.split(r"[x\u00d7*]", bare)
+    if len(parts) == 1:
+        parts = bare.split(",")
+    if len(parts) != 3:
+        raise AutotuneError(f"a shape is MxNxK, such as 4x4096x4096, not {reprlib.repr(text)}")
+    try:
+        m, n, k = (_size(name, part) for name, part in zip("MNK", parts, strict=True))
+    except AutotuneError as error:
+        raise AutotuneError(f"in the shape {reprlib.repr(text)}, {error}") from None
+    return m, n, k
+
+
+def parse_dtype(text: object) -> str:
+    """MLX's name for a dtype, from any usual spelling or from the dtype itself."""
+    name = re.sub(r"[ _-]", "", _LIBRARY.sub("", clean(text)))
+    if name not in _DTYPES:
+        listed = ", ".join(ITEM_BYTES)
+        raise AutotuneError(f"unknown dtype {reprlib.repr(text)}; choose from {listed}")
+    return _DTYPES[name]
+
+
+def parse_ms(text: str) -> list[int]:
+    """The values in a list such as `1-8,512`, ascending.
+
+    A range gives one M for each winner that it needs: every M up to 16, and above that the
+    greatest M that it has in each `m_range`.
+    """
+    found = set()
+    for part in clean(text).split(","):
+        ends = [_size("M", end) for end in re.split(r"(?<=[0-9 ])[-\u2013]", part, maxsplit=1)]
+        m, last = ends[0], ends[-1]
+        if m > last:
+            raise AutotuneError(f"the range of M {m}-{last} runs backwards")
+        while m <= last:
+            top = Problem(m, 1, 1).m_range[1]
+            found.add(min(top, last))
+            m = top + 1
+    return sorted(found)
+
+
+def as_problem(value: object) -> Problem:
+    """A Problem, a shape's text, (m, n, k), or a mapping with a workload's columns."""
+    if isinstance(value, Problem):
+        return value
+    if isinstance(value, str):
+        return Problem(*parse_shape(value))
+    if isinstance(value, Mapping):
+        if unknown := [key for key in value if columns.name_of(key) is None]:
+            raise AutotuneError(f"a problem has no field {reprlib.repr(unknown[0])}")
+        return problem_of(columns.pick(value), {})
+    sizes = (
+        list(value) if isinstance(value, Iterable) and not isinstance(value, bytes | set) else []
+    )
+    if len(sizes) != 3:
+        raise AutotuneError(
+            f"a problem is 'MxNxK', (m, n, k) or a mapping, not {reprlib.repr(value)}"
+        )
+    return problem_of(dict(zip("mnk", sizes, strict=True)), {})
+
+
+def problem_of(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Problem:
+    """The problem in a row of named cells. `defaults` stands in for what the row lacks.
+
+    A blank dtype or layout takes the default too, but blank or zero bits say that a row is dense.
+    """
+    given = {name: cell for name, cell in row.items() if not columns.is_blank(cell)}
+    record = {**defaults, **{name: _parse(name, cell) for name, cell in given.items()}}
+    if "bits" in row or "mode" in row:
+        record |= {name: None for name in ("bits", "mode") if name not in given}
+        if record["mode"] not in (None, "affine") and "group_size" not in given:
+            record["group_size"] = None
+    bits, mode = record.get("bits"), record.get("mode")
+    unpacked = not bits and mode in (None, "affine") and "bits" in row
+    if unpacked or mode == "dense" or bits in (16, 32):
+        record |= dict.fromkeys(_PACKING)
+    if "shape" in record:
+        for name, size in zip("mnk", record["shape"], strict=True):
+            if record.setdefault(name, size) != size:
+                raise AutotuneError(f"{name} is {record[name]}, but the shape has {size}")
+    if record.get("op") == "addmm" and not {"bias", "residual"} & record.keys():
+        record["bias"] = True
+    return problem_from_dict(record)
+
+
+def _size(name: str, value: object) -> int:
+    size = whole_number(name, value)
+    check_size(name, size)
+    return size
+
+
+def _parse(name: str, cell: Any) -> Any:
+    match name:
+        case "m" | "n" | "k" | "batch" | "bits" | "group_size" | "calls":
+            return whole_number(name, cell)
+        case "dtype":
+            return parse_dtype(cell)
+        case "shape":
+            return parse_shape(str(cell))
+        case "bias" | "residual":
+            return flag(name, cell)
+        case "group":
+            widths = cell if isinstance(cell, list | tuple) else str(cell).split("+")
+            return [whole_number("a width in a group", width) for width in widths]
+    return clean(cell)

@@ -1,0 +1,57 @@
+"""Made-up results for the store's tests. No figure here was measured."""
+
+from dataclasses import replace
+
+from autotune.problem import STOCK, Config, Epilogue, Problem, Quantization
+from autotune.results import Device, Environment, State, Status, Trial, Winner
+
+DEVICE = Device("cpu", "Test CPU", "x86_64", 2)
+OTHER = Device("cuda", "Test GPU", "sm_90", 132)
+ENVIRONMENT = Environment("0.32.5", "Linux 6", "580", "on", "off", "openblas")
+SPLIT = Config.of("split_k", {"parts": 4})
+PROBLEM = Problem(4, 256, 1024)
+PROBLEMS = [
+    PROBLEM,
+    Problem(100, 256, 1024, "float16", "tn", batch=3),
+    replace(PROBLEM, quantization=Quantization()),
+    replace(PROBLEM, quantization=Quantization(4, 32)),
+    replace(PROBLEM, quantization=Quantization(4, 32, "mxfp4")),
+    replace(PROBLEM, epilogue=Epilogue(bias=True)),
+    replace(PROBLEM, epilogue=Epilogue(residual=True)),
+    replace(PROBLEM, epilogue=Epilogue(True, "gelu", True)),
+    replace(PROBLEM, group=(128, 128), epilogue=Epilogue(activation="swiglu")),
+    replace(PROBLEM, group=(128, 64, 64)),
+    replace(PROBLEM, dtype="float32"),
+    replace(PROBLEM, dtype="float32", precision="extended"),
+]
+
+
+def day(number):
+    return f"2026-01-{number:02}T00:00:00.000000+00:00"
+
+
+def winner(problem=PROBLEM, **changes):
+    figures = (30.1, 20.0, 1.505, 1.4, 1.6, 1e-3 / 3, 2**33, 11.0, "compute", day(10))
+    made = Winner(DEVICE, ENVIRONMENT, problem, SPLIT, "0123abcd", State.CONFIRMED, *figures)
+    return replace(made, **changes)
+
+
+def trial(problem=PROBLEM, **changes):
+    figures = (20.0, 30.1, 1e-3 / 3, "", day(10))
+    made = Trial(DEVICE, ENVIRONMENT, problem, SPLIT, "0123abcd", Status.OK, *figures)
+    return replace(made, **changes)
+
+
+WINNERS = [
+    *(winner(problem) for problem in PROBLEMS),
+    winner(device=OTHER, state=State.UNCONFIRMED, config=STOCK, source=""),
+    winner(PROBLEMS[1], device=OTHER, state=State.STALE, config=Config("upcast")),
+]
+TRIALS = [
+    trial(),
+    *(
+        trial(problem, status=status, time_us=None, detail="naïve:\n\t'x'", created=day(11 + i))
+        for i, (problem, status) in enumerate(zip(PROBLEMS[1:], list(Status)[1:], strict=False))
+    ),
+    trial(device=OTHER, config=STOCK, source="", error=None, created=day(20)),
+]
