@@ -1,0 +1,59 @@
+"""Reads a workload from a file, whose kind is told by its content."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from autotune.errors import AutotuneError
+from autotune.problem import Quantization
+from autotune.store import decoding
+from autotune.store.fields import LARGEST_COUNT
+from autotune.workloads import columns, from_csv, from_json, from_tunableop
+from autotune.workloads.shapes import parse_dtype, problem_of
+from autotune.workloads.values import whole_number
+from autotune.workloads.workload import Workload
+
+MOST_BYTES = 64 * 2**20
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\[\]{]|[{[]\s*\n)')
+
+
+def read_workload(
+    path: str | Path,
+    *,
+    dtype: str = "bfloat16",
+    layout: str = "nt",
+    quantization: Quantization | None = None,
+) -> Workload:
+    """The problems in a recording, a CSV, JSON or a TunableOp file, with their calls added up.
+
+    The keywords stand in for absent columns.
+    """
+    defaults = {"dtype": parse_dtype(dtype), "layout": layout}
+    defaults |= quantization.keywords if quantization else {}
+    calls: Workload = Counter()
+    with decoding.within(f"cannot read the workload {path}"):
+        text = decoding.decode(decoding.read_bytes(path, MOST_BYTES))
+        for place, row in _rows(text):
+            with decoding.within(place):
+                calls[problem_of(row, defaults)] += _calls(row.get("calls"))
+        workload = {problem: count for problem, count in calls.items() if count}
+        if not workload:
+            raise AutotuneError("it holds no problem to tune")
+    return workload
+
+
+def _rows(text: str) -> columns.Rows:
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if _JSON_START.match(text):
+        return from_json.rows(text)
+    if text.count("\n") > columns.MOST_LINES:
+        raise AutotuneError(f"it has more than the limit of {columns.MOST_LINES:,} lines")
+    return from_tunableop.rows(text) if from_tunableop.matches(text) else from_csv.rows(text)
+
+
+def _calls(cell: object) -> int:
+    count = 1 if columns.is_blank(cell) else whole_number("calls", cell)
+    if not 0 <= count <= LARGEST_COUNT:
+        raise AutotuneError(f"calls must be from 0 to {LARGEST_COUNT}, not {count}")
+    return count

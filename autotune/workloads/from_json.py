@@ -1,0 +1,74 @@
+"""Workloads in JSON: our recordings, or a list of problems in any form."""
+
+import reprlib
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.store import decoding, documents, imports, recording
+from autotune.workloads import columns
+from autotune.workloads.values import clean
+
+DEEPEST = 32
+_LIST_NAMES = ("problems", "shapes", "workload", "winners")
+_NEWEST = {recording.FORMAT: recording.VERSION, imports.FORMAT: imports.VERSION}
+
+
+def rows(text: str) -> columns.Rows:
+    document = _document(text)
+    _check_depth(document)
+    entries = _entries(document) if isinstance(document, dict) else document
+    if len(entries) > columns.MOST_LINES:
+        raise decoding.too_many(columns.MOST_LINES)
+    for number, entry in enumerate(entries, 1):
+        place = f"problem {number}"
+        with decoding.within(place):
+            row = _row(entry)
+        yield place, row
+
+
+def _document(text: str) -> Any:
+    """JSON Lines, one object a line, become a list."""
+    first, _, rest = text.strip().partition("\n")
+    if first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{"):
+        if rest.count("\n") > columns.MOST_LINES:
+            raise decoding.too_many(columns.MOST_LINES)
+        text = "[" + ",\n".join(filter(str.strip, text.split("\n"))) + "]"
+    return decoding.parse_json(text, columns.MOST_LINES)
+
+
+def _check_depth(document: Any) -> None:
+    level = [document]
+    for _ in range(DEEPEST):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise AutotuneError(f"it is nested too deeply, past the limit of {DEEPEST} levels")
+
+
+def _entries(document: dict[str, Any]) -> list[Any]:
+    named = {clean(key): value for key, value in document.items()}
+    if newest := _NEWEST.get(clean(named.get("format"))):
+        documents.check_version(named, newest)
+    lists = [name for name in _LIST_NAMES if name in named]
+    if not lists and columns.is_complete(columns.pick(document)):
+        return [document]
+    if len(lists) != 1 or not isinstance(named[lists[0]], list):
+        raise AutotuneError('it must be a list of problems, or an object with a list "problems"')
+    # Passing over "dtype" beside the list would tune the wrong problems without a word.
+    shared = columns.pick(document)
+    return [shared | _row(entry) for entry in named[lists[0]]] if shared else named[lists[0]]
+
+
+def _row(entry: Any) -> dict[str, Any]:
+    match entry:
+        case dict():
+            return columns.pick(entry)
+        case str():
+            return {"shape": entry}
+        case [m, n, k]:
+            return {"m": m, "n": n, "k": k}
+    raise AutotuneError(f'it must be an object, "MxNxK" or [m, n, k], not {reprlib.repr(entry)}')

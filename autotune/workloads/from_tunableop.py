@@ -1,0 +1,55 @@
+"""Workloads in the files of PyTorch's TunableOp, tuned or untuned."""
+
+import re
+import reprlib
+
+from autotune.errors import AutotuneError
+from autotune.workloads import columns
+
+_START = re.compile(r"^[^\w\n]*(Validator\W+PT_VERSION|\w{1,40}TunableOp_)", re.I | re.M)
+_CALL = re.compile(
+    r"\W*(?P<op>[a-z]+)TunableOp_(?P<dtype>\w+)_[nt]{2}\W+"
+    r"(?P<first>[nt])(?P<second>[nt])_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)(_B_(?P<batch>\d+))?"
+    r"(_ld_\d+_\d+_\d+\w*|_rw_\w+)?\b",
+    re.I,
+)
+_OPS = ("gemm", "gemmandbias", "gemmstridedbatched")
+_DTYPES = ("float", "tf32", "half", "bfloat16")
+_LONGEST_CALL = 300
+
+
+def matches(text: str) -> bool:
+    """Whether a line starts as TunableOp's do, with no CSV header to say otherwise."""
+    found = _START.search(text[:4096])
+    return found is not None and not any(
+        columns.is_complete(set(map(columns.name_of, re.split(r"[,;\t]", line))))
+        for line in text[: found.start()].splitlines()
+    )
+
+
+def rows(text: str) -> columns.Rows:
+    """Products that MLX has no like of (double, complex, scaled) are passed over."""
+    started = False
+    for number, line in enumerate(text.split("\n"), 1):
+        head = line[:_LONGEST_CALL].lower()
+        if "validator" in head or head.lstrip().startswith("#") or not re.search(r"\w", head):
+            continue
+        if "tunableop_" not in head and not started:
+            continue
+        started = True
+        call = _CALL.match(head)
+        if call is None:
+            if "scaledgemm" in head or "complex" in head:
+                continue
+            raise AutotuneError(f"line {number}: {reprlib.repr(line)} is not a TunableOp row")
+        if call["op"] in _OPS and call["dtype"] in _DTYPES:
+            yield f"line {number}", _row(call)
+
+
+def _row(call: re.Match[str]) -> dict[str, object]:
+    # BLAS is column-major: it computes the transposed product, so its first operand is our second.
+    return {
+        **{name: call[name] for name in ("m", "n", "k", "dtype", "batch")},
+        "layout": call["second"] + call["first"],
+        "bias": call["op"] == "gemmandbias",
+    }
