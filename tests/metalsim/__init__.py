@@ -1,0 +1,30 @@
+"""Runs Metal kernels on Linux, checking every memory access. See docs/simulator.md.
+
+`metal_kernel` is a drop-in for `mx.fast.metal_kernel`, and so a `Backend.launcher`:
+
+    kernel = metal_kernel(name="twice", input_names=["x"], output_names=["y"], source=...)
+    (y,) = kernel(inputs=[x], output_shapes=[x.shape], output_dtypes=[x.dtype],
+                  grid=(x.size, 1, 1), threadgroup=(32, 1, 1))
+
+A call evaluates its inputs, compiles, runs, and returns evaluated arrays on the CPU, so it cannot
+be traced by `mx.compile` or `mx.vmap`. A fault raises `SimulatorError`, whose `kind` is one of:
+
+    compile        Metal would refuse the source, or the simulator lacks something that it uses
+    limit          over 1024 threads, 32 KB of threadgroup memory or 31 buffers
+    overrun        an access outside a buffer, an array or a vector, or a write to an input
+    misaligned     an access through a pointer that is not aligned for its type
+    race           two threads use one byte, one writes, and no barrier orders them
+    uninitialised  a read of memory that nothing wrote, or an undefined value in an output
+    unwritten      an output element that no thread wrote (allowed if `init_value` is a number)
+    divergence     threads at different barriers, or a matrix operation without all 32 lanes
+    timeout, crash
+
+A barrier that some threads skip gives a `SimulatorWarning`. `UNAVAILABLE` is None where the
+simulator can run, and otherwise the reason why it cannot.
+"""
+
+from tests.metalsim.errors import SimulatorError, SimulatorWarning
+from tests.metalsim.kernel import metal_kernel
+from tests.metalsim.toolchain import UNAVAILABLE
+
+__all__ = ["UNAVAILABLE", "SimulatorError", "SimulatorWarning", "metal_kernel"]

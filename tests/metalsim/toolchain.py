@@ -1,0 +1,153 @@
+"""Compiles the runtime, the preamble and kernels with the clang inside the ziglang wheel.
+
+Everything is cached on disk under a hash of its inputs. A file appears by renaming, so
+processes can share the cache.
+"""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from tests.metalsim import lint, translate
+from tests.metalsim.errors import SimulatorError, quoting
+from tests.metalsim.preamble import preamble
+
+_HERE = Path(__file__).parent
+_TARGET = [
+    *("-triple", "x86_64-unknown-linux-gnu", "-target-feature", "+f16c"),
+    *("-mrelocation-model", "pic", "-pic-level", "2", "-mframe-pointer=all", "-ffp-contract=off"),
+]
+_LANGUAGE = [
+    *(
+        "-cl-std=clc++2021",
+        "-cl-ext=-cl_khr_fp64,-__opencl_c_fp64",
+        "-cl-single-precision-constant",
+    ),
+    *("-fbfloat16-excess-precision=none", "-ffloat16-excess-precision=none", "-fdeclspec"),
+    *("-fvisibility=hidden", "-fno-rtti", "-fgnuc-version=4.2.1", f"-I{_HERE / 'include'}"),
+    # No optimiser: it compiles fastest, keeps every access, and lays code out in source order.
+    *("-O0", "-fsanitize=thread,alignment,array-bounds", "-fstrict-flex-arrays=3"),
+    "-fsanitize-recover=alignment,array-bounds",
+    *("-mllvm", "-tsan-instrument-func-entry-exit=0"),
+    "-ftrivial-auto-var-init=pattern",
+    *("-Wno-everything", "-Werror=return-type", "-Werror=zero-length-array", "-Werror=vla"),
+    *("-Werror=c++11-narrowing", "-Werror=c++20-extensions", "-Werror=macro-redefined"),
+    *("-ferror-limit", "3", "-fno-caret-diagnostics"),
+]
+_LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-any")
+
+
+def _unavailable() -> str | None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        return "the Metal simulator runs only on x86-64 Linux"
+    return None
+
+
+UNAVAILABLE = _unavailable()
+
+
+def build(source: str, text: str) -> Path:
+    """The shared library for `text`, which is `source` translated."""
+
+    def make(target: Path) -> None:
+        arguments = [
+            *_LANGUAGE,
+            "-fno-validate-pch",
+            "-include-pch",
+            _precompiled(),
+            "-xclcpp",
+            "-",
+        ]
+        lint.check(source, _clang([*arguments, "-ast-dump"], text, source))
+        code = target.with_suffix(".o")
+        lines = ["-debug-info-kind=line-tables-only", "-dwarf-version=4"]
+        _clang([*arguments, *lines, "-emit-obj", "-o", code], text, source)
+        _link(target, code, runtime(), "--undefined=_end")
+
+    return _cached(f"{_digest(source.encode())}.so", make)
+
+
+@cache
+def runtime() -> Path:
+    """The shared library that runs kernels."""
+
+    def make(target: Path) -> None:
+        library = _zig().parent / "lib"
+        folders = [library / "include", *(library / "libc/include" / n for n in _LIBC_HEADERS)]
+        flags = ["-O2", "-D_GNU_SOURCE", "-D__GLIBC_MINOR__=17", "-fgnuc-version=4.2.1"]
+        flags += ["-target-feature", "+fma", *(f"-isystem{folder}" for folder in folders)]
+        # As one unit, the checks are inlined into the hooks.
+        text = "".join(f'#include "{path}"\n' for path in sorted(_HERE.glob("runtime/*.c")))
+        code = target.with_suffix(".o")
+        _clang([*flags, "-emit-obj", "-o", code, "-xc", "-"], text)
+        _link(target, code, "-Bsymbolic")
+
+    return _cached("runtime.so", make)
+
+
+@cache
+def _precompiled() -> Path:
+    """The stand-in headers and MLX's preamble, parsed once."""
+    text = translate.library(preamble())
+    header = _cached("preamble.h", lambda target: target.write_text(text))
+    arguments = [*_LANGUAGE, "-emit-pch", "-fpch-instantiate-templates", "-xclcpp", header]
+    return _cached("preamble.pch", lambda target: _clang([*arguments, "-o", target]))
+
+
+def _clang(arguments: list[str | Path], text: str = "", source: str = "") -> str:
+    command = [_zig(), "clang", "-cc1", *_TARGET, *arguments]
+    result = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    if result.returncode:
+        log = result.stderr.decode(errors="replace")
+        lines = re.findall(rf"^{re.escape(translate.FILE_NAME)}:(\d+):", log, re.MULTILINE)
+        summary = "\n".join(log.splitlines()[:20])
+        raise SimulatorError("compile", quoting(summary, source, dict.fromkeys(map(int, lines))))
+    return result.stdout.decode(errors="replace")
+
+
+def _link(target: Path, *arguments: str | Path) -> None:
+    command = [_zig(), "ld.lld", "-shared", "--threads=1", "-znow", "-o", target, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SimulatorError("compile", result.stderr)
+
+
+def _cached(name: str, make: Callable[[Path], object]) -> Path:
+    path = _folder() / name
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            make(Path(scratch) / name)
+            (Path(scratch) / name).replace(path)
+    return path
+
+
+@cache
+def _folder() -> Path:
+    """A cache folder for this version of the simulator, the compiler and MLX's preamble."""
+    root = os.environ.get("METALSIM_CACHE") or platformdirs.user_cache_dir("mlx-autotune-metalsim")
+    files = [p for p in sorted(_HERE.rglob("*")) if p.is_file() and "__pycache__" not in p.parts]
+    versions = [str(_HERE), importlib.metadata.version("ziglang"), preamble()]
+    folder = Path(root).absolute() / _digest(
+        *map(str.encode, versions), *map(Path.read_bytes, files)
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def _zig() -> Path:
+    return Path(importlib.util.find_spec("ziglang").origin).parent / "zig"
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:32]
