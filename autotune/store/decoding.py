@@ -80,7 +80,7 @@ def parse_json(text: str, most_entries: int) -> Any:
     ):
         raise too_many(most_entries)
     try:
-        return json.loads(text, object_pairs_hook=_object)
+        return json.loads(text, object_pairs_hook=_object, parse_float=_number)
     except json.JSONDecodeError as error:
         raise AutotuneError(
             f"line {error.lineno}, column {error.colno}: it is not valid JSON ({error.msg})"
@@ -95,6 +95,12 @@ def parse_json(text: str, most_entries: int) -> Any:
 
 def too_many(most_entries: int) -> AutotuneError:
     return AutotuneError(f"it has more than the limit of {most_entries:,} entries")
+
+
+def _number(text: str) -> float:
+    """In JSON, 4096.0 is a whole number."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -22,8 +22,7 @@ def pieces(head: Mapping[str, Any], **lists: Iterable[Mapping[str, Any]]) -> Ite
     yield "\n}\n"
 
 
-def check_version(document: Mapping[str, Any], newest: int) -> None:
-    version = document.get("version")
+def check_version(version: object, newest: int) -> None:
     if type(version) is not int or version < 1:
         raise AutotuneError(f"version must be a whole number from 1, not {reprlib.repr(version)}")
     if version > newest:

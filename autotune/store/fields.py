@@ -93,7 +93,7 @@ _WORD = Rule("a name of letters, digits and underscores", _is_name)
 _SIZE = _whole(1, LARGEST_SIZE)
 _FLAG = Rule("true or false", lambda value: type(value) is bool)
 _AMOUNT = Rule(
-    "a finite number, not below 0",
+    "a finite number from 0 up",
     lambda value: type(value) in (float, int) and 0 <= value <= sys.float_info.max,
 )
 

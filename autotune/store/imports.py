@@ -43,7 +43,7 @@ def _document(text: str) -> dict[str, Any]:
     document = decoding.parse_json(text, MOST_ENTRIES) if "{" in text else None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise AutotuneError(f'it is not a JSON export, which has "format": "{FORMAT}"')
-    documents.check_version(document, VERSION)
+    documents.check_version(document.get("version"), VERSION)
     _check_keys(document, _KEYS)
     document.setdefault("trials", [])
     for name, kind in (("winners", list), ("trials", list), ("spaces", str), ("$schema", str)):

@@ -2,9 +2,10 @@
 
 import re
 
-_URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]+://")
+# pathlib turns the two slashes into one, and that must not become a folder named for a password.
+_URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+://|postgres(ql)?:/)")
 # Both reach as far as a badly escaped password could.
-_BEFORE_HOST = re.compile(r"://[^:]*:(.*)@", re.DOTALL)
+_BEFORE_HOST = re.compile(r":/[^:]*:(.*)@", re.DOTALL)
 _IN_QUERY = re.compile(r"password=(.*)", re.DOTALL | re.IGNORECASE)
 
 

@@ -1,6 +1,5 @@
 """Reads a workload from a file, whose kind is told by its content."""
 
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from autotune.workloads.values import whole_number
 from autotune.workloads.workload import Workload
 
 MOST_BYTES = 64 * 2**20
-
-_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\[\]{]|[{[]\s*\n)')
 
 
 def read_workload(
@@ -45,7 +42,7 @@ def read_workload(
 
 def _rows(text: str) -> columns.Rows:
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if _JSON_START.match(text):
+    if from_json.matches(text):
         return from_json.rows(text)
     if text.count("\n") > columns.MOST_LINES:
         raise AutotuneError(f"it has more than the limit of {columns.MOST_LINES:,} lines")
@@ -53,7 +50,7 @@ def _rows(text: str) -> columns.Rows:
 
 
 def _calls(cell: object) -> int:
-    count = 1 if columns.is_blank(cell) else whole_number("calls", cell)
+    count = 1 if columns.is_blank(cell) else whole_number("calls", cell, rounded=True)
     if not 0 <= count <= LARGEST_COUNT:
         raise AutotuneError(f"calls must be from 0 to {LARGEST_COUNT}, not {count}")
     return count

@@ -11,24 +11,29 @@ from autotune.workloads.values import clean
 _DELIMITERS = ",;\t| "
 _HEADER_LINES = 100
 _LONGEST_HEADER = 2**16
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
-
-Header = list[str | None]
+_TOTAL = re.compile(r"(grand |sub)?totals?|sum")
+_THREE_DIGITS = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
+# A spreadsheet's error, such as #REF!, is no comment.
+_COMMENT = re.compile(r"#(?![a-z/0]+[!?]$|n/a$)|//")
 
 
 def rows(text: str) -> columns.Rows:
     """The rows under the header. A later header, as in joined files, takes over."""
     lines = text.split("\n")
     start, delimiter = _find_header(lines[:_HEADER_LINES])
-    header: Header = []
+    header: dict[str, int] = {}
+    width = 0
     for number, cells in _table(lines[start:], delimiter, start):
-        names = [] if _has_size(header, cells) else _names(cells)
-        if columns.is_complete(names):
-            header = names
-            if twice := [name for name in filter(None, names) if names.count(name) > 1]:
-                raise AutotuneError(f"line {number}: two columns are named {twice[0]}")
-        elif not _is_remark(header, cells):
-            yield f"line {number}", _row(number, header, cells)
+        row = {name: cells[at] if at < len(cells) else "" for name, at in header.items()}
+        if not _has_size(row) and columns.is_complete(names := _names(cells)):
+            header, width = _header(number, names), len(names)
+        elif not _is_remark(cells, row, labelled=0 not in header.values()):
+            if any(map(clean, cells[width:])):
+                raise AutotuneError(
+                    f"line {number}: it has {len(cells)} cells under {width} headings; "
+                    "quote any cell that holds the delimiter"
+                )
+            yield f"line {number}", _with_decimal_points(row) if delimiter == "," else row
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
@@ -62,33 +67,39 @@ def _table(lines: Iterable[str], delimiter: str, above: int) -> Iterator[tuple[i
         raise AutotuneError(f"line {number}: a quoted cell is not well formed ({error})") from None
 
 
-def _names(cells: list[str]) -> Header:
+def _names(cells: list[str]) -> list[str | None]:
     return [columns.name_of(cell) for cell in cells]
 
 
-def _has_size(header: Header, cells: list[str]) -> bool:
-    named = zip(header, cells, strict=False)
-    return any(name in columns.SIZES and clean(cell)[:1].isdigit() for name, cell in named)
+def _header(number: int, names: list[str | None]) -> dict[str, int]:
+    header = {}
+    for index, name in enumerate(names):
+        if name in header:
+            raise AutotuneError(f"line {number}: two columns are named {name}")
+        if name:
+            header[name] = index
+    return header
 
 
-def _is_remark(header: Header, cells: list[str]) -> bool:
-    """Whether a row is blank, a rule, a comment, a total or a note, and so names no product."""
+def _has_size(row: dict[str, str]) -> bool:
+    return any(clean(row.get(name, ""))[:1].isdigit() for name in columns.SIZES)
+
+
+def _is_remark(cells: list[str], row: dict[str, str], *, labelled: bool) -> bool:
+    """Whether a line is blank, a rule, a comment, a total or a note, and so names no product."""
     filled = [text for cell in cells if (text := clean(cell).strip("-:= "))]
     if not filled or _TOTAL.fullmatch(filled[0]):
         return True
-    # A spreadsheet's error, such as #REF!, is no comment, and nor is a row labelled #1.
-    if header[0] is not None and re.match(r"#(?![a-z/0]+[!?]$|n/a$)|//", clean(cells[0])):
-        return True
-    if len(filled) == 1:
-        return not _has_size(header, cells)
-    return not any(name and clean(cell) for name, cell in zip(header, cells, strict=False))
+    # Under a column of labels, #1 is a label.
+    if _COMMENT.match(filled[0]) and not (labelled and filled[0][1:].isdigit()):
+        return bool(clean(cells[0])) or not _has_size(row)
+    return not _has_size(row) if len(filled) == 1 else not any(map(clean, row.values()))
 
 
-def _row(number: int, header: Header, cells: list[str]) -> dict[str, str]:
-    if any(map(clean, cells[len(header) :])):
-        raise AutotuneError(
-            f"line {number}: it has {len(cells)} cells under {len(header)} headings; "
-            "quote any cell that holds the delimiter"
-        )
-    padded = cells + [""] * (len(header) - len(cells))
-    return {name: cell for name, cell in zip(header, padded, strict=False) if name}
+def _with_decimal_points(row: dict[str, str]) -> dict[str, object]:
+    """Where commas part the cells, the point is the decimal mark: 32,000 is not 32.000."""
+    settled: dict[str, object] = dict(row)
+    for name, cell in row.items():
+        if match := _THREE_DIGITS.fullmatch(cell.strip()):
+            settled[name] = float(cell) if match[1] == "." else int(cell.replace(",", ""))
+    return settled

@@ -1,16 +1,27 @@
 """Workloads in JSON: our recordings, or a list of problems in any form."""
 
+import re
 import reprlib
 from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.store import decoding, documents, imports, recording
 from autotune.workloads import columns
-from autotune.workloads.values import clean
+from autotune.workloads.values import clean, whole_number
 
 DEEPEST = 32
 _LIST_NAMES = ("problems", "shapes", "workload", "winners")
 _NEWEST = {recording.FORMAT: recording.VERSION, imports.FORMAT: imports.VERSION}
+_REMARK = r"(?://|#|```)[^\n]*+|/\*.*?(?:\*/|\Z)"
+_START = re.compile(rf"""(?:\s|{_REMARK})*+(\{{\s*+["'}}/]|\[\s*+["\[\]{{/]|[{{[]\s*\n)""", re.S)
+_SIGN_OF_HAND = re.compile(r"//|/\*|#|```|,\s*+[\]}]")
+_STRING_OR_EXTRA = re.compile(
+    rf'("(?:[^"\\]++|\\.)*+"?)|{_REMARK}|,(?=(?:\s|{_REMARK})*+[\]}}])', re.S
+)
+
+
+def matches(text: str) -> bool:
+    return _START.match(text) is not None
 
 
 def rows(text: str) -> columns.Rows:
@@ -27,7 +38,9 @@ def rows(text: str) -> columns.Rows:
 
 
 def _document(text: str) -> Any:
-    """JSON Lines, one object a line, become a list."""
+    """Comments, code fences and trailing commas are dropped, and JSON Lines become a list."""
+    if _SIGN_OF_HAND.search(text):
+        text = _STRING_OR_EXTRA.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     first, _, rest = text.strip().partition("\n")
     if first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip().startswith("{"):
         if rest.count("\n") > columns.MOST_LINES:
@@ -52,7 +65,7 @@ def _check_depth(document: Any) -> None:
 def _entries(document: dict[str, Any]) -> list[Any]:
     named = {clean(key): value for key, value in document.items()}
     if newest := _NEWEST.get(clean(named.get("format"))):
-        documents.check_version(named, newest)
+        documents.check_version(whole_number("version", named.get("version")), newest)
     lists = [name for name in _LIST_NAMES if name in named]
     if not lists and columns.is_complete(columns.pick(document)):
         return [document]

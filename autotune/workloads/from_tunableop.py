@@ -10,9 +10,10 @@ _START = re.compile(r"^[^\w\n]*(Validator\W+PT_VERSION|\w{1,40}TunableOp_)", re.
 _CALL = re.compile(
     r"\W*(?P<op>[a-z]+)TunableOp_(?P<dtype>\w+)_[nt]{2}\W+"
     r"(?P<first>[nt])(?P<second>[nt])_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)(_B_(?P<batch>\d+))?"
-    r"(_ld_\d+_\d+_\d+\w*|_rw_\w+)?\b",
+    r"(_ld_\w*)?\b",
     re.I,
 )
+_SIGN_OF_CALL = re.compile(r"tunableop_(?!results|untuned)|[nt]{2}_\d+_")
 _OPS = ("gemm", "gemmandbias", "gemmstridedbatched")
 _DTYPES = ("float", "tf32", "half", "bfloat16")
 _LONGEST_CALL = 300
@@ -28,15 +29,11 @@ def matches(text: str) -> bool:
 
 
 def rows(text: str) -> columns.Rows:
-    """Products that MLX has no like of (double, complex, scaled) are passed over."""
-    started = False
+    """Validators, notes and products that MLX lacks (double, complex, scaled) are passed over."""
     for number, line in enumerate(text.split("\n"), 1):
         head = line[:_LONGEST_CALL].lower()
-        if "validator" in head or head.lstrip().startswith("#") or not re.search(r"\w", head):
+        if head.lstrip().startswith("#") or not _SIGN_OF_CALL.search(head):
             continue
-        if "tunableop_" not in head and not started:
-            continue
-        started = True
         call = _CALL.match(head)
         if call is None:
             if "scaledgemm" in head or "complex" in head:

@@ -18,6 +18,8 @@ _DTYPES = {
 }
 _LIBRARY = re.compile(r"^(mlx\.core|mlx|mx|torch|numpy|np|jnp)\.")
 _PACKING = ("bits", "group_size", "mode")
+_DENSE_BITS = (0, 16, 32)
+_AFFINE = (None, "affine")
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
@@ -88,23 +90,35 @@ def problem_of(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Problem:
 
     A blank dtype or layout takes the default too, but blank or zero bits say that a row is dense.
     """
-    given = {name: cell for name, cell in row.items() if not columns.is_blank(cell)}
-    record = {**defaults, **{name: _parse(name, cell) for name, cell in given.items()}}
-    if "bits" in row or "mode" in row:
-        record |= {name: None for name in ("bits", "mode") if name not in given}
-        if record["mode"] not in (None, "affine") and "group_size" not in given:
-            record["group_size"] = None
-    bits, mode = record.get("bits"), record.get("mode")
-    unpacked = not bits and mode in (None, "affine") and "bits" in row
-    if unpacked or mode == "dense" or bits in (16, 32):
-        record |= dict.fromkeys(_PACKING)
-    if "shape" in record:
-        for name, size in zip("mnk", record["shape"], strict=True):
-            if record.setdefault(name, size) != size:
-                raise AutotuneError(f"{name} is {record[name]}, but the shape has {size}")
-    if record.get("op") == "addmm" and not {"bias", "residual"} & record.keys():
-        record["bias"] = True
-    return problem_from_dict(record)
+    cells = {name: cell for name, cell in row.items() if not columns.is_blank(cell)}
+    shape = cells.pop("shape", None)
+    if shape is not None and not cells.keys() >= set("mnk"):
+        cells = dict(zip("mnk", parse_shape(str(shape)), strict=True)) | cells
+    for name in "mnk":
+        if name in row:
+            cells.setdefault(name, row[name])
+    # People's own tables have columns under these names too.
+    if clean(cells.get("precision")) in _DTYPES:
+        cells.setdefault("dtype", cells.pop("precision"))
+    if clean(cells.get("op")) not in ("addmm", "quantized_matmul", "extended_matmul"):
+        cells.pop("op", None)
+    if not re.search(r"\d\s*[+,]", str(cells.get("group"))):
+        cells.pop("group", None)
+    given = {name: _parse(name, cell) for name, cell in cells.items() if name != "calls"}
+    if given.get("op") == "addmm" and not given.get("residual"):
+        given.setdefault("bias", True)
+    packing = _packing(given, defaults, blank_bits="bits" in row and "bits" not in given)
+    return problem_from_dict({**defaults, **given, **packing})
+
+
+def _packing(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], *, blank_bits: bool
+) -> dict[str, Any]:
+    mode = given.get("mode")
+    if mode == "dense" or given.get("bits") in _DENSE_BITS or (blank_bits and mode in _AFFINE):
+        return dict.fromkeys(_PACKING)
+    inherited = defaults if mode in (None, defaults.get("mode")) else {}
+    return {name: given.get(name, inherited.get(name)) for name in _PACKING}
 
 
 def _size(name: str, value: object) -> int:
@@ -115,12 +129,10 @@ def _size(name: str, value: object) -> int:
 
 def _parse(name: str, cell: Any) -> Any:
     match name:
-        case "m" | "n" | "k" | "batch" | "bits" | "group_size" | "calls":
+        case "m" | "n" | "k" | "batch" | "bits" | "group_size":
             return whole_number(name, cell)
         case "dtype":
             return parse_dtype(cell)
-        case "shape":
-            return parse_shape(str(cell))
         case "bias" | "residual":
             return flag(name, cell)
         case "group":

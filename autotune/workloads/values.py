@@ -28,10 +28,11 @@ def clean(value: object) -> str:
     return text.strip().removeprefix("=").strip("\"'\u201c\u201d\u2018\u2019 ").lower()
 
 
-def whole_number(name: str, value: object) -> int:
+def whole_number(name: str, value: object, *, rounded: bool = False) -> int:
     """`4096`, `4096.0`, `4096,0`, `4,096`, `4.096`, `4 096` and `4.096E+03` are all 4096.
 
     A size has no fraction, so a mark before three digits groups thousands, unless they are 000.
+    A spreadsheet shows 128256 as 1.28E+05, which passes only where `rounded` figures will do.
     """
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)
@@ -46,6 +47,8 @@ def whole_number(name: str, value: object) -> int:
         if _DECIMAL_COMMA.fullmatch(text):
             text = text.replace(",", ".")
     if _PLAIN.fullmatch(text) and (number := Decimal(text)) == int(number):
+        if int(number.as_tuple().exponent) > 0 and not rounded:
+            raise AutotuneError(f"{name} {text!r} may have been rounded; write all its digits")
         return int(number)
     raise AutotuneError(f"{name} must be a whole number, not {reprlib.repr(value)}")
 

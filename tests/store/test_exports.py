@@ -1,0 +1,158 @@
+import csv
+import json
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from autotune import locations
+from autotune.errors import AutotuneError
+from autotune.problem import Config
+from autotune.results import State
+from autotune.store import fields, imports
+from autotune.store.atomic import write_text
+from autotune.store.database import open_store
+from autotune.store.exports import dumps, export
+from autotune.store.imports import loads, read_export
+from autotune.store.snapshot import read_winners
+from tests.store.processes import finish, start
+from tests.store.samples import DEVICE, PROBLEM, TRIALS, WINNERS, winner
+
+# Written by the first release. Never write them again: add a pair for each new format.
+FIXTURES = Path(__file__).parent / "fixtures"
+SCHEMA = json.loads((locations.DB / "export-1.schema.json").read_text())
+
+
+def test_export_then_import_is_lossless(filled, location, tmp_path):
+    first, second = tmp_path / "out" / "a.json", tmp_path / "b.JSON"
+    assert export(filled, first) == len(WINNERS)
+    contents = read_export(first)
+    assert (set(contents.winners), list(contents.trials)) == (set(WINNERS), TRIALS)
+    with open_store(location if isinstance(location, str) else tmp_path / "other.db") as other:
+        other.merge(reversed(contents.winners), reversed(contents.trials))
+        export(other, second)
+    assert first.read_text() == second.read_text() == dumps(reversed(WINNERS), TRIALS)
+
+
+def test_trials_can_be_left_out(filled, tmp_path):
+    export(filled, tmp_path / "out", format="json", trials=False)
+    assert read_export(tmp_path / "out") == imports.Export(tuple(filled.winners()))
+
+
+def test_the_schema_describes_exports_and_no_more():
+    Draft202012Validator.check_schema(SCHEMA)
+    validator = Draft202012Validator(SCHEMA)
+    document = json.loads(dumps(WINNERS, TRIALS))
+    validator.validate(document)
+    validator.validate(json.loads(dumps([])))
+    for kind, rules in (("winner", fields.WINNER), ("trial", fields.TRIAL)):
+        required = SCHEMA["$defs"]["measurement"]["required"] + SCHEMA["$defs"][kind]["required"]
+        assert sorted(required) == sorted(rules) == sorted(document[f"{kind}s"][0])
+    for change in ({"params": {"parts": "4"}}, {"extra": 1}, {"device": "a\nb"}, {"m": 0}):
+        assert not validator.is_valid(document | {"winners": [document["winners"][0] | change]})
+
+
+def test_version_1_files_still_open(db):
+    with closing(sqlite3.connect(db)) as connection:
+        connection.executescript((FIXTURES / "database-1.sql").read_text(encoding="utf-8"))
+    assert winner() in read_winners(db, DEVICE)
+    with open_store(db) as store:
+        assert (set(store.winners()), store.trials()) == (set(WINNERS), TRIALS)
+        # Keys and fingerprints are spelled as they were.
+        report = store.merge(WINNERS, TRIALS)
+        assert (report.kept, report.trials_added) == (len(WINNERS), 0)
+        assert store.winner(DEVICE, PROBLEM) == winner()
+    contents = read_export(FIXTURES / "export-1.json")
+    assert (set(contents.winners), list(contents.trials)) == (set(WINNERS), TRIALS)
+
+
+def test_a_winner_whose_point_is_gone_is_exported_as_stale():
+    gone = winner(config=Config.of("split_k", {"parts": 3}))
+    assert loads(dumps([gone]).encode()).winners == (replace(gone, state=State.STALE),)
+
+
+def test_csv_has_a_row_for_each_winner(filled, tmp_path):
+    export(filled, tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(newline="") as stream:
+        table = list(csv.DictReader(stream))
+    assert len(table) == len(WINNERS)
+    (row,) = (row for row in table if row["activation"] == "swiglu")
+    wanted = {"group": "128+128", "params": "parts=4", "speedup": "1.505", "bits": "", "m": "4"}
+    assert wanted.items() <= row.items()
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", 'a;"=1', "a,=1"])
+def test_no_csv_cell_is_a_formula(db, tmp_path, name):
+    with open_store(db) as store:
+        store.put_winner(winner(device=replace(DEVICE, name=name), source=name))
+        export(store, tmp_path / "out.csv")
+    for delimiter in ",;":
+        lines = (tmp_path / "out.csv").read_text().splitlines()
+        cells = list(csv.reader(lines, delimiter=delimiter))[1]
+        assert not any(cell.lstrip(' "').startswith(tuple("=+-@")) for cell in cells)
+
+
+def test_t4_holds_the_trials(filled, tmp_path):
+    assert export(filled, tmp_path / "out.t4.json") == len(TRIALS)
+    document = json.loads((tmp_path / "out.t4.json").read_text())
+    assert document["schema_version"] == "1.0.0"
+    results = document["results"]
+    assert [result["invalidity"] for result in results] == [
+        *("correct", "correctness", "compile", "runtime", "runtime", "runtime", "timeout"),
+        *("runtime", "correct"),
+    ]
+    assert [result["correctness"] for result in results] == [1, *[0] * 7, 1]
+    assert results[0]["configuration"] == {"kernel": "split_k", "parts": 4}
+    assert results[0]["times"] == {"runtimes": [0.02]}
+    assert results[0]["measurements"][0] == {"name": "time", "value": 0.02, "unit": "ms"}
+
+
+def test_no_database_is_overwritten(filled, db, tmp_path):
+    (tmp_path / "link.json").symlink_to(db)
+    (tmp_path / "copy.json").write_bytes(before := db.read_bytes())
+    for path in (db, tmp_path / "link.json", tmp_path / "copy.json"):
+        with pytest.raises(AutotuneError, match="database"):
+            export(filled, path, format="json")
+        assert path.read_bytes() == before
+
+
+def test_bad_targets(filled, db, tmp_path, monkeypatch):
+    for path, format, cause in (
+        (tmp_path / "out.txt", None, "cannot tell the format"),
+        (tmp_path / "out.json", "xml", "unknown export format"),
+        (tmp_path, "csv", "Is a directory"),
+        (db / "out.json", None, "cannot write"),
+    ):
+        with pytest.raises(AutotuneError, match=cause):
+            export(filled, path, format=format)
+    monkeypatch.setattr(imports, "MOST_ENTRIES", len(WINNERS))
+    with pytest.raises(AutotuneError, match="limits of import"):
+        export(filled, tmp_path / "out.json")
+    assert list(tmp_path.iterdir()) == [db]
+
+
+def test_a_full_disk_leaves_the_old_export(filled, db, tmp_path):
+    old = tmp_path / "out.json"
+    old.write_text("old")
+    code = """
+        from autotune.store.exports import export
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        try:
+            export(open_store(location, create=False), sys.argv[2])
+        except AutotuneError as error:
+            print(error)
+    """
+    assert "cannot write" in finish(start(code, db, old))
+    assert old.read_text() == "old" and set(tmp_path.iterdir()) == {db, old}
+
+
+def test_replacing_a_file_keeps_its_link_and_mode(tmp_path):
+    real, link = tmp_path / "real", tmp_path / "link"
+    real.touch(0o600)
+    link.symlink_to(real)
+    write_text(link, "é\n")
+    assert link.is_symlink() and real.read_bytes() == "é\n".encode()
+    assert real.stat().st_mode & 0o777 == 0o600

@@ -1,0 +1,227 @@
+"""Damaged files, killed writers, full disks and crowds, all injected for real."""
+
+import os
+import random
+import signal
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from autotune.errors import AutotuneError
+from autotune.store.database import open_store
+from autotune.store.snapshot import read_winners
+from tests.store.processes import finish, start
+from tests.store.samples import DEVICE, PROBLEMS, TRIALS, WINNERS, trial
+
+
+def sql(path, script):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(script)
+
+
+def stranger(script):
+    return lambda path: (path.unlink(), sql(path, script))
+
+
+DAMAGE = {
+    "text": (lambda path: path.write_text("m,n,k\n" * 50), "not a database"),
+    "one byte": (lambda path: path.write_text("\n"), "not a database"),
+    "cut short": (lambda path: os.truncate(path, 10_000), "corrupt"),
+    "zeroed": (lambda p: p.write_bytes(p.read_bytes()[:12288].ljust(p.stat().st_size)), "corrupt"),
+    "foreign": (stranger("CREATE TABLE notes (text)"), "another program"),
+    "foreign with Alembic": (
+        stranger("CREATE TABLE alembic_version AS SELECT '0001' AS version_num"),
+        "another program",
+    ),
+    "newer": (lambda p: sql(p, "UPDATE alembic_version SET version_num = '0099'"), "is newer"),
+}
+READERS = {
+    "writer": lambda path: open_store(path),
+    "reader": lambda path: open_store(path, create=False).winners(),
+    "snapshot": lambda path: read_winners(path, DEVICE),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_an_unusable_file_is_named_and_left_alone(filled, db, damage, reader):
+    spoil, cause = DAMAGE[damage]
+    spoil(db)
+    before = db.read_bytes()
+    with pytest.raises(AutotuneError, match=cause) as raised:
+        READERS[reader](db)
+    assert str(db) in str(raised.value) and "\n" not in str(raised.value)
+    assert db.read_bytes() == before
+    assert list(db.parent.iterdir()) == [db]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_paths_that_cannot_be_a_database(tmp_path, reader):
+    os.mkfifo(tmp_path / "pipe")
+    for name, cause in (("", "a directory"), ("pipe", "regular file"), ("pipe/db", "Not a dir")):
+        with pytest.raises(AutotuneError, match=cause):
+            READERS[reader](tmp_path / name)
+
+
+@pytest.mark.parametrize("change", ["params = '['", "dtype = x'ff'", "m = 0", "state = 'best'"])
+@pytest.mark.parametrize("reader", ["reader", "snapshot"])
+def test_a_spoiled_row_is_corruption(filled, db, change, reader):
+    sql(db, f"UPDATE winners SET {change} WHERE id = 1")
+    with pytest.raises(AutotuneError, match="corrupt"):
+        READERS[reader](db)
+
+
+def test_an_open_store_notices_a_newer_format(filled, db):
+    DAMAGE["newer"][0](db)
+    with pytest.raises(AutotuneError, match="is newer"):
+        filled.add_trial(trial(time_us=1.0))
+
+
+def test_opening_changes_no_byte(filled, db):
+    before = db.read_bytes()
+    open_store(db).close()
+    assert db.read_bytes() == before
+
+
+@pytest.mark.parametrize("file_mode, folder_mode", [(0o444, 0o555), (0o666, 0o555), (0o444, 0o777)])
+def test_without_the_right_to_write_it_still_reads(filled, db, file_mode, folder_mode):
+    # Not pytest's folder, which only its owner may enter.
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "tuning.db")
+        copy.write_bytes(db.read_bytes())
+        copy.chmod(file_mode)
+        copy.parent.chmod(folder_mode)
+        code = """
+            open_store(sys.argv[2]).winners()  # Load every module while they can be read.
+            if os.geteuid() == 0:
+                os.setuid(65534)
+            print(len(read_winners(location, DEVICE)))
+            print(len(open_store(location, create=False).trials()))
+            try:
+                open_store(location)
+            except AutotuneError as error:
+                print(error)
+        """
+        winners, trials, error = finish(start(code, copy, db)).splitlines()
+        assert (int(winners), int(trials)) == (len(PROBLEMS), len(TRIALS))
+        assert "not writable" in error
+        assert list(copy.parent.iterdir()) == [copy] and copy.read_bytes() == db.read_bytes()
+
+
+def test_eight_writers_create_and_fill_one_store_beside_readers(location):
+    writer = """
+        k = int(sys.argv[2])
+        print(flush=True), input()
+        with open_store(location) as store:
+            for n in range(1, 16):
+                store.add_trial(trial(Problem(1, n, k)))
+                store.put_winner(winner(Problem(1, n, k)))
+                store.merge([winner(Problem(2, n, 1), created=day(k))], TRIALS)
+    """
+    reader = """
+        print(flush=True), input()
+        seen = 0
+        while seen < 9 * 15:
+            with open_store(location, create=False) as store:
+                found = read_winners(store.path, DEVICE) if store.path else store.winners()
+            assert len(found) >= seen
+            seen = len(found)
+    """
+    crowd = [start(writer, location, k) for k in range(1, 9)]
+    crowd += [start(reader, location) for _ in range(2)]
+    try:
+        for process in crowd:
+            process.stdout.readline()
+        for process in crowd:
+            print(file=process.stdin, flush=True)
+        for process in crowd:
+            finish(process)
+    finally:
+        for process in crowd:
+            process.kill()
+    with open_store(location) as store:
+        assert len(store.trials()) == 8 * 15 + len(TRIALS)
+        assert len(store.winners()) == 9 * 15
+        assert {w.created[:10] for w in store.winners() if w.problem.m == 2} == {"2026-01-08"}
+
+
+def test_a_kill_in_mid_migration_leaves_an_empty_store(location):
+    code = """
+        from sqlalchemy import Engine, event
+
+        @event.listens_for(Engine, "before_cursor_execute")
+        def die(connection, cursor, statement, *rest):
+            if "CREATE TABLE trials" in statement:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        open_store(location)
+    """
+    finish(start(code, location), -signal.SIGKILL)
+    assert open_store(location, create=False).winners() == []
+    with open_store(location) as store:
+        assert store.merge(WINNERS).added == len(WINNERS)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_kill_in_mid_commit_is_undone_by_whoever_comes_next(filled, db, reader):
+    before = db.read_bytes()
+    code = """
+        store = open_store(location)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(location) + 8192,) * 2)
+        store.merge(winner(Problem(1, n, 8)) for n in range(1, 2000))
+    """
+    finish(start(code, db), -signal.SIGXFSZ)
+    assert db.read_bytes() != before
+    READERS[reader](db)
+    assert db.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 20))]
+)
+def test_a_kill_at_any_moment_keeps_every_finished_write(db, seed):
+    code = """
+        with open_store(location) as store:
+            for k in range(1, 10**6):
+                problems = [Problem(m, 8, k) for m in (1, 2, 3)]
+                store.merge(map(winner, problems), [trial(problems[0])])
+                print(k, flush=True)
+    """
+    process = start(code, db)
+    process.stdout.readline()
+    time.sleep(random.Random(seed).uniform(0, 0.2))
+    process.kill()
+    finished = 1 + len(process.stdout.readlines())
+    finish(process, -signal.SIGKILL)
+    winners = read_winners(db, DEVICE)
+    with open_store(db) as store:
+        assert len(store.trials()) in (finished, finished + 1)
+        assert len(winners) == 3 * len(store.trials())
+
+
+@pytest.mark.parametrize("room", [0, 20_000, 100_000])
+def test_a_full_disk_is_one_line_and_loses_nothing(db, room):
+    code = """
+        import autotune.store.migrations
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
+        stored = 0
+        try:
+            with open_store(location) as store:
+                while True:
+                    store.add_trial(trial(Problem(1, 8, stored + 1), detail="x" * 2000))
+                    stored += 1
+        except AutotuneError as error:
+            print(stored, error, sep="\\n")
+    """
+    stored, error = finish(start(code, db, room)).splitlines()
+    assert "disk is full" in error
+    assert (int(stored) > 0) == (room == 100_000)
+    with open_store(db) as store:
+        assert len(store.trials()) == int(stored)
+        store.add_trial(trial())

@@ -1,0 +1,163 @@
+import json
+import os
+
+import pytest
+
+from autotune.errors import AutotuneError
+from autotune.problem import Epilogue, Problem, Quantization
+from autotune.store.database import open_store
+from autotune.store.exports import export
+from autotune.store.recording import write_recording
+from autotune.workloads import files
+from autotune.workloads.files import read_workload
+from tests.store.samples import PROBLEMS, winner
+
+CLEAN = "m,n,k,dtype,bits,calls\n4,4096,14336,bfloat16,4,1200\n1,32000,4096,float16,,1\n"
+EXPECTED = {
+    Problem(4, 4096, 14336, quantization=Quantization()): 1200,
+    Problem(1, 32000, 4096, "float16"): 1,
+}
+FIRST = '{"m": 4, "n": 4096, "k": 14336, "bits": 4, "calls": 1200}'
+SECOND = '{"M": "1", "N": 32000.0, "K": 4096, "dtype": "half", "url": "a://b,]"}'
+SAME = {
+    "clean": CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "semicolons": "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4096,0"),
+    "grouped with points": CLEAN.replace(",", ";").replace("14336", "14.336"),
+    "grouped with commas": CLEAN.replace("32000", '"32,000"').replace("1200", '"1,200.00"'),
+    "tabs": CLEAN.replace(",", "\t"),
+    "padded": CLEAN.replace(",", " , ").replace("float16 ,  ,", 'float16 ,"" ,'),
+    "decimals": CLEAN.replace("\n4,", "\n4.000,").replace("4096", "4096.0"),
+    "scientific": CLEAN.replace("4096", "4.096E+03").replace("1200", "1.2E+03"),
+    "title and total": 'Sizes, as "m" by k\n,,\n' + CLEAN + "\n,,,\nTotal,,,,,1201\nFrom a log\n",
+    "comments": CLEAN.replace("\n1,", "\n# 8,8,8\n1,"),
+    "joined": CLEAN.replace("1200", "1000") + "K,N,M,Calls,Bits\n14336,4096,4,200,4\n",
+    "uncalled": CLEAN + "8,8,8,,,0\n",
+    "other columns": (
+        "Layer,K,N,M (rows),Precision,op,group,Bits,Group Size,Calls,Note\n"
+        '#1,14336,4096,4,BF16,linear,mlp,4,64,1200,"two\nlines"\n'
+        "#2,4096,32000,1,Half,head,top,16,64,,shape\n"
+    ),
+    "spaces": "m  n     k     dtype bits calls\n4  4096  14336 bf16  4  1200\n1 32000 4096 fp16\n",
+    "Markdown": (
+        "|shape|dtype|bits|calls|\n|-|:-:|-|-|\n|4x4096x14336||4|1200|\n|1x32000x4096|f16|-|1|"
+    ),
+    "JSON": f"[{FIRST}, {SECOND}]",
+    "JSON Lines": f"{FIRST}\n{SECOND}\n",
+    "JSON by hand": f'```json\n// a\n{{"shapes": [{FIRST}, /* b */ {SECOND}, // c\n]}}\n```',
+    "JSON with shared fields": (
+        f'{{"dtype": "fp16", "problems": [[1, 32000, 4096], {FIRST[:-1]}, "dtype": "bf16"}}]}}'
+    ),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **defaults):
+        (tmp_path / "workload").write_bytes(text.encode(encoding))
+        return read_workload(tmp_path / "workload", **defaults)
+
+    return read
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_gives_the_same_problems(read, form):
+    assert read(SAME[form]) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_encodings(read, encoding):
+    assert read("Résumé\n" + CLEAN, encoding) == EXPECTED
+
+
+def test_defaults_fill_only_what_is_absent(read):
+    packing = Quantization(8, 32)
+    defaults = {"dtype": "fp16", "layout": "nn", "quantization": packing}
+    assert read("m,n,k,mode\n1,64,64,\n2,64,64,nvfp4", **defaults) == {
+        Problem(1, 64, 64, "float16", "nn", packing): 1,
+        Problem(2, 64, 64, "float16", "nn", Quantization(4, 16, "nvfp4")): 1,
+    }
+    assert read("m,n,k,dtype,layout,bits\n1,64,64,fp32,TT,\n2,64,64,,,2", **defaults) == {
+        Problem(1, 64, 64, "float32", "tt"): 1,
+        Problem(2, 64, 64, "float16", "nn", Quantization(2, 32)): 1,
+    }
+
+
+def test_a_recording_comes_back_whatever_the_defaults(tmp_path):
+    calls = {problem: count for count, problem in enumerate(PROBLEMS, 1)}
+    write_recording(tmp_path / "calls", calls)
+    assert read_workload(tmp_path / "calls", dtype="fp16", quantization=Quantization(8)) == calls
+    assert json.loads((tmp_path / "calls").read_text())["version"] == 1
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.json"])
+def test_an_export_is_a_workload(db, tmp_path, name):
+    with open_store(db) as store:
+        store.merge(map(winner, PROBLEMS))
+        export(store, tmp_path / name)
+    assert read_workload(tmp_path / name) == dict.fromkeys(PROBLEMS, 1)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_tunableop_is_column_major(read, delimiter):
+    text = """Validator,PT_VERSION,2.6.0
+GemmTunableOp_BFloat16_TN,tn_11008_16_4096_ld_4096_4096_11008,Gemm_Hipblaslt_1,0.03
+GemmTunableOp_BFloat16_TN,tn_11008_16_4096_ld_4096_4096_11008,BLAS_PARAMS: { M: 11008 }
+GemmAndBiasTunableOp_Half_NN,nn_1024_8_512,1219,0.01
+GemmStridedBatchedTunableOp_float_NT,nt_64_32_128_B_12_ld_64_32_64
+GemmTunableOp_double_TT,tt_8_8_8_ld_8_8_8,Default,0.2
+GemmTunableOp_c10::complex<float>_NN,nn_8_8_8_ld_8_8_8,Default,0.2
+ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_bias_None
+"""
+    assert read(text.replace(",", delimiter)) == {
+        Problem(16, 11008, 4096, "bfloat16", "nt"): 2,
+        Problem(8, 1024, 512, "float16", "nn", epilogue=Epilogue(bias=True)): 1,
+        Problem(32, 64, 128, "float32", "tn", batch=12): 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        (" \n", "it is empty"),
+        ("m,n,k\n", "no problem"),
+        ("4,4096,4096\n", "no header"),
+        ("PK\3\4", "save it as CSV"),
+        ("m,n,k,M\n1,2,3,4", "line 1: two columns are named m"),
+        ("title\nm,n,k\n\n4,4,096,8", "line 4: it has 4 cells under 3"),
+        ("m,n,k\n4,8,8\n4", "line 3: n must be a whole number, not ''"),
+        ("m,n,k\n#REF!,8,8", "line 2: m must be a whole number, not '#REF!'"),
+        ("m,n,k\n4.500,8,8", "line 2: m must be a whole number, not 4.5"),
+        ("m;n;k\n4;32.000;8", "line 2: n '32.000' could be 32 or 32000"),
+        ("m,n,k\n4,1.28E+05,8", "line 2: n '1.28e+05' may have been rounded"),
+        ("m,n,k,calls\n4,8,8,-1", "line 2: calls must be"),
+        ("m,n,k,dtype\n4,8,8,int8", "line 2: unknown dtype 'int8'"),
+        ("m,n,k,bits\n4,8,100,4", "line 2: K=100 is not a multiple"),
+        ('m,n,k,note\n4,8,8,"open\n5,8,8,', "line 2: a quoted cell"),
+        ("Validator,PT_VERSION,2\nGemm,tn_8_8_8", "line 2: 'Gemm,tn_8_8_8' is not a TunableOp"),
+        ("GemmTunableOp_Half_TN,tn_8_8", "line 1: "),
+        ('["4x8x8", 7]', "problem 2: it must be an object"),
+        ('[{"m": 4, "n": 8}]', "problem 1: k is missing"),
+        ('[{"m": 4, "M": 8}]', "problem 1: m is given twice"),
+        ('[\n{"m": 4\n"n": 8}]', "line 3, column 1"),
+        ('{"layers": []}', 'a list "problems"'),
+        ('{"format": "mlx-autotune-workload", "version": 2, "problems": []}', "is newer"),
+        ("[" * 40 + "]" * 40, "32 levels"),
+        ("[" * 100_000, "nested too deeply"),
+        ("m,n,k\n" + "1,1,1\n" * 200_000, "200,000 lines"),
+        ("[" + '"1x1x1",' * 200_000 + '"1x1x1"]', "200,000 entries"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_file_names_its_place_and_cause(read, text, cause):
+    with pytest.raises(AutotuneError, match="cannot read the workload") as raised:
+        read(text)
+    assert cause in str(raised.value) and str(raised.value).isprintable()
+
+
+def test_a_huge_file_is_not_read(tmp_path):
+    (tmp_path / "huge").touch()
+    os.truncate(tmp_path / "huge", files.MOST_BYTES + 1)
+    with pytest.raises(AutotuneError, match="64 MiB"):
+        read_workload(tmp_path / "huge")
