@@ -1,0 +1,126 @@
+"""Apple GPUs: who the chip is, what it allows, and how a kernel is launched on it."""
+
+import hashlib
+import re
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.backends import host
+from autotune.backends.backend import Backend, Limits
+from autotune.results import Device, Environment
+
+SHARED_BYTES = 32 * 1024
+# An upper bound: a kernel that needs many registers is allowed fewer, and then fails at launch.
+THREADS = 1024
+# With a display attached, macOS kills GPU work that holds up the window server.
+BATCH_SECONDS = 0.1
+# The system-level cache of each tier, as on M1 and M2. Too high a guess only costs memory.
+_CACHE_MIB = {"Ultra": 96, "Max": 48, "Pro": 24}
+_BASE_CACHE_MIB = 16
+_IOREG = ("/usr/sbin/ioreg", "-r", "-c", "AGXAccelerator", "-d", "1")
+# MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
+_FEWEST_DEVICE_ELEMENTS = 8
+
+Shape = tuple[int, ...]
+# Takes the inputs, the outputs' shapes, and how many threadgroups run in each of how many layers.
+Launch = Callable[[Sequence[mx.array | int], Sequence[Shape], int, int], list[mx.array]]
+
+
+def detect() -> Backend:
+    """This Mac's GPU."""
+    info = mx.device_info(mx.gpu)
+    name = str(info["device_name"])
+    cache_mib = next((mib for tier, mib in _CACHE_MIB.items() if tier in name), _BASE_CACHE_MIB)
+    return Backend(
+        Device("metal", name, str(info["architecture"]), _core_count()),
+        Environment(
+            mlx=mx.__version__,
+            os=host.operating_system(),
+            tf32=host.tf32(),
+            nax="on" if mx.metal.is_nax_available() else "off",
+        ),
+        Limits(
+            memory_bytes=int(info["max_recommended_working_set_size"]),
+            cache_bytes=cache_mib * 2**20,
+            shared_bytes=SHARED_BYTES,
+            threads=THREADS,
+            batch_seconds=BATCH_SECONDS,
+        ),
+    )
+
+
+def _core_count() -> int:
+    """The GPU's cores, which MLX does not tell; 0 where the registry has none, as in a VM."""
+    try:
+        listing = subprocess.run(_IOREG, capture_output=True, timeout=10, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    found = re.search(rb'"gpu-core-count"\s*=\s*(\d+)', listing)
+    return int(found[1]) if found else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """The text of a kernel. MLX writes its signature from the names of the inputs and outputs."""
+
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    header: str
+    body: str
+
+
+def launcher(backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype) -> Launch:
+    """A function that launches `kernel` lazily in groups of `threads`, with outputs of `dtype`.
+
+    In the kernel every array is a row-contiguous `device` pointer and an integer is a value.
+    The group's index is the y of its position in the grid, and its layer the z.
+    """
+    call = _built(backend.launcher or mx.fast.metal_kernel, kernel)
+    dtypes = [dtype] * len(kernel.outputs)
+    init_value = backend.init_value
+
+    def launch(
+        inputs: Sequence[mx.array | int], shapes: Sequence[Shape], groups: int, layers: int
+    ) -> list[mx.array]:
+        outputs: list[mx.array] = call(
+            inputs=[
+                item
+                if isinstance(item, int) or item.size >= _FEWEST_DEVICE_ELEMENTS
+                else _repeated(item)
+                for item in inputs
+            ],
+            output_shapes=shapes,
+            output_dtypes=dtypes,
+            # MLX counts the grid in threads.
+            grid=(threads, groups, layers),
+            threadgroup=(threads, 1, 1),
+            init_value=init_value,
+        )
+        return outputs
+
+    return launch
+
+
+def _repeated(array: mx.array) -> mx.array:
+    """An array that begins with the same elements and is long enough to be a `device` pointer."""
+    return mx.contiguous(mx.broadcast_to(array, (_FEWEST_DEVICE_ELEMENTS, *array.shape)))
+
+
+@cache
+def _built(build: Callable[..., Any], kernel: Kernel) -> Any:
+    """One object for each kernel, because MLX keeps the generated source in the object."""
+    digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]
+    return build(
+        name=f"{kernel.name}_{digest}",
+        input_names=list(kernel.inputs),
+        output_names=list(kernel.outputs),
+        source=kernel.body,
+        header=kernel.header,
+        ensure_row_contiguous=True,
+    )

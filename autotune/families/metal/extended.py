@@ -1,0 +1,74 @@
+"""A GEMM on (high, low) pairs of float32, for Apple GPUs, which have no float64.
+
+A threadgroup makes a `bm` by `bn` tile from panels `bk` deep, and each thread `tm` by `tn` of it.
+"""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Family, Params, Plan
+from autotune.families.metal import launch, rules, staged
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SOURCE = "metal/extended.metal"
+# The sums are renormalised once for each panel, so a deeper one would lose accuracy.
+SPACE = {
+    "bm": (8, 16, 32, 64),
+    "bn": (8, 16, 32, 64),
+    "bk": (8, 16),
+    "tm": (1, 2, 4),
+    "tn": (1, 2, 4),
+}
+_SEEDS = ((32, 32, 16, 2, 4), (64, 64, 8, 4, 4), (16, 16, 16, 2, 2), (8, 8, 16, 1, 1))
+# A kernel that holds so many sums may not be allowed a larger threadgroup.
+_MOST_THREADS = 256
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    return rules.size_refusal(problem) if problem.extended else "it serves extended precision only"
+
+
+def _threads(params: Params) -> int:
+    return params["bm"] * params["bn"] // (params["tm"] * params["tn"])
+
+
+def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+    panels = staged.panel_constants(problem, params, _threads(params), staged.PAD)
+    return launch.Tiling(
+        SOURCE,
+        params["bm"],
+        params["bn"],
+        _threads(params) // 32,
+        staging_bytes=2 * staged.panel_bytes(problem, params, 4, staged.PAD),
+        constants={**panels, "TM": params["tm"], "TN": params["tn"]},
+    )
+
+
+def _plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    return launch.plan(problem, _tiling(problem, params), backend)
+
+
+def _objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    if not 32 <= _threads(params) <= _MOST_THREADS:
+        return f"a threadgroup needs 32 to {_MOST_THREADS} threads"
+    if rules.oversized(params["bm"], problem.m, 8) or rules.oversized(params["bn"], problem.n, 8):
+        return "half of the tile would lie outside the output"
+    return rules.limit_objection(_tiling(problem, params), backend)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    return (dict(zip(SPACE, values, strict=True)) for values in _SEEDS)
+
+
+FAMILY = Family(
+    "metal_extended",
+    frozenset(Region),
+    SPACE,
+    _refusal,
+    _plan,
+    _objection,
+    _seeds,
+    sources=(SOURCE, launch.BODY),
+    borrowed_text=launch.own_text,
+)

@@ -1,0 +1,48 @@
+"""A dense tiled GEMM on simdgroup matrices, for all four layouts."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Params
+from autotune.families.metal import rules, staged
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SPACE = {
+    "bm": (8, 16, 32, 48, 64, 128),
+    "bn": (16, 32, 48, 64, 128),
+    "bk": (8, 16, 24, 32, 64),
+    "wm": (1, 2, 4),
+    "wn": (1, 2, 4),
+    "pad": (0, staged.PAD),
+    "swizzle": (0, 2, 3),
+    "widen": (0, 1),
+    "prefetch": (0, 1),
+}
+# Tiles that MLX picks, those that metal-flash-attention picks on M1 and M2, and two for few rows.
+TILES = (
+    (64, 64, 16, 2, 2),
+    (48, 48, 24, 2, 2),
+    (64, 32, 32, 2, 2),
+    (64, 64, 16, 1, 2),
+    (32, 32, 32, 2, 2),
+    (16, 32, 32, 1, 2),
+    (8, 32, 32, 1, 2),
+)
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    return rules.dense_refusal(problem)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    # M1 and M2 emulate bfloat16, so converting it once for each panel may pay.
+    widen = int(problem.dtype == "bfloat16")
+    swizzle = 2 if problem.m >= 512 else 0
+    for tile in TILES:
+        if 8 * tile[0] >= min(problem.m, 256):
+            yield staged.point(tile, pad=staged.PAD, swizzle=swizzle, widen=0, prefetch=1)
+    yield staged.point(TILES[0], pad=staged.PAD, swizzle=0, widen=widen, prefetch=0)
+
+
+FAMILY = staged.family("metal_gemm", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds)

@@ -1,0 +1,40 @@
+"""A dense matrix times a vector, in either layout."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Params
+from autotune.families.metal import launch, registers, rules
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SPACE = {
+    "outputs": (1, 2, 4, 8),
+    "lanes": (1, 2, 4, 8, 16, 32),
+    "vector": (2, 4, 8, 16),
+    "unroll": (1, 2, 4),
+    "simdgroups": (1, 2, 4, 8, 16),
+    "split": (1, 2, 4, 8, 16),
+}
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    if problem.m > 1 and problem.n > 1:
+        return "it serves M of 1 or N of 1"
+    return rules.dense_refusal(problem) or rules.rows_refusal(problem)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    load = launch.WIDEST_LOAD_BYTES // problem.item_bytes
+    if launch.weight_along_k(problem):
+        yield registers.point(4, 32, load, 2, 4, 1)
+        yield registers.point(2, 32, load, 2, 8, 4)
+        yield registers.point(1, 32, load, 1, 8, 8)
+        yield registers.point(1, 32, load, 1, 4, 1)
+    else:
+        yield registers.point(load, 4, 4, 1, 8, 8)
+        yield registers.point(4, 8, 4, 2, 8, 8)
+        yield registers.point(4, 2, 4, 1, 4, 1)
+
+
+FAMILY = registers.family("metal_gemv", frozenset({Region.GEMV}), SPACE, _refusal, seeds=_seeds)

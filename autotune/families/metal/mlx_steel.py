@@ -1,0 +1,89 @@
+"""MLX's own steel templates at tiles that MLX would not pick, with our epilogue."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Family, Params, Plan
+from autotune.families.metal import launch, rules, staged, steel_headers
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SOURCE = "metal/mlx_steel.metal"
+SPACE = {
+    "bm": (8, 16, 32, 64, 128),
+    "bn": (16, 32, 64, 128),
+    "bk": (8, 16, 32, 64),
+    "wm": (1, 2, 4),
+    "wn": (1, 2, 4),
+    "pad": (0, staged.PAD),
+    "swizzle": (0, 1, 2, 3),
+}
+# Every tile in MLX's own table, of which it tries one, and two larger.
+_TILES = (
+    (64, 64, 16, 2, 2),
+    (64, 64, 16, 1, 2),
+    (64, 32, 32, 2, 2),
+    (32, 64, 16, 1, 2),
+    (64, 64, 32, 2, 2),
+    (128, 64, 16, 4, 2),
+)
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    if problem.gated:
+        return "it multiplies one weight for each tile, and swiglu needs two"
+    return rules.dense_refusal(problem) or steel_headers.refusal()
+
+
+def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+    return launch.Tiling(
+        SOURCE,
+        params["bm"],
+        params["bn"],
+        params["wm"] * params["wn"],
+        band=1 << params["swizzle"],
+        staging_bytes=staged.panel_bytes(problem, params, problem.item_bytes, params["pad"]),
+        constants={**staged.block_constants(params), "BK": params["bk"], "PAD": params["pad"]},
+        borrowed=steel_headers.text(),
+    )
+
+
+def _plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    return launch.plan(problem, _tiling(problem, params), backend)
+
+
+def _objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    bk, threads = params["bk"], 32 * params["wm"] * params["wn"]
+    panels = (
+        (params["bm"], launch.x_along_k(problem)),
+        (params["bn"], launch.weight_along_k(problem)),
+    )
+    for outer, along_k in panels:
+        lines = outer if along_k else bk
+        if not lines <= threads <= outer * bk:
+            return "MLX's loader needs each thread to read one part of one line of a panel"
+    return staged.tile_objection(problem, params) or rules.limit_objection(
+        _tiling(problem, params), backend
+    )
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    for tile in _TILES:
+        yield staged.point(tile, pad=staged.PAD, swizzle=2 if problem.m >= 512 else 0)
+
+
+def _borrowed_text() -> str:
+    return launch.own_text() + steel_headers.text()
+
+
+FAMILY = Family(
+    "metal_mlx_steel",
+    frozenset({Region.STEEL}),
+    SPACE,
+    _refusal,
+    _plan,
+    _objection,
+    _seeds,
+    sources=(SOURCE, launch.BODY),
+    borrowed_text=_borrowed_text,
+)

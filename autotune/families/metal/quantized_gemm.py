@@ -1,0 +1,43 @@
+"""A tiled GEMM that unpacks quantized weights into threadgroup memory, in every format."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Params
+from autotune.families.metal import rules, staged
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SPACE = {
+    "bm": (8, 16, 32, 64, 128),
+    "bn": (16, 32, 64, 128),
+    "bk": (32, 64, 128),
+    "wm": (1, 2, 4),
+    "wn": (1, 2, 4),
+    "swizzle": (0, 2),
+    "widen": (0, 1),
+    "prefetch": (0, 1),
+    "partitions": (1, 2, 4, 8),
+}
+# The 8- and 16-row tiles waste less than stock's 32 rows just past a multiple of 32.
+_FEW_ROWS = ((16, 32, 64, 1, 2), (8, 64, 32, 1, 2), (32, 32, 32, 2, 2))
+_MANY_ROWS = ((64, 64, 32, 2, 2), (128, 32, 64, 4, 1), (64, 32, 32, 2, 2))
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    return rules.quantized_refusal(problem) or ("it serves M above 1" if problem.m == 1 else None)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    # M1 and M2 emulate bfloat16, and a widened panel is never rounded to it.
+    widenings = (1, 0) if problem.dtype == "bfloat16" else (0,)
+    tiles = _FEW_ROWS if problem.m <= 64 else _MANY_ROWS
+    for widen in widenings:
+        for tile in tiles:
+            yield staged.point(tile, swizzle=0, widen=widen, prefetch=1, partitions=1)
+    yield staged.point(tiles[0], swizzle=0, widen=0, prefetch=1, partitions=4)
+
+
+FAMILY = staged.family(
+    "metal_quantized_gemm", frozenset({Region.STEEL, Region.SPLIT_K}), SPACE, _refusal, seeds=_seeds
+)

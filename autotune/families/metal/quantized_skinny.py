@@ -1,0 +1,28 @@
+"""Quantized products of 2 to 16 rows held in registers, in every format."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Params
+from autotune.families.metal import quantized_gemv, registers, rules
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SPACE = {**quantized_gemv.SPACE, "passes": (1, 2, 4)}
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    return rules.quantized_refusal(problem) or rules.skinny_refusal(problem)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    """Stock reads and unpacks the weights again for each row at M=2 on M1 and M2."""
+    passes = 1 if problem.m <= 8 else 2
+    for vector in (16, 32):
+        for outputs, lanes, split in ((4, 32, 1), (2, 16, 1), (2, 32, 4)):
+            yield {**registers.point(outputs, lanes, vector, 1, 4, split), "passes": passes}
+
+
+FAMILY = registers.family(
+    "metal_quantized_skinny", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+)

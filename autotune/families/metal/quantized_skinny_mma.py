@@ -1,0 +1,29 @@
+"""Quantized products of 2 to 16 rows on 8x8 simdgroup matrices, in every format."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Params
+from autotune.families.metal import direct, rules, skinny_mma
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SPACE = {**skinny_mma.SPACE, "vector": (8, 16, 32)}
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    return rules.quantized_refusal(problem) or rules.skinny_refusal(problem)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    """Stock's kernel of this kind needs N and K to be round and large, and M of 3, 4 or 6."""
+    bm = 8 if problem.m <= 8 else 16
+    for vector in (16, 32):
+        yield direct.point(bm, 16, vector, 4, 4)
+        yield direct.point(bm, 32, vector, 4, 4)
+        yield direct.point(bm, 8, vector, 2, 1)
+
+
+FAMILY = direct.family(
+    "metal_quantized_skinny_mma", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+)

@@ -1,0 +1,92 @@
+"""Reasons that several Metal families share for refusing a problem or a point."""
+
+from math import gcd
+
+from autotune.backends.backend import Backend
+from autotune.families.metal.launch import Tiling, x_along_k
+from autotune.problem import LARGEST_EXACT_M, Problem, Quantization
+
+# A tile has at most 256 lines, so with this pitch every offset within it fits in 32 bits.
+LONGEST_SIDE = 2**22
+# A thread has 128 registers of 32 bits. Addresses and counters need some, and a spill is ruinous.
+DATA_REGISTERS = 104
+
+
+def dense_refusal(problem: Problem) -> str | None:
+    if problem.quantization:
+        return "it multiplies dense weights, and these are quantized"
+    return standard_refusal(problem)
+
+
+def quantized_refusal(problem: Problem) -> str | None:
+    if not problem.quantization:
+        return "it multiplies quantized weights, and these are dense"
+    return standard_refusal(problem)
+
+
+def standard_refusal(problem: Problem) -> str | None:
+    """What no kernel of standard precision covers."""
+    if problem.extended:
+        return "it does not compute in extended precision"
+    if problem.quantization and problem.quantization.bits == 1:
+        return "it does not unpack 1-bit weights"
+    if problem.quantization and problem.layout != "nt":
+        return "it needs weights packed along K (transpose=True), not transpose=False"
+    return size_refusal(problem)
+
+
+def size_refusal(problem: Problem) -> str | None:
+    if max(problem.m, problem.n, problem.k, problem.batch) > LONGEST_SIDE:
+        return f"it needs M, N, K and the batch each to be at most {LONGEST_SIDE}"
+    return None
+
+
+def rows_refusal(problem: Problem) -> str | None:
+    """For kernels that read x straight from device memory, along its rows."""
+    return None if x_along_k(problem) else "it needs a left operand that is not transposed"
+
+
+def skinny_refusal(problem: Problem) -> str | None:
+    if not 2 <= problem.m <= LARGEST_EXACT_M:
+        return f"it serves M of 2 to {LARGEST_EXACT_M}"
+    return rows_refusal(problem)
+
+
+def shortest_run(packing: Quantization) -> int:
+    """The fewest codes that fill whole 32-bit words."""
+    return 32 // gcd(32, packing.bits)
+
+
+def run_objection(problem: Problem, length: int) -> str | None:
+    """Whether a lane can read `length` adjacent weights by itself."""
+    if packing := problem.quantization:
+        if length % shortest_run(packing):
+            return f"{length} codes of {packing.bits} bits are not whole words"
+        if length > packing.group_size:
+            return f"{length} codes would span two groups"
+    return None
+
+
+def weight_registers(problem: Problem, count: int) -> int:
+    """The registers that `count` weights fill as they are stored."""
+    packing = problem.quantization
+    return count * (packing.bits if packing else 8 * problem.item_bytes) // 32
+
+
+def register_objection(registers: int) -> str | None:
+    if registers > DATA_REGISTERS:
+        return f"a thread would hold {registers} registers of data, and spill"
+    return None
+
+
+def limit_objection(tiling: Tiling, backend: Backend) -> str | None:
+    if tiling.staging_bytes > backend.limits.shared_bytes:
+        return f"it needs {tiling.staging_bytes} bytes of threadgroup memory, over the limit"
+    if 32 * tiling.simdgroups > backend.limits.threads:
+        return f"it needs {32 * tiling.simdgroups} threads in a group, over the limit"
+    return None
+
+
+def oversized(tile: int, size: int, smallest: int) -> bool:
+    """Whether a tile half as large, and no smaller than `smallest`, would cover `size` as well."""
+    return tile >= 2 * max(size, smallest)

@@ -1,0 +1,33 @@
+"""Dense products of 2 to 16 rows on 8x8 simdgroup matrices, with the weight in either layout."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.family import Params
+from autotune.families.metal import direct, rules
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+SPACE = {
+    "bm": (8, 16),
+    "bn": (8, 16, 32, 64),
+    "vector": (1, 2, 4, 8, 16),
+    "simdgroups": (1, 2, 4, 8),
+    "split": (1, 2, 4, 8),
+}
+
+
+def _refusal(problem: Problem, backend: Backend) -> str | None:
+    return rules.dense_refusal(problem) or rules.skinny_refusal(problem)
+
+
+def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    bm = 8 if problem.m <= 8 else 16
+    yield direct.point(bm, 16, 8, 4, 4)
+    yield direct.point(bm, 32, 4, 8, 8)
+    yield direct.point(bm, 8, 8, 4, 1)
+
+
+FAMILY = direct.family(
+    "metal_skinny_mma", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+)

@@ -1,0 +1,36 @@
+// Every kernel is compiled after a block of constants that describes its problem and parameters
+// (autotune/families/metal/launch.py). Inside the namespace no name can clash with Metal's or MLX's.
+#pragma once
+
+// An array stays in registers only if every index into it is known when compiling.
+#define UNROLLED _Pragma("clang loop unroll(full)")
+
+namespace autotune {
+
+constant constexpr int THREADS = 32 * SIMDGROUPS;
+// SwiGLU needs the same column of two weights in one thread.
+constant constexpr int PARTS = SWIGLU ? 2 : 1;
+
+// A dense view can start at any element of its buffer.
+template <typename U>
+METAL_FUNC bool is_aligned(const device U* address, int bytes) {
+  return (ulong)address % ulong(bytes) == 0;
+}
+
+// Copies COUNT elements in loads of WIDTH, to which `source` must be aligned.
+template <int COUNT, int WIDTH, typename U>
+METAL_FUNC void fetch(thread U* elements, const device U* source) {
+  static_assert(COUNT % WIDTH == 0, "a run is a whole number of loads");
+  UNROLLED for (int i = 0; i < COUNT; i += WIDTH) {
+    if constexpr (WIDTH == 1) {
+      elements[i] = source[i];
+    } else {
+      const vec<U, WIDTH> loaded = *(const device vec<U, WIDTH>*)(source + i);
+      UNROLLED for (int j = 0; j < WIDTH; j++) {
+        elements[i + j] = loaded[j];
+      }
+    }
+  }
+}
+
+} // namespace autotune

@@ -1,0 +1,85 @@
+// Simdgroup matrices filled straight from device memory, with no staging and no barrier in the loop.
+//
+// Neither the order of K nor that of the columns matters to a product, so both are chosen to make
+// each lane's reads contiguous. In the i-th product of a step, position p along a fragment's K
+// stands for k = p * VECTOR + i, and a lane's 2 * ACROSS columns are adjacent in the weight.
+#include "fragment.h"
+#include "team.h"
+
+namespace autotune {
+
+constant constexpr int STEP = 8 * VECTOR;
+static_assert(TILE_ROWS == 8 * DOWN && TILE_COLUMNS == 8 * ACROSS, "the fragments cover the tile");
+static_assert(SPLIT == 1 || SIMDGROUPS * PARTS * TILE_SUMS * 4 <= STAGING_BYTES, "the shares fit");
+
+template <bool WHOLE>
+METAL_FUNC void add_step(thread Fragments& sums, const thread Factors& factors, int lane, int k) {
+  const int row = fragment_row(lane);
+  const int pair = fragment_column(lane);
+  Block<2 * ACROSS> block;
+  load_block<WHOLE>(block, factors, pair * ACROSS, k + row * VECTOR);
+  UNROLLED for (int piece = 0; piece < VECTOR; piece += PIECE) {
+    DenseRun<PIECE> runs[DOWN][2];
+    UNROLLED for (int down = 0; down < DOWN; down++) {
+      UNROLLED for (int j = 0; j < 2; j++) {
+        load<WHOLE>(runs[down][j], factors.x, 8 * down + row, k + (pair + j) * VECTOR + piece);
+      }
+    }
+    if (!WHOLE) {
+      // Guarded loads part the lanes, and a matrix product needs them all.
+      simdgroup_barrier(mem_flags::mem_none);
+    }
+    UNROLLED for (int i = 0; i < PIECE; i++) {
+      float2 inputs[DOWN];
+      UNROLLED for (int down = 0; down < DOWN; down++) {
+        inputs[down] = float2(element<float>(runs[down][0], i), element<float>(runs[down][1], i));
+      }
+      UNROLLED for (int part = 0; part < PARTS; part++) {
+        float2 weights[ACROSS];
+        UNROLLED for (int across = 0; across < ACROSS; across++) {
+          weights[across] = float2(
+              weight_at(block, part, 2 * across, piece + i),
+              weight_at(block, part, 2 * across + 1, piece + i));
+        }
+        multiply_add(sums, part, inputs, weights);
+      }
+    }
+  }
+}
+
+METAL_FUNC void compute(
+    const thread Operands& operands, threadgroup float* staging, uint3 group, int simdgroup, int lane) {
+  const Tile tile = team_tile(operands, group, simdgroup);
+  Fragments sums;
+  clear(sums);
+  if (tile.rows > 0) {
+    const Factors factors = factors_of(operands, tile);
+    int k = simdgroup % SPLIT * STEP;
+    if (factors.wide) {
+      for (; k + STEP <= K; k += SPLIT * STEP) {
+        add_step<true>(sums, factors, lane, k);
+      }
+    }
+    for (; k < K; k += SPLIT * STEP) {
+      add_step<false>(sums, factors, lane, k);
+    }
+  }
+
+  const int row = fragment_row(lane);
+  const int column = fragment_column(lane) * ACROSS;
+  if (SPLIT == 1) {
+    finish_fragments<8, 2>(operands, tile, sums, row, column);
+    return;
+  }
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    UNROLLED for (int down = 0; down < DOWN; down++) {
+      UNROLLED for (int c = 0; c < 2 * ACROSS; c++) {
+        staging[share_index(simdgroup, part, 8 * down + row, column + c)] =
+            sums.at[part][down][c / 2][c % 2];
+      }
+    }
+  }
+  finish_team(operands, tile, staging, simdgroup, lane);
+}
+
+} // namespace autotune

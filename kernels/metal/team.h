@@ -1,0 +1,72 @@
+// For kernels that read straight from device memory. A team is the SPLIT simdgroups that share one
+// tile and take turns along K; a threadgroup holds one or more teams.
+#pragma once
+#include "epilogue.h"
+
+namespace autotune {
+
+constant constexpr int TILE_SUMS = TILE_ROWS * TILE_COLUMNS;
+
+// The weights that one lane holds: SPAN columns of each part, by VECTOR steps of K.
+template <int SPAN>
+struct Block {
+  WeightRun<(W_ALONG_K ? VECTOR : SPAN)> runs[PARTS][W_ALONG_K ? SPAN : VECTOR];
+};
+
+template <bool WHOLE, int SPAN>
+METAL_FUNC void load_block(
+    thread Block<SPAN>& block, const thread Factors& factors, int column, int k) {
+  constexpr int RUNS = W_ALONG_K ? SPAN : VECTOR;
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    UNROLLED for (int i = 0; i < RUNS; i++) {
+      load<WHOLE>(
+          block.runs[part][i],
+          factors.weights[part],
+          column + (W_ALONG_K ? i : 0),
+          k + (W_ALONG_K ? 0 : i));
+    }
+  }
+}
+
+template <int SPAN>
+METAL_FUNC float weight_at(const thread Block<SPAN>& block, int part, int column, int k) {
+  return element<float>(block.runs[part][W_ALONG_K ? column : k], W_ALONG_K ? k : column);
+}
+
+METAL_FUNC Tile team_tile(const thread Operands& operands, uint3 group, int simdgroup) {
+  return locate(operands, group.y * uint(SIMDGROUPS / SPLIT) + uint(simdgroup / SPLIT), group.z);
+}
+
+// Where a simdgroup leaves its share of a sum for `finish_team`.
+METAL_FUNC int share_index(int simdgroup, int part, int row, int column) {
+  return (simdgroup * PARTS + part) * TILE_SUMS + row * TILE_COLUMNS + column;
+}
+
+// Adds up the team's shares in a fixed order. Every thread of the threadgroup must call it.
+METAL_FUNC void finish_team(
+    const thread Operands& operands,
+    const thread Tile& tile,
+    const threadgroup float* shares,
+    int simdgroup,
+    int lane) {
+  if (SPLIT > 1) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  } else {
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+  }
+  const int member = simdgroup % SPLIT;
+  for (int i = member * 32 + lane; i < tile.rows * TILE_COLUMNS; i += SPLIT * 32) {
+    const int row = i / TILE_COLUMNS;
+    const int column = i % TILE_COLUMNS;
+    float sums[PARTS];
+    UNROLLED for (int part = 0; part < PARTS; part++) {
+      sums[part] = 0.0f;
+      UNROLLED for (int other = 0; other < SPLIT; other++) {
+        sums[part] += shares[share_index(simdgroup - member + other, part, row, column)];
+      }
+    }
+    finish(operands, tile, row, column, sums);
+  }
+}
+
+} // namespace autotune

@@ -1,0 +1,29 @@
+"""The Metal back end that the tests run on: a Mac's own GPU, or else the simulator."""
+
+from dataclasses import replace
+from functools import cache
+
+import mlx.core as mx
+
+from autotune.backends import metal
+from autotune.backends.backend import Backend, Limits
+from autotune.results import Device, Environment
+
+
+def described(cores=16):
+    """A Metal back end to plan and judge for, on any machine. Its device is no real chip."""
+    return Backend(
+        Device("metal", "Metal simulator", "simulator", cores),
+        Environment(mlx=mx.__version__),
+        Limits(2**33, 2**10, metal.SHARED_BYTES, metal.THREADS, metal.BATCH_SECONDS),
+    )
+
+
+@cache
+def backend():
+    """Outputs are poisoned, so that an element left unwritten cannot pass."""
+    if mx.metal.is_available():
+        return replace(metal.detect(), poison=True)
+    from tests.metalsim import metal_kernel
+
+    return replace(described(), launcher=metal_kernel, poison=True)

@@ -1,0 +1,230 @@
+"""Every family against float64, in the simulator or on a Mac's GPU."""
+
+import random
+from dataclasses import replace
+from itertools import cycle, product
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from autotune.errors import AutotuneError
+from autotune.families import legality
+from autotune.operands import Operands, Weight, random_operands
+from autotune.problem import ITEM_BYTES, LAYOUTS, Epilogue, Problem, Quantization
+from autotune.search import reference
+from tests.accuracy import assert_matches_float64, offset_view
+from tests.metal.device import described
+from tests.metal.sampling import (
+    FAMILIES,
+    QUANTIZED,
+    STANDARD,
+    check,
+    check_drawn,
+    draw_point,
+    draw_problem,
+    rows_for,
+    typical,
+)
+from tests.quantized_cases import FORMATS
+
+pytestmark = [pytest.mark.metal, pytest.mark.filterwarnings("error")]
+
+EPILOGUES = {
+    "bias": {"epilogue": Epilogue(bias=True)},
+    "residual": {"epilogue": Epilogue(residual=True), "batch": 2},
+    "relu": {"epilogue": Epilogue(True, "relu")},
+    "gelu": {"epilogue": Epilogue(True, "gelu", True), "dtype": "float32"},
+    "silu": {"epilogue": Epilogue(False, "silu", True), "dtype": "float32"},
+    "two weights": {"group": (32, 5)},
+    "three weights": {"group": (19, 2, 16), "epilogue": Epilogue(True, "relu")},
+    "swiglu": {"n": 42, "group": (21, 21), "epilogue": Epilogue(True, "swiglu")},
+}
+
+
+def pairs(names, options, quick):
+    """Each option with `quick` of the families, in rotation, and as a slow test with the rest."""
+    turn = cycle(names)
+    for option in options:
+        chosen = [next(turn) for _ in range(quick)]
+        rest = [name for name in names if name not in chosen]
+        yield pytest.param(chosen, option, id=f"{option}-{'-'.join(chosen)}")
+        yield pytest.param(rest, option, id=f"{option}-rest", marks=pytest.mark.slow)
+
+
+def roomy_problems(name):
+    """Problems on which the family's largest values are legal, in each of its layouts and dtypes."""
+    if name.endswith("gemv"):
+        base = typical(name, n=75, k=2112 if name.startswith("quantized") else 1096)
+    elif "skinny" in name:
+        base = typical(name, m=11, n=70, k=576 if name.startswith("quantized") else 552)
+    elif name == "split_k":
+        base = typical(name, m=35, n=40, k=1020)
+    elif name == "gemm_direct":
+        base = typical(name, m=72, n=40, k=264)
+    else:
+        base = typical(name, m=72, n=72, k=256 if name.startswith("quantized") else 88)
+    dtypes = ["float32"] if base.extended else list(ITEM_BYTES)
+    layouts = ["nt"] if base.quantization else LAYOUTS
+    cases = [
+        replace(base, dtype=dtype, layout=layout) for dtype, layout in product(dtypes, layouts)
+    ]
+    return [case for case in cases if not FAMILIES[name].refusal(case.key, described())]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_value_of_every_parameter_in_every_dtype_and_layout(name, backend):
+    rng, problems = random.Random(name), roomy_problems(name)
+    wanted = {(key, value) for key, values in FAMILIES[name].space.items() for value in values}
+
+    def traits(problem):
+        return {("dtype", problem.dtype), ("layout", problem.layout)}
+
+    wanted.update(*map(traits, problems))
+    for _ in range(200):
+        problem = max(rng.sample(problems, len(problems)), key=lambda p: len(traits(p) & wanted))
+        params = draw_point(name, problem, rng, wanted)
+        if met := wanted & {*params.items(), *traits(problem)}:
+            check(name, problem, params, backend)
+            wanted -= met
+        if not wanted:
+            break
+    assert not wanted
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "seeds", [range(1), pytest.param(range(1, 60), marks=pytest.mark.slow)], ids=["one", "many"]
+)
+def test_a_seeded_sample_of_problems_and_points(name, seeds, backend):
+    for seed in seeds:
+        check_drawn(name, draw_problem(name, random.Random(f"{name} {seed}")), backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_seed(name, backend):
+    family = FAMILIES[name]
+    for problem in roomy_problems(name)[:2]:
+        for params in family.seeds(problem.key, backend):
+            if not legality.objection(family, problem, params, backend):
+                check(name, problem, params, backend)
+
+
+@pytest.mark.parametrize(("names", "packing"), [*pairs(QUANTIZED, FORMATS, quick=1)])
+def test_every_format_with_negative_scales_and_extreme_codes(names, packing, backend):
+    for name in names:
+        dtype = ("float16", "bfloat16")[(FORMATS.index(packing) + QUANTIZED.index(name)) % 2]
+        problem = Problem(rows_for(name), 18, 9 * packing.group_size, dtype, quantization=packing)
+        check_drawn(name, problem, backend)
+
+
+@pytest.mark.parametrize(("names", "kind"), [*pairs(STANDARD, EPILOGUES, quick=3)])
+def test_every_epilogue_and_group(names, kind, backend):
+    for name in names:
+        if (name, kind) != ("mlx_steel", "swiglu"):
+            check_drawn(name, typical(name, **EPILOGUES[kind]), backend)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_inputs_under_eight_elements(name, backend):
+    m = 17 if name == "gemm_direct" else 1 if name.endswith("gemv") else 2
+    k = 64 if name.startswith("quantized") else 17 if name == "split_k" else 3
+    epilogue = Epilogue() if name == "extended" else Epilogue(bias=True, residual=True)
+    problem = typical(name, m=m, n=1, k=k, epilogue=epilogue)
+    assert min(array.size for array in random_operands(problem, 0).arrays) < 8
+    check_drawn(name, problem, backend)
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+def test_a_matrix_times_a_column(layout, backend):
+    check_drawn("gemv", Problem(45, 1, 264, layout=layout, epilogue=Epilogue(True)), backend)
+
+
+@pytest.mark.parametrize("name", ["skinny", "split_k"])
+def test_leading_dimensions_fold_into_m(name, backend):
+    problem = typical(name, m=6)
+    operands = random_operands(problem, 0)
+    operands = operands._replace(x=operands.x.reshape(2, 3, -1))
+    plan = FAMILIES[name].plan(problem, draw_point(name, problem, random.Random(0)), backend)
+    assert_matches_float64(problem, operands, plan(operands))
+
+
+@pytest.mark.parametrize("name", ["skinny", "quantized_skinny_mma", "gemm"])
+def test_any_one_misaligned_or_strided_input_gives_the_same_bits(name, backend):
+    problem = typical(name, n=64, k=256, dtype="float16")
+    plan = FAMILIES[name].plan(problem.key, draw_point(name, problem, random.Random(0)), backend)
+    x, (weight,), *_ = operands = random_operands(problem, 0)
+    (expected,) = plan(operands)
+    for changed in (
+        operands._replace(x=offset_view(x, 4)),
+        operands._replace(x=mx.contiguous(x.T).T),
+        operands._replace(weights=(weight._replace(values=offset_view(weight.values, 2)),)),
+    ):
+        assert mx.array_equal(plan(changed)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["skinny", "skinny_mma", "gemm"])
+def test_an_infinity_stays_in_its_own_row_and_column(name, backend):
+    problem = typical(name, epilogue=Epilogue(activation="relu"))
+    x, (weight,), *_ = random_operands(problem, 0)
+    x[-1, -1], weight.values[-1, -1] = np.nan, np.inf
+    plan = FAMILIES[name].plan(problem.key, draw_point(name, problem, random.Random(0)), backend)
+    y = reference.to_float64(plan(Operands(x, (weight,)))[0])
+    assert np.isfinite(y[:-1, :-1]).all()
+    assert np.isnan(y[-1]).all()
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_an_activation_over_its_whole_range(activation, backend):
+    inputs = mx.concatenate([mx.linspace(-9, 9, 500), mx.array([-3e38, -200.0, 0.0, 200.0, 3e38])])
+    problem = Problem(1, inputs.size, 1, "float32", epilogue=Epilogue(activation=activation))
+    operands = Operands(mx.ones((1, 1)), (Weight(inputs[:, None]),))
+    plan = FAMILIES["gemv"].plan(problem, draw_point("gemv", problem, random.Random(0)), backend)
+    found = reference.to_float64(plan(operands)[0])
+    np.testing.assert_allclose(found, reference.outputs(problem, operands)[0], 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+def test_every_scale_of_a_floating_format_decodes_exactly(mode, backend):
+    packing = Quantization.of(None, None, mode)
+    # The codes left out are NaN, or overflow float32, or are denormals that Apple GPUs flush.
+    stored = [s for s in range(256) if s & 127 != 127] if mode == "nvfp4" else range(12, 244)
+    scales = mx.array(list(stored), mx.uint8)[:, None]
+    problem = Problem(1, scales.size, packing.group_size, "float32", quantization=packing)
+    words = mx.full((scales.size, problem.k * packing.bits // 32), 0x01010101, mx.uint32)
+    operands = Operands(mx.ones((1, problem.k)), (Weight(words, scales),))
+    params = draw_point("quantized_gemv", problem, random.Random(0))
+    (y,) = FAMILIES["quantized_gemv"].plan(problem, params, backend)(operands)
+    np.testing.assert_array_equal(reference.to_float64(y), reference.outputs(problem, operands)[0])
+
+
+@pytest.mark.parametrize("bk", FAMILIES["extended"].space["bk"])
+@pytest.mark.parametrize("signs", ["mixed", "positive"])
+def test_extended_precision_at_depth_4096(bk, signs, backend):
+    problem = Problem(8, 8, 4096, "float32", precision="extended")
+    x, (weight,), _, x_low = random_operands(problem, 0)
+    if signs == "positive":
+        x, weight = mx.abs(x), weight._replace(values=mx.abs(weight.values))
+    operands = Operands(x, (weight,), x_low=x_low)
+    params = {"bm": 8, "bn": 8, "bk": bk, "tm": 1, "tn": 2}
+    outputs = FAMILIES["extended"].plan(problem, params, backend)(operands)
+    assert_matches_float64(problem, operands, outputs)
+
+
+def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
+    built = []
+
+    def launcher(**keywords):
+        built.append(keywords["name"])
+        return (backend.launcher or mx.fast.metal_kernel)(**keywords)
+
+    problem, counting = typical("gemm", layout="tn"), replace(backend, launcher=launcher)
+    params = draw_point("gemm", problem, random.Random(0))
+    for m in (17, 24, 31, 32):
+        case = replace(problem, m=m)
+        plan, operands = FAMILIES["gemm"].plan(case.key, params, counting), random_operands(case, m)
+        assert_matches_float64(case, operands, plan(operands))
+    assert len(built) == 1
+    with pytest.raises(AutotuneError, match="M of 17 to 32 was given M=33"):
+        plan(random_operands(replace(problem, m=33), 0))

@@ -1,0 +1,147 @@
+"""What the Metal families offer and refuse. No kernel runs here."""
+
+import pickle
+import shutil
+from dataclasses import replace
+from math import prod
+
+import pytest
+
+from autotune.families import legality, registry
+from autotune.families.metal import staged, steel_headers
+from autotune.problem import ITEM_BYTES, LAYOUTS, Config, Epilogue, Problem, Quantization
+from autotune.regions.classifier import classify
+from tests.metal.device import described
+from tests.metal.sampling import FAMILIES, typical
+from tests.quantized_cases import FORMATS
+
+pytestmark = pytest.mark.metal
+
+BACKEND = described()
+MLX_TILES = [
+    (64, 32, 32, 2, 2),
+    (64, 64, 16, 1, 2),
+    (64, 64, 16, 2, 2),
+    (32, 64, 16, 1, 2),
+    (64, 32, 8, 4, 1),
+]
+FLASH_ATTENTION_TILES = [
+    (48, 48, 24, 2, 2),
+    (48, 48, 32, 2, 2),
+    (32, 32, 32, 2, 2),
+    (32, 32, 8, 1, 1),
+]
+LLAMA_CPP_TILES = [(8, 64, 32, 1, 4), (16, 32, 32, 2, 2), (128, 64, 32, 4, 2), (64, 128, 32, 2, 4)]
+SWIGLU = {"group": (7168, 7168), "epilogue": Epilogue(activation="swiglu")}
+
+
+def legal_seeds(name, problem):
+    """Only those that the store would take back, which checks them against the space."""
+    family = FAMILIES[name]
+    for params in family.seeds(problem.key, BACKEND):
+        registry.resolve(Config.of(family.name, params), "metal")
+        if not legality.objection(family, problem, params, BACKEND):
+            yield params
+
+
+def admits(name, problem, tile):
+    family = FAMILIES[name]
+    params = {key: values[0] for key, values in family.space.items()} | staged.point(tile)
+    params |= {"pad": staged.PAD} if "pad" in params else {}
+    registry.resolve(Config.of(family.name, params), "metal")
+    return legality.objection(family, problem, params, BACKEND) is None
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_is_small_and_reaches_a_child_process(name):
+    family = FAMILIES[name]
+    assert prod(map(len, family.space.values())) <= 20_000
+    assert registry.digest(pickle.loads(pickle.dumps(family))) == registry.digest(family)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", ITEM_BYTES)
+def test_the_gemm_spaces_span_other_libraries_tiles(dtype, layout):
+    problem = Problem(2048, 4096, 4096, dtype, layout)
+    tiles = MLX_TILES + FLASH_ATTENTION_TILES + LLAMA_CPP_TILES
+    assert [tile for tile in tiles if not admits("gemm", problem, tile)] == []
+    assert [tile for tile in MLX_TILES if not admits("mlx_steel", problem, tile)] == []
+
+
+def test_the_other_spaces_span_other_libraries_tiles():
+    for tile in [(bm, bn, 16, 2, 2) for bm in (16, 32) for bn in (16, 32)]:
+        assert admits("split_k", Problem(64, 64, 16384), tile)
+    for tile in [(8, 64, 32, 1, 2), (16, 32, 32, 2, 2), (32, 32, 32, 2, 2), (128, 32, 64, 4, 1)]:
+        assert admits("quantized_gemm", Problem(512, 4096, 4096, quantization=Quantization()), tile)
+
+
+@pytest.mark.parametrize("m", [1, 2, 3, 5, 8, 9, 16, 17, 48, 512, 4096])
+def test_each_family_of_a_model_product_has_a_modest_legal_seed(m):
+    base = Problem(m, 14336, 4096)
+    problems = [replace(base, dtype=d, layout=a) for d in ITEM_BYTES for a in LAYOUTS]
+    problems += [replace(base, quantization=packing) for packing in FORMATS]
+    problems += [replace(base, **SWIGLU), replace(base, **SWIGLU, quantization=Quantization())]
+    problems += [Problem(m, 64, 16384), replace(base, dtype="float32", precision="extended")]
+    for problem in problems:
+        region = classify(problem.m, problem.n, problem.k)
+        serving = [n for n, f in FAMILIES.items() if not f.refusal(problem.key, BACKEND)]
+        assert serving, problem
+        for name in (name for name in serving if region in FAMILIES[name].regions):
+            seeds = list(legal_seeds(name, problem))
+            assert seeds, f"{name} on {problem}"
+            for seed in seeds:
+                assert seed.get("simdgroups", seed.get("wm", 1) * seed.get("wn", 1)) <= 8
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("gemv", {"m": 2}, "M of 1 or N of 1"),
+        ("skinny", {"m": 17}, "M of 2 to 16"),
+        ("skinny_mma", {"layout": "tn"}, "not transposed"),
+        ("gemm", {"k": 64, "quantization": Quantization()}, "these are quantized"),
+        ("gemm", {"dtype": "float32", "precision": "extended"}, "extended precision"),
+        ("gemm", {"k": 2**22 + 1}, "at most 4194304"),
+        ("split_k", {"k": 16}, "too short"),
+        ("quantized_gemv", {"quantization": None}, "these are dense"),
+        ("quantized_skinny", {"quantization": Quantization(1)}, "1-bit"),
+        ("quantized_gemm", {"n": 64, "layout": "nn"}, "transpose=False"),
+        ("mlx_steel", {"n": 14336, **SWIGLU}, "swiglu"),
+        ("extended", {"precision": "standard"}, "extended precision only"),
+    ],
+)
+def test_a_refusal_names_what_is_not_covered(name, changes, words):
+    assert FAMILIES[name].refusal(typical(name), BACKEND) is None
+    assert words in FAMILIES[name].refusal(typical(name, **changes), BACKEND)
+
+
+def test_a_point_over_the_hardware_limits_is_illegal():
+    problem, family = Problem(512, 512, 512, "float32"), FAMILIES["gemm"]
+    params = staged.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
+    assert "threadgroup memory" in family.objection(problem, params, BACKEND)
+    narrow = replace(BACKEND, limits=replace(BACKEND.limits, threads=256))
+    assert "512 threads" in family.objection(problem, params | {"bk": 16}, narrow)
+
+
+@pytest.fixture
+def loader_header(tmp_path, monkeypatch):
+    """The loader's header in a copy of MLX's, from which the family now reads."""
+    steel = "mlx/backend/metal/kernels/steel"
+    shutil.copytree(steel_headers.INCLUDE_FOLDER / steel, tmp_path / steel)
+    monkeypatch.setattr(steel_headers, "INCLUDE_FOLDER", tmp_path)
+    for function in ("text", "refusal"):
+        monkeypatch.setattr(steel_headers, function, getattr(steel_headers, function).__wrapped__)
+    return tmp_path / steel / "gemm/loader.h"
+
+
+def test_mlx_steel_drops_out_when_its_headers_change(loader_header):
+    family, problem = FAMILIES["mlx_steel"], typical("mlx_steel")
+    source, borrowed = loader_header.read_text(encoding="utf-8"), family.borrowed_text()
+    assert borrowed.isascii()
+    loader_header.write_text(f"// A new comment.\n{source}", encoding="utf-8")
+    assert family.refusal(problem, BACKEND) is None
+    loader_header.write_text(source.replace("load_safe", "load_checked"), encoding="utf-8")
+    assert "are not ones tested" in family.refusal(problem, BACKEND)
+    assert family.borrowed_text() != borrowed
+    loader_header.unlink()
+    assert "without readable steel headers" in family.refusal(problem, BACKEND)
