@@ -23,22 +23,29 @@ _RULES = (
     (r"GotoStmt 0x", "Metal has no goto"),
     (r"LambdaExpr 0x", "Metal has no lambdas before version 3.2"),
     (
-        r"CXX(?:New|Delete|Throw|DynamicCast)Expr 0x",
-        "Metal has no heap, exceptions or run-time types",
+        r"CXX(?:New|Delete|Throw)Expr 0x",
+        "Metal has no heap or exceptions",
     ),
     (r"CXXMethodDecl [^\n]*' virtual", "Metal has no virtual functions"),
     (
-        r"VarDecl [^'\n]*'(?:[^'\n]*':')?(?:(?:const |volatile )*__global [^'*&\n]*|[^'\n]*__global)'",
+        r"VarDecl [^'\n]*'(?:[^'\n]*':')?"
+        r"(?:(?:const |volatile )*__global [^'*&\n]*|[^'\n]*__global)'",
         "a static or program-scope variable must be in the constant address space",
     ),
 )
 _PATTERNS = [(re.compile(pattern), reason) for pattern, reason in _RULES]
 # Where the text names no address space, OpenCL infers its generic one.
 _UNQUALIFIED = re.compile(
-    r"(?:VarDecl|FieldDecl|CStyleCastExpr|CXXReinterpretCastExpr|CXXStaticCastExpr) "
-    r"([^'\n]*)'((?:const )?__generic [^'\n]*[*&][^'\n]*)'"
+    r"(?:VarDecl|FieldDecl|FunctionDecl|CXXMethodDecl|CStyleCastExpr|CXXReinterpretCastExpr|CXXStaticCastExpr) "
+    r"([^'\n]*)'((?:const )?__generic [^'(\n]*[*&])"
+)
+_POINTER_PARAMETER = re.compile(r"ParmVarDecl [^'\n]* (\w+) '(?:const )?__private [^'\n]*\*")
+_SHARED_REFERENCE = re.compile(
+    rf"{_IMPLICIT}'const __generic [^\n]* lvalue <AddressSpaceConversion>\n"
+    r"[^'\n]*'(?:const )?__(?:global|local) "
 )
 _LOCATION = re.compile(rf"\b(?:line|{re.escape(FILE_NAME)}):(\d+):\d+")
+_END_OF_LOCATIONS = re.compile(r"['\n]")
 _FUNCTION = re.compile(r"(?:FunctionDecl|CXXMethodDecl) (0x\w+)(?: parent \w+)?(?: prev (0x\w+))?")
 _CALLEE = re.compile(
     r"' (?:lvalue )?(?:Function|CXXMethod) (0x\w+)|member function type>' \S+ (0x\w+)"
@@ -59,6 +66,12 @@ def _faults(source: str, tree: str) -> Iterator[tuple[int, str]]:
     for match in _UNQUALIFIED.finditer(tree):
         if not _written_by_us(tree, match, lines):
             yield match.start(), "a pointer or reference must name its address space"
+    for match in _POINTER_PARAMETER.finditer(tree):
+        if _is_bare_array(match[1], lines[_line(tree, match.start()) - 1]):
+            yield match.start(), "an array parameter must name its address space"
+    for match in _SHARED_REFERENCE.finditer(tree):
+        if "-CallExpr " in _parent(tree, match.start()):
+            yield match.start(), "a thread reference cannot bind device or threadgroup memory"
     if (offset := _recursion(tree)) is not None:
         yield offset, "Metal kernels cannot recurse"
 
@@ -67,13 +80,27 @@ def _written_by_us(tree: str, match: re.Match[str], lines: list[str]) -> bool:
     """Whether the compiler made this reference, or the translation took `thread` from it."""
     if "&" not in match[2]:
         return False
-    parent = tree.rfind("\n", 0, match.start())
-    while _depth(tree, parent) >= _depth(tree, match.start()):
-        parent = tree.rfind("\n", 0, parent)
-    if " implicit " in tree[tree.rfind("\n", 0, parent) : parent] or " implicit " in match[1]:
+    if " implicit " in match[1] or " implicit " in _parent(tree, match.start()):
         return True
     line = _line(tree, match.start())
-    return match[2].startswith("const") and bool(CONST_REFERENCE.search(lines[line - 1]))
+    # A result's type may stand on the line above the function's name.
+    is_result = match[0].startswith(("FunctionDecl", "CXXMethodDecl"))
+    text = lines[max(line - 1 - is_result, 0) : line]
+    return match[2].startswith("const") and bool(CONST_REFERENCE.search(" ".join(text)))
+
+
+def _is_bare_array(name: str, line: str) -> bool:
+    """OpenCL makes such a parameter private, so only the text tells it from a `thread` one."""
+    parameter = re.search(rf"[(,]([\w\s:]*)\b{name}\b\s*(\[?)", "," + re.sub("<.*?>", "", line))
+    return bool(parameter and parameter[2] and "thread" not in parameter[1].split())
+
+
+def _parent(tree: str, offset: int) -> str:
+    """The row of the node above the one at `offset`."""
+    end, depth = tree.rfind("\n", 0, offset), _depth(tree, offset)
+    while end > 0 and _depth(tree, end) >= depth:
+        end = tree.rfind("\n", 0, end)
+    return tree[tree.rfind("\n", 0, end) + 1 : end]
 
 
 def _depth(tree: str, offset: int) -> int:
@@ -83,8 +110,8 @@ def _depth(tree: str, offset: int) -> int:
 
 
 def _line(tree: str, offset: int) -> int:
-    """The line where a node starts. The dump leaves it out if it is the last one printed."""
-    end = re.compile(r"[,>]").search(tree, offset).start()
+    """The last line that a node's row names. The dump leaves out a line that it would repeat."""
+    end = _END_OF_LOCATIONS.search(tree, offset).start()
     while end > 0:
         start = tree.rfind("\n", 0, end)
         if found := _LOCATION.findall(tree, start + 1, end):

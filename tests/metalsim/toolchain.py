@@ -10,6 +10,7 @@ import importlib.util
 import os
 import platform
 import re
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -23,27 +24,35 @@ from tests.metalsim.errors import SimulatorError, quoting
 from tests.metalsim.preamble import preamble
 
 _HERE = Path(__file__).parent
-_TARGET = [
-    *("-triple", "x86_64-unknown-linux-gnu", "-target-feature", "+f16c"),
-    *("-mrelocation-model", "pic", "-pic-level", "2", "-mframe-pointer=all", "-ffp-contract=off"),
-]
+_TARGET = shlex.split(
+    "-triple x86_64-unknown-linux-gnu -target-feature +f16c -mrelocation-model pic -pic-level 2 "
+    "-mframe-pointer=all -ffp-contract=off"
+)
+# No optimiser: that compiles fastest, keeps every access, and lays code out in source order.
 _LANGUAGE = [
-    *(
-        "-cl-std=clc++2021",
-        "-cl-ext=-cl_khr_fp64,-__opencl_c_fp64",
-        "-cl-single-precision-constant",
+    f"-I{_HERE / 'include'}",
+    *shlex.split(
+        "-O0 -cl-std=clc++2021 -cl-ext=-cl_khr_fp64,-__opencl_c_fp64 -cl-single-precision-constant "
+        "-fbfloat16-excess-precision=none -ffloat16-excess-precision=none -fdeclspec "
+        "-fvisibility=hidden -fno-rtti -fgnuc-version=4.2.1 -ftrivial-auto-var-init=pattern "
+        "-fsanitize=thread,alignment,array-bounds -fsanitize-recover=alignment,array-bounds "
+        "-fstrict-flex-arrays=3 -ferror-limit 3 -fno-caret-diagnostics -Wno-everything "
+        "-Werror=return-type -Werror=zero-length-array -Werror=c++11-narrowing "
+        "-Werror=c++20-extensions -Werror=macro-redefined"
     ),
-    *("-fbfloat16-excess-precision=none", "-ffloat16-excess-precision=none", "-fdeclspec"),
-    *("-fvisibility=hidden", "-fno-rtti", "-fgnuc-version=4.2.1", f"-I{_HERE / 'include'}"),
-    # No optimiser: it compiles fastest, keeps every access, and lays code out in source order.
-    *("-O0", "-fsanitize=thread,alignment,array-bounds", "-fstrict-flex-arrays=3"),
-    "-fsanitize-recover=alignment,array-bounds",
-    *("-mllvm", "-tsan-instrument-func-entry-exit=0"),
-    "-ftrivial-auto-var-init=pattern",
-    *("-Wno-everything", "-Werror=return-type", "-Werror=zero-length-array", "-Werror=vla"),
-    *("-Werror=c++11-narrowing", "-Werror=c++20-extensions", "-Werror=macro-redefined"),
-    *("-ferror-limit", "3", "-fno-caret-diagnostics"),
 ]
+_EMIT_IR = shlex.split(
+    "-emit-llvm -disable-llvm-passes -disable-llvm-verifier -discard-value-names -disable-free "
+    "-debug-info-kind=line-tables-only -dwarf-version=4"
+)
+_EMIT_OBJECT = shlex.split(
+    "-emit-obj -O0 -disable-llvm-verifier -disable-free -fsanitize=thread "
+    "-mllvm -tsan-instrument-func-entry-exit=0 -mllvm -tsan-instrument-read-before-write"
+)
+_COPY = re.compile(
+    r"  call void @llvm\.memcpy\S*\(ptr align (\d+) (%\d+), ptr align (\d+) (%\d+), "
+    r".*?(, !dbg !\d+)"
+)
 _LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-any")
 
 
@@ -60,19 +69,12 @@ def build(source: str, text: str) -> Path:
     """The shared library for `text`, which is `source` translated."""
 
     def make(target: Path) -> None:
-        arguments = [
-            *_LANGUAGE,
-            "-fno-validate-pch",
-            "-include-pch",
-            _precompiled(),
-            "-xclcpp",
-            "-",
-        ]
-        lint.check(source, _clang([*arguments, "-ast-dump"], text, source))
-        code = target.with_suffix(".o")
-        lines = ["-debug-info-kind=line-tables-only", "-dwarf-version=4"]
-        _clang([*arguments, *lines, "-emit-obj", "-o", code], text, source)
-        _link(target, code, runtime(), "--undefined=_end")
+        parse = [*_LANGUAGE, "-fno-validate-pch", "-include-pch", _precompiled(), "-xclcpp", "-"]
+        lint.check(source, _clang([*parse, "-ast-dump"], text, source))
+        code = _clang([*parse, *_EMIT_IR, "-o", "-"], text, source)
+        binary = target.with_suffix(".o")
+        _clang([*_EMIT_OBJECT, "-o", binary, "-xir", "-"], _check_copies(code))
+        _link(target, binary, runtime(), "--undefined=_end")
 
     return _cached(f"{_digest(source.encode())}.so", make)
 
@@ -102,6 +104,12 @@ def _precompiled() -> Path:
     header = _cached("preamble.h", lambda target: target.write_text(text))
     arguments = [*_LANGUAGE, "-emit-pch", "-fpch-instantiate-templates", "-xclcpp", header]
     return _cached("preamble.pch", lambda target: _clang([*arguments, "-o", target]))
+
+
+def _check_copies(code: str) -> str:
+    """LLVM code that also checks the alignment of struct copies, as no sanitizer does."""
+    check = r"  call void @sim_check_copy(ptr \2, i32 \1, ptr \4, i32 \3)\5\n\g<0>"
+    return _COPY.sub(check, code) + "declare void @sim_check_copy(ptr, i32, ptr, i32)\n"
 
 
 def _clang(arguments: list[str | Path], text: str = "", source: str = "") -> str:

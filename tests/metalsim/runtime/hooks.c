@@ -47,12 +47,19 @@ typedef struct {
   const Type* array;
 } BoundsCheck;
 
-EXPORT void __ubsan_handle_type_mismatch_v1(const TypeCheck* check, const void* address) {
+static void check_alignment(const void* address, int alignment) {
   // Private variables live in registers, which have no alignment.
-  if (is_private(address)) return;
-  fail(
-      "misaligned", "%s needs an address that is a multiple of %d, and is at %s", check->type->name,
-      1 << check->log_alignment, describe_address(address));
+  if (is_private(address) || !((uintptr_t)address & (alignment - 1))) return;
+  fail("misaligned", "an access needs %d-byte alignment, at %s", alignment, describe_address(address));
+}
+
+EXPORT void __ubsan_handle_type_mismatch_v1(const TypeCheck* check, const void* address) {
+  check_alignment(address, 1 << check->log_alignment);
+}
+
+EXPORT void sim_check_copy(void* target, int target_alignment, void* source, int source_alignment) {
+  check_alignment(source, source_alignment);
+  check_alignment(target, target_alignment);
 }
 
 EXPORT void __ubsan_handle_out_of_bounds(const BoundsCheck* check, uintptr_t index) {

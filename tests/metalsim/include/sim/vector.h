@@ -66,11 +66,10 @@ extern "C" void sim_bad_element(long index, int width);
 template <typename T, int N>
 struct alignas(sizeof(T) * (N == 3 ? 4 : N)) vec : sim_lanes<T, N> {
   vec() = default;
-
-  // Written out, because the alignment check sees member access and not a trivial copy.
-  vec(const vec& other) { __builtin_memcpy(this, &other, sizeof(vec)); }
+  vec(const vec&) = default;
   vec(const constant vec& other) { __builtin_memcpy(this, &other, sizeof(vec)); }
-  void operator=(vec other) { __builtin_memcpy(this, &other, sizeof(vec)); }
+  vec& operator=(const vec&) = default;
+  void operator=(const constant vec& other) { *this = vec(other); }
 
   template <typename U, enable_if_t<sim_width<U> == 1 && sim_fills<U, T>, int> = 0>
   SIM_UNCHECKED vec(U value) {
