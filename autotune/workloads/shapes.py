@@ -102,8 +102,8 @@ def problem_of(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Problem:
         cells.setdefault("dtype", cells.pop("precision"))
     if clean(cells.get("op")) not in ("addmm", "quantized_matmul", "extended_matmul"):
         cells.pop("op", None)
-    if not re.search(r"\d\s*[+,]", str(cells.get("group"))):
-        cells.pop("group", None)
+    if isinstance(group := cells.get("group"), str) and not clean(group)[0].isdigit():
+        del cells["group"]
     given = {name: _parse(name, cell) for name, cell in cells.items() if name != "calls"}
     if given.get("op") == "addmm" and not given.get("residual"):
         given.setdefault("bias", True)

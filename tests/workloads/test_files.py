@@ -132,6 +132,7 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_b
         ("m;n;k\n4;32.000;8", "line 2: n '32.000' could be 32 or 32000"),
         ("m,n,k\n4,1.28E+05,8", "line 2: n '1.28e+05' may have been rounded"),
         ("m,n,k,calls\n4,8,8,-1", "line 2: calls must be"),
+        ("m,n,k,bits,group\n4,8,64,4,32", "line 2: a group needs 2 to 3 widths"),
         ("m,n,k,dtype\n4,8,8,int8", "line 2: unknown dtype 'int8'"),
         ("m,n,k,bits\n4,8,100,4", "line 2: K=100 is not a multiple"),
         ('m,n,k,note\n4,8,8,"open\n5,8,8,', "line 2: a quoted cell"),
