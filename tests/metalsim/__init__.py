@@ -19,8 +19,8 @@ be traced by `mx.compile` or `mx.vmap`. A fault raises `SimulatorError`, whose `
     divergence     threads at different barriers, or a matrix operation without all 32 lanes
     timeout, crash
 
-A barrier that some threads skip gives a `SimulatorWarning`. `UNAVAILABLE` is None where the
-simulator can run, and otherwise the reason why it cannot.
+A barrier that some threads skip, or that lacks `mem_threadgroup` where it is needed, gives a
+`SimulatorWarning`. `UNAVAILABLE` is None where the simulator can run, and otherwise the reason.
 """
 
 from tests.metalsim.errors import SimulatorError, SimulatorWarning

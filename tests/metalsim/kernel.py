@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from tests.metalsim import buffers, toolchain, translate
+from tests.metalsim import buffers, toolchain
 from tests.metalsim.errors import SimulatorError
 from tests.metalsim.launch import launch
 
@@ -47,7 +47,7 @@ class Kernel:
         outputs = [buffers.Output.of(*result, keywords.get("init_value")) for result in results]
         bound += [output.buffer for output in outputs]
         _check_limits(dispatch, len(bound))
-        library = toolchain.build(dispatch.source, translate.kernel(dispatch.source))
+        library = toolchain.build(dispatch.source)
         launch(library, dispatch.source, bound, dispatch.grid, dispatch.threadgroup)
         return [output.array() for output in outputs]
 

@@ -36,7 +36,7 @@ _RULES = (
 _PATTERNS = [(re.compile(pattern), reason) for pattern, reason in _RULES]
 # Where the text names no address space, OpenCL infers its generic one.
 _UNQUALIFIED = re.compile(
-    r"(?:VarDecl|FieldDecl|FunctionDecl|CXXMethodDecl|CStyleCastExpr|CXXReinterpretCastExpr|CXXStaticCastExpr) "
+    r"(?:(?:Var|Field|Function|CXXMethod)Decl|(?:CStyle|CXXReinterpret|CXXStatic)CastExpr) "
     r"([^'\n]*)'((?:const )?__generic [^'(\n]*[*&])"
 )
 _POINTER_PARAMETER = re.compile(r"ParmVarDecl [^'\n]* (\w+) '(?:const )?__private [^'\n]*\*")

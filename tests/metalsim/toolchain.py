@@ -59,16 +59,19 @@ _LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-a
 def _unavailable() -> str | None:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return "the Metal simulator runs only on x86-64 Linux"
+    if not {"f16c", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        return "the Metal simulator needs a processor with F16C and FMA"
     return None
 
 
 UNAVAILABLE = _unavailable()
 
 
-def build(source: str, text: str) -> Path:
-    """The shared library for `text`, which is `source` translated."""
+def build(source: str) -> Path:
+    """The shared library for the source that MLX generated."""
 
     def make(target: Path) -> None:
+        text = translate.kernel(source)
         parse = [*_LANGUAGE, "-fno-validate-pch", "-include-pch", _precompiled(), "-xclcpp", "-"]
         lint.check(source, _clang([*parse, "-ast-dump"], text, source))
         code = _clang([*parse, *_EMIT_IR, "-o", "-"], text, source)

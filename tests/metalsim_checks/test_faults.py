@@ -188,6 +188,13 @@ def test_a_skipped_barrier_warns():
         run(f"y[i] = 0; if (i >= 32) return; {GROUP}")
 
 
+@pytest.mark.parametrize("barrier", [GROUP, SIMD])
+def test_a_barrier_without_its_flag_warns(barrier):
+    body = f"{TILE} {barrier} y[i] = a[i ^ 1];"
+    with pytest.warns(SimulatorWarning, match="mem_threadgroup"):
+        run(body.replace("mem_threadgroup", "mem_none"))
+
+
 def test_an_endless_loop_is_stopped(monkeypatch):
     monkeypatch.setattr(launch, "PROCESSOR_SECONDS", 1)
     error = fault("while (i < 64) y[i] = 0;")

@@ -7,11 +7,15 @@ static inline void on_access(const void* address, size_t size, bool write) {
   if (!is_private(address) && size) check_access(address, size, write);
 }
 
-#define ACCESS_HOOKS(prefix, size)                                                       \
+#define ACCESS_HOOKS(prefix, size)                                                   \
   EXPORT void prefix##read##size(void* address) { on_access(address, size, false); } \
   EXPORT void prefix##write##size(void* address) { on_access(address, size, true); }
 #define SIZED_HOOKS(size) ACCESS_HOOKS(__tsan_, size) ACCESS_HOOKS(__tsan_unaligned_, size)
-SIZED_HOOKS(1) SIZED_HOOKS(2) SIZED_HOOKS(4) SIZED_HOOKS(8) SIZED_HOOKS(16)
+SIZED_HOOKS(1)
+SIZED_HOOKS(2)
+SIZED_HOOKS(4)
+SIZED_HOOKS(8)
+SIZED_HOOKS(16)
 
 EXPORT void __tsan_init(void) {}
 
@@ -50,7 +54,9 @@ typedef struct {
 static void check_alignment(const void* address, int alignment) {
   // Private variables live in registers, which have no alignment.
   if (is_private(address) || !((uintptr_t)address & (alignment - 1))) return;
-  fail("misaligned", "an access needs %d-byte alignment, at %s", alignment, describe_address(address));
+  fail(
+      "misaligned", "an access needs %d-byte alignment, at %s", alignment,
+      describe_address(address));
 }
 
 EXPORT void __ubsan_handle_type_mismatch_v1(const TypeCheck* check, const void* address) {

@@ -37,7 +37,7 @@ static Region regions[SLOTS];
 static size_t region_count, threadgroup_bytes;
 static uintptr_t constants_start, constants_end;
 static uint32_t now = 1;
-static Barriers device_barriers, threadgroup_barriers;
+static Barriers all_barriers, device_barriers, threadgroup_barriers;
 
 // A write that conflicts with another thread's. It is harmless if it changes nothing, which is
 // known only once it has been made.
@@ -89,7 +89,8 @@ EXPORT void* sim_threadgroup_memory(const char* name, size_t size, size_t alignm
   }
   threadgroup_bytes = (threadgroup_bytes + alignment - 1) / alignment * alignment + size;
   if (threadgroup_bytes > THREADGROUP_BYTES) {
-    fail("limit", "%zu bytes of threadgroup memory exceed %d", threadgroup_bytes, THREADGROUP_BYTES);
+    fail(
+        "limit", "%zu bytes of threadgroup memory exceed %d", threadgroup_bytes, THREADGROUP_BYTES);
   }
   // Aligned as it was declared and no better, which is all that Metal promises.
   Region* region = add_region(name, size, alignment % PAGE, true);
@@ -115,15 +116,16 @@ void collect_outputs(const Launch* launch) {
   }
 }
 
-// Any barrier orders threadgroup memory, since MLX's own gemv relies on one without flags.
 void order_threadgroup(int fences) {
-  threadgroup_barriers.group = ++now;
+  all_barriers.group = ++now;
   if (fences & SIM_FENCE_DEVICE) device_barriers.group = now;
+  if (fences & SIM_FENCE_THREADGROUP) threadgroup_barriers.group = now;
 }
 
 void order_simdgroup(uint32_t simdgroup, int fences) {
-  threadgroup_barriers.simdgroup[simdgroup] = ++now;
+  all_barriers.simdgroup[simdgroup] = ++now;
   if (fences & SIM_FENCE_DEVICE) device_barriers.simdgroup[simdgroup] = now;
+  if (fences & SIM_FENCE_THREADGROUP) threadgroup_barriers.simdgroup[simdgroup] = now;
 }
 
 static bool within(Access access, uint32_t threads) {
@@ -135,12 +137,17 @@ static bool happened(const Region* region, Access access) {
   return access.time && (!region->declaration || within(access, MAX_THREADS));
 }
 
+static bool ordered(const Barriers* barriers, Access access) {
+  if (within(access, 1)) return true;
+  if (within(access, MAX_THREADS) && access.time < barriers->group) return true;
+  return within(access, SIM_LANES) &&
+         access.time < barriers->simdgroup[current->position.simdgroup];
+}
+
+// Any barrier orders threadgroup memory, since MLX's own gemv relies on one without flags.
 static bool concurrent(const Region* region, Access access) {
-  if (!happened(region, access) || within(access, 1)) return false;
-  const Barriers* barriers = region->declaration ? &threadgroup_barriers : &device_barriers;
-  if (within(access, MAX_THREADS) && access.time < barriers->group) return false;
-  uint32_t latest = barriers->simdgroup[current->position.simdgroup];
-  return !(within(access, SIM_LANES) && access.time < latest);
+  const Barriers* barriers = region->declaration ? &all_barriers : &device_barriers;
+  return happened(region, access) && !ordered(barriers, access);
 }
 
 static Access joined(const Region* region, Access earlier) {
@@ -212,6 +219,10 @@ static void record_read(const Region* region, const char* address, History* byte
   }
   if (!region->initialised && !happened(region, byte->write)) {
     fail("uninitialised", "a read comes before any write, at %s", describe_address(address));
+  }
+  if (region->declaration && !ordered(&threadgroup_barriers, byte->write)) {
+    warn_at(
+        NULL, "no barrier with mem_threadgroup lies between this read and another thread's write");
   }
   byte->read = joined(region, byte->read);
 }

@@ -15,6 +15,14 @@ void capture(Trace* trace, void* frame) {
   }
 }
 
+static void locate(Finding* finding, const Trace* trace) {
+  if (trace) {
+    finding->trace = *trace;
+  } else {
+    capture(&finding->trace, __builtin_frame_address(0));
+  }
+}
+
 void fail_at(const Trace* trace, const char* kind, const char* format, ...) {
   Finding* error = &report->error;
   va_list arguments;
@@ -28,18 +36,14 @@ void fail_at(const Trace* trace, const char* kind, const char* format, ...) {
         group[2]);
   }
   snprintf(error->kind, sizeof error->kind, "%s", kind);
-  if (trace) {
-    error->trace = *trace;
-  } else {
-    capture(&error->trace, __builtin_frame_address(0));
-  }
+  locate(error, trace);
   _exit(0);
 }
 
-void warn_at(const Trace* trace, const char* kind, const char* message) {
+void warn_at(const Trace* trace, const char* message) {
   Finding* warning = &report->warning;
   if (warning->kind[0]) return;
-  snprintf(warning->kind, sizeof warning->kind, "%s", kind);
+  snprintf(warning->kind, sizeof warning->kind, "warning");
   snprintf(warning->message, sizeof warning->message, "%s", message);
-  warning->trace = *trace;
+  locate(warning, trace);
 }

@@ -19,9 +19,7 @@ static float round_to_odd(double exact) {
   return float_of(fabs(exact) > fabs(nearest) ? bits + 1 : bits - 1);
 }
 
-EXPORT float sim_fma_to_odd(float x, float y, float z) {
-  return round_to_odd((double)x * y + z);
-}
+EXPORT float sim_fma_to_odd(float x, float y, float z) { return round_to_odd((double)x * y + z); }
 
 // The compiler calls this to round to bfloat, and takes the low 16 bits of the result.
 EXPORT float __truncsfbf2(float value) {

@@ -86,11 +86,11 @@ void order_threadgroup(int fences);
 void order_simdgroup(uint32_t simdgroup, int fences);
 const char* describe_address(const void* address);
 
-// report.c
+// report.c. A NULL trace stands for the running thread's.
 extern Report* report;
 void capture(Trace* trace, void* frame);
 _Noreturn void fail_at(const Trace* trace, const char* kind, const char* format, ...);
-void warn_at(const Trace* trace, const char* kind, const char* message);
+void warn_at(const Trace* trace, const char* message);
 #define fail(...) fail_at(NULL, __VA_ARGS__)
 
 static inline bool is_private(const void* address) {

@@ -96,7 +96,7 @@ static bool release_barrier(uint32_t count) {
   if (!first) return false;
   // Only a warning, because MLX's own gemv does it.
   if (waiting < count) {
-    warn_at(&first->waiting_at, "divergence", "some threads of the group skip this barrier");
+    warn_at(&first->waiting_at, "some threads of the group skip this barrier");
   }
   order_threadgroup(*(int*)first->request);
   return true;
@@ -138,7 +138,8 @@ static void run_group(uint32_t number, Position position) {
   }
   uint32_t count = volume(position.group_size);
   position.simdgroups = steps(count, SIM_LANES);
-  for (uint32_t i = 0; i < count; i++) start_thread(&threads[i], number * MAX_THREADS + i, position);
+  for (uint32_t i = 0; i < count; i++)
+    start_thread(&threads[i], number * MAX_THREADS + i, position);
   do {
     for (uint32_t i = 0; i < count; i += SIM_LANES) {
       run_simdgroup(&threads[i], smaller(SIM_LANES, count - i));

@@ -4,8 +4,9 @@
 
 #include "runtime.h"
 
-#define EACH_ACTIVE(i) \
-  for (int i = 0; i < SIM_LANES; i++) if (lanes[i])
+#define EACH_ACTIVE(i)                \
+  for (int i = 0; i < SIM_LANES; i++) \
+    if (lanes[i])
 
 static void barrier(Thread* lanes[]) {
   order_simdgroup(current->position.simdgroup, *(int*)current->request);
@@ -20,7 +21,7 @@ typedef struct {
 } Shuffle;
 
 static void shuffle(Thread* lanes[]) {
-  EACH_ACTIVE(i) {
+  EACH_ACTIVE (i) {
     Shuffle* mine = lanes[i]->request;
     if (mine->source < SIM_LANES && lanes[mine->source]) {
       memcpy(mine->value, ((Shuffle*)lanes[mine->source]->request)->given, mine->size);
@@ -78,7 +79,7 @@ static double fold(const Reduction* how, Thread* lanes[], int start, int end) {
 static void reduce(Thread* lanes[]) {
   const Reduction* how = current->request;
   double results[SIM_LANES], all = fold(how, lanes, 0, SIM_LANES);
-  EACH_ACTIVE(i) {
+  EACH_ACTIVE (i) {
     switch (how->span) {
       case SIM_ALL: results[i] = all; break;
       case SIM_INCLUSIVE: results[i] = fold(how, lanes, 0, i + 1); break;
@@ -86,7 +87,7 @@ static void reduce(Thread* lanes[]) {
       case SIM_QUAD: results[i] = fold(how, lanes, i / 4 * 4, i / 4 * 4 + 4); break;
     }
   }
-  EACH_ACTIVE(i) ((Reduction*)lanes[i]->request)->value = results[i];
+  EACH_ACTIVE (i) ((Reduction*)lanes[i]->request)->value = results[i];
 }
 
 EXPORT float sim_reduce_float(float value, enum SimOperator op, enum SimSpan span) {
@@ -118,7 +119,7 @@ static void require_all(Thread* lanes[]) {
 
 static void matrix_access(Thread* lanes[]) {
   require_all(lanes);
-  EACH_ACTIVE(i) {
+  EACH_ACTIVE (i) {
     if (memcmp(lanes[i]->request, current->request, 2 * sizeof(size_t)) == 0) continue;
     fail_at(&current->waiting_at, "divergence", "lane %d gives another address or stride", i);
   }
@@ -132,12 +133,12 @@ EXPORT void sim_matrix_access(size_t address, size_t stride) {
 static void matrix_multiply(Thread* lanes[]) {
   require_all(lanes);
   float a[64], b[64];
-  EACH_ACTIVE(i) {
+  EACH_ACTIVE (i) {
     const float* pairs = lanes[i]->request;
     memcpy(a + matrix_position(i), pairs, 2 * sizeof *pairs);
     memcpy(b + matrix_position(i), pairs + 2, 2 * sizeof *pairs);
   }
-  EACH_ACTIVE(i) {
+  EACH_ACTIVE (i) {
     float* sums = (float*)lanes[i]->request + 4;
     int row = matrix_position(i) / 8, column = matrix_position(i) % 8;
     for (int k = 0; k < 8; k++) {

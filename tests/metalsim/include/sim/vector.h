@@ -146,7 +146,7 @@ template <typename To, typename From>
 SIM_UNCHECKED To as_type(From value) {
   static_assert(sizeof(To) == sizeof(From), "as_type needs two types of one size");
   static_assert(__is_scalar(To) || metal::sim_width<To> > 1, "as_type gives a scalar or vector");
-  static_assert(__is_scalar(From) || metal::sim_width<From> > 1, "as_type takes a scalar or vector");
+  static_assert(__is_scalar(From) || metal::sim_width<From> > 1, "as_type needs scalar or vector");
   metal::remove_cv_t<To> result;
   __builtin_memcpy(&result, &value, sizeof(To));
   return result;
