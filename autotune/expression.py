@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from math import sqrt
 
 import mlx.core as mx
+import numpy as np
 
 from autotune import stock
 from autotune.operands import Operands, Weight
@@ -46,6 +47,8 @@ def finish(problem: Problem, products: Sequence[mx.array], operands: Operands) -
 
 def evaluate(problem: Problem, operands: Operands) -> list[mx.array]:
     """The outputs as stock MLX computes them in the fewest launches."""
+    if problem.extended:
+        return _in_float64(problem, operands)
     x = oriented(operands.x, problem.layout[0])
     if problem.quantization or not (problem.epilogue.bias or problem.op == "addmm"):
         return finish(problem, [product(problem, x, w) for w in operands.weights], operands)
@@ -67,3 +70,21 @@ def _activate(problem: Problem, sums: list[mx.array], residual: mx.array | None)
     if problem.epilogue.activation:
         sums = [ACTIVATIONS[problem.epilogue.activation](y) for y in sums]
     return sums if residual is None else [y + residual for y in sums]
+
+
+def split_float64(values: np.ndarray) -> list[mx.array]:
+    """The (high, low) pair of float32 arrays whose sum is nearest to `values`."""
+    high = values.astype(np.float32)
+    low = np.subtract(values, high, out=np.zeros_like(values), where=np.isfinite(high))
+    return [mx.array(high), mx.array(low.astype(np.float32))]
+
+
+def _in_float64(problem: Problem, operands: Operands) -> list[mx.array]:
+    """No GPU stream has float64, so the baseline of an extended product is NumPy's, at once."""
+    weight = operands.weights[0]
+    pairs = ((operands.x, operands.x_low), (weight.values, weight.low))
+    left, right = (
+        np.add(*(np.asarray(oriented(part, letter)) for part in pair), dtype=np.float64)
+        for pair, letter in zip(pairs, problem.layout, strict=True)
+    )
+    return split_float64(np.asarray(left @ right))

@@ -13,10 +13,13 @@ KERNELS = _SHIPPED / "kernels"
 DB = _SHIPPED / "db"
 
 
+def default_database() -> Path:
+    return platformdirs.user_data_path("mlx-autotune") / "tuning.db"
+
+
 def database() -> str:
     """The user's database: a file path, or a URL for a shared store."""
-    named = os.environ.get("MLX_AUTOTUNE_DB")
-    return named or str(platformdirs.user_data_path("mlx-autotune") / "tuning.db")
+    return os.environ.get("MLX_AUTOTUNE_DB") or str(default_database())
 
 
 def cache() -> Path:

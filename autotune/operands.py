@@ -74,6 +74,14 @@ def output_shapes(problem: Problem, x: mx.array) -> list[Shape]:
     return [(*row_shape(problem, x), width) for width in problem.output_widths]
 
 
+def weight_shapes(problem: Problem, width: int) -> tuple[Shape, Shape]:
+    """The last two dimensions of a weight's values, and of its scales if it has any."""
+    rows, columns = (width, problem.k) if problem.layout[1] == "t" else (problem.k, width)
+    if packing := problem.quantization:
+        return (rows, columns * packing.bits // 32), (rows, columns // packing.group_size)
+    return (rows, columns), ()
+
+
 def random_operands(problem: Problem, seed: int) -> Operands:
     """Operands whose product has about unit variance, left unevaluated."""
     input_key, *weight_keys = mx.random.split(mx.random.key(seed), 1 + len(problem.widths))

@@ -30,7 +30,7 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return None
 
 
-def seeds(problem: Problem, backend: Backend) -> list[Params]:
+def seeds(problem: Problem, backend: Backend) -> list[dict[str, int]]:
     """The next size up comes first, since it adds the least work."""
     return [{"rows": rows} for rows in _ROWS if rows > problem.m][:3]
 
