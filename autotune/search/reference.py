@@ -78,9 +78,11 @@ def outputs(
     operands: Operands,
     rows: Indices | None = None,
     columns: Sequence[Indices] | None = None,
+    decoded: Sequence[Matrix] | None = None,
 ) -> list[Matrix]:
     """Each output in float64, whole or at the given rows and each weight's given columns.
 
+    `decoded` may hold each weight's `weight_columns`, where they are known already.
     An extended product has one output here: what its high and low parts should add up to.
     """
     transposed = problem.layout[0] == "t"
@@ -88,8 +90,8 @@ def outputs(
     x = np.swapaxes(x, -1, -2) if transposed else x
     chosen = [None] * len(operands.weights) if columns is None else columns
     sums = []
-    for weight, indices in zip(operands.weights, chosen, strict=True):
-        y = x @ weight_columns(problem, weight, indices)
+    for index, (weight, indices) in enumerate(zip(operands.weights, chosen, strict=True)):
+        y = x @ (decoded[index] if decoded else weight_columns(problem, weight, indices))
         sums.append(y if weight.bias is None else y + to_float64(pick(weight.bias, indices, -1)))
     if problem.gated:
         return [_ACTIVATIONS["silu"](sums[0]) * sums[1]]

@@ -1,0 +1,103 @@
+"""Chooses what to try next: hints, then seeds and small spaces, then Optuna's proposals."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from autotune.backends.backend import Backend
+from autotune.families import legality
+from autotune.families.family import Family
+from autotune.problem import Config, Problem
+from autotune.regions.classifier import classify
+from autotune.search.proposals import Proposer
+
+# A model of the space cannot repay its trials on so few points.
+_ENUMERATED = 6
+_SEEDS_IN_REGION, _SEEDS_ELSEWHERE = 4, 2
+# A family whose best is further behind than this is unlikely to catch up by tuning.
+_CONTENDING = 1.2
+
+
+class Study:
+    """Ask and tell over the legal points of every family. No point is offered twice."""
+
+    def __init__(
+        self,
+        families: Iterable[Family],
+        problem: Problem,
+        backend: Backend,
+        hints: Sequence[Config] = (),
+        seed: int = 0,
+    ) -> None:
+        region = classify(problem.m, problem.n, problem.k)
+        self._proposers: dict[str, Proposer] = {}
+        self._legal: set[Config] = set()
+        openers: list[Config] = []
+        for family in sorted(families, key=lambda f: region not in f.regions):
+            points = list(legality.legal_points(family, problem, backend))
+            configs = [Config.of(family.name, point) for point in points]
+            self._legal.update(configs)
+            seeds = family.seeds(problem.key, backend) if points else ()
+            seeded = self._only_legal(Config.of(family.name, point) for point in seeds)
+            if len(points) <= _ENUMERATED:
+                openers += seeded + configs
+            else:
+                self._proposers[family.name] = Proposer(family, points, seed)
+                count = _SEEDS_IN_REGION if region in family.regions else _SEEDS_ELSEWHERE
+                openers += seeded[:count] or [configs[len(configs) // 2]]
+        self.hints = self._only_legal(hints)
+        self._queue = self._only_legal([*self.hints, *openers])
+        self._offered: set[Config] = set()
+        self._turn = 0
+        # None for a failure.
+        self.times: dict[Config, float | None] = {}
+
+    def ask(self, count: int, trials: int) -> list[Config]:
+        """Up to `count` new points. Large spaces get `trials` in all; with 0, only hints are."""
+        return list(islice(iter(lambda: self._next(trials), None), count))
+
+    def tell(self, config: Config, time_us: float | None) -> None:
+        """Record a result, from this run or an earlier one. A failure outweighs any time."""
+        if config not in self._legal or (config in self.times and time_us is not None):
+            return
+        self._offered.add(config)
+        self.times[config] = time_us
+        if proposer := self._proposers.get(config.family):
+            proposer.tell(config.params, time_us)
+
+    def ranking(self) -> list[tuple[Config, float]]:
+        """The points that ran, fastest first."""
+        timed = [(config, time) for config, time in self.times.items() if time is not None]
+        return sorted(timed, key=lambda entry: entry[1])
+
+    def _only_legal(self, configs: Iterable[Config]) -> list[Config]:
+        return [config for config in dict.fromkeys(configs) if config in self._legal]
+
+    def _next(self, trials: int) -> Config | None:
+        spent = sum(config.family in self._proposers for config in self._offered) >= trials
+        waiting = (
+            config
+            for config in (self._queue if trials else self.hints)
+            if config not in self._offered
+            and (config in self.hints or not spent or config.family not in self._proposers)
+        )
+        config = next(waiting, None) or (None if spent else self._propose())
+        if config:
+            self._offered.add(config)
+            if proposer := self._proposers.get(config.family):
+                proposer.claim(config.params)
+        return config
+
+    def _propose(self) -> Config | None:
+        """A point of the leading family, or every third turn of one that is close behind."""
+        best = {name: math.inf for name, p in self._proposers.items() if not p.exhausted}
+        for config, time in self.ranking():
+            if config.family in best:
+                best[config.family] = min(best[config.family], time)
+        if not best:
+            return None
+        leader, *rest = sorted(best, key=best.__getitem__)
+        close = [name for name in rest if best[name] <= _CONTENDING * best[leader]]
+        self._turn += 1
+        name = close[self._turn // 3 % len(close)] if close and self._turn % 3 == 0 else leader
+        return Config.of(name, self._proposers[name].ask())

@@ -1,0 +1,124 @@
+"""Times a product as a model meets it: in a chain where each call waits for the one before."""
+
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import cycle, islice
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.backends.backend import Backend
+from autotune.operands import Weight
+from autotune.problem import Config, cdiv
+from autotune.runtime.guard import Call
+from autotune.search.stage import Stage
+
+Name = TypeVar("Name")
+# Takes one sample, and returns microseconds per product.
+Sampler = Callable[[], float]
+
+SECONDS = 0.004
+_MOST_LINKS = 48
+# Several chains make a sample, so that the host prepares one while the device runs another.
+_LEAST_CHAINS = 4
+
+
+class Contender(NamedTuple):
+    """A way to run the stage's problem.
+
+    Attributes:
+        compiled: Whether the chain is compiled. If not, the host's cost of each call counts too.
+        seconds: How long a sample should last: far longer than the wait that ends it.
+    """
+
+    config: Config
+    call: Call
+    compiled: bool = True
+    seconds: float = SECONDS
+
+
+Timer = Callable[[Stage, Contender], Sampler]
+
+
+def chain_timer(stage: Stage, contender: Contender) -> Sampler:
+    """A warm sampler over the stage's rotating weights. Its times include the chain's link."""
+    pool = cycle(stage.pool)
+
+    def chain(x: mx.array, keep: mx.array, weights: Sequence[Sequence[Weight]]) -> mx.array:
+        for group in weights:
+            outputs = contender.call(*stage.operands._replace(x=x, weights=tuple(group)).arrays)
+            x = _link(x, keep, outputs)
+        return x
+
+    # An extended product's baseline runs in NumPy, which cannot be traced.
+    compiled = contender.compiled and not stage.problem.extended
+    run = stock.compile(chain) if compiled else chain
+
+    def sample(links: int, chains: int) -> float:
+        batches = [list(islice(pool, links)) for _ in range(chains)]
+        steps = [partial(run, weights=batch) for batch in batches]
+        return _run_steps(steps, stage.operands.x) / (links * chains)
+
+    seconds = min(contender.seconds, stage.backend.limits.batch_seconds)
+    return _calibrated(sample, seconds * 1e6)
+
+
+def link_us(backend: Backend) -> float:
+    """The time of a chain's link with no product between."""
+
+    @stock.compile
+    def chain(x: mx.array, keep: mx.array) -> mx.array:
+        for _ in range(_MOST_LINKS):
+            x = _link(x, keep, [x])
+        return x
+
+    x = mx.ones((4, 4096 if backend.target == mx.gpu else 64), mx.bfloat16)
+    return median(_run_steps([chain] * 8, x) for _ in range(7)) / (8 * _MOST_LINKS)
+
+
+def interleave(samplers: Mapping[Name, Sampler], rounds: int) -> dict[Name, list[float]]:
+    """Samples of each, in a new order every round, so that drift and heat favour none."""
+    samples: dict[Name, list[float]] = {name: [] for name in samplers}
+    for _ in range(rounds):
+        for name in random.sample(list(samplers), len(samplers)):
+            samples[name].append(samplers[name]())
+    return samples
+
+
+def _link(x: mx.array, keep: mx.array, outputs: Sequence[mx.array]) -> mx.array:
+    """`x` again, by way of one element of each output. Only a data dependency orders GPU work."""
+    for y in outputs:
+        x = mx.where(keep, x, y[(slice(1),) * y.ndim])
+    return x
+
+
+def _run_steps(steps: Sequence[Callable[[mx.array, mx.array], mx.array]], x: mx.array) -> float:
+    keep = mx.ones((1,), mx.bool_)
+    mx.eval(keep, x)
+    began = time.perf_counter()
+    for step in steps:
+        x = step(x, keep)
+        mx.async_eval(x)
+    mx.eval(x)
+    return (time.perf_counter() - began) * 1e6
+
+
+def _calibrated(sample: Callable[[int, int], float], target_us: float) -> Sampler:
+    """Choose how many products make a sample. The runs that decide it are the warm-up."""
+    links = chains = 1
+    estimate = sample(1, 1)
+    # A product that alone outlasts many samples needs no second look, and no more warming.
+    if estimate < 50 * target_us:
+        for _ in range(2):
+            estimate = sample(links, chains)
+            products = max(1, round(target_us / estimate))
+            # Few distinct lengths, so that MLX finds each chain's graph in its cache.
+            fitting = [n for n in (1, 4, 16, _MOST_LINKS) if n * _LEAST_CHAINS <= products]
+            links = max(fitting, default=1)
+            chains = cdiv(products, links)
+            sample(links, 1)
+    return partial(sample, links, chains)

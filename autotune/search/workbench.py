@@ -1,0 +1,183 @@
+"""Everything that touches a candidate. It runs in the child process, where a crash is cheap."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+import mlx.core as mx
+
+from autotune.problem import STOCK, Config, Problem
+from autotune.runtime import guard
+from autotune.search import racing, stage, statistics, timing, unfused, verification
+from autotune.search.ceilings import Ceilings
+from autotune.search.racing import Race
+from autotune.search.rig import Rig
+from autotune.search.stage import Stage
+from autotune.search.statistics import Verdict
+
+_TRIAL_ROUNDS = 3
+_RANKING_ROUNDS = 5
+# One sample this many times the best so far cannot be noise on a would-be winner.
+_CLEAR_LOSER = 2.0
+# A read-only stream may beat a copy's bandwidth, but not by this much.
+_UNDER_FLOOR = 0.6
+_TOLERATED_LOSS = 0.97
+
+
+class UnderFloor(ArithmeticError):
+    """A time that the memory bus does not allow: a measuring fault, or work left undone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    error: float
+    time_us: float
+    stock_us: float
+
+
+@dataclass(frozen=True, slots=True)
+class Confirmation:
+    """`race` is against stock at the problem's own M. `note` names any other race that it lost."""
+
+    verdict: Verdict
+    race: Race
+    error: float
+    note: str = ""
+
+
+class Workbench:
+    """Holds one problem's arrays at a time, so that its trials share them."""
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._stage: Stage | None = None
+        self._sample: verification.Sample | None = None
+        self._stock: timing.Sampler | None = None
+
+    def ceilings(self) -> Ceilings:
+        return self._rig.ceilings(self._rig.backend)
+
+    def compile(self, problem: Problem, config: Config) -> None:
+        """Fill the disk cache. This touches no device, so many workers may do it at once."""
+        self._call(problem, config)
+
+    def baseline(self, problem: Problem) -> float:
+        """Stock's time."""
+        return self._stock_sampler(problem)()
+
+    def verify(self, problem: Problem, config: Config) -> float:
+        """The worst error at both ends of the M range, and on misaligned views."""
+        errors = [self._verify(staged, config) for staged in self._ends(problem)]
+        return max(*errors, self._verify(self._staged(problem), config, misaligned=True))
+
+    def trial(
+        self, problem: Problem, config: Config, best_us: float, ceilings: Ceilings
+    ) -> Measurement:
+        staged, stock = self._staged(problem), self._stock_sampler(problem)
+        error = self._verify(staged, config)
+        samplers = {config: self._sampler(staged, config), STOCK: stock}
+        samples = timing.interleave(samplers, 1)
+        if samples[config][0] < _CLEAR_LOSER * min(best_us, samples[STOCK][0]):
+            for name, more in timing.interleave(samplers, _TRIAL_ROUNDS - 1).items():
+                samples[name] += more
+        time_us, stock_us = median(samples[config]), median(samples[STOCK])
+        floor_us = ceilings.memory_us(problem)
+        # If stock is under the floor too, it is the floor that was measured badly.
+        if staged.past_cache and time_us < _UNDER_FLOOR * floor_us <= stock_us:
+            raise UnderFloor(f"it took {time_us:.1f} us, and its bytes need {floor_us:.1f} us")
+        return Measurement(error, time_us, stock_us)
+
+    def rank(self, problem: Problem, configs: Sequence[Config]) -> list[Config]:
+        """Finalists, fastest first, by fresh samples: the best of many trials is partly luck."""
+        staged = self._staged(problem)
+        samplers = {config: self._sampler(staged, config) for config in configs}
+        samples = timing.interleave(samplers, _RANKING_ROUNDS)
+        return sorted(configs, key=lambda config: median(samples[config]))
+
+    def confirm(
+        self, problem: Problem, config: Config, parts: Sequence[Config], seconds: float
+    ) -> Confirmation:
+        """Verify in full, then race every form that this candidate would replace.
+
+        `parts` are the winners of the problem's unfused parts.
+        """
+        error = self.verify(problem, config)
+        staged, *ends = self._ends(problem)
+        ours = self._sampler(staged, config)
+        main = racing.race(self._stock_sampler(problem), ours, seconds)
+        if main.verdict is not Verdict.WIN:
+            return Confirmation(main.verdict, main, error)
+        rivals = [
+            (f"stock at M={end.problem.m}", self._sampler(end, STOCK), self._sampler(end, config))
+            for end in ends
+        ]
+        if any(part != STOCK for part in parts):
+            calls = list(map(self._call, unfused.parts(problem), parts))
+            contender = timing.Contender(STOCK, unfused.assemble(problem, calls))
+            rivals.append(("the unfused form", self._rig.timer(staged, contender), ours))
+        for name, theirs, mine in rivals:
+            if (verdict := racing.race(theirs, mine, seconds).verdict) is not Verdict.WIN:
+                return Confirmation(verdict, main, error, f"{config.family} did not beat {name}")
+        if self._loses_uncompiled(staged, config, main):
+            note = f"{config.family} costs the host more than it saves"
+            return Confirmation(Verdict.STOCK, main, error, note)
+        return Confirmation(Verdict.WIN, main, error)
+
+    def compare(self, problem: Problem, config: Config, seconds: float, rounds: int) -> Race:
+        """A race of fixed length with long samples, for a benchmark."""
+        staged = self._staged(problem)
+        theirs, ours = (self._sampler(staged, each, seconds=seconds) for each in (STOCK, config))
+        return racing.race(theirs, ours, float("inf"), looks=(rounds,))
+
+    def _loses_uncompiled(self, staged: Stage, config: Config, main: Race) -> bool:
+        # No wrapper costs the host a millisecond.
+        if main.baseline_us - main.candidate_us > 1000:
+            return False
+        samplers = {each: self._sampler(staged, each, compiled=False) for each in (STOCK, config)}
+        samples = timing.interleave(samplers, statistics.LEAST_ROUNDS)
+        return statistics.ratio(samples[STOCK], samples[config]).high < _TOLERATED_LOSS
+
+    def _staged(self, problem: Problem) -> Stage:
+        if self._stage and self._stage.problem == problem:
+            return self._stage
+        self._stock = None
+        if self._stage and replace(self._stage.problem, m=problem.m) == problem:
+            self._stage = self._stage.at(problem.m)
+        else:
+            # The last problem's arrays go first: both may not fit.
+            self._stage = None
+            mx.clear_cache()
+            built = stage.build(problem, self._rig.backend, random.getrandbits(31))
+            self._stage, self._sample = built, verification.sample_weights(built)
+        return self._stage
+
+    def _ends(self, problem: Problem) -> list[Stage]:
+        """The problem itself, then the ends of its range that differ from it."""
+        staged = self._staged(problem)
+        return [staged, *(staged.at(m) for m in sorted({*problem.m_range} - {problem.m}))]
+
+    def _call(self, problem: Problem, config: Config, poison: bool = False) -> guard.Call:
+        if config == STOCK:
+            return guard.stock_call(problem)
+        backend = replace(self._rig.backend, poison=poison)
+        plan = self._rig.family(config.family).plan(problem.key, config.params, backend)
+        return guard.guarded(problem, plan)
+
+    def _verify(self, staged: Stage, config: Config, misaligned: bool = False) -> float:
+        assert self._sample is not None
+        problem, operands = staged.problem, staged.fresh(random.getrandbits(31))
+        call = self._call(problem, config, poison=True)
+        given = verification.misaligned(problem, operands) if misaligned else operands
+        return verification.verify(problem, operands, self._sample, call(*given.arrays))
+
+    def _sampler(
+        self, staged: Stage, config: Config, compiled: bool = True, seconds: float = timing.SECONDS
+    ) -> timing.Sampler:
+        call = self._call(staged.problem, config)
+        return self._rig.timer(staged, timing.Contender(config, call, compiled, seconds))
+
+    def _stock_sampler(self, problem: Problem) -> timing.Sampler:
+        staged = self._staged(problem)
+        self._stock = self._stock or self._sampler(staged, STOCK)
+        return self._stock
