@@ -1,0 +1,47 @@
+"""Times what dispatch would run beside stock MLX, product by product."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autotune.problem import STOCK, Problem
+from autotune.regions.classifier import classify
+from autotune.runtime.table import Table
+from autotune.search import stage
+from autotune.search.lab import Lab
+from autotune.search.workbench import Workbench
+from autotune.store.records import problem_to_dict
+
+# Long enough for chains of 48 products, and for the wait that ends a sample not to show.
+_SAMPLE_SECONDS = 0.012
+_ROUNDS = 9
+
+
+def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
+    """A record for each problem. An untuned one races stock against itself, and shows the noise."""
+    for problem in problems:
+        stage.check_fits(problem, lab.backend)
+    ceilings = lab.ceilings
+    for index, problem in enumerate(problems):
+        choice = table.choose(problem)
+        config = choice.winner.config if choice.winner and choice.tuned else STOCK
+        lab.done = index / len(problems)
+        lab.say(f"{problem}: timing {config.family}")
+        with lab.device():
+            _, limit = lab.prepare(problem)
+            race = lab.worker.call(
+                _ROUNDS * limit, Workbench.compare, problem, config, _SAMPLE_SECONDS, _ROUNDS
+            )
+        yield {
+            **problem_to_dict(problem),
+            "region": classify(problem.m, problem.n, problem.k).value,
+            "kernel": config.family,
+            "params": config.params,
+            "stock_us": race.baseline_us,
+            "tuned_us": race.candidate_us,
+            "speedup": race.gain.middle,
+            "low": race.gain.low,
+            "high": race.gain.high,
+            "floor_us": ceilings.floor_us(problem),
+            "bound": ceilings.bound(problem),
+            "note": "" if choice.winner else "not tuned",
+        }

@@ -1,0 +1,79 @@
+"""The `bench` command."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import geometric_mean
+
+from autotune import backends
+from autotune.cli import options, output, selection
+from autotune.errors import AutotuneError
+from autotune.runtime import dispatch, explanation
+from autotune.store.records import problem_from_dict
+
+
+def bench(
+    shapes: options.Shapes = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    bits: options.Bits = None,
+    group_size: options.GroupSize = None,
+    mode: options.Mode = None,
+    batch: options.Batch = 1,
+    bias: options.Bias = False,
+    activation: options.Activation = None,
+    residual: options.Residual = False,
+    precision: options.Precision = "standard",
+    workload: options.Workload = None,
+    preset: options.Preset = None,
+    m: options.Ms = None,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time what dispatch would run beside stock MLX. With no shapes, time every stored problem."""
+    from autotune.bench import host_cost, products
+    from autotune.search import rig
+    from autotune.search.lab import Lab
+    from autotune.search.worker import Failure
+
+    kind = selection.Kind(
+        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
+    )
+    problems = list(selection.workload(kind, shapes, workload, preset, m))
+    table = dispatch.current_table()
+    problems = problems or [c.winner.problem for c in table.choices.values() if c.winner]
+    if not problems:
+        raise AutotuneError("nothing is tuned for this device; name a shape, or run `tune` first")
+    # Problems that differ only in M share their weights on the device.
+    problems.sort(key=lambda problem: (problem.kind, problem.n, problem.k, problem.m))
+    with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
+        try:
+            records = list(products.run(lab, table, problems))
+        except Failure as failure:
+            raise AutotuneError(f"the benchmark failed ({failure})") from None
+        ceilings = lab.ceilings
+    costs = host_cost.measure(table)
+    device = backends.current().device
+    if as_json:
+        figures = {"ceilings": asdict(ceilings), "host_us": costs, "results": records}
+        output.print_json({"device": asdict(device), **figures})
+        return
+    print(
+        f"{device}: copy {ceilings.bandwidth / 1e9:,.0f} GB/s, "
+        f"{ceilings.flops / 1e9:,.0f} GFLOP/s. Times include the chain's link, {ceilings.launch_us:.1f} us."
+    )
+    output.print_results(records)
+    _print_summary(records)
+    print("\nHost cost of building one call")
+    unit = costs[host_cost.BASELINE]
+    rows = ([name, f"{cost:.1f}", f"{cost / unit:.1f}x"] for name, cost in costs.items())
+    output.print_table(["call", "us", "ratio"], rows, right=range(1, 3))
+
+
+def _print_summary(records: Sequence[output.Record]) -> None:
+    speedups: dict[str, list[float]] = {}
+    for record in records:
+        speedups.setdefault(problem_from_dict(record).kind, []).append(record["speedup"])
+    for kind, values in speedups.items():
+        print(f"{kind}: geometric mean {geometric_mean(values):.2f}x, least {min(values):.2f}x")
+    if any(record["bound"] == "launch" for record in records):
+        print(f"Where the limit is launch, {explanation.ADVICE['launch']}.")

@@ -1,0 +1,67 @@
+"""The `revalidate` and `selfcheck` commands."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autotune import backends
+from autotune.cli import options, output, searching
+
+if TYPE_CHECKING:
+    from autotune.search.deciding import Outcome
+
+
+def revalidate(
+    everything: Annotated[bool, typer.Option("--all", help="Confirmed entries too.")] = False,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
+    """Verify and time this device's stale and unconfirmed entries, without a new search."""
+    from autotune.search import revalidation, rig
+    from autotune.search.lab import Lab
+    from autotune.store.database import open_store
+
+    def outcomes() -> Iterable["Outcome"]:
+        with (
+            open_store() as store,
+            output.progress_bar() as progress,
+            Lab(rig.for_backend(), progress) as lab,
+        ):
+            yield from revalidation.revalidate(lab, store, everything)
+
+    searching.report(outcomes(), as_json)
+
+
+def selfcheck(db: options.Database = None, as_json: options.Json = False) -> None:
+    """Compile and verify every family on this device. The table is meant for a bug report."""
+    from autotune.search import rig
+    from autotune.search import selfcheck as checker
+    from autotune.search.lab import Lab
+
+    backend = backends.current()
+    with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
+        checks = list(checker.run(lab))
+    failed = sum(check.failed for check in checks)
+    if as_json:
+        machine = {"device": asdict(backend.device), "environment": asdict(backend.environment)}
+        output.print_json({**machine, "checks": [asdict(check) for check in checks]})
+    else:
+        software = (
+            f"{name} {value}" for name, value in asdict(backend.environment).items() if value
+        )
+        print(f"{backend.device}; {', '.join(software)}")
+        rows = (
+            [
+                c.family,
+                c.problem,
+                c.result,
+                c.detail,
+                " ".join(f"{k}={v}" for k, v in c.params.items()),
+            ]
+            for c in checks
+        )
+        output.print_table(["family", "problem", "result", "detail", "parameters"], rows)
+        print(f"{sum(c.result == 'ok' for c in checks)} checks passed, {failed} failed")
+    raise typer.Exit(1 if failed else 0)

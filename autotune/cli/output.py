@@ -1,0 +1,87 @@
+"""Tables, progress and JSON. Results go to standard output, and all else to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from autotune.regions.classifier import classify
+from autotune.store.records import problem_from_dict
+
+Record = Mapping[str, Any]
+# Wider than any table: a figure cut short with an ellipsis is of no use.
+_WIDTH = 400
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], right: range = range(0)
+) -> None:
+    """Columns in `right` hold figures. Those that are empty throughout are left out."""
+    rows = list(rows)
+    kept = [index for index in range(len(headers)) if any(row[index] for row in rows)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index in kept:
+        table.add_column(headers[index], justify="right" if index in right else "left")
+    for row in rows:
+        table.add_row(*(row[index] for index in kept))
+    # Cells hold text from files and compilers, which is never markup.
+    Console(width=_WIDTH, markup=False, emoji=False, highlight=False).print(table)
+
+
+def print_results(records: Sequence[Record], extra: Sequence[str] = ("note",)) -> None:
+    """The table of `tune`, `show` and `bench`, with a further column for each key in `extra`."""
+    headers = ["shape", "type", "region", "kernel", "stock us", "tuned us", "speed-up", "of limit"]
+    rows = (
+        [*_result_row(record), *(str(record.get(key) or "") for key in extra)] for record in records
+    )
+    print_table([*headers, *extra], rows, right=range(4, 8))
+
+
+def _result_row(record: Record) -> list[str]:
+    problem = problem_from_dict(record)
+    row = [problem.shape, problem.kind, classify(problem.m, problem.n, problem.k).value]
+    if record["kernel"] is None:
+        return [*row, *["-"] * 5]
+    share = record["floor_us"] / record["tuned_us"] if record["tuned_us"] else 0
+    limit = "launch" if record["bound"] == "launch" else f"{share:.0%} {record['bound']}"
+    times = [f"{record[key]:,.1f}" for key in ("stock_us", "tuned_us")]
+    return [*row, record["kernel"], *times, f"{record['speedup']:.2f}x", limit]
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """A bar on a terminal. In a log, a line for each new subject, which precedes the colon."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        subjects = [""]
+
+        def log(text: str, done: float) -> None:
+            if (subject := text.partition(":")[0]) != subjects[0]:
+                subjects[0] = subject
+                tell(f"[{done:4.0%}] {subject}")
+
+        yield log
+        return
+    columns = (
+        progress.BarColumn(20),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    # Each redraw takes the processor from whatever is being timed.
+    with progress.Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("starting", total=1.0)
+        yield lambda text, done: bar.update(task, description=text, completed=done)

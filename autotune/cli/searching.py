@@ -1,0 +1,98 @@
+"""The `tune` command."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autotune import backends
+from autotune.cli import options, output, selection
+from autotune.store.records import problem_to_dict
+from autotune.workloads import presets
+from autotune.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from autotune.search.deciding import Outcome
+
+
+def tune(
+    shapes: options.Shapes = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    bits: options.Bits = None,
+    group_size: options.GroupSize = None,
+    mode: options.Mode = None,
+    batch: options.Batch = 1,
+    bias: options.Bias = False,
+    activation: options.Activation = None,
+    residual: options.Residual = False,
+    precision: options.Precision = "standard",
+    workload: options.Workload = None,
+    preset: options.Preset = None,
+    m: options.Ms = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Time for the whole run.")
+    ] = None,
+    trials: Annotated[
+        int | None, typer.Option(help="Trials for each problem, in the large spaces.")
+    ] = None,
+    retune: Annotated[bool, typer.Option("--retune", help="Search tuned problems again.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the problems.")] = False,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
+    from autotune.search import rig, stage, tuner
+    from autotune.search.lab import Lab
+    from autotune.store.database import open_store
+
+    kind = selection.Kind(
+        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
+    )
+    calls = selection.workload(kind, shapes, workload, preset, m)
+    if not calls:
+        calls = selection.starter(kind, backends.current().name, m)
+        budget = presets.STARTER_SECONDS if budget is None else budget
+    effort = tuner.Effort(budget, trials, retune)
+    if dry_run:
+        _list({problem: calls.get(problem, 0) for problem in tuner.schedule(calls)}, as_json)
+        return
+    for problem in calls:
+        stage.check_fits(problem, backends.current())
+    with open_store() as store:
+        output.tell(f"Tuning on {backends.current().device}, into {store.location}")
+
+        def outcomes() -> Iterable["Outcome"]:
+            with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
+                yield from tuner.tune(lab, store, calls, effort)
+
+        report(outcomes(), as_json)
+
+
+def report(outcomes: Iterable["Outcome"], as_json: bool) -> None:
+    """Run to the end, or to Ctrl-C, and print what was reached."""
+    from autotune.search.deciding import as_record
+
+    reached, status = [], 0
+    try:
+        for outcome in outcomes:
+            reached.append(outcome)
+    except KeyboardInterrupt:
+        output.tell("Interrupted. Every finished trial is saved; the same command carries on.")
+        status = 130
+    records = [as_record(outcome) for outcome in reached]
+    if as_json:
+        output.print_json(records)
+    elif records:
+        output.print_results(records)
+    elif not status:
+        output.tell("There is nothing to do.")
+    raise typer.Exit(status or any(outcome.failed for outcome in reached) * 1)
+
+
+def _list(calls: Workload, as_json: bool) -> None:
+    if as_json:
+        output.print_json([{**problem_to_dict(p), "calls": count} for p, count in calls.items()])
+    else:
+        rows = ([p.shape, p.kind, str(count)] for p, count in calls.items())
+        output.print_table(["shape", "type", "calls"], rows, right=range(2, 3))

@@ -1,0 +1,86 @@
+"""From a command's options to the problems that they name."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from autotune.errors import AutotuneError
+from autotune.problem import Epilogue, Problem, Quantization
+from autotune.workloads import presets
+from autotune.workloads.files import read_workload
+from autotune.workloads.shapes import parse_dtype, parse_ms, parse_shape
+from autotune.workloads.workload import Workload
+
+_PRESET_MS = "3-6"
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """The options that say everything about a product but its shape. None is not given."""
+
+    dtype: str | None = None
+    layout: str | None = None
+    bits: int | None = None
+    group_size: int | None = None
+    mode: str | None = None
+    batch: int = 1
+    bias: bool = False
+    activation: str | None = None
+    residual: bool = False
+    precision: str = "standard"
+
+    @property
+    def quantization(self) -> Quantization | None:
+        if self.bits is None and self.mode is None:
+            if self.group_size is not None:
+                raise AutotuneError("--group-size needs --bits")
+            return None
+        return Quantization.of(self.bits, self.group_size, (self.mode or "affine").lower())
+
+    def problem(self, m: int, n: int, k: int) -> Problem:
+        dtype, layout = ("float32", "nn") if self.precision == "extended" else ("bfloat16", "nt")
+        return Problem(
+            m,
+            n,
+            k,
+            parse_dtype(dtype if self.dtype is None else self.dtype),
+            layout if self.layout is None else self.layout.lower(),
+            self.quantization,
+            self.batch,
+            Epilogue(self.bias, self.activation, self.residual),
+            precision=self.precision,
+        )
+
+
+def workload(
+    kind: Kind, shapes: list[str] | None, file: str | None, preset: str | None, ms: str | None
+) -> Workload:
+    """Every problem named, with its calls. `ms` takes the place of each problem's own M."""
+    # A bad option is reported even when no shape comes to use it.
+    typical = kind.problem(1, 128, 128)
+    calls = Counter(kind.problem(*parse_shape(shape)) for shape in shapes or ())
+    if file is not None:
+        calls.update(
+            read_workload(
+                file, dtype=typical.dtype, layout=typical.layout, quantization=typical.quantization
+            )
+        )
+    if preset is not None:
+        for (n, k), count in presets.weights(preset).items():
+            calls.update({kind.problem(m, n, k): count for m in parse_ms(ms or _PRESET_MS)})
+    return dict(calls) if ms is None else _at_each_m(calls, parse_ms(ms))
+
+
+def starter(kind: Kind, backend: str, ms: str | None) -> Workload:
+    """The built-in set, in whatever kind and at whatever M the options ask for."""
+    calls = presets.starter(backend)
+    if kind != Kind():
+        calls = {kind.problem(p.m, p.n, p.k): count for p, count in calls.items()}
+    return calls if ms is None else _at_each_m(calls, parse_ms(ms))
+
+
+def _at_each_m(calls: Workload, ms: list[int]) -> Workload:
+    spread: Workload = Counter()
+    for problem, count in calls.items():
+        for m in ms:
+            spread[replace(problem, m=m)] += count
+    return dict(spread)
