@@ -1,6 +1,8 @@
 import mlx.core as mx
 import pytest
 
+from autotune.runtime import dispatch
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow, exhaustive tests")
@@ -20,4 +22,5 @@ def db(tmp_path, monkeypatch):
     path = tmp_path / "tuning.db"
     monkeypatch.setenv("MLX_AUTOTUNE_DB", str(path))
     monkeypatch.delenv("MLX_AUTOTUNE_DISABLE", raising=False)
+    dispatch.reload()
     return path

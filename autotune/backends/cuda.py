@@ -1,0 +1,103 @@
+"""The CUDA back end: the card's identity and limits, and kernels launched through MLX."""
+
+import ctypes
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from autotune.backends import host, nvrtc, sources
+from autotune.backends.backend import Backend, Limits
+from autotune.operands import Shape
+from autotune.results import Device, Environment
+
+# Values of the driver's CUdevice_attribute.
+_THREADS, _MULTIPROCESSORS, _L2_BYTES, _SHARED_BYTES_OPT_IN = 1, 16, 38, 97
+
+
+def detect() -> Backend:
+    info = mx.device_info(mx.gpu)
+    # MLX has loaded the driver already; importing cuda-bindings would slow every start-up.
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def query(function: str, *arguments: int) -> int:
+        value = ctypes.c_int()
+        if status := getattr(driver, function)(ctypes.byref(value), *arguments):
+            raise RuntimeError(f"the CUDA driver's {function} failed with error {status}")
+        return value.value
+
+    driver.cuInit(0)
+    card = query("cuDeviceGet", 0)
+    threads, cores, cache, shared = (
+        query("cuDeviceGetAttribute", attribute, card)
+        for attribute in (_THREADS, _MULTIPROCESSORS, _L2_BYTES, _SHARED_BYTES_OPT_IN)
+    )
+    return Backend(
+        Device("cuda", str(info["device_name"]), str(info["architecture"]), cores),
+        Environment(
+            mlx=mx.__version__,
+            os=host.operating_system(),
+            driver=f"CUDA {query('cuDriverGetVersion') // 1000}",
+            tf32=host.tf32(),
+        ),
+        Limits(int(info["total_memory"]), cache, shared, threads),
+    )
+
+
+def capability(backend: Backend) -> int:
+    """The compute capability, as 90 for Hopper."""
+    return int(backend.device.architecture.removeprefix("sm_"))
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """Machine code with its block size. Calling it gives lazy outputs."""
+
+    backend: Backend
+    name: str
+    binary: bytes
+    threads: int
+    shared_bytes: int
+
+    def __call__(
+        self,
+        inputs: Sequence[mx.array],
+        shapes: Sequence[Shape],
+        dtype: mx.Dtype,
+        scalars: Sequence[int],
+        blocks: tuple[int, int],
+    ) -> list[mx.array]:
+        outputs: list[mx.array] = (self.backend.launcher or mx.fast.precompiled_cuda_kernel)(
+            name=self.name,
+            compiled_source=self.binary,
+            inputs=inputs,
+            output_shapes=shapes,
+            output_dtypes=[dtype] * len(shapes),
+            scalars=scalars,
+            # MLX counts the grid in threads.
+            grid=(blocks[0] * self.threads, blocks[1], 1),
+            threadgroup=(self.threads, 1, 1),
+            shared_memory=self.shared_bytes,
+            init_value=self.backend.init_value,
+            # Kernels get no strides, so a wrongly assumed layout must cost a copy.
+            ensure_row_contiguous=True,
+        )
+        return outputs
+
+
+def build(
+    backend: Backend, file: str, constants: Mapping[str, int], threads: int, shared_bytes: int = 0
+) -> Kernel:
+    """Compile a file under kernels/ with these constants, which can only be integers."""
+    named = {**constants, "SHARED_BYTES": shared_bytes}
+    text = "".join(f"#define {name} {value:d}\n" for name, value in named.items())
+    text += sources.read(file)
+    # MLX finds a loaded kernel by its name, so the name must tell every variant apart.
+    stem = file.rpartition("/")[2].partition(".")[0]
+    name = f"autotune_{stem}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    text = f"#define KERNEL_NAME {name}\n{text}"
+    if backend.simulated:
+        return Kernel(backend, name, text.encode(), threads, shared_bytes)
+    binary = nvrtc.cubin(text, backend.device.architecture, backend.environment.driver)
+    return Kernel(backend, name, binary, threads, shared_bytes)

@@ -1,0 +1,127 @@
+"""What the CUDA families share: a problem as constants, and the plan around one launch."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.families.family import Params, Plan
+from autotune.operands import Operands, output_shapes, row_count
+from autotune.problem import LARGEST_SIZE, Problem, cdiv
+
+# Ampere brought bfloat16 and asynchronous copies. Nothing newer is used.
+_LEAST_CAPABILITY = 80
+# A multiprocessor has this many registers, and a thread at most 255 of them.
+_REGISTERS = 65536
+# Positions along N and K, with a tile's overhang, are 32-bit in the kernels.
+_LONGEST_AXIS = 2**30
+
+
+def refusal(problem: Problem, backend: Backend, layout: str, extended: bool = False) -> str | None:
+    """Why no kernel written for this layout and precision can run the problem."""
+    if cuda.capability(backend) < _LEAST_CAPABILITY:
+        return "it needs compute capability 8.0 or later"
+    if problem.extended != extended:
+        return f"it covers {'extended' if extended else 'standard'} precision only"
+    if problem.layout != layout:
+        if problem.quantization and problem.layout == "nn":
+            return "with transpose=False the weights are packed along N, and it unpacks along K"
+        return f"it covers layout {layout} only"
+    if problem.batch > 1:
+        return "it covers one weight, not a batch"
+    if problem.quantization and problem.quantization.bits == 1:
+        return "it does not unpack 1-bit weights"
+    if max(problem.m, problem.n, problem.k) > _LONGEST_AXIS:
+        return "an axis is longer than 2^30"
+    return None
+
+
+def tensor_core_refusal(problem: Problem, backend: Backend) -> str | None:
+    if problem.dtype == "float32" and not problem.extended:
+        return "tensor cores would round float32 operands"
+    return refusal(problem, backend, "nt")
+
+
+def block_objection(
+    backend: Backend, blocks: int, threads: int, registers: int, shared_bytes: int
+) -> str | None:
+    """Why blocks of this size cannot be launched, or would spill their registers."""
+    if threads > backend.limits.threads:
+        return f"{threads} threads do not fit in a block"
+    if registers > min(255, _REGISTERS // threads):
+        return f"about {registers} registers a thread would spill"
+    if shared_bytes > backend.limits.shared_bytes:
+        return f"{shared_bytes} bytes of shared memory do not fit in a block"
+    if blocks * threads > LARGEST_SIZE:
+        return "MLX counts the grid's threads in 32 bits"
+    return None
+
+
+def run_length(problem: Problem) -> int:
+    """Weights that a lane reads at once: RUN in unpack.cuh."""
+    if packing := problem.quantization:
+        return 16 if packing.bits == 8 or packing.mode == "nvfp4" else 32
+    return 16 // problem.item_bytes
+
+
+def weight_bits(problem: Problem) -> int:
+    return problem.quantization.bits if problem.quantization else 8 * problem.item_bytes
+
+
+def run_registers(problem: Problem) -> int:
+    """Registers for one run, with its scale and bias."""
+    return run_length(problem) * weight_bits(problem) // 32 + (2 if problem.quantization else 0)
+
+
+def tile_count(problem: Problem, rows: int) -> int:
+    """Tiles of `rows` weight rows that cover the weights. Under SwiGLU a tile spans both."""
+    return cdiv(problem.n, rows) if problem.gated else sum(cdiv(n, rows) for n in problem.widths)
+
+
+def constants(problem: Problem, params: Params) -> dict[str, int]:
+    """M and N are left out, so that one binary serves many shapes."""
+    packing, epilogue = problem.quantization, problem.epilogue
+    mode = packing.mode if packing else ""
+    return {
+        "K": problem.k,
+        "FLOAT32": problem.dtype == "float32",
+        "BFLOAT16": problem.dtype == "bfloat16",
+        "BITS": packing.bits if packing else 0,
+        "GROUP_SIZE": packing.group_size if packing else problem.k,
+        "SCALED": packing is not None,
+        "AFFINE": mode == "affine",
+        "NV": mode == "nvfp4",
+        "SECOND_WEIGHT": len(problem.widths) > 1,
+        "THIRD_WEIGHT": len(problem.widths) > 2,
+        "SECOND_OUTPUT": len(problem.output_widths) > 1,
+        "GATED": problem.gated,
+        "WITH_BIAS": epilogue.bias,
+        "WITH_RESIDUAL": epilogue.residual,
+        **{name.upper(): epilogue.activation == name for name in ("relu", "gelu", "silu")},
+        **{name.upper(): value for name, value in params.items()},
+    }
+
+
+def build(
+    problem: Problem,
+    backend: Backend,
+    file: str,
+    params: Mapping[str, int],
+    threads: int,
+    shared_bytes: int = 0,
+) -> cuda.Kernel:
+    return cuda.build(backend, file, constants(problem, params), threads, shared_bytes)
+
+
+def single_launch(problem: Problem, kernel: cuda.Kernel, rows: int, tokens: int) -> Plan:
+    """The plan for a kernel whose blocks each take `rows` weight rows and `tokens` tokens."""
+    tiles = tile_count(problem, rows)
+
+    def run(operands: Operands) -> list[mx.array]:
+        x, m = operands.x, row_count(problem, operands.x)
+        blocks = (tiles * cdiv(m, tokens), 1)
+        shapes = output_shapes(problem, x)
+        return kernel(operands.arrays, shapes, x.dtype, (m, *problem.widths), blocks)
+
+    return run

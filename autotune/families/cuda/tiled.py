@@ -1,0 +1,34 @@
+"""A tiled tensor-core GEMM for any M, which unpacks quantized weights in registers."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.cuda import launching, tiling
+from autotune.families.family import Family, Params, Plan
+from autotune.problem import Problem
+from autotune.regions.classifier import Region
+
+
+def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    return tiling.objection(problem, params, backend, splits=1)
+
+
+def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    return tiling.seeds(problem, backend, splits=1)
+
+
+def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    kernel = tiling.build(problem, params, backend)
+    return launching.single_launch(problem, kernel, params["bn"], params["bm"])
+
+
+FAMILY = Family(
+    "cuda_tiled",
+    frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
+    tiling.SPACE,
+    launching.tensor_core_refusal,
+    plan,
+    objection,
+    seeds,
+    sources=(tiling.SOURCE,),
+)

@@ -1,0 +1,83 @@
+"""Problems and points that between them reach every path of every CUDA family."""
+
+import random
+from dataclasses import replace
+
+from autotune.families import legality, registry
+from autotune.problem import Epilogue, Problem, Quantization
+from tests.quantized_cases import FORMATS
+
+FAMILIES = {name: f for name, f in registry.for_backend("cuda").items() if f.sources}
+Q4 = Quantization(4, 64)
+FULL = Epilogue(True, "gelu", True)
+
+_DEEP = [
+    *(Problem(m, 37, 8256, quantization=Q4) for m in (1, 4, 12)),
+    *(Problem(m, 70, 4104, "float16") for m in (1, 9, 30)),
+    *(Problem(m, 270, 1088, "bfloat16", quantization=Q4) for m in (60, 130)),
+    Problem(3, 37, 4100, "float32"),
+    Problem(3, 136, 4100, "bfloat16", "nn"),
+    Problem(33, 45, 300, "float32", "nn", precision="extended"),
+]
+EDGES = [
+    Problem(1, 1, 1, "float16"),
+    Problem(2, 3, 7, "bfloat16", epilogue=FULL),
+    Problem(3, 33, 515, "bfloat16", epilogue=Epilogue(True, "relu")),
+    Problem(16, 17, 1026, "float16", epilogue=Epilogue(residual=True)),
+    Problem(16, 18, 515, "float32", epilogue=Epilogue(activation="silu")),
+    Problem(4, 47, 576, "float16", quantization=Q4, epilogue=FULL),
+    Problem(4, 48, 4096, "bfloat16", quantization=Q4),
+    Problem(2, 19, 576, "float32", quantization=Quantization(3, 32)),
+    Problem(75, 131, 576, "bfloat16", quantization=Q4, epilogue=FULL),
+    Problem(40, 51, 771, "bfloat16"),
+    Problem(3, 75, 576, quantization=Q4, group=(41, 17, 17), epilogue=Epilogue(bias=True)),
+    Problem(4, 74, 576, quantization=Q4, group=(37, 37), epilogue=Epilogue(True, "swiglu")),
+    Problem(2, 50, 520, "float16", group=(33, 17)),
+    Problem(35, 66, 520, group=(33, 33), epilogue=Epilogue(activation="swiglu")),
+    Problem(1, 1, 3, "float32", "nn"),
+    Problem(5, 67, 515, "float16", "nn", epilogue=FULL),
+    Problem(16, 64, 512, "float32", "nn", epilogue=Epilogue(bias=True)),
+    Problem(1, 1, 1, "float32", "nn", precision="extended"),
+    Problem(18, 19, 4096, "float32", "nn", precision="extended"),
+]
+
+
+def with_cores(backend, name):
+    """Split-K is only legal where the card is far from full."""
+    cores = 16 if name == "cuda_split_k" else 1
+    return replace(backend, device=replace(backend.device, cores=cores))
+
+
+def points(name, problem, backend):
+    return list(legality.legal_points(FAMILIES[name], problem, with_cores(backend, name)))
+
+
+def one_point_each(name, problems, backend, seed=0):
+    """A seeded legal point for each of the problems that the family covers."""
+    rng = random.Random(seed)
+    found = ((problem, points(name, problem, backend)) for problem in problems)
+    return [(problem, rng.choice(legal)) for problem, legal in found if legal]
+
+
+def every_value(name, backend):
+    """Few cases that hold every value of every parameter."""
+    cases = [(problem, point) for problem in _DEEP for point in points(name, problem, backend)]
+    random.Random(1).shuffle(cases)
+    missing = {(key, value) for key, values in FAMILIES[name].space.items() for value in values}
+    chosen = []
+    while missing:
+        problem, point = max(cases, key=lambda case: len(missing & case[1].items()))
+        assert missing & point.items(), f"{name} never allows {missing}"
+        missing -= point.items()
+        chosen.append((problem, point))
+    return chosen
+
+
+def format_problems(dtypes=("bfloat16", "float16"), formats=FORMATS):
+    """N is odd, and K either an odd number of groups or a multiple of every step."""
+    return [
+        Problem(m, 35, k, dtype, quantization=packing)
+        for packing in formats
+        for dtype in dtypes
+        for m, k in ((3, 17 * packing.group_size), (4, 1024), (40, 17 * packing.group_size))
+    ]

@@ -1,0 +1,30 @@
+"""Puts winners in a database without a search, so that dispatch can be tested by itself."""
+
+from autotune import backends
+from autotune.families import registry
+from autotune.problem import STOCK, Config
+from autotune.results import State, Winner
+from autotune.runtime import dispatch
+from autotune.store.database import open_store
+
+
+def made_up(problem, family="stock", backend=None, **params):
+    """A confirmed winner with invented timings."""
+    backend, config = backend or backends.current(), Config.of(family, params)
+    source = "" if config == STOCK else registry.digest(registry.resolve(config, backend.name))
+    timings = {"stock_us": 20.0, "tuned_us": 10.0, "speedup": 2.0, "low": 1.9, "high": 2.1}
+    return Winner(
+        backend.device, backend.environment, problem, config, source, State.CONFIRMED, **timings
+    )
+
+
+def store(db, *winners, backend=None):
+    """Store the winners, and dispatch from this database."""
+    with open_store(db) as opened:
+        for winner in winners:
+            opened.put_winner(winner)
+    dispatch.use(db, backend)
+
+
+def force(db, problem, family="stock", backend=None, **params):
+    store(db, made_up(problem, family, backend, **params), backend=backend)
