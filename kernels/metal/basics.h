@@ -1,6 +1,9 @@
 // Every kernel is compiled after a block of constants that describes its problem and parameters
-// (autotune/families/metal/launch.py). Inside the namespace no name can clash with Metal's or MLX's.
+// (autotune/families/metal/launch.py). The namespace keeps our names from Metal's and MLX's.
 #pragma once
+
+// Each kernel file defines `make_tile`, which body.metal calls. In all of them `simd` is the
+// simdgroup's index in its threadgroup, and `lane` the thread's index in its simdgroup.
 
 // An array stays in registers only if every index into it is known when compiling.
 #define UNROLLED _Pragma("clang loop unroll(full)")
@@ -14,11 +17,11 @@ constant constexpr int PARTS = SWIGLU ? 2 : 1;
 // A dense view can start at any element of its buffer.
 template <typename U>
 METAL_FUNC bool is_aligned(const device U* address, int bytes) {
-  return (ulong)address % ulong(bytes) == 0;
+  return reinterpret_cast<ulong>(address) % ulong(bytes) == 0;
 }
 
 // Copies COUNT elements in loads of WIDTH, to which `source` must be aligned.
-template <int COUNT, int WIDTH, typename U>
+template <typename U, int COUNT, int WIDTH>
 METAL_FUNC void fetch(thread U* elements, const device U* source) {
   static_assert(COUNT % WIDTH == 0, "a run is a whole number of loads");
   UNROLLED for (int i = 0; i < COUNT; i += WIDTH) {

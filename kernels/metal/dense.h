@@ -1,4 +1,4 @@
-// Reading a dense operand. Its "outer" axis is the one that is not K: rows of x, columns of a weight.
+// Reading a dense operand. Its "outer" axis is the one that is not K: x's rows, a weight's columns.
 #pragma once
 #include "basics.h"
 
@@ -50,12 +50,16 @@ METAL_FUNC void load(
   int valid = K - k;
   if constexpr (ALONG_K) {
     source += (RAGGED ? min(outer, matrix.count - 1) : outer) * matrix.pitch + k;
+    if (K % LENGTH == 0) {
+      // One test then serves the whole run.
+      valid = k < K ? LENGTH : 0;
+    }
   } else {
     source += long(k) * matrix.pitch + outer;
     valid = k < K ? matrix.count - outer : 0;
   }
   if constexpr (WHOLE) {
-    fetch<LENGTH, (LENGTH < WIDEST ? LENGTH : WIDEST)>(run.elements, source);
+    fetch<T, LENGTH, (LENGTH < WIDEST ? LENGTH : WIDEST)>(run.elements, source);
   } else {
     UNROLLED for (int i = 0; i < LENGTH; i++) {
       run.elements[i] = T(0);

@@ -1,4 +1,4 @@
-// Simdgroup matrices filled straight from device memory, with no staging and no barrier in the loop.
+// Simdgroup matrices filled straight from device memory: no staging, and no wait in the loop.
 //
 // Neither the order of K nor that of the columns matters to a product, so both are chosen to make
 // each lane's reads contiguous. In the i-th product of a step, position p along a fragment's K
@@ -47,14 +47,14 @@ METAL_FUNC void add_step(thread Fragments& sums, const thread Factors& factors, 
   }
 }
 
-METAL_FUNC void compute(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simdgroup, int lane) {
-  const Tile tile = team_tile(operands, group, simdgroup);
+METAL_FUNC void make_tile(
+    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
+  const Tile tile = team_tile(operands, group, simd);
   Fragments sums;
   clear(sums);
   if (tile.rows > 0) {
     const Factors factors = factors_of(operands, tile);
-    int k = simdgroup % SPLIT * STEP;
+    int k = simd % SPLIT * STEP;
     if (factors.wide) {
       for (; k + STEP <= K; k += SPLIT * STEP) {
         add_step<true>(sums, factors, lane, k);
@@ -74,12 +74,12 @@ METAL_FUNC void compute(
   UNROLLED for (int part = 0; part < PARTS; part++) {
     UNROLLED for (int down = 0; down < DOWN; down++) {
       UNROLLED for (int c = 0; c < 2 * ACROSS; c++) {
-        staging[share_index(simdgroup, part, 8 * down + row, column + c)] =
+        staging[share_index(simd, part, 8 * down + row, column + c)] =
             sums.at[part][down][c / 2][c % 2];
       }
     }
   }
-  finish_team(operands, tile, staging, simdgroup, lane);
+  finish_team(operands, tile, staging, simd, lane);
 }
 
 } // namespace autotune

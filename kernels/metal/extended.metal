@@ -1,8 +1,8 @@
-// A GEMM on (high, low) pairs of float32, with about 44 good bits. Each thread keeps TM by TN pairs.
+// A GEMM on (high, low) pairs of float32, in compensated arithmetic. A thread keeps TM by TN sums.
 //
-// Metal may fuse a multiplication into the addition that follows it, even in its safe mode, and that
-// would break the exact sum below. So no bare product ever feeds an addition: each is an explicit
-// fma, which leaves the compiler nothing to fuse.
+// Metal may fuse a multiplication into the addition that follows it, even in its safe mode, and
+// that would break the exact sum below. So no bare product ever feeds an addition: each is an
+// explicit fma, which leaves the compiler nothing to fuse.
 #include "panel.h"
 
 namespace autotune {
@@ -42,8 +42,8 @@ METAL_FUNC Pair pair_at(const threadgroup float* staging, int index) {
   return pair;
 }
 
-METAL_FUNC void compute(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simdgroup, int lane) {
+METAL_FUNC void make_tile(
+    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
   const Tile tile = locate(operands, group.y, group.z);
   if (tile.rows <= 0) {
     return;
@@ -52,7 +52,8 @@ METAL_FUNC void compute(
   Factors lows;
   aim<TILE_ROWS>(lows.x, operands.x_low, operands.m, tile.batch, tile.row, tile.rows);
   aim<TILE_COLUMNS>(lows.weights[0], tile.weights[0].low, N, tile.batch, tile.column, tile.columns);
-  const int worker = 32 * simdgroup + lane;
+  const bool wide = highs.wide && lows.x.wide && lows.weights[0].wide;
+  const int worker = 32 * simd + lane;
   const int first_row = worker / THREADS_ACROSS;
   const int first_column = worker % THREADS_ACROSS;
 
@@ -60,8 +61,13 @@ METAL_FUNC void compute(
   for (int k = 0; k < K; k += BK) {
     Panels high_panels;
     Panels low_panels;
-    load_panels(high_panels, highs, worker, k);
-    load_panels(low_panels, lows, worker, k);
+    if (wide && k + BK <= K) {
+      load_panels<true>(high_panels, highs, worker, k);
+      load_panels<true>(low_panels, lows, worker, k);
+    } else {
+      load_panels<false>(high_panels, highs, worker, k);
+      load_panels<false>(low_panels, lows, worker, k);
+    }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     store_panels(high_panels, staging, worker);
     store_panels(low_panels, staging + PANELS_SIZE, worker);

@@ -11,7 +11,7 @@ constant constexpr int X_PITCH = X_SPAN + PAD_ELEMENTS;
 constant constexpr int W_LINES = W_ALONG_K ? TILE_COLUMNS : BK;
 constant constexpr int W_SPAN = W_ALONG_K ? BK : TILE_COLUMNS;
 constant constexpr int W_PITCH = W_SPAN + PAD_ELEMENTS;
-static_assert((X_LINES * X_PITCH + W_LINES * W_PITCH) * sizeof(T) <= STAGING_BYTES, "the panels fit");
+static_assert((X_LINES * X_PITCH + W_LINES * W_PITCH) * sizeof(T) <= STAGING_BYTES, "panels fit");
 
 using InputLoader = mlx::steel::BlockLoader<T, X_LINES, X_SPAN, X_PITCH, X_ALONG_K, THREADS>;
 using WeightLoader = mlx::steel::BlockLoader<T, W_LINES, W_SPAN, W_PITCH, W_ALONG_K, THREADS>;
@@ -29,8 +29,8 @@ METAL_FUNC void stage(thread Loader& loader, int outer, int depth) {
   loader.next();
 }
 
-METAL_FUNC void compute(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simdgroup, int lane) {
+METAL_FUNC void make_tile(
+    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
   const Tile tile = locate(operands, group.y, group.z);
   if (tile.rows <= 0) {
     return;
@@ -38,12 +38,9 @@ METAL_FUNC void compute(
   const Factors factors = factors_of(operands, tile);
   threadgroup T* inputs = (threadgroup T*)staging;
   threadgroup T* weights = inputs + X_LINES * X_PITCH;
-  InputLoader x(factors.x.values, factors.x.pitch, inputs, ushort(simdgroup), ushort(lane));
-  WeightLoader w(
-      factors.weights[0].values, factors.weights[0].pitch, weights, ushort(simdgroup), ushort(lane));
-  const ushort simdgroup_id = ushort(simdgroup);
-  const ushort lane_id = ushort(lane);
-  Multiplier multiplier(simdgroup_id, lane_id);
+  InputLoader x(factors.x.values, factors.x.pitch, inputs, simd, lane);
+  WeightLoader w(factors.weights[0].values, factors.weights[0].pitch, weights, simd, lane);
+  Multiplier multiplier(simd, lane);
 
   for (int k = 0; k < K; k += BK) {
     const int depth = K % BK == 0 ? int(BK) : min(int(BK), K - k);

@@ -14,14 +14,15 @@ struct PackedMatrix {
   bool wide;
 };
 
-// Adjacent codes of one column.
+// Adjacent codes of one column. Nothing is converted until it is used, since the first use of a
+// loaded value stalls the thread until it arrives.
 template <int LENGTH>
 struct PackedRun {
   static_assert(LENGTH * BITS % 32 == 0, "a run is a whole number of words");
   static_assert(GROUP % LENGTH == 0, "a run has one scale");
   uint words[LENGTH * BITS / 32];
-  float scale;
-  float offset;
+  Scale scale;
+  T offset;
 };
 
 // Codes become numbers by being placed inside a float's bits, since Apple GPUs convert from
@@ -90,16 +91,16 @@ METAL_FUNC void load(
     thread PackedRun<LENGTH>& run, const thread PackedMatrix& matrix, int outer, int k) {
   constexpr int WORDS = LENGTH * BITS / 32;
   constexpr int WIDTH = !WHOLE ? 1 : WORDS % 4 == 0 ? 4 : WORDS % 2 == 0 ? 2 : 1;
-  run.scale = 0.0f;
-  run.offset = 0.0f;
+  run.scale = Scale(0);
+  run.offset = T(0);
   if (WHOLE || k < K) {
     const int column = RAGGED_COLUMNS ? min(outer, matrix.count - 1) : outer;
     const int word = column * (K * BITS / 32) + int(uint(k) / uint(LENGTH)) * WORDS;
     const int group = column * (K / GROUP) + int(uint(k) / uint(GROUP));
-    fetch<WORDS, WIDTH>(run.words, matrix.words + word);
-    run.scale = scale_value(matrix.scales[group]);
+    fetch<uint, WORDS, WIDTH>(run.words, matrix.words + word);
+    run.scale = matrix.scales[group];
     if (AFFINE) {
-      run.offset = static_cast<float>(matrix.offsets[group]);
+      run.offset = matrix.offsets[group];
     }
   } else {
     UNROLLED for (int i = 0; i < WORDS; i++) {
@@ -111,7 +112,17 @@ METAL_FUNC void load(
 template <typename U, int LENGTH>
 METAL_FUNC U element(const thread PackedRun<LENGTH>& run, int i) {
   const float number = code(run, i);
-  return static_cast<U>(AFFINE ? fma(number, run.scale, run.offset) : number * run.scale);
+  const float scale = scale_value(run.scale);
+  const float offset = static_cast<float>(run.offset);
+  return static_cast<U>(AFFINE ? fma(number, scale, offset) : number * scale);
+}
+
+// Adds a run's product with some inputs to `sum`, given its codes' product and the inputs' total.
+template <int LENGTH>
+METAL_FUNC float add_scaled(
+    float sum, const thread PackedRun<LENGTH>& run, float unscaled, float total) {
+  sum = fma(unscaled, scale_value(run.scale), sum);
+  return AFFINE ? fma(total, static_cast<float>(run.offset), sum) : sum;
 }
 
 } // namespace autotune

@@ -1,5 +1,5 @@
-// A panel is BK steps of K of one tile's operand. The whole threadgroup carries it through registers
-// into threadgroup memory, where it keeps the orientation that it has in device memory.
+// A panel is BK steps of K of one tile's operand. The whole threadgroup carries it through
+// registers into threadgroup memory, where it keeps the orientation that it has in device memory.
 #pragma once
 #include "tile.h"
 
@@ -26,7 +26,7 @@ typedef Panel<DenseRun<X_RUN>, X_RUN, TILE_ROWS, X_ALONG_K> InputPanel;
 typedef Panel<WeightRun<W_RUN>, W_RUN, TILE_COLUMNS, W_ALONG_K> WeightPanel;
 
 template <bool WHOLE, typename Run, int LENGTH, int OUTER, bool ALONG_K, typename Matrix>
-METAL_FUNC void load_runs(
+METAL_FUNC void load_panel(
     thread Panel<Run, LENGTH, OUTER, ALONG_K>& panel,
     const thread Matrix& matrix,
     int worker,
@@ -42,18 +42,11 @@ METAL_FUNC void load_runs(
   }
 }
 
-template <typename P, typename Matrix>
-METAL_FUNC void load_panel(thread P& panel, const thread Matrix& matrix, int worker, int k) {
-  if (matrix.wide && (K % BK == 0 || k + BK <= K)) {
-    load_runs<true>(panel, matrix, worker, k);
-  } else {
-    load_runs<false>(panel, matrix, worker, k);
-  }
-}
-
 template <typename Run, int LENGTH, int OUTER, bool ALONG_K>
 METAL_FUNC void store_panel(
-    const thread Panel<Run, LENGTH, OUTER, ALONG_K>& panel, threadgroup Staged* staged, int worker) {
+    const thread Panel<Run, LENGTH, OUTER, ALONG_K>& panel,
+    threadgroup Staged* staged,
+    int worker) {
   using P = Panel<Run, LENGTH, OUTER, ALONG_K>;
   UNROLLED for (int turn = 0; turn < P::TURNS; turn++) {
     const int index = turn * THREADS + worker;
@@ -78,10 +71,12 @@ struct Panels {
 
 constant constexpr int PANELS_SIZE = InputPanel::SIZE + PARTS * WeightPanel::SIZE;
 
-METAL_FUNC void load_panels(thread Panels& panels, const thread Factors& factors, int worker, int k) {
-  load_panel(panels.x, factors.x, worker, k);
+template <bool WHOLE>
+METAL_FUNC void load_panels(
+    thread Panels& panels, const thread Factors& factors, int worker, int k) {
+  load_panel<WHOLE>(panels.x, factors.x, worker, k);
   UNROLLED for (int part = 0; part < PARTS; part++) {
-    load_panel(panels.weights[part], factors.weights[part], worker, k);
+    load_panel<WHOLE>(panels.weights[part], factors.weights[part], worker, k);
   }
 }
 

@@ -6,14 +6,14 @@ namespace autotune {
 
 static_assert(TILE_ROWS == SIMDGROUPS && TILE_COLUMNS == 32, "the threads cover the tile");
 
-METAL_FUNC void compute(
-    const thread Operands& operands, threadgroup float*, uint3 group, int simdgroup, int lane) {
+METAL_FUNC void make_tile(
+    const thread Operands& operands, threadgroup float*, uint3 group, int simd, int lane) {
   const Tile tile = locate(operands, group.y, group.z);
-  if (simdgroup >= tile.rows || lane >= tile.columns) {
+  if (simd >= tile.rows || lane >= tile.columns) {
     return;
   }
   const device float* first =
-      operands.partials + partial_origin(operands, tile) + (simdgroup * N + lane);
+      operands.partials + partial_origin(operands, tile) + (simd * N + lane);
   const long layer = long(BATCH) * operands.m * N;
   float sums[PARTS];
   UNROLLED for (int part = 0; part < PARTS; part++) {
@@ -22,7 +22,7 @@ METAL_FUNC void compute(
       sums[part] += first[i * layer + part * tile.weights[0].width];
     }
   }
-  finish(operands, tile, simdgroup, lane, sums);
+  finish(operands, tile, simd, lane, sums);
 }
 
 } // namespace autotune

@@ -48,10 +48,7 @@ METAL_FUNC void add_block(
       UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
         UNROLLED for (int c = 0; c < SPAN; c++) {
           thread float& sum = sums.at[part][row][c];
-          sum = fma(unscaled.at[part][row][c], block.runs[part][c].scale, sum);
-          if (AFFINE) {
-            sum = fma(totals[row], block.runs[part][c].offset, sum);
-          }
+          sum = add_scaled(sum, block.runs[part][c], unscaled.at[part][row][c], totals[row]);
         }
       }
     }
@@ -61,7 +58,8 @@ METAL_FUNC void add_block(
 // Takes STEPS blocks at a time while the last of them starts at or before `last`, and returns the
 // first k left over. All their loads are issued before any is used, to hide the memory's latency.
 template <bool WHOLE, int STEPS>
-METAL_FUNC int sweep(thread Sums& sums, const thread Factors& factors, int column, int k, int last) {
+METAL_FUNC int sweep(
+    thread Sums& sums, const thread Factors& factors, int column, int k, int last) {
   for (; k + (STEPS - 1) * STRIDE <= last; k += STEPS * STRIDE) {
     Block<COLUMNS> blocks[STEPS];
     UNROLLED for (int s = 0; s < STEPS; s++) {
@@ -74,7 +72,7 @@ METAL_FUNC int sweep(thread Sums& sums, const thread Factors& factors, int colum
   return k;
 }
 
-// Adjacent lanes follow the weight's contiguous axis, so that together they read whole cache lines.
+// Adds up the LANES lanes that share a column.
 METAL_FUNC float sum_over_k(float sum) {
   if (LANES == 32) {
     return simd_sum(sum);
@@ -85,16 +83,17 @@ METAL_FUNC float sum_over_k(float sum) {
   return sum;
 }
 
-METAL_FUNC void compute(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simdgroup, int lane) {
-  const Tile tile = team_tile(operands, group, simdgroup);
+METAL_FUNC void make_tile(
+    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
+  const Tile tile = team_tile(operands, group, simd);
+  // Adjacent lanes follow the weight's contiguous axis, so together they read whole cache lines.
   const int turn = W_ALONG_K ? lane % LANES : lane / ACROSS;
   const int column = (W_ALONG_K ? lane / LANES : lane % ACROSS) * COLUMNS;
 
   Sums sums = {};
   if (tile.rows > 0) {
     const Factors factors = factors_of(operands, tile);
-    int k = (simdgroup % SPLIT * LANES + turn) * VECTOR;
+    int k = (simd % SPLIT * LANES + turn) * VECTOR;
     if (factors.wide) {
       k = sweep<true, UNROLL>(sums, factors, column, k, K - VECTOR);
       if (UNROLL > 1 && K % (UNROLL * STRIDE) != 0) {
@@ -110,12 +109,12 @@ METAL_FUNC void compute(
       UNROLLED for (int c = 0; c < COLUMNS; c++) {
         const float sum = sum_over_k(sums.at[part][row][c]);
         if (turn == 0) {
-          staging[share_index(simdgroup, part, row, column + c)] = sum;
+          staging[share_index(simd, part, row, column + c)] = sum;
         }
       }
     }
   }
-  finish_team(operands, tile, staging, simdgroup, lane);
+  finish_team(operands, tile, staging, simd, lane);
 }
 
 } // namespace autotune

@@ -5,8 +5,17 @@
 
 namespace autotune {
 
-static_assert(TILE_ROWS == 8 * WM * DOWN && TILE_COLUMNS == 8 * WN * ACROSS, "blocks cover the tile");
+static_assert(TILE_ROWS == 8 * WM * DOWN && TILE_COLUMNS == 8 * WN * ACROSS, "blocks cover it");
 static_assert(PANELS_SIZE * sizeof(Staged) <= STAGING_BYTES, "the panels fit");
+
+// Where in the tile a lane's first sum lies.
+METAL_FUNC int first_row(int simd, int lane) {
+  return simd / WN * 8 * DOWN + fragment_row(lane);
+}
+
+METAL_FUNC int first_column(int simd, int lane) {
+  return simd % WN * 8 * ACROSS + fragment_column(lane);
+}
 
 // `inputs` and `weights` point at this lane's first element of its first fragments.
 METAL_FUNC void multiply_panels(
@@ -33,43 +42,63 @@ METAL_FUNC void multiply_panels(
   }
 }
 
-METAL_FUNC void compute(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simdgroup, int lane) {
+// Multiplies the panels from `k` to `end`, of which there must be one. With AHEAD, the next panels
+// travel while these are multiplied, at the price of the registers that they fill.
+template <bool WHOLE, bool AHEAD>
+METAL_FUNC void sweep(
+    thread Fragments& sums,
+    const thread Factors& factors,
+    threadgroup Staged* staged,
+    int simd,
+    int lane,
+    int k,
+    int end) {
+  const int worker = 32 * simd + lane;
+  const threadgroup Staged* inputs =
+      staged + input_index(first_row(simd, lane), fragment_column(lane));
+  const threadgroup Staged* weights = staged +
+      (weight_index(0, fragment_row(lane), first_column(simd, lane)) - weight_index(0, 0, 0));
+  Panels panels;
+  if (AHEAD) {
+    load_panels<WHOLE>(panels, factors, worker, k);
+  }
+  for (; k < end; k += BK) {
+    if (!AHEAD) {
+      load_panels<WHOLE>(panels, factors, worker, k);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    store_panels(panels, staged, worker);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (AHEAD) {
+      // The last panels are loaded twice, which keeps the loop free of branches.
+      load_panels<WHOLE>(panels, factors, worker, min(k + BK, end - BK));
+    }
+    multiply_panels(sums, inputs, weights);
+  }
+}
+
+METAL_FUNC void make_tile(
+    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
   const Tile tile = locate(operands, group.y, group.z);
   if (tile.rows <= 0) {
     return;
   }
   const Factors factors = factors_of(operands, tile);
-  const int worker = 32 * simdgroup + lane;
-  const int row = simdgroup / WN * 8 * DOWN + fragment_row(lane);
-  const int column = simdgroup % WN * 8 * ACROSS + fragment_column(lane);
   threadgroup Staged* staged = (threadgroup Staged*)staging;
-  const threadgroup Staged* inputs = staged + input_index(row, fragment_column(lane));
-  const threadgroup Staged* weights =
-      staged + (weight_index(0, fragment_row(lane), column) - weight_index(0, 0, 0));
+  const int first = tile.partition * PARTITION_DEPTH;
+  const int end = min(first + PARTITION_DEPTH, int(K));
+  const int whole_end = factors.wide ? end - end % BK : first;
 
   Fragments sums;
   clear(sums);
-  Panels panels;
-  const int first = tile.partition * PARTITION_DEPTH;
-  const int end = min(first + PARTITION_DEPTH, int(K));
-  if (PREFETCH) {
-    load_panels(panels, factors, worker, first);
+  if (first < whole_end) {
+    sweep<true, PREFETCH>(sums, factors, staged, simd, lane, first, whole_end);
   }
-  for (int k = first; k < end; k += BK) {
-    if (!PREFETCH) {
-      load_panels(panels, factors, worker, k);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    store_panels(panels, staged, worker);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    // The next panels travel while these are multiplied, at the price of the registers they fill.
-    if (PREFETCH && k + BK < end) {
-      load_panels(panels, factors, worker, k + BK);
-    }
-    multiply_panels(sums, inputs, weights);
+  if (whole_end < end) {
+    sweep<false, false>(sums, factors, staged, simd, lane, whole_end, end);
   }
-  finish_fragments<8, 8>(operands, tile, sums, row, column);
+  finish_fragments<8, 8>(
+      operands, tile, sums, first_row(simd, lane), first_column(simd, lane));
 }
 
 } // namespace autotune

@@ -33,13 +33,13 @@ METAL_FUNC float weight_at(const thread Block<SPAN>& block, int part, int column
   return element<float>(block.runs[part][W_ALONG_K ? column : k], W_ALONG_K ? k : column);
 }
 
-METAL_FUNC Tile team_tile(const thread Operands& operands, uint3 group, int simdgroup) {
-  return locate(operands, group.y * uint(SIMDGROUPS / SPLIT) + uint(simdgroup / SPLIT), group.z);
+METAL_FUNC Tile team_tile(const thread Operands& operands, uint3 group, int simd) {
+  return locate(operands, group.y * uint(SIMDGROUPS / SPLIT) + uint(simd / SPLIT), group.z);
 }
 
 // Where a simdgroup leaves its share of a sum for `finish_team`.
-METAL_FUNC int share_index(int simdgroup, int part, int row, int column) {
-  return (simdgroup * PARTS + part) * TILE_SUMS + row * TILE_COLUMNS + column;
+METAL_FUNC int share_index(int simd, int part, int row, int column) {
+  return (simd * PARTS + part) * TILE_SUMS + row * TILE_COLUMNS + column;
 }
 
 // Adds up the team's shares in a fixed order. Every thread of the threadgroup must call it.
@@ -47,14 +47,14 @@ METAL_FUNC void finish_team(
     const thread Operands& operands,
     const thread Tile& tile,
     const threadgroup float* shares,
-    int simdgroup,
+    int simd,
     int lane) {
   if (SPLIT > 1) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
   } else {
     simdgroup_barrier(mem_flags::mem_threadgroup);
   }
-  const int member = simdgroup % SPLIT;
+  const int member = simd % SPLIT;
   for (int i = member * 32 + lane; i < tile.rows * TILE_COLUMNS; i += SPLIT * 32) {
     const int row = i / TILE_COLUMNS;
     const int column = i % TILE_COLUMNS;
@@ -62,7 +62,7 @@ METAL_FUNC void finish_team(
     UNROLLED for (int part = 0; part < PARTS; part++) {
       sums[part] = 0.0f;
       UNROLLED for (int other = 0; other < SPLIT; other++) {
-        sums[part] += shares[share_index(simdgroup - member + other, part, row, column)];
+        sums[part] += shares[share_index(simd - member + other, part, row, column)];
       }
     }
     finish(operands, tile, row, column, sums);

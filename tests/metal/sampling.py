@@ -52,7 +52,7 @@ def draw_point(name, problem, rng, wanted=()):
 
 
 def draw_problem(name, rng):
-    """Any mixture of size, type, layout, format, batch, epilogue and group that the family takes."""
+    """Any mix of size, type, layout, format, batch, epilogue and group that the family takes."""
     while True:
         try:
             problem = _any_problem(name, rng)

@@ -53,7 +53,7 @@ def pairs(names, options, quick):
 
 
 def roomy_problems(name):
-    """Problems on which the family's largest values are legal, in each of its layouts and dtypes."""
+    """Problems on which the family's largest values are legal, in its every layout and dtype."""
     if name.endswith("gemv"):
         base = typical(name, n=75, k=2112 if name.startswith("quantized") else 1096)
     elif "skinny" in name:

@@ -10,12 +10,12 @@ from autotune.regions.classifier import Region
 
 SPACE = {
     "bm": (8, 16, 32, 48, 64, 128),
-    "bn": (16, 32, 48, 64, 128),
+    "bn": (32, 48, 64, 128),
     "bk": (8, 16, 24, 32, 64),
     "wm": (1, 2, 4),
     "wn": (1, 2, 4),
     "pad": (0, staged.PAD),
-    "swizzle": (0, 2, 3),
+    "swizzle": (0, 2),
     "widen": (0, 1),
     "prefetch": (0, 1),
 }
