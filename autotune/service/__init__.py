@@ -1,0 +1,1 @@
+"""Tuning beyond one command: the HTTP service, its clients, and Dask clusters."""

@@ -1,0 +1,160 @@
+"""The process beside a followed program: it reports untuned shapes and brings winners back."""
+
+import logging
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from autotune import backends, locations
+from autotune.errors import AutotuneError
+from autotune.families import staleness
+from autotune.problem import Problem
+from autotune.results import State, Winner
+from autotune.runtime.table import local_file
+from autotune.service import processes, protocol, pulling
+from autotune.service.client import Client, Refusal
+from autotune.store.imports import Export
+from autotune.store.merging import supersedes
+from autotune.store.snapshot import read_winners
+from autotune.workloads.files import read_workload
+from autotune.workloads.workload import Workload
+
+_PERIOD_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 15.0
+_LAST_REPORT_SECONDS = 20.0
+_LOG_BYTES = 2**20
+# Sending the same problems again would get the same answer.
+_FINAL = (HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+_log = logging.getLogger(__name__)
+
+
+class Follower:
+    """What has been said to the service so far, and heard from it."""
+
+    def __init__(self, client: Client, recording: Path) -> None:
+        self._client, self._recording = client, recording
+        self._backend, self._file = backends.current(), local_file()
+        self._calls: Workload = {}
+        self._sent: set[Problem] = set()
+        self._seen: set[Winner] = set()
+        self._tag = ""
+
+    def watch(self) -> None:
+        """Read the recording. Counts that have risen show that the program is using the device."""
+        earlier = self._calls
+        # It is empty until the program's first product.
+        with suppress(AutotuneError):
+            self._calls = read_workload(self._recording)
+        if self._calls != earlier:
+            self._client.report_activity()
+
+    def submit(self) -> None:
+        """Send each problem that has no result here, once."""
+        unsent = {p: count for p, count in self._calls.items() if p.key not in self._sent}
+        if not unsent:
+            return
+        tuned = self._local()
+        wanted = [p for p in unsent if not self._holds(tuned.get(p.key)) and self._fits(p)]
+        for start in range(0, len(wanted), protocol.MOST_PROBLEMS):
+            batch = {p: unsent[p] for p in wanted[start : start + protocol.MOST_PROBLEMS]}
+            try:
+                self._client.submit(self._backend.device, batch)
+                _log.info("submitted %d problems to %s", len(batch), self._client.url)
+            except Refusal as refusal:
+                if refusal.status not in _FINAL:
+                    raise
+                _log.warning("%s", refusal)
+        self._sent.update(problem.key for problem in unsent)
+
+    def fetch(self) -> None:
+        """Adopt the winners that would change something here. None is verified twice."""
+        export, tag = self._client.winners(self._backend.device, self._tag)
+        if export is None:
+            return
+        local = self._local()
+        news = [
+            winner
+            for winner in export.winners
+            if winner not in self._seen
+            and winner.device == self._backend.device
+            and not staleness.why_stale(winner, self._backend)
+            and not self._has_better(local.get(winner.problem.key), winner)
+        ]
+        if news:
+            adoption = pulling.adopt(self._file, Export(tuple(news)))
+            _log.info("%s", "; ".join([str(adoption), *adoption.refused]))
+        self._seen.update(news)
+        self._tag = tag
+
+    def _local(self) -> dict[Problem, Winner]:
+        return {w.problem.key: w for w in read_winners(self._file, self._backend.device)}
+
+    def _holds(self, winner: Winner | None) -> bool:
+        return winner is not None and staleness.state_of(winner, self._backend) is State.CONFIRMED
+
+    def _has_better(self, present: Winner | None, incoming: Winner) -> bool:
+        return self._holds(present) and not supersedes(incoming, present)
+
+    def _fits(self, problem: Problem) -> bool:
+        try:
+            protocol.check_shape(problem, self._backend)
+        except AutotuneError as error:
+            _log.warning("%s", error)
+            return False
+        return True
+
+
+def main() -> None:
+    url, pid, recording = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+    ended = threading.Event()
+    threading.Thread(target=_outlive, args=(pid, recording, ended), daemon=True).start()
+    _open_log()
+    try:
+        follower, pause = Follower(Client(url), recording), _PERIOD_SECONDS
+        while not ended.is_set():
+            _attempt(follower.watch)
+            _attempt(follower.submit)
+            answered = _attempt(follower.fetch)
+            pause = _PERIOD_SECONDS if answered else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            ended.wait(pause)
+        _attempt(follower.watch)
+        _attempt(follower.submit)
+    except Exception:  # Nobody else can see this process fail.
+        _log.exception("the follower stopped")
+        ended.wait()
+    shutil.rmtree(recording.parent, ignore_errors=True)
+
+
+def _attempt(step: Callable[[], None]) -> bool:
+    try:
+        step()
+    except AutotuneError as error:
+        _log.warning("%s", error)
+        return False
+    return True
+
+
+def _outlive(pid: int, recording: Path, ended: threading.Event) -> None:
+    """End this process soon after the program, however slowly the service answers."""
+    while processes.is_running(pid):
+        time.sleep(0.2)
+    ended.set()
+    time.sleep(_LAST_REPORT_SECONDS)
+    shutil.rmtree(recording.parent, ignore_errors=True)
+    os._exit(1)
+
+
+def _open_log() -> None:
+    with suppress(OSError):
+        locations.cache().mkdir(parents=True, exist_ok=True)
+        handler = RotatingFileHandler(locations.cache() / "follower.log", "a", _LOG_BYTES, 1)
+        handler.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(message)s"))
+        _log.addHandler(handler)
+        _log.setLevel(logging.INFO)

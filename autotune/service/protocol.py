@@ -1,0 +1,51 @@
+"""What the service and its clients agree on: limits, the token, and whose device is whose."""
+
+import ipaddress
+import os
+import socket
+
+from autotune.backends.backend import Backend
+from autotune.errors import AutotuneError
+from autotune.problem import Problem
+
+TOKEN_VARIABLE = "MLX_AUTOTUNE_TOKEN"
+MOST_BODY_BYTES = 2**20
+MOST_UPLOAD_BYTES = 16 * 2**20
+MOST_PROBLEMS = 1000
+MOST_TRIALS = 1000
+MOST_OPEN_JOBS = 100
+LARGEST_SIZE = 2**20
+# A cube with sides of 16,384.
+MOST_FLOPS = 2**43
+
+
+def token() -> str | None:
+    text = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (text.isascii() and text.isprintable()):
+        raise AutotuneError(f"{TOKEN_VARIABLE} must be printable ASCII")
+    return text or None
+
+
+def is_loopback(host: str) -> bool:
+    """No name but localhost is trusted, since any other may later resolve elsewhere."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def seat() -> str:
+    """Names this physical device, where `Device` names only its kind."""
+    return f"{socket.gethostname()}/{os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
+
+
+def check_shape(problem: Problem, backend: Backend) -> None:
+    """Raise unless a service on this device accepts a problem of this size."""
+    # The program that `run` starts must not wait for NumPy to load.
+    from autotune.search.stage import check_fits
+
+    if max(problem.m, problem.n, problem.k, problem.batch) > LARGEST_SIZE:
+        raise AutotuneError(f"{problem} has a size past the service's limit of {LARGEST_SIZE:,}")
+    if problem.key.flops > MOST_FLOPS:
+        raise AutotuneError(f"{problem} is past the service's limit of {MOST_FLOPS:.1e} FLOPs")
+    check_fits(problem, backend)

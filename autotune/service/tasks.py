@@ -1,0 +1,90 @@
+"""One problem, tuned away from the database: in a job's process, or on a cluster's worker."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from autotune.errors import AutotuneError
+from autotune.problem import Problem
+from autotune.results import Device, Trial, Winner
+from autotune.search import stage, tuner
+from autotune.search.deciding import Outcome
+from autotune.search.lab import Lab
+from autotune.search.worker import Failure
+from autotune.store.database import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A problem, with all that its search would read from the store.
+
+    Attributes:
+        share, left: The seconds that it is given, and those left for the whole workload.
+        winners: The device's, as hints and as the rivals of a fused problem.
+        trials: This problem's, from earlier runs.
+    """
+
+    problem: Problem
+    effort: tuner.Effort
+    share: float
+    left: float
+    winners: tuple[Winner, ...]
+    trials: tuple[Trial, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """The outcome, with all that the search would have written to the store."""
+
+    outcome: Outcome
+    winner: Winner | None = None
+    trials: tuple[Trial, ...] = ()
+
+    @classmethod
+    def failure(cls, problem: Problem, cause: object) -> "Findings":
+        return cls(Outcome(problem, None, " ".join(str(cause).split()), failed=True))
+
+    def save(self, store: Store) -> None:
+        if self.trials:
+            store.merge((), self.trials)
+        if self.winner:
+            store.put_winner(self.winner)
+
+
+class _Notebook:
+    """Stands in for the store during one task."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.new_trials: list[Trial] = []
+        self.new_winner: Winner | None = None
+
+    def winners(self, device: Device) -> list[Winner]:
+        return list(self._task.winners)
+
+    def winner(self, device: Device, problem: Problem) -> Winner | None:
+        known = filter(None, (self.new_winner, *self._task.winners))
+        return next((winner for winner in known if winner.problem.key == problem.key), None)
+
+    def trials(self, device: Device, problem: Problem) -> list[Trial]:
+        return [*self._task.trials, *self.new_trials]
+
+    def add_trial(self, trial: Trial) -> None:
+        self.new_trials.append(trial)
+
+    def put_winner(self, winner: Winner) -> None:
+        self.new_winner = winner
+
+
+def perform(lab: Lab, task: Task) -> Findings:
+    notebook, problem = _Notebook(task), task.problem
+    try:
+        stage.check_fits(problem, lab.backend)
+        with lab.device():
+            outcome = tuner._tune_problem(
+                lab, cast(Store, notebook), problem, task.effort, task.share, task.left
+            )
+    except Failure as failure:
+        outcome = Outcome(problem, None, f"stock MLX cannot run it ({failure})", failed=True)
+    except AutotuneError as error:
+        outcome = Outcome(problem, None, str(error), failed=True)
+    return Findings(outcome, notebook.new_winner, tuple(notebook.new_trials))
