@@ -7,6 +7,8 @@ from autotune.runtime.dispatch import reload, stats
 from autotune.runtime.explanation import explain
 from autotune.runtime.extended import extended_matmul
 from autotune.runtime.linear import tuned_linear
+from autotune.runtime.patching import fuse, patch, unpatch
+from autotune.runtime.recording import record
 from autotune.runtime.wrappers import tuned_addmm, tuned_matmul, tuned_quantized_matmul
 from autotune.tuning import tune
 
@@ -15,6 +17,9 @@ __all__ = [
     "classify",
     "explain",
     "extended_matmul",
+    "fuse",
+    "patch",
+    "record",
     "reload",
     "stats",
     "tune",
@@ -22,4 +27,5 @@ __all__ = [
     "tuned_linear",
     "tuned_matmul",
     "tuned_quantized_matmul",
+    "unpatch",
 ]

@@ -16,3 +16,4 @@ matmul = mx.matmul
 addmm = mx.addmm
 quantized_matmul = mx.quantized_matmul
 compile = mx.compile
+matmul_operator = mx.array.__matmul__

@@ -7,8 +7,12 @@ from statistics import geometric_mean
 from autotune import backends
 from autotune.cli import options, output, selection
 from autotune.errors import AutotuneError
-from autotune.runtime import dispatch, explanation
+from autotune.runtime import dispatch, explanation, patching
 from autotune.store.records import problem_from_dict
+from autotune.workloads.shapes import parse_ms
+
+_MODEL_MS = "1,4"
+_DIFFERENCES = ("logit_error", "logit_largest")
 
 
 def bench(
@@ -25,6 +29,8 @@ def bench(
     precision: options.Precision = "standard",
     workload: options.Workload = None,
     preset: options.Preset = None,
+    model: options.Model = None,
+    fuse: options.Fuse = False,
     m: options.Ms = None,
     db: options.Database = None,
     as_json: options.Json = False,
@@ -38,6 +44,12 @@ def bench(
     kind = selection.Kind(
         dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
     )
+    selection.check_model(kind, model, fuse)
+    if model is not None:
+        if shapes or workload or preset:
+            raise AutotuneError("--model times whole steps, and takes no shapes of its own")
+        _bench_model(model, kind, parse_ms(_MODEL_MS if m is None else m), fuse, as_json)
+        return
     problems = list(selection.workload(kind, shapes, workload, preset, m))
     table = dispatch.current_table()
     problems = problems or [c.winner.problem for c in table.choices.values() if c.winner]
@@ -59,7 +71,8 @@ def bench(
         return
     print(
         f"{device}: copy {ceilings.bandwidth / 1e9:,.0f} GB/s, "
-        f"{ceilings.flops / 1e9:,.0f} GFLOP/s. Times include the chain's link, {ceilings.launch_us:.1f} us."
+        f"{ceilings.flops / 1e9:,.0f} GFLOP/s. "
+        f"Times include the chain's link, {ceilings.launch_us:.1f} us."
     )
     output.print_results(records)
     _print_summary(records)
@@ -77,3 +90,44 @@ def _print_summary(records: Sequence[output.Record]) -> None:
         print(f"{kind}: geometric mean {geometric_mean(values):.2f}x, least {min(values):.2f}x")
     if any(record["bound"] == "launch" for record in records):
         print(f"Where the limit is launch, {explanation.ADVICE['launch']}.")
+
+
+def _bench_model(name: str, kind: selection.Kind, ms: list[int], fuse: bool, as_json: bool) -> None:
+    from autotune.bench import steps
+
+    with output.progress_bar() as progress:
+        progress(f"loading {name}", 0)
+        model, real = steps.load(name, kind.dtype, kind.quantization)
+        if fuse and (note := patching.mark(model)):
+            output.tell(f"Note: {note}.")
+        records = list(steps.run(model, ms, fuse, progress))
+    device, weights = backends.current().device, "real" if real else "random"
+    if as_json:
+        setting = {"model": name, "weights": weights, "cached_tokens": steps.CACHED_TOKENS}
+        output.print_json({"device": asdict(device), **setting, "results": records})
+        return
+    print(f"{device}: one step of {name}, {weights} weights, {steps.CACHED_TOKENS} cached tokens")
+    headers = ["M", "way", "step ms", "graph ms", "speed-up", "95% interval"]
+    headers += ["tuned", "fallback", "logit error", "largest", "same top token"]
+    output.print_table(headers, map(_step_row, records), right=range(2, len(headers)))
+    if not any(record["tuned"] for record in records):
+        output.tell("No product of these steps has a winner; `tune --model` searches for them.")
+
+
+def _step_row(record: output.Record) -> list[str]:
+    row = [
+        str(record["m"]),
+        record["way"],
+        f"{record['step_ms']:,.2f}",
+        f"{record['graph_ms']:.2f}",
+    ]
+    if record["way"] == "stock":
+        return row + [""] * 7
+    return [
+        *row,
+        f"{record['speedup']:.2f}x",
+        f"{record['low']:.2f} to {record['high']:.2f}",
+        *(str(record[key]) for key in ("tuned", "fallback")),
+        *("not finite" if record[key] is None else f"{record[key]:.2g}" for key in _DIFFERENCES),
+        f"{record['same_top']} of {record['m']}",
+    ]

@@ -30,6 +30,12 @@ Workload = Annotated[
 Preset = Annotated[
     str | None, Option(metavar="NAME", help="The weight shapes of llama-3-8b or smollm2-135m.")
 ]
+Model = Annotated[
+    str | None, Option(metavar="NAME_OR_DIR", help="An mlx-lm model; only config.json is needed.")
+]
+Fuse = Annotated[
+    bool, Option("--fuse", help="Fuse the products in Llama, Mistral and Qwen blocks.")
+]
 Ms = Annotated[str | None, Option("--m", metavar="LIST", help="Values of M, such as 1-8,512.")]
 Dtype = Annotated[str | None, Option(help="bfloat16 (the default), float16 or float32.")]
 Layout = Annotated[str | None, Option(help="nt (x @ w.T, the default), nn, tn or tt.")]

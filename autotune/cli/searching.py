@@ -1,5 +1,6 @@
 """The `tune` command."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,8 @@ from autotune.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from autotune.search.deciding import Outcome
+
+_MODEL_SECONDS = 300.0
 
 
 def tune(
@@ -29,15 +32,23 @@ def tune(
     precision: options.Precision = "standard",
     workload: options.Workload = None,
     preset: options.Preset = None,
+    model: options.Model = None,
+    fuse: options.Fuse = False,
     m: options.Ms = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Time for the whole run.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help=f"Time for the whole run. For a model: {_MODEL_SECONDS:.0f}."
+        ),
     ] = None,
     trials: Annotated[
         int | None, typer.Option(help="Trials for each problem, in the large spaces.")
     ] = None,
     retune: Annotated[bool, typer.Option("--retune", help="Search tuned problems again.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the problems.")] = False,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Share the search among a cluster.")
+    ] = None,
     db: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
@@ -49,7 +60,11 @@ def tune(
     kind = selection.Kind(
         dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
     )
+    selection.check_model(kind, model, fuse)
     calls = selection.workload(kind, shapes, workload, preset, m)
+    if model is not None:
+        calls = Counter(calls) + Counter(selection.traced(kind, model, m, fuse))
+        budget = _MODEL_SECONDS if budget is None else budget
     if not calls:
         calls = selection.starter(kind, backends.current().name, m)
         budget = presets.STARTER_SECONDS if budget is None else budget
@@ -57,14 +72,23 @@ def tune(
     if dry_run:
         _list({problem: calls.get(problem, 0) for problem in tuner.schedule(calls)}, as_json)
         return
-    for problem in calls:
-        stage.check_fits(problem, backends.current())
+    if scheduler is None:
+        for problem in calls:
+            stage.check_fits(problem, backends.current())
     with open_store() as store:
-        output.tell(f"Tuning on {backends.current().device}, into {store.location}")
+        place = backends.current().device if scheduler is None else "the cluster"
+        limit = "" if budget is None else f", for up to about {budget:g} s"
+        output.tell(f"Tuning on {place}, into {store.location}{limit}")
 
         def outcomes() -> Iterable["Outcome"]:
-            with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
-                yield from tuner.tune(lab, store, calls, effort)
+            with output.progress_bar() as progress:
+                if scheduler is not None:
+                    from autotune.service import cluster
+
+                    yield from cluster.tune(scheduler, store, calls, effort, progress)
+                    return
+                with Lab(rig.for_backend(), progress) as lab:
+                    yield from tuner.tune(lab, store, calls, effort)
 
         report(outcomes(), as_json)
 

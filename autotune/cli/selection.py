@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from autotune.cli import output
 from autotune.errors import AutotuneError
 from autotune.problem import Epilogue, Problem, Quantization
 from autotune.workloads import presets
@@ -68,6 +69,28 @@ def workload(
         for (n, k), count in presets.weights(preset).items():
             calls.update({kind.problem(m, n, k): count for m in parse_ms(ms or _PRESET_MS)})
     return dict(calls) if ms is None else _at_each_m(calls, parse_ms(ms))
+
+
+def check_model(kind: Kind, model: str | None, fuse: bool) -> None:
+    """Raise for options that make no sense with a model, or without one."""
+    if model is None:
+        if fuse:
+            raise AutotuneError("--fuse needs --model; `run --fuse --record` records fused shapes")
+        return
+    for name in ("layout", "batch", "bias", "activation", "residual", "precision"):
+        if getattr(kind, name) != getattr(Kind(), name):
+            raise AutotuneError(f"--{name} does not go with --model, whose layers decide that")
+
+
+def traced(kind: Kind, model: str, ms: str | None, fuse: bool) -> Workload:
+    """The problems of a model's steps."""
+    from autotune.workloads import models, tracing
+
+    rows = None if ms is None else parse_ms(ms)
+    calls, notes = tracing.trace(models.build(model, kind.dtype, kind.quantization)[0], rows, fuse)
+    for note in notes:
+        output.tell(f"Note: {note}.")
+    return calls
 
 
 def starter(kind: Kind, backend: str, ms: str | None) -> Workload:

@@ -2,19 +2,22 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from autotune import expression
 from autotune.backends.backend import Backend, CompileError
+from autotune.errors import AutotuneError
 from autotune.families import registry
 from autotune.families.family import Plan
 from autotune.operands import Operands
 from autotune.problem import Problem
-from autotune.runtime import guard, reading, table
+from autotune.runtime import guard, matching, reading, table
 from autotune.runtime.table import Table
 
 # Each tuned route holds a trace with its own copy of the kernel, some tens of kilobytes.
@@ -34,14 +37,16 @@ class Route:
     tally: Tally
     run: guard.Call | None = None
     target: mx.DeviceType | None = None
+    # Whether the call poses a problem, tuned or not.
+    readable: bool = True
 
     def call(self, stream: Any, *arrays: mx.array) -> Sequence[mx.array] | None:
         """The tuned outputs, or None when the caller should make the MLX call."""
         if self.run is not None:
             if stream is None:
-                if mx.default_device().type is self.target:
+                if mx.default_device().type is self.target and (outputs := self.run(*arrays)):
                     self.tally.tuned += 1
-                    return self.run(*arrays)
+                    return outputs
             elif device_type(stream) is self.target:
                 with mx.stream(stream):
                     return self.call(None, *arrays)
@@ -54,6 +59,9 @@ routes: dict[Hashable, Route] = {}
 _tallies: dict[Problem | str, Tally] = {}
 _lock = threading.RLock()
 _table: Table | None = None
+_pauses: list[Table] = []
+# Each is called when the routes that were handed out no longer hold.
+listeners: list[Callable[[], None]] = []
 
 
 def tally(subject: Problem | str) -> Tally:
@@ -77,7 +85,27 @@ def use(location: str | Path | None, backend: Backend | None = None) -> None:
     loaded = table.load(location, backend)
     with _lock:
         _table = loaded
+    _forget()
+
+
+@contextmanager
+def paused(reason: str) -> Iterator[None]:
+    """Within this, every call on any thread is counted and left to MLX."""
+    _pauses.append(Table(absent=reason))
+    try:
+        _forget()
+        yield
+    finally:
+        with _lock:
+            _pauses.pop()
+        _forget()
+
+
+def _forget() -> None:
+    with _lock:
         routes.clear()
+    for listener in listeners:
+        listener()
 
 
 def reload() -> None:
@@ -88,15 +116,28 @@ def reload() -> None:
 def learn(key: Hashable, reader: reading.Reader, *arguments: Any) -> Route:
     """Make and keep the route for a signature that has not been seen."""
     with _lock:
-        known = current_table()
+        known = _pauses[-1] if _pauses else current_table()
         found = reading.attempt(reader, known, *arguments)
         counts = tally(found.problem or found.choice.reason)
-        route = Route(counts)
+        route = Route(counts, readable=found.problem is not None)
         if found.choice.tuned and known.backend:
             route = Route(counts, _launcher(found, known.backend), known.backend.target)
         if len(routes) >= _MOST_ROUTES:
             routes.clear()
         routes[key] = route
+        return route
+
+
+def learn_short(key: Hashable, others: Sequence[Any], *read: Any) -> Route:
+    """`learn`, for a key that leaves out the shapes and dtypes of `others` to save time.
+
+    The guard refuses a call whose others do not fit. Such a call must not decide the key's route.
+    """
+    full = (key, reading.signature(a if isinstance(a, mx.array) else None for a in others))
+    with _lock:
+        route = routes.get(full) or learn(full, *read)
+        if route.readable:
+            routes[key] = route
         return route
 
 
@@ -137,7 +178,7 @@ def _launcher(found: reading.Reading, backend: Backend) -> guard.Call | None:
         table.warn(f"{family.name} cannot be built ({error}); using stock MLX")
         return None
     if not found.flip:
-        return guard.guarded(problem, plan)
+        return guard.guarded(problem, _rechecked(problem, plan))
 
     def flipped(operands: Operands) -> list[mx.array]:
         # Transposing a transposed view gives the stored matrix back, with no copy.
@@ -146,3 +187,19 @@ def _launcher(found: reading.Reading, backend: Backend) -> guard.Call | None:
         return plan(operands._replace(weights=(stored,)))
 
     return guard.guarded(replace(problem, layout=problem.layout[0] + "n"), flipped)
+
+
+def _rechecked(problem: Problem, plan: Plan) -> Plan:
+    """Layers know a weight by its identity, which survives `w += y` even if its dtype does not.
+
+    The guard traces anew for each shape and dtype, so this check is off the hot path.
+    """
+    kind = (problem.layout, problem.quantization, problem.epilogue.activation)
+
+    def run(operands: Operands) -> list[mx.array]:
+        posed = None
+        with suppress(AutotuneError):
+            posed = matching.read(operands, *kind).key
+        return plan(operands) if posed == problem.key else expression.evaluate(problem, operands)
+
+    return run

@@ -1,0 +1,138 @@
+"""The methods that `patch()` gives MLX's linear layers and embeddings.
+
+The bodies of the hooks are the hot path. A call is known by its input and by the identity of its
+weights, which is quicker to read than their shapes.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.errors import AutotuneError
+from autotune.operands import Operands, Weight
+from autotune.problem import Quantization
+from autotune.runtime import dispatch, identity, layouts, reading
+from autotune.runtime.dispatch import Route
+from autotune.runtime.identity import routes
+
+Method = Callable[..., mx.array]
+
+MIXED_FORMATS = "weights of different formats are not fused"
+VIEWS = "a transposed view is not fused"
+NO_LAYOUT = Route(dispatch.tally("a layer's weight is new or is being traced"))
+# Set while calls are recorded, when an untuned weight's layout is worth learning too.
+curious = False
+
+
+def dense(own: Method, biased: bool) -> Method:
+    """In place of `nn.Linear.__call__`, or, if not `biased`, of `nn.Embedding.as_linear`."""
+
+    def hook(self: Any, x: mx.array) -> mx.array:
+        w, bias = self.get("weight"), self.get("bias") if biased else None
+        try:
+            key = (x.shape, x.dtype, id(w), id(bias))
+            route = routes.get(key)
+        except (AttributeError, TypeError):
+            return own(self, x)
+        route = route or learn(key, Operands(x, (Weight(w, bias=bias),)), [self])
+        if route is None:
+            return own(self, x)
+        if route.run is None:
+            route.tally.fallback += 1
+        else:
+            stored = w.T if identity.notes(w).layout == "nn" else w
+            arrays = (x, stored) if bias is None else (x, stored, bias)
+            if outputs := route.call(None, *arrays):
+                return outputs[0]
+        return stock.matmul(x, w.T) if bias is None else stock.addmm(bias, x, w.T)
+
+    return hook
+
+
+def quantized(own: Method, biased: bool) -> Method:
+    """In place of the same methods of `nn.QuantizedLinear` and `nn.QuantizedEmbedding`."""
+
+    def hook(self: Any, x: mx.array) -> mx.array:
+        w, scales, biases = self["weight"], self["scales"], self.get("biases")
+        try:
+            key = (x.shape, x.dtype, id(w), id(scales), id(biases))
+            route = routes.get(key)
+        except (AttributeError, TypeError):
+            return own(self, x)
+        route = route or learn(key, Operands(x, (Weight(w, scales, biases),)), [self])
+        if route is None:
+            return own(self, x)
+        if biases is None:
+            outputs = route.call(None, x, w, scales)
+        else:
+            outputs = route.call(None, x, w, scales, biases)
+        if outputs:
+            y = outputs[0]
+        else:
+            y = stock.quantized_matmul(
+                x, w, scales, biases, True, self.group_size, self.bits, self.mode
+            )
+        return y + self["bias"] if biased and "bias" in self else y
+
+    return hook
+
+
+def learn(
+    key: Hashable, operands: Operands, layers: Sequence[Any], activation: str | None = None
+) -> Route | None:
+    """The route for a call of these layers, or None if it is for their own code to deal with."""
+    weights = [part for weight in operands.weights for part in weight if part is not None]
+    if not all(isinstance(array, mx.array) for array in operands.arrays):
+        return None
+    if any(weight.values is None or weight.values.ndim != 2 for weight in operands.weights):
+        return None
+    era = identity.era
+    if operands.weights[0].scales is None:
+        route = _dense_route(operands, layers, activation)
+    else:
+        route = _quantized_route(operands, layers, activation)
+    if route is not NO_LAYOUT:
+        identity.keep(key, route, weights, era)
+    return route
+
+
+def _dense_route(operands: Operands, layers: Sequence[Any], activation: str | None) -> Route:
+    choices = {"nt": _shared(operands, "nt", None, activation)}
+    if len(layers) == 1 and operands.residual is None:
+        weight = operands.weights[0]
+        viewed = operands._replace(weights=(weight._replace(values=weight.values.T),))
+        choices["nn"] = _shared(viewed, "nn", None, None)
+    if not curious and all(route.run is None for route in choices.values()):
+        return choices["nt"]
+    pairs = zip(operands.weights, layers, strict=True)
+    found = {layouts.of(weight.values, layer) for weight, layer in pairs}
+    if None in found:
+        return NO_LAYOUT
+    route = choices.get("nn" if "nn" in found else "nt")
+    return route or Route(dispatch.tally(VIEWS))
+
+
+def _quantized_route(operands: Operands, layers: Sequence[Any], activation: str | None) -> Route:
+    try:
+        first, *rest = (_packing(layer) for layer in layers)
+    except AutotuneError as error:
+        return Route(dispatch.tally(str(error)))
+    if any(other != first for other in rest):
+        return Route(dispatch.tally(MIXED_FORMATS))
+    return _shared(operands, "nt", first, activation)
+
+
+def _packing(layer: Any) -> Quantization | None:
+    return Quantization.of(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
+
+
+def _shared(
+    operands: Operands, layout: str, packing: Quantization | None, activation: str | None
+) -> Route:
+    """The one route of all layers whose arrays have these shapes."""
+    parts = (part for weight in operands.weights for part in weight)
+    key = (reading.signature((operands.x, *parts, operands.residual)), layout, packing, activation)
+    route = dispatch.routes.get(key)
+    return route or dispatch.learn(key, reading.exact, operands, layout, packing, activation)

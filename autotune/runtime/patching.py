@@ -1,0 +1,208 @@
+"""Puts our hooks in the place of MLX's products, and takes them out again."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.errors import AutotuneError
+from autotune.runtime import blocks, dispatch, identity, layers, table
+from autotune.runtime.wrappers import tuned_addmm, tuned_matmul, tuned_quantized_matmul
+
+Model = TypeVar("Model")
+Function = Callable[..., Any]
+# An attribute of a module or a class.
+Place = tuple[Any, str]
+# Makes the hook for a place from the function that is there.
+Maker = Callable[[Function], Function]
+
+_NEVER_TUNED = ("gather_mm", "gather_qmm", "qqmm", "gather_qqmm", "block_masked_mm", "segmented_mm")
+_EXPORTING = "a function is being exported"
+
+_lock = threading.RLock()
+# For each place that is hooked: what was there, and the hook.
+_installed: dict[Place, tuple[Function, Function]] = {}
+_patched = _fusing = False
+_counters = 0
+
+
+def patch() -> None:
+    """Route MLX's products and linear layers through the winners, in the whole process.
+
+    Only operations that have a winner on this device are replaced. `reload()` decides afresh.
+    """
+    global _patched
+    with _lock:
+        _patched = True
+        refresh()
+
+
+def unpatch() -> None:
+    """Give MLX its own functions back. Functions that are already compiled keep their choice."""
+    global _patched
+    with _lock:
+        _patched = False
+        refresh()
+
+
+def fuse(model: Model) -> Model:
+    """`patch()`, and run the model's Llama, Mistral and Qwen blocks through fused winners.
+
+    Other blocks are left alone, with a warning. The parameters stay as they are.
+
+    Returns:
+        The same model.
+    """
+    if note := mark(model):
+        table.warn(note)
+    patch()
+    return model
+
+
+def mark(model: Any, fused: bool = True) -> str | None:
+    """Mark the model's blocks as fused or not, and say which of them were left alone."""
+    global _fusing
+    import mlx.nn as nn
+
+    if not isinstance(model, nn.Module):
+        raise AutotuneError(f"fuse needs an mlx.nn.Module, not {type(model).__name__}")
+    known = blocks.known_classes()
+    found = [module for module in model.modules() if type(module) in known]
+    for block in found:
+        if fused:
+            vars(block)[blocks.MARK] = True
+        else:
+            vars(block).pop(blocks.MARK, None)
+    with _lock:
+        _fusing = True
+        refresh()
+    stack = getattr(model, "layers", None)
+    if not (isinstance(stack, list | tuple) and stack):
+        stack = [] if found else [model]
+    others = Counter(
+        f"{type(layer).__module__}.{type(layer).__name__}"
+        for layer in stack
+        if isinstance(layer, nn.Module) and not any(type(m) in known for m in layer.modules())
+    )
+    listed = ", ".join(f"{count} of {name}" for name, count in others.items())
+    return f"blocks that are not recognised stay unfused: {listed}" if others else None
+
+
+def fuse_everywhere() -> None:
+    """Fuse the recognised blocks of every model, marked or not."""
+    global _fusing
+    with _lock:
+        blocks.everywhere = _fusing = True
+        refresh()
+
+
+@contextmanager
+def counting() -> Iterator[None]:
+    """Within this, every product is hooked, with or without a winner, so that it is counted."""
+    _count(1)
+    try:
+        yield
+    finally:
+        _count(-1)
+
+
+def _count(change: int) -> None:
+    global _counters
+    with _lock:
+        _counters += change
+        layers.curious = _counters > 0
+        identity.forget()
+        refresh()
+
+
+def refresh() -> None:
+    """Hook what should be hooked now, and nothing else."""
+    with _lock:
+        blocks.enabled = _fusing and (_patched or _counters > 0)
+        wanted = _wanted() if _patched or _counters else {}
+        for place in _installed.keys() - wanted.keys():
+            own, hook = _installed[place]
+            # Whoever has wrapped our hook since would lose their own.
+            if getattr(*place) is hook:
+                setattr(*place, own)
+                del _installed[place]
+        for place in wanted.keys() - _installed.keys():
+            own = getattr(*place)
+            hook = wraps(own)(wanted[place](own))
+            _installed[place] = own, hook
+            setattr(*place, hook)
+
+
+dispatch.listeners.append(refresh)
+
+
+def _wanted() -> dict[Place, Maker]:
+    import mlx.nn as nn
+
+    ops = _operations()
+    wanted: dict[Place, Maker] = {(mx, "export_function"): _export, (mx, "exporter"): _exporter}
+    if "matmul" in ops:
+        wanted[mx, "matmul"] = _instead(tuned_matmul)
+        wanted[mx.array, "__matmul__"] = lambda own: _operator()
+        wanted[nn.Embedding, "as_linear"] = partial(layers.dense, biased=False)
+    if "addmm" in ops:
+        wanted[mx, "addmm"] = _instead(tuned_addmm)
+    if ops & {"matmul", "addmm"}:
+        wanted[nn.Linear, "__call__"] = partial(layers.dense, biased=True)
+    if "quantized_matmul" in ops:
+        wanted[mx, "quantized_matmul"] = _instead(tuned_quantized_matmul)
+        wanted[nn.QuantizedLinear, "__call__"] = partial(layers.quantized, biased=True)
+        wanted[nn.QuantizedEmbedding, "as_linear"] = partial(layers.quantized, biased=False)
+    if "fused" in ops and _fusing:
+        wanted |= {(block, "__call__"): blocks.hook for block in blocks.known_classes()}
+    if ops:
+        wanted |= {
+            (mx, name): partial(_counted, name) for name in _NEVER_TUNED if hasattr(mx, name)
+        }
+    return wanted
+
+
+def _operations() -> set[str]:
+    """The operations to hook. Counting needs no table, and so leaves the device untouched."""
+    if _counters:
+        return {"matmul", "addmm", "quantized_matmul", "fused"}
+    tuned = [problem for problem, c in dispatch.current_table().choices.items() if c.tuned]
+    return {p.op for p in tuned} | {"fused" for p in tuned if blocks.is_fused(p)}
+
+
+def _instead(function: Function) -> Maker:
+    return lambda own: partial(function)
+
+
+def _operator() -> Function:
+    def hook(a: mx.array, b: Any) -> Any:
+        return tuned_matmul(a, b) if isinstance(b, mx.array) else stock.matmul_operator(a, b)
+
+    return hook
+
+
+def _counted(name: str, own: Function) -> Function:
+    tally = dispatch.tally(f"mx.{name} is never tuned")
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        tally.fallback += 1
+        return own(*arguments, **keywords)
+
+    return hook
+
+
+def _export(own: Function) -> Function:
+    """An exported function must run anywhere, and MLX cannot export a custom rule."""
+    return dispatch.paused(_EXPORTING)(own)
+
+
+def _exporter(own: Function) -> Function:
+    def hook(file: Any, fun: Any, **keywords: Any) -> Any:
+        return own(file, _export(fun) if callable(fun) else fun, **keywords)
+
+    return hook

@@ -1,0 +1,73 @@
+"""Finds a model's products by building the graph of its forward step, which is never run."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+from autotune.errors import AutotuneError
+from autotune.problem import Problem
+from autotune.runtime import dispatch, identity, layouts, patching, recording
+from autotune.workloads import models
+from autotune.workloads.workload import Workload
+
+# Forward steps at each M in a typical reply: decoding, checking drafts, batches, and one chunk
+# of prompt in each range up to mlx-lm's longest.
+STEPS = {
+    1: 256,
+    **dict.fromkeys(range(2, 7), 32),
+    **dict.fromkeys(range(7, 9), 8),
+    **dict.fromkeys((*range(9, 17), 32), 2),
+    **dict.fromkeys((64, 128, 256, 512, 1024, 2048), 1),
+}
+# mlx-lm decodes up to this many rows together. Beyond is prefill, whose logits it never evaluates.
+_LARGEST_BATCH = 32
+
+
+class Trace(NamedTuple):
+    """A model's problems, and a line on each thing that tuning them will not cover."""
+
+    calls: Workload
+    notes: list[str]
+
+
+def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
+    """The products at each M, or in a typical reply. This spoils the model's weights."""
+    from mlx_lm.models.cache import make_prompt_cache
+
+    model.update(tree_map(_hollow, model.parameters()))
+    unfused = patching.mark(model) if fuse else None
+    calls: Counter[Problem] = Counter()
+    reasons: set[str] = set()
+    tracing = dispatch.paused("a model is being traced")
+    with tracing, patching.counting(), layouts.stated(lambda weight: "nt"):
+        for m, steps in (dict.fromkeys(ms, 1) if ms else STEPS).items():
+            read = recording.meter()
+            try:
+                logits = model(mx.zeros((1, m), mx.int32), cache=make_prompt_cache(model))
+            except Exception as error:  # An architecture's code may raise anything.
+                cause = f"its step cannot be traced at M={m} ({models.describe(error)})"
+                raise AutotuneError(f"{cause}; {models.RECORD_INSTEAD}") from None
+            counts = read()
+            found = recording.problems(counts)
+            if not ms and m > _LARGEST_BATCH:
+                found -= Counter({p: 1 for p in found if p.n == logits.shape[-1]})
+            calls.update({problem: count * steps for problem, count in found.items()})
+            reasons |= {subject for subject in counts if isinstance(subject, str)}
+    if not calls:
+        raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
+    notes = [f"left to MLX: {reason}" for reason in sorted(reasons)]
+    return Trace(dict(calls), [unfused, *notes] if unfused else notes)
+
+
+def _hollow(weight: mx.array) -> mx.array:
+    """An array of the same kind that takes no memory, even if the model's code evaluates it."""
+    hollow = mx.broadcast_to(mx.zeros((), weight.dtype), weight.shape)
+    graph = io.StringIO()
+    mx.export_to_dot(graph, weight)
+    # A pending transposition is all that shows of a layout before evaluation.
+    identity.notes(hollow).layout = "nn" if graph.getvalue().count("Transpose") % 2 else "nt"
+    return hollow
