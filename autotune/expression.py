@@ -48,7 +48,7 @@ def finish(problem: Problem, products: Sequence[mx.array], operands: Operands) -
 def evaluate(problem: Problem, operands: Operands) -> list[mx.array]:
     """The outputs as stock MLX computes them in the fewest launches."""
     if problem.extended:
-        return _in_float64(problem, operands)
+        return in_float64(operands, problem.layout)
     x = oriented(operands.x, problem.layout[0])
     if problem.quantization or not (problem.epilogue.bias or problem.op == "addmm"):
         return finish(problem, [product(problem, x, w) for w in operands.weights], operands)
@@ -79,12 +79,12 @@ def split_float64(values: np.ndarray) -> list[mx.array]:
     return [mx.array(high), mx.array(low.astype(np.float32))]
 
 
-def _in_float64(problem: Problem, operands: Operands) -> list[mx.array]:
+def in_float64(operands: Operands, layout: str) -> list[mx.array]:
     """No GPU stream has float64, so the baseline of an extended product is NumPy's, at once."""
     weight = operands.weights[0]
     pairs = ((operands.x, operands.x_low), (weight.values, weight.low))
     left, right = (
         np.add(*(np.asarray(oriented(part, letter)) for part in pair), dtype=np.float64)
-        for pair, letter in zip(pairs, problem.layout, strict=True)
+        for pair, letter in zip(pairs, layout, strict=True)
     )
     return split_float64(np.asarray(left @ right))

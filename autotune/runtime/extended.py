@@ -8,7 +8,7 @@ import numpy as np
 from autotune import expression
 from autotune.errors import AutotuneError
 from autotune.operands import Operands, Weight
-from autotune.runtime import matching, reading
+from autotune.runtime import reading
 from autotune.runtime.dispatch import learn, routes
 
 Pair = tuple[mx.array, mx.array]
@@ -26,7 +26,7 @@ def extended_matmul(a: np.ndarray | Pair, b: np.ndarray | Pair) -> Pair:
     key = ("extended", reading.signature(operands.arrays))
     route = routes.get(key) or learn(key, reading.exact, operands, "nn")
     outputs = route.call(None, *operands.arrays)
-    high, low = outputs or expression.evaluate(matching.read(operands, "nn"), operands)
+    high, low = outputs or expression.in_float64(operands, "nn")
     return high, low
 
 

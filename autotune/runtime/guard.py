@@ -9,9 +9,11 @@ from typing import Any
 import mlx.core as mx
 
 from autotune import expression, stock
+from autotune.errors import AutotuneError
 from autotune.families.family import Plan
 from autotune.operands import unflatten
 from autotune.problem import Problem
+from autotune.runtime import matching
 
 # Takes `Operands.arrays`, and returns the outputs.
 Call = Callable[..., Sequence[mx.array]]
@@ -30,6 +32,9 @@ def guarded(problem: Problem, plan: Plan) -> Call:
     MLX runs `body` in two ways. For ordinary arrays it traces it once on placeholders, and no
     transform ever sees that graph, so the bare plan will do. For the arrays of an outer compile,
     grad or vmap it runs it inline on every call, and the plan then needs its rules.
+
+    Arrays that do not pose the problem get no outputs. MLX traces again for any new shape or
+    dtype, so that check costs nothing per call, and callers need not make it.
     """
     fallback = stock_call(problem)
 
@@ -39,6 +44,8 @@ def guarded(problem: Problem, plan: Plan) -> Call:
     with_rules = _with_rules(bare, fallback)
 
     def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
+        if not _poses(problem, arrays):
+            return ()
         if _is_placeholder(marker):
             return bare(*arrays)
         # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
@@ -46,6 +53,14 @@ def guarded(problem: Problem, plan: Plan) -> Call:
 
     # Each thread caches traces by the function's address, which a later function may reuse.
     return partial(stock.compile(body), _MARKER, next(_serials))
+
+
+def _poses(problem: Problem, arrays: Sequence[mx.array]) -> bool:
+    attributes = problem.layout, problem.quantization, problem.epilogue.activation
+    try:
+        return matching.read(unflatten(problem, arrays), *attributes).key == problem.key
+    except AutotuneError:
+        return False
 
 
 def _is_placeholder(marker: mx.array) -> bool:

@@ -1,7 +1,8 @@
 """Drop-in forms of MLX's products.
 
 These bodies are the hot path: a model makes hundreds of calls a step. Each builds its key in
-line, since one more Python call would cost a tenth of the whole.
+line, since one more Python call would cost a tenth of the whole, and from as few shapes and
+dtypes as name the problem, since MLX makes a new object for each.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ import mlx.core as mx
 from autotune import stock
 from autotune.operands import Weight
 from autotune.runtime import reading
-from autotune.runtime.dispatch import UNREADABLE, learn, routes
+from autotune.runtime.dispatch import UNREADABLE, learn_short, routes
 
 
 def tuned_matmul(
@@ -29,11 +30,11 @@ def tuned_matmul(
             `tuned_matmul(x, w, transpose_b=True)` to passing `w.T`, whose layout must be assumed.
     """
     try:
-        key = (a.shape, b.shape, a.dtype, b.dtype, transpose_a, transpose_b)
+        key = (a.shape, b.shape, a.dtype, type(b), transpose_a, transpose_b)
         route = routes.get(key)
     except (AttributeError, TypeError):
         route = UNREADABLE
-    route = route or learn(key, reading.matmul, a, b, transpose_a, transpose_b)
+    route = route or learn_short(key, (b,), reading.matmul, a, b, transpose_a, transpose_b)
     if outputs := route.call(stream, a, b):
         return outputs[0]
     left = _transposed(a, stream) if transpose_a else a
@@ -54,11 +55,13 @@ def tuned_addmm(
     """`mx.addmm`, `alpha * (a @ b) + beta * c`, through the winner for this shape if any."""
     unit = type(alpha) in (int, float) and type(beta) in (int, float) and alpha == beta == 1
     try:
-        key = (c.shape, a.shape, b.shape, c.dtype, a.dtype, b.dtype, unit, transpose_a, transpose_b)
+        key = (c.ndim, a.shape, b.shape, a.dtype, type(b), type(c), unit, transpose_a, transpose_b)
         route = routes.get(key)
     except (AttributeError, TypeError):
         route = UNREADABLE
-    route = route or learn(key, reading.addmm, c, a, b, unit, transpose_a, transpose_b)
+    route = route or learn_short(
+        key, (b, c), reading.addmm, c, a, b, unit, transpose_a, transpose_b
+    )
     if outputs := route.call(stream, a, b, c):
         return outputs[0]
     left = _transposed(a, stream) if transpose_a else a
@@ -81,17 +84,16 @@ def tuned_quantized_matmul(
 ) -> mx.array:
     """`mx.quantized_matmul`, through the winner for this shape and format if there is one."""
     try:
-        key = (
-            (x.shape, w.shape, scales.shape, None if biases is None else biases.shape),
-            (x.dtype, w.dtype, scales.dtype, None if biases is None else biases.dtype),
-            (transpose, group_size, bits, mode),
-        )
+        types = (type(w), type(scales), type(biases))
+        key = (x.shape, w.shape, x.dtype, types, transpose, group_size, bits, mode)
         route = routes.get(key)
     except (AttributeError, TypeError):
         route = UNREADABLE
-    route = route or learn(
-        key, reading.quantized, x, Weight(w, scales, biases), transpose, group_size, bits, mode
-    )
+    if route is None:
+        weight = Weight(w, scales, biases)
+        route = learn_short(
+            key, weight, reading.quantized, x, weight, transpose, group_size, bits, mode
+        )
     if biases is None:
         outputs = route.call(stream, x, w, scales)
     else:
