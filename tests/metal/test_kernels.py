@@ -10,6 +10,7 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.families import legality
+from autotune.families.metal import staged
 from autotune.operands import Operands, Weight, random_operands
 from autotune.problem import ITEM_BYTES, LAYOUTS, Epilogue, Problem, Quantization
 from autotune.search import reference
@@ -208,8 +209,9 @@ def test_extended_precision_at_depth_4096(bk, signs, backend):
         x, weight = mx.abs(x), weight._replace(values=mx.abs(weight.values))
     operands = Operands(x, (weight,), x_low=x_low)
     params = {"bm": 8, "bn": 8, "bk": bk, "tm": 1, "tn": 2}
-    outputs = FAMILIES["extended"].plan(problem, params, backend)(operands)
-    assert_matches_float64(problem, operands, outputs)
+    high, low = FAMILIES["extended"].plan(problem, params, backend)(operands)
+    assert_matches_float64(problem, operands, [high, low])
+    assert mx.array_equal(high + low, high)
 
 
 def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
@@ -220,7 +222,8 @@ def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
         return (backend.launcher or mx.fast.metal_kernel)(**keywords)
 
     problem, counting = typical("gemm", layout="tn"), replace(backend, launcher=launcher)
-    params = draw_point("gemm", problem, random.Random(0))
+    # Whole tiles of a transposed x, whose pitch is M and so is seldom aligned.
+    params = staged.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
     for m in (17, 24, 31, 32):
         case = replace(problem, m=m)
         plan, operands = FAMILIES["gemm"].plan(case.key, params, counting), random_operands(case, m)

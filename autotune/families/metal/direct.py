@@ -7,10 +7,8 @@ Parameters:
     split: How many of them share K for one tile.
 """
 
-from functools import partial
-
 from autotune.backends.backend import Backend
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
 from autotune.problem import Problem, cdiv
 
@@ -73,11 +71,4 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return rules.register_objection(registers) or rules.limit_objection(tiling, backend)
 
 
-# A family of this design adds its name, regions, space, refusal and seeds.
-family = partial(
-    Family,
-    plan=plan,
-    objection=objection,
-    sources=(SOURCE, launch.BODY),
-    borrowed_text=launch.own_text,
-)
+family = launch.design((SOURCE,), plan, objection)

@@ -6,7 +6,7 @@ A threadgroup makes a `bm` by `bn` tile from panels `bk` deep, and each thread `
 from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules, staged
 from autotune.problem import Problem
 from autotune.regions.classifier import Region
@@ -61,14 +61,5 @@ def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
     return (dict(zip(SPACE, values, strict=True)) for values in _SEEDS)
 
 
-FAMILY = Family(
-    "metal_extended",
-    frozenset(Region),
-    SPACE,
-    _refusal,
-    _plan,
-    _objection,
-    _seeds,
-    sources=(SOURCE, launch.BODY),
-    borrowed_text=launch.own_text,
-)
+_family = launch.design((SOURCE,), _plan, _objection)
+FAMILY = _family("metal_extended", frozenset(Region), SPACE, _refusal, seeds=_seeds)

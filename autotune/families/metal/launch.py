@@ -6,15 +6,17 @@ is M up to 16, where a range holds one value.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from math import gcd
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.families.family import Plan
+from autotune.families.family import Family, Params, Plan
 from autotune.operands import DTYPES, Operands, row_shape
 from autotune.problem import ITEM_BYTES, Problem, cdiv
 
@@ -72,6 +74,17 @@ def parts(problem: Problem) -> int:
 def own_text() -> str:
     """This module, on which every Metal winner depends as it does on its kernel."""
     return Path(__file__).read_text(encoding="utf-8")
+
+
+def design(
+    files: tuple[str, ...],
+    plan: Callable[[Problem, Params, Backend], Plan],
+    objection: Callable[[Problem, Params, Backend], str | None],
+    **others: Any,
+) -> partial[Family]:
+    """Makes families of one kernel, each from its name, regions, space, refusal and seeds."""
+    others = {"borrowed_text": own_text, **others}
+    return partial(Family, plan=plan, objection=objection, sources=(*files, BODY), **others)
 
 
 def plan(problem: Problem, tiling: Tiling, backend: Backend) -> Plan:

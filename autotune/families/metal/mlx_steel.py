@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules, staged, steel_headers
 from autotune.problem import Problem
 from autotune.regions.classifier import Region
@@ -76,14 +76,5 @@ def _borrowed_text() -> str:
     return launch.own_text() + steel_headers.text()
 
 
-FAMILY = Family(
-    "metal_mlx_steel",
-    frozenset({Region.STEEL}),
-    SPACE,
-    _refusal,
-    _plan,
-    _objection,
-    _seeds,
-    sources=(SOURCE, launch.BODY),
-    borrowed_text=_borrowed_text,
-)
+_family = launch.design((SOURCE,), _plan, _objection, borrowed_text=_borrowed_text)
+FAMILY = _family("metal_mlx_steel", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds)

@@ -10,10 +10,8 @@ Parameters:
     passes: Into how many tiles the rows are divided. Skinny families only.
 """
 
-from functools import partial
-
 from autotune.backends.backend import Backend
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
 from autotune.problem import Problem, cdiv
 
@@ -109,11 +107,4 @@ def _waste(problem: Problem, params: Params) -> str | None:
     return None
 
 
-# A family of this design adds its name, regions, space, refusal and seeds.
-family = partial(
-    Family,
-    plan=plan,
-    objection=objection,
-    sources=(SOURCE, launch.BODY),
-    borrowed_text=launch.own_text,
-)
+family = launch.design((SOURCE,), plan, objection)

@@ -12,10 +12,8 @@ Parameters:
 A family may leave out any of the last five.
 """
 
-from functools import partial
-
 from autotune.backends.backend import Backend
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
 from autotune.problem import ITEM_BYTES, Problem, cdiv
 
@@ -148,12 +146,4 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return rules.limit_objection(_tiling(problem, params), backend)
 
 
-# A family of this design adds its name, regions, space, refusal and seeds.
-family = partial(
-    Family,
-    plan=plan,
-    objection=objection,
-    scratch_bytes=scratch_bytes,
-    sources=(SOURCE, launch.PARTIALS, launch.BODY),
-    borrowed_text=launch.own_text,
-)
+family = launch.design((SOURCE, launch.PARTIALS), plan, objection, scratch_bytes=scratch_bytes)
