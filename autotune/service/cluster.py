@@ -8,7 +8,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,7 +27,7 @@ from autotune.store.location import printable
 _CONNECT_SECONDS = 10
 # How long a kind of device may be without a worker: enough for a dead one to be restarted.
 _ABSENT_SECONDS = 60
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
 
 
 @dataclass
@@ -97,8 +96,6 @@ def _kinds(client: Any, store: Store, calls: Mapping[Problem, int], effort: Effo
 
 
 def _run(client: Any, store: Store, kinds: list[_Kind], progress: Progress) -> Iterator[Outcome]:
-    import distributed
-
     total = sum(len(kind.unfinished) for kind in kinds)
     while left := sum(len(kind.unfinished) for kind in kinds):
         workers = _workers(client)
@@ -107,12 +104,9 @@ def _run(client: Any, store: Store, kinds: list[_Kind], progress: Progress) -> I
             for outcome in _advance(client, store, kind, workers[kind.resource]):
                 where = f"on {device}" if len(kinds) > 1 else ""
                 yield replace(outcome, note=": ".join(filter(None, (where, outcome.note))))
-        if in_hand := [pair for kind in kinds for pair in kind.futures.items()]:
-            progress(f"{in_hand[-1][0]}: {len(in_hand)} in hand", 1 - left / total)
-            with suppress(TimeoutError):
-                distributed.wait([pair[1] for pair in in_hand], _POLL_SECONDS, "FIRST_COMPLETED")
-        elif any(kind.unfinished for kind in kinds):
-            time.sleep(_POLL_SECONDS)
+        if in_hand := [problem for kind in kinds for problem in kind.futures]:
+            progress(f"{in_hand[-1]}: {len(in_hand)} in hand", 1 - left / total)
+        time.sleep(_POLL_SECONDS)
 
 
 def _workers(client: Any) -> Counter[str]:

@@ -11,7 +11,7 @@ from autotune.store.recording import write_recording
 
 
 def start(url: str) -> Path:
-    """Follow this process, even across an exec. Returns the file for it to keep its recording in."""
+    """Follow this process, even across an exec. Returns the file for its recording."""
     checked = Client(url).url
     recording = Path(tempfile.mkdtemp(prefix="mlx-autotune-"), "recording.json")
     write_recording(recording, {})

@@ -46,12 +46,15 @@ class Follower:
         self._seen: set[Winner] = set()
         self._tag = ""
 
-    def watch(self) -> None:
-        """Read the recording. Counts that have risen show that the program is using the device."""
-        earlier = self._calls
-        # It is empty until the program's first product.
+    def read(self) -> None:
+        # The recording is empty until the program's first product.
         with suppress(AutotuneError):
             self._calls = read_workload(self._recording)
+
+    def watch(self) -> None:
+        """Counts that have risen show that the program is using the device."""
+        earlier = self._calls
+        self.read()
         if self._calls != earlier:
             self._client.report_activity()
 
@@ -124,7 +127,7 @@ def main() -> None:
             answered = _attempt(follower.fetch)
             pause = _PERIOD_SECONDS if answered else min(2 * pause, _LONGEST_PAUSE_SECONDS)
             ended.wait(pause)
-        _attempt(follower.watch)
+        follower.read()
         _attempt(follower.submit)
     except Exception:  # Nobody else can see this process fail.
         _log.exception("the follower stopped")

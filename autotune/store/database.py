@@ -13,7 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
-from autotune.results import Device, Trial, Winner
+from autotune.results import Device, Status, Trial, Winner
 from autotune.store import engines, rows, sqlite_file
 from autotune.store.location import is_url, printable
 from autotune.store.merging import MergeReport, supersedes
@@ -80,21 +80,27 @@ class Store:
 
     def trials(self, device: Device | None = None, problem: Problem | None = None) -> list[Trial]:
         """Trials, oldest first. `problem` matches every M of its range."""
-        with self._reading(_matching(TrialRow, device, problem).order_by(TrialRow.id)) as found:
+        with self.reading(_matching(TrialRow, device, problem).order_by(TrialRow.id)) as found:
+            return rows.trials_of(found)
+
+    def failures(self) -> list[Trial]:
+        """The trials of every device that did not end well, oldest first."""
+        query = _matching(TrialRow, None, None).where(TrialRow.status != Status.OK.value)
+        with self.reading(query) as found:
             return rows.trials_of(found)
 
     def put_winner(self, winner: Winner) -> None:
         """Store `winner` in place of any other for its device and `problem.key`."""
-        with self._writing() as connection:
-            _put_winners(connection, _device_id(connection, winner.device), [winner])
+        with self.writing() as connection:
+            _put_winners(connection, device_id_of(connection, winner.device), [winner])
 
     def winner(self, device: Device, problem: Problem) -> Winner | None:
-        with self._reading(_matching(WinnerRow, device, problem)) as found:
+        with self.reading(_matching(WinnerRow, device, problem)) as found:
             return next(iter(rows.winners_of(found)), None)
 
     def winners(self, device: Device | None = None) -> list[Winner]:
         """Winners in every state, ordered by device, kind, N, K and M."""
-        with self._reading(_matching(WinnerRow, device, None)) as found:
+        with self.reading(_matching(WinnerRow, device, None)) as found:
             return rows.winners_of(found)
 
     def merge(self, winners: Iterable[Winner], trials: Iterable[Trial] = ()) -> MergeReport:
@@ -103,19 +109,19 @@ class Store:
         for winner in winners:
             by_device[winner.device].append(winner)
         counts: Counter[str] = Counter()
-        with self._writing() as connection:
+        with self.writing() as connection:
             for device, incoming in by_device.items():
                 for chunk in _chunks(incoming):
-                    counts += _merge_winners(connection, _device_id(connection, device), chunk)
+                    counts += _merge_winners(connection, device_id_of(connection, device), chunk)
             for batch in _chunks(list(trials)):
                 counts["trials_added"] += _add_trials(connection, batch)
         return MergeReport(**counts)
 
     def _prepare(self) -> None:
         if not self._writable:
-            with self._reading(select(DeviceRow).limit(0)):
+            with self.reading(select(DeviceRow).limit(0)):
                 return
-        with self._writing() as connection:
+        with self.writing() as connection:
             if not _is_set_up(connection):
                 # Importing Alembic takes longer than most commands do.
                 from autotune.store import migrations
@@ -127,7 +133,8 @@ class Store:
             connection.rollback()
 
     @contextmanager
-    def _reading(self, query: Query) -> Iterator[Iterable[dict[str, Any]]]:
+    def reading(self, query: Query) -> Iterator[Iterable[dict[str, Any]]]:
+        """The query's rows; none from a store that is not set up yet."""
         with _explained(self.location):
             if self.path and not sqlite_file.exists(self.path):
                 yield ()
@@ -137,11 +144,12 @@ class Store:
                     yield ()
                     return
                 # Fetching all at once frees the file for writers while the rows are decoded.
-                found = _fetch(connection, query)
+                found = fetch(connection, query)
             yield found
 
     @contextmanager
-    def _writing(self) -> Iterator[Connection]:
+    def writing(self) -> Iterator[Connection]:
+        """One transaction, as the only writer."""
         if not self._writable:
             raise AutotuneError(f"the database {self.location} was opened only for reading")
         with _explained(self.location), self._engine.connect() as connection:
@@ -175,7 +183,7 @@ def _chunks(entries: Sequence[rows.Entry]) -> Iterator[Sequence[rows.Entry]]:
     return (entries[start : start + _CHUNK] for start in range(0, len(entries), _CHUNK))
 
 
-def _fetch(connection: Connection, query: Query) -> Iterator[dict[str, Any]]:
+def fetch(connection: Connection, query: Query) -> Iterator[dict[str, Any]]:
     result = connection.execute(query)
     names = list(result.keys())
     return (dict(zip(names, row, strict=True)) for row in result.all())
@@ -189,12 +197,12 @@ def _matching(table: type[Measurement], device: Device | None, problem: Problem 
     return query.where(table.problem_key == rows.problem_key(problem)) if problem else query
 
 
-def _device_id(connection: Connection, device: Device) -> int:
+def device_id_of(connection: Connection, device: Device) -> int:
     columns = asdict(device)
     found = connection.scalar(select(DeviceRow.id).filter_by(**columns))
     if found is None:
         connection.execute(insert(DeviceRow), columns)
-        return _device_id(connection, device)
+        return device_id_of(connection, device)
     return found
 
 
@@ -214,7 +222,7 @@ def _merge_winners(
 ) -> Counter[str]:
     keys = [rows.problem_key(winner.problem) for winner in winners]
     query = _matching(WinnerRow, None, None).where(*_among(device_id, keys))
-    best = {rows.problem_key(w.problem): w for w in rows.winners_of(_fetch(connection, query))}
+    best = {rows.problem_key(w.problem): w for w in rows.winners_of(fetch(connection, query))}
     counts: Counter[str] = Counter()
     changed = {}
     for key, winner in zip(keys, winners, strict=True):
@@ -234,7 +242,7 @@ def _add_trials(connection: Connection, trials: Sequence[Trial]) -> int:
     for trial in trials:
         row = rows.trial_row(trial)
         if trial.device not in ids:
-            ids[trial.device] = _device_id(connection, trial.device)
+            ids[trial.device] = device_id_of(connection, trial.device)
         new[row["fingerprint"]] = row | {"device_id": ids[trial.device]}
     known = select(TrialRow.fingerprint).where(TrialRow.fingerprint.in_(list(new)))
     for fingerprint in connection.scalars(known).all():

@@ -132,6 +132,7 @@ _CONFIG = {
     "source": _TEXT,
 }
 _ORIGIN = {**DEVICE, **ENVIRONMENT, "created": Rule("an ISO 8601 time", _is_time)}
+CALLS = {"calls": _whole(1, LARGEST_COUNT)}
 WINNER_AMOUNTS = ("speedup", "low", "high", "stock_us", "tuned_us", "floor_us", "error")
 WINNER = {
     **PROBLEM,

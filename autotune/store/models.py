@@ -96,3 +96,21 @@ class TrialRow(Measurement):
     stock_us: Mapped[float | None]
     error: Mapped[float | None]
     detail: Mapped[str]
+
+
+class JobRow(Base):
+    """A job of the service. `effort`, `problems` and `results` hold JSON."""
+
+    __tablename__ = "jobs"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    device_id: Mapped[int] = mapped_column(ForeignKey("devices.id"))
+    state: Mapped[str]
+    effort: Mapped[str]
+    problems: Mapped[str]
+    results: Mapped[str]
+    note: Mapped[str]
+    runner: Mapped[str]
+    created: Mapped[str]
+    attempts: Mapped[int]
+    due: Mapped[float]

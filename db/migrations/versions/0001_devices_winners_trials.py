@@ -1,4 +1,4 @@
-"""Devices, winners and trials."""
+"""Devices, winners, trials and the service's jobs."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -53,3 +53,12 @@ def upgrade():
         sa.UniqueConstraint("fingerprint", name="uq_trials"),
     )
     op.create_index("ix_trials_problem", "trials", ["device_id", "problem_key"])
+    op.create_table(
+        "jobs",
+        *_columns(sa.Integer, "id device_id"),
+        *_columns(sa.Text, "state effort problems results note runner created"),
+        *_columns(sa.Integer, "attempts"),
+        *_columns(sa.Double, "due"),
+        sa.PrimaryKeyConstraint("id", name="pk_jobs"),
+        sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name="fk_jobs_device_id"),
+    )
