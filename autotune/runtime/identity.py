@@ -20,32 +20,32 @@ class Notes:
 
     Attributes:
         keys: The keys of `routes` that hold its `id`.
-        layout: For a dense weight, "nt" or "nn" once that is known.
+        transposed: For a dense matrix, whether it is stored by columns, once that is known.
         sightings: For a dense weight, the calls that have needed its layout.
         probes: For a layer, how many of its weights have been probed.
     """
 
     reference: weakref.ref[object]
     keys: set[Hashable] = field(default_factory=set)
-    layout: str | None = None
+    transposed: bool | None = None
     sightings: int = 0
     probes: int = 0
 
 
-_notes: dict[int, Notes] = {}
+noted: dict[int, Notes] = {}
 
 
 def notes(subject: object) -> Notes:
     address = id(subject)
-    if found := _notes.get(address):
+    if found := noted.get(address):
         return found
 
     # This runs before the address can be used again. Its defaults outlast the module's names.
-    def erase(_: object, known: dict[int, Notes] = _notes, kept: dict = routes) -> None:
+    def erase(_: object, known: dict[int, Notes] = noted, kept: dict = routes) -> None:
         for key in tuple(known.pop(address).keys):
             kept.pop(key, None)
 
-    return _notes.setdefault(address, Notes(weakref.ref(subject, erase)))
+    return noted.setdefault(address, Notes(weakref.ref(subject, erase)))
 
 
 @dataclass(slots=True)
@@ -73,7 +73,7 @@ def keep(key: Hashable, route: Route, weights: Iterable[object], learnt: Era) ->
 def forget() -> None:
     """Drop every route. Layouts stay known."""
     global era
-    for known in _notes.copy().values():
+    for known in noted.copy().values():
         known.keys.clear()
     era = Era()
     routes.clear()

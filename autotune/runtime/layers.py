@@ -4,7 +4,7 @@ The bodies of the hooks are the hot path. A call is known by its input and by th
 weights, which is quicker to read than their shapes.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -42,7 +42,7 @@ def dense(own: Method, biased: bool) -> Method:
         if route.run is None:
             route.tally.fallback += 1
         else:
-            stored = w.T if identity.notes(w).layout == "nn" else w
+            stored = w.T if identity.notes(w).transposed else w
             arrays = (x, stored) if bias is None else (x, stored, bias)
             if outputs := route.call(None, *arrays):
                 return outputs[0]
@@ -98,20 +98,25 @@ def learn(
     return route
 
 
+def matters(choices: Iterable[Route]) -> bool:
+    """Whether a layout that would decide between these routes is worth learning."""
+    return curious or any(route.run for route in choices)
+
+
 def _dense_route(operands: Operands, layers: Sequence[Any], activation: str | None) -> Route:
-    choices = {"nt": _shared(operands, "nt", None, activation)}
+    # By whether the weights are transposed views.
+    choices = {False: shared_route(operands, "nt", None, activation)}
     if len(layers) == 1 and operands.residual is None:
         weight = operands.weights[0]
-        viewed = operands._replace(weights=(weight._replace(values=weight.values.T),))
-        choices["nn"] = _shared(viewed, "nn", None, None)
-    if not curious and all(route.run is None for route in choices.values()):
-        return choices["nt"]
+        stored = weight._replace(values=weight.values.T)
+        choices[True] = shared_route(operands._replace(weights=(stored,)), "nn")
+    if not matters(choices.values()):
+        return choices[False]
     pairs = zip(operands.weights, layers, strict=True)
-    found = {layouts.of(weight.values, layer) for weight, layer in pairs}
+    found = [layouts.of_layer(weight.values, layer) for weight, layer in pairs]
     if None in found:
         return NO_LAYOUT
-    route = choices.get("nn" if "nn" in found else "nt")
-    return route or Route(dispatch.tally(VIEWS))
+    return choices.get(any(found)) or Route(dispatch.tally(VIEWS))
 
 
 def _quantized_route(operands: Operands, layers: Sequence[Any], activation: str | None) -> Route:
@@ -121,15 +126,18 @@ def _quantized_route(operands: Operands, layers: Sequence[Any], activation: str 
         return Route(dispatch.tally(str(error)))
     if any(other != first for other in rest):
         return Route(dispatch.tally(MIXED_FORMATS))
-    return _shared(operands, "nt", first, activation)
+    return shared_route(operands, "nt", first, activation)
 
 
 def _packing(layer: Any) -> Quantization | None:
     return Quantization.of(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
 
 
-def _shared(
-    operands: Operands, layout: str, packing: Quantization | None, activation: str | None
+def shared_route(
+    operands: Operands,
+    layout: str,
+    packing: Quantization | None = None,
+    activation: str | None = None,
 ) -> Route:
     """The one route of all layers whose arrays have these shapes."""
     parts = (part for weight in operands.weights for part in weight)

@@ -4,15 +4,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from autotune import stock
 from autotune.errors import AutotuneError
-from autotune.runtime import blocks, dispatch, identity, layers, table
-from autotune.runtime.wrappers import tuned_addmm, tuned_matmul, tuned_quantized_matmul
+from autotune.runtime import blocks, dispatch, identity, layers, operators, table
+from autotune.runtime.wrappers import tuned_quantized_matmul
 
 Model = TypeVar("Model")
 Function = Callable[..., Any]
@@ -133,7 +132,7 @@ def refresh() -> None:
                 del _installed[place]
         for place in wanted.keys() - _installed.keys():
             own = getattr(*place)
-            hook = wraps(own)(wanted[place](own))
+            hook = wanted[place](own)
             _installed[place] = own, hook
             setattr(*place, hook)
 
@@ -147,11 +146,11 @@ def _wanted() -> dict[Place, Maker]:
     ops = _operations()
     wanted: dict[Place, Maker] = {(mx, "export_function"): _export, (mx, "exporter"): _exporter}
     if "matmul" in ops:
-        wanted[mx, "matmul"] = _instead(tuned_matmul)
-        wanted[mx.array, "__matmul__"] = lambda own: _operator()
+        wanted[mx, "matmul"] = _instead(operators.matmul)
+        wanted[mx.array, "__matmul__"] = _instead(operators.operator)
         wanted[nn.Embedding, "as_linear"] = partial(layers.dense, biased=False)
     if "addmm" in ops:
-        wanted[mx, "addmm"] = _instead(tuned_addmm)
+        wanted[mx, "addmm"] = _instead(operators.addmm)
     if ops & {"matmul", "addmm"}:
         wanted[nn.Linear, "__call__"] = partial(layers.dense, biased=True)
     if "quantized_matmul" in ops:
@@ -176,14 +175,7 @@ def _operations() -> set[str]:
 
 
 def _instead(function: Function) -> Maker:
-    return lambda own: partial(function)
-
-
-def _operator() -> Function:
-    def hook(a: mx.array, b: Any) -> Any:
-        return tuned_matmul(a, b) if isinstance(b, mx.array) else stock.matmul_operator(a, b)
-
-    return hook
+    return lambda own: function
 
 
 def _counted(name: str, own: Function) -> Function:

@@ -43,7 +43,7 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
     calls: Counter[Problem] = Counter()
     reasons: set[str] = set()
     tracing = dispatch.paused("a model is being traced")
-    with tracing, patching.counting(), layouts.stated(lambda weight: "nt"):
+    with tracing, patching.counting(), layouts.unevaluated():
         for m, steps in (dict.fromkeys(ms, 1) if ms else STEPS).items():
             read = recording.meter()
             try:
@@ -69,5 +69,5 @@ def _hollow(weight: mx.array) -> mx.array:
     graph = io.StringIO()
     mx.export_to_dot(graph, weight)
     # A pending transposition is all that shows of a layout before evaluation.
-    identity.notes(hollow).layout = "nn" if graph.getvalue().count("Transpose") % 2 else "nt"
+    identity.notes(hollow).transposed = graph.getvalue().count("Transpose") % 2 == 1
     return hollow

@@ -1,0 +1,47 @@
+"""The few lines with which `mlx-autotune run` ends."""
+
+from collections import Counter
+
+from autotune.problem import STOCK, Problem
+from autotune.runtime import blocks, dispatch, recording
+
+_MOST_LISTED = 5
+# On any chip, a few hundred operations take as long as fetching one byte.
+_FLOPS_PER_BYTE = 100
+
+
+def _cost(problem: Problem) -> float:
+    return problem.moved_bytes + problem.flops / _FLOPS_PER_BYTE
+
+
+def lines(counts: recording.Counts, fuse: bool) -> list[str]:
+    """How many calls were tuned, and which of the others matter most."""
+    tuned, fallback = recording.totals(counts)
+    if not tuned + fallback:
+        return ["the program made no matrix product"]
+    told = [f"{tuned:,} of {tuned + fallback:,} products ran tuned"]
+    known = dispatch.current_table()
+    missed = Counter({subject: t.fallback for subject, t in counts.items() if t.fallback})
+    reasons = Counter({s: calls for s, calls in missed.items() if isinstance(s, str)})
+    untuned: dict[Problem, int] = {}
+    for problem, calls in missed.items():
+        if isinstance(problem, Problem):
+            choice = known.choose(problem)
+            if choice.winner is None or choice.tuned:
+                untuned[problem] = calls
+            elif not blocks.is_fused(problem):
+                best = choice.winner.config == STOCK
+                reasons["stock MLX won their search" if best else choice.reason] += calls
+    if untuned:
+        heaviest = sorted(untuned, key=lambda problem: -untuned[problem] * _cost(problem))
+        told.append(f"  Untuned, by calls times cost ({known.absent}):")
+        told += [f"  {untuned[p]:>10,} x {p}" for p in heaviest[:_MOST_LISTED]]
+        if len(heaviest) > _MOST_LISTED:
+            told.append(f"  and {len(heaviest) - _MOST_LISTED} more.")
+        told.append("  To tune them: `run --record FILE`, then `tune --workload FILE`.")
+    if reasons:
+        told.append("  Left to MLX:")
+        told += [f"  {calls:>10,} x {why}" for why, calls in reasons.most_common(_MOST_LISTED)]
+    if fuse and not any(isinstance(s, Problem) and s.group for s in counts):
+        told.append("  --fuse recognised no block that it could fuse, and left the model alone.")
+    return told
