@@ -3,21 +3,19 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from autotune import expression
 from autotune.backends.backend import Backend, CompileError
-from autotune.errors import AutotuneError
 from autotune.families import registry
 from autotune.families.family import Plan
 from autotune.operands import Operands
 from autotune.problem import Problem
-from autotune.runtime import guard, matching, reading, table
+from autotune.runtime import guard, reading, table
 from autotune.runtime.table import Table
 
 # Each tuned route holds a trace with its own copy of the kernel, some tens of kilobytes.
@@ -178,7 +176,7 @@ def _launcher(found: reading.Reading, backend: Backend) -> guard.Call | None:
         table.warn(f"{family.name} cannot be built ({error}); using stock MLX")
         return None
     if not found.flip:
-        return guard.guarded(problem, _rechecked(problem, plan))
+        return guard.guarded(problem, plan)
 
     def flipped(operands: Operands) -> list[mx.array]:
         # Transposing a transposed view gives the stored matrix back, with no copy.
@@ -187,19 +185,3 @@ def _launcher(found: reading.Reading, backend: Backend) -> guard.Call | None:
         return plan(operands._replace(weights=(stored,)))
 
     return guard.guarded(replace(problem, layout=problem.layout[0] + "n"), flipped)
-
-
-def _rechecked(problem: Problem, plan: Plan) -> Plan:
-    """Layers know a weight by its identity, which survives `w += y` even if its dtype does not.
-
-    The guard traces anew for each shape and dtype, so this check is off the hot path.
-    """
-    kind = (problem.layout, problem.quantization, problem.epilogue.activation)
-
-    def run(operands: Operands) -> list[mx.array]:
-        posed = None
-        with suppress(AutotuneError):
-            posed = matching.read(operands, *kind).key
-        return plan(operands) if posed == problem.key else expression.evaluate(problem, operands)
-
-    return run
