@@ -30,7 +30,7 @@ class Advertiser(WorkerPlugin):
     name = "mlx-autotune"
     idempotent = True
 
-    async def setup(self, worker: Worker) -> None:  # type: ignore[override]
+    async def setup(self, worker: Worker) -> None:
         await worker.set_resources(**{resource(backends.current().device): 1})
 
 

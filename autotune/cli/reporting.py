@@ -1,0 +1,31 @@
+"""The `report` command."""
+
+from typing import Annotated
+
+import typer
+
+from autotune import backends
+from autotune.cli import options
+from autotune.errors import AutotuneError
+from autotune.store import atomic
+from autotune.workloads.files import read_workload
+
+
+def report(
+    file: Annotated[str, typer.Argument(metavar="FILE.html")],
+    workload: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Estimate the time saved on this workload.")
+    ] = None,
+    db: options.Database = None,
+) -> None:
+    """Write the stored results as one self-contained web page."""
+    from autotune.report import page
+    from autotune.store.database import open_store
+
+    # A slip of the arguments must not put the page in place of a workload or an export.
+    if not file.lower().endswith((".html", ".htm")):
+        raise AutotuneError(f"the report is a web page: end its name in .html, not {file!r}")
+    calls = None if workload is None else read_workload(workload)
+    with open_store(create=False) as store:
+        atomic.write_text(file, page.render(store, backends.current(), calls))
+    print(f"Wrote {file}")

@@ -1,0 +1,49 @@
+"""The `serve` and `pull` commands."""
+
+from typing import Annotated
+
+import typer
+
+from autotune import backends, locations
+from autotune.cli import options, output
+from autotune.errors import AutotuneError
+from autotune.runtime.table import local_file
+from autotune.store.location import is_url
+
+
+def serve(
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs MLX_AUTOTUNE_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8642,
+    db: options.Database = None,
+) -> None:
+    """Tune the workloads that clients submit over HTTP, share the winners, and show the report."""
+    from autotune.service import server
+
+    server.serve(host, port, output.tell)
+
+
+def pull(
+    url: Annotated[
+        str | None,
+        typer.Argument(metavar="[URL]", help="A service or a postgresql:// URL. Default: --db."),
+    ] = None,
+    db: options.Database = None,
+) -> None:
+    """Merge this device's winners from a service or a shared database into the local file."""
+    from autotune.service import pulling
+
+    source = url or locations.database()
+    if not (url or is_url(source)):
+        raise AutotuneError("name the URL of a service, or of a PostgreSQL database")
+    device, file = backends.current().device, local_file()
+    incoming = pulling.fetch(source, device)
+    if not incoming.winners:
+        print(f"It has no winners for {device}")
+        return
+    with output.progress_bar() as progress:
+        result = pulling.adopt(file, incoming, progress)
+    for line in result.refused:
+        output.tell(line)
+    print(f"{file}: {result}")

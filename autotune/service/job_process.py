@@ -1,0 +1,77 @@
+"""The child process that searches for a job, so that the service stays quick and can stop it."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from autotune.search import rig
+from autotune.search.lab import Lab
+from autotune.service import tasks
+from autotune.service.tasks import Findings, Task
+
+_POLL_SECONDS = 0.25
+_EXIT_SECONDS = 3
+
+
+class JobProcess:
+    """Starts when first needed. It never sees the database, so it can be killed at any time."""
+
+    def __init__(self) -> None:
+        self._child: tuple[multiprocessing.process.BaseProcess, Connection] | None = None
+        self.activity = ""
+
+    def perform(self, task: Task, check: Callable[[], None]) -> Findings:
+        """The task's findings. `check` is called all the while, and raises to give up."""
+        process, connection = self._child = self._child or _start()
+        try:
+            connection.send(task)
+            while True:
+                check()
+                if connection.poll(_POLL_SECONDS):
+                    if isinstance(reply := connection.recv(), Findings):
+                        return reply
+                    self.activity = reply
+        except (EOFError, OSError):
+            self.stop()
+            cause = f"the job's process ended with status {process.exitcode}"
+            return Findings.failure(task.problem, cause)
+
+    def stop(self) -> None:
+        if self._child:
+            (process, connection), self._child = self._child, None
+            process.terminate()
+            process.join(_EXIT_SECONDS)
+            process.kill()
+            process.join()
+            connection.close()
+        self.activity = ""
+
+
+def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
+    # A fork cannot use the GPU.
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with theirs:
+        process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        process.start()
+    return process, ours
+
+
+def _serve(connection: Connection) -> None:
+    # Ctrl-C is for the service to handle. On its signal, leaving the lab ends the lab's children.
+    os.setsid()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    with Lab(rig.for_backend(), lambda text, done: connection.send(text)) as lab:
+        while True:
+            connection.send(tasks.perform(lab, connection.recv()))
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

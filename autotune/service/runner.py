@@ -1,0 +1,192 @@
+"""Runs this device's jobs, one at a time, on a thread of the service."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.backends.backend import Backend
+from autotune.errors import AutotuneError
+from autotune.problem import Problem
+from autotune.search import unfused
+from autotune.search.deciding import Outcome, as_record
+from autotune.search.tuner import Effort
+from autotune.service import processes, spoiling
+from autotune.service.agenda import Agenda
+from autotune.service.job_process import JobProcess
+from autotune.store.database import Store
+from autotune.store.jobs import Job, JobState, Queue
+from autotune.store.records import Record, problem_from_dict
+from autotune.store.rows import problem_key
+
+_POLL_SECONDS = 1.0
+# Another service takes over the job of one that has been silent for this long.
+_LEASE_SECONDS = 120.0
+_SPOILED = "the device was busy or noisy, so these timings were not stored"
+
+_log = logging.getLogger(__name__)
+
+
+class _Interrupted(Exception):
+    """The service is stopping, or the job is no longer ours."""
+
+
+def workload_of(job: Job) -> dict[Problem, int]:
+    """What was submitted. The parts of a fused problem have no calls of their own."""
+    return {
+        problem_from_dict(entry): entry["calls"]
+        for entry in job.problems.values()
+        if entry["calls"]
+    }
+
+
+class Runner:
+    """A store's queue at work on this machine's device.
+
+    Attributes:
+        turn: Held while a problem is tuned, so that an upload's check gets in between two.
+        stored: Counts the writes of winners, for whoever caches them.
+    """
+
+    def __init__(self, store: Store, backend: Backend) -> None:
+        self.store, self.backend, self.queue = store, backend, Queue(store, backend.device)
+        self.activity, self.turn, self.stored = spoiling.Activity(), threading.Lock(), 0
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._process, self._checked = JobProcess(), 0.0
+        self._woken, self._stopping = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        """Put any running job back in the queue."""
+        self._stopping.set()
+        self.wake()
+        self._thread.join(10)
+
+    def doing(self, job: Job) -> str:
+        """What is happening to the job now, or why nothing is."""
+        if self._is_ours(job):
+            return self._process.activity or "starting"
+        if job.state is JobState.QUEUED and self.activity.busy_since(time.time()):
+            return "waiting for a program to leave the device"
+        return job.note
+
+    def _loop(self) -> None:
+        while not self._stopping.is_set():
+            self._woken.clear()
+            try:
+                if job := self._claim():
+                    self._attempt(job)
+                    continue
+            except AutotuneError as error:
+                # The database may come back, and then the job is claimed again.
+                _log.warning("%s", error)
+                self._stopping.wait(5 * _POLL_SECONDS)
+            self._woken.wait(_POLL_SECONDS)
+
+    def _claim(self) -> Job | None:
+        for job in filter(self._is_free, self.queue.jobs(only_open=True)):
+            mine = {"runner": self._name, "due": time.time() + _LEASE_SECONDS}
+            if claimed := self.queue.change(job.id, self._is_free, state=JobState.RUNNING, **mine):
+                return claimed
+        return None
+
+    def _is_free(self, job: Job) -> bool:
+        if job.state is not JobState.RUNNING:
+            return job.open and self.activity.allows(job.due, job.attempts)
+        host, _, pid = job.runner.rpartition(":")
+        died = host == socket.gethostname() and not processes.is_running(int(pid))
+        return died or job.runner == self._name or job.due < time.time()
+
+    def _is_ours(self, job: Job) -> bool:
+        return job.state is JobState.RUNNING and job.runner == self._name
+
+    def _attempt(self, job: Job) -> None:
+        _log.info("job %d: running", job.id)
+        try:
+            ending = _ending(job, self._tune(job))
+        except _Interrupted:
+            ending = {"state": JobState.QUEUED, "due": time.time()}
+        except AutotuneError:
+            raise
+        except Exception as error:  # One job's fault must not stop every later job.
+            _log.exception("job %d failed", job.id)
+            ending = {"state": JobState.FAILED, "note": repr(error)}
+        finally:
+            self._process.stop()
+        if ended := self.queue.change(job.id, self._is_ours, **ending):
+            _log.info("job %d: %s", job.id, "; ".join(filter(None, (ended.state, ended.note))))
+
+    def _tune(self, job: Job) -> dict[str, Record]:
+        """The job's results after one more pass. A spoiled problem has none."""
+        effort, results = Effort(**job.effort), dict(job.results)
+        agenda = Agenda(self.store, self.backend, workload_of(job), effort)
+        spoiled: set[Problem] = set()
+        for problem in list(agenda.waiting):
+            kept = None if effort.retune else agenda.current_winner(problem)
+            if kept or problem_key(problem) in results:
+                del agenda.waiting[problem]
+                known = Outcome(problem, kept, "already tuned")
+                results.setdefault(problem_key(problem), _result(known))
+        for problem in list(agenda.waiting):
+            self._update(job, results=results)
+            # A fused problem must beat its parts' winners, so it waits with them.
+            waits = not spoiled.isdisjoint(part.key for part in unfused.parts(problem))
+            if outcome := None if waits else self._settle(job, agenda, problem):
+                results[problem_key(problem)] = _result(outcome)
+            else:
+                spoiled.add(problem.key)
+        return results
+
+    def _settle(self, job: Job, agenda: Agenda, problem: Problem) -> Outcome | None:
+        task = agenda.take(problem)
+        if isinstance(task, Outcome):
+            return task
+        with self.turn:
+            began = time.time()
+            findings = self._process.perform(task, lambda: self._check(job))
+        findings, again = spoiling.sift(findings, self.activity.busy_since(began))
+        findings.save(self.store)
+        self.stored += 1
+        return None if again else findings.outcome
+
+    def _check(self, job: Job) -> None:
+        """Notice a cancellation, from any service on this store, and keep the lease."""
+        if self._stopping.is_set():
+            raise _Interrupted
+        if self._woken.is_set() or time.monotonic() > self._checked + _POLL_SECONDS:
+            self._woken.clear()
+            self._checked, present = time.monotonic(), self.queue.get(job.id)
+            if not (present and self._is_ours(present)):
+                raise _Interrupted
+            if present.due < time.time() + _LEASE_SECONDS / 2:
+                self._update(job)
+
+    def _update(self, job: Job, **changes: Any) -> None:
+        lease = time.time() + _LEASE_SECONDS
+        if not self.queue.change(job.id, self._is_ours, due=lease, **changes):
+            raise _Interrupted
+
+
+def _result(outcome: Outcome) -> Record:
+    return as_record(outcome) | {"failed": outcome.failed}
+
+
+def _ending(job: Job, results: Mapping[str, Record]) -> Record:
+    """The changes that close a job after a pass, or put it back for another."""
+    if missing := len(job.problems.keys() - results.keys()):
+        attempts, note = job.attempts + 1, f"{missing} left: {_SPOILED}"
+        state = JobState.QUEUED if attempts < spoiling.MOST_ATTEMPTS else JobState.FAILED
+        due = time.time() + spoiling.retry_seconds(attempts)
+        return {"state": state, "results": results, "note": note, "attempts": attempts, "due": due}
+    causes = [result["note"] for result in results.values() if result["failed"]]
+    state = JobState.FAILED if causes else JobState.DONE
+    return {"state": state, "results": results, "note": causes[0] if causes else ""}

@@ -1,0 +1,140 @@
+"""The bodies of requests and replies, as OpenAPI describes them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from autotune.backends.backend import Backend
+from autotune.errors import AutotuneError
+from autotune.problem import LARGEST_SIZE, Problem
+from autotune.results import Device
+from autotune.search import tuner
+from autotune.service import protocol
+from autotune.store import decoding, fields, recording
+from autotune.store.jobs import Job, JobState
+from autotune.store.records import problem_to_dict
+from autotune.store.rows import problem_key
+from autotune.workloads.shapes import as_problem
+
+Text = Annotated[str, Field(max_length=fields.LONGEST_TEXT, pattern=r"^[^\x00]*$")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Chip(Body):
+    """A kind of device, with the fields of an export."""
+
+    backend: Text
+    device: Text
+    architecture: Text
+    cores: int = Field(ge=0, le=LARGEST_SIZE)
+
+    def value(self) -> Device:
+        return Device(self.backend, self.device, self.architecture, self.cores)
+
+
+class ChipQuery(Body):
+    """The same fields in a query: all of them, or none."""
+
+    backend: Text | None = None
+    device: Text | None = None
+    architecture: Text | None = None
+    cores: int | None = Field(None, ge=0, le=LARGEST_SIZE)
+
+    def value(self) -> Device | None:
+        given = self.model_dump(exclude_none=True)
+        if given and given.keys() != fields.DEVICE.keys():
+            raise AutotuneError(f"name a device with all of {', '.join(fields.DEVICE)}")
+        return Chip(**given).value() if given else None
+
+
+class Submission(Body):
+    """A workload to tune. A recording is one as it stands."""
+
+    problems: list[Any] = Field(
+        min_length=1,
+        max_length=protocol.MOST_PROBLEMS,
+        description='Each is "MxNxK", [m, n, k], or an object with the columns of a workload.',
+        examples=[["4x4096x4096", {"m": 1, "n": 4096, "k": 4096, "bits": 4, "calls": 64}]],
+    )
+    budget: float | None = Field(None, gt=0, allow_inf_nan=False, description="Seconds a pass.")
+    trials: int | None = Field(None, ge=1, le=protocol.MOST_TRIALS)
+    retune: bool = False
+    device: Chip | None = Field(None, description="Refuse the job on any other kind of device.")
+    format: Literal["mlx-autotune-workload"] | None = None
+    version: int = Field(1, ge=1, le=recording.VERSION)
+
+    def job(self, backend: Backend) -> Job:
+        """One problem for each winner that the workload needs, with its calls."""
+        calls: Counter[Problem] = Counter()
+        by_key: Counter[Problem] = Counter()
+        for number, entry in enumerate(self.problems, 1):
+            with decoding.within(f"problem {number}"):
+                problem, count = as_problem(entry), _calls(entry)
+                protocol.check_shape(problem, backend)
+            calls[problem] += count
+            by_key[problem.key] += count
+        problems = {
+            problem_key(problem): problem_to_dict(problem) | {"calls": by_key[problem.key]}
+            for problem in tuner.schedule(calls)
+        }
+        return Job({"budget": self.budget, "trials": self.trials, "retune": self.retune}, problems)
+
+
+def _calls(entry: object) -> int:
+    count = entry.get("calls", 1) if isinstance(entry, Mapping) else 1
+    fields.check({"calls": count}, fields.CALLS)
+    return count
+
+
+class JobSummary(BaseModel):
+    id: int
+    state: JobState
+    created: str
+    total: int = Field(description="Problems, the parts of fused ones included.")
+    finished: int
+    note: str = Field(description="What is happening now, or why it waits or failed.")
+    retry_at: str | None = Field(
+        description="When spoiled timings are next tried, at the earliest."
+    )
+
+    @classmethod
+    def of(cls, job: Job, note: str, **more: Any) -> Self:
+        retrying = job.state is JobState.QUEUED and job.attempts
+        due = datetime.fromtimestamp(job.due, UTC).isoformat(timespec="seconds")
+        return cls(
+            id=job.id,
+            state=job.state,
+            created=job.created,
+            total=len(job.problems),
+            finished=len(job.results),
+            note=note,
+            retry_at=due if retrying else None,
+            **more,
+        )
+
+
+class JobDetail(JobSummary):
+    results: list[dict[str, Any]] = Field(description="As `tune --json` prints them.")
+
+
+class Seat(Body):
+    seat: Text = Field(description="The host's name and the card's number, as HOST/0.")
+
+
+class Merged(BaseModel):
+    added: int
+    replaced: int
+    kept: int
+    trials_added: int
+    confirmed: int = Field(description="Winners that are confirmed for the service's device.")
+    refused: list[str] = Field(description="Those that failed their check, with the cause.")
+
+
+class Error(BaseModel):
+    detail: str
