@@ -119,20 +119,21 @@ def main() -> None:
     ended = threading.Event()
     threading.Thread(target=_outlive, args=(pid, recording, ended), daemon=True).start()
     _open_log()
-    try:
-        follower, pause = Follower(Client(url), recording), _PERIOD_SECONDS
-        while not ended.is_set():
-            _attempt(follower.watch)
-            _attempt(follower.submit)
-            answered = _attempt(follower.fetch)
-            pause = _PERIOD_SECONDS if answered else min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            ended.wait(pause)
-        follower.read()
-        _attempt(follower.submit)
-    except Exception:  # Nobody else can see this process fail.
-        _log.exception("the follower stopped")
-        ended.wait()
-    shutil.rmtree(recording.parent, ignore_errors=True)
+    follower = Follower(Client(url), recording)
+    # Verifying a winner may wait long for the device, and a full queue makes submitting rare.
+    for step in (follower.watch, follower.fetch):
+        threading.Thread(target=_repeat, args=(step, ended), daemon=True).start()
+    _repeat(follower.submit, ended)
+    follower.read()
+    _attempt(follower.submit)
+    _leave(recording)
+
+
+def _repeat(step: Callable[[], None], ended: threading.Event) -> None:
+    pause = _PERIOD_SECONDS
+    while not ended.is_set():
+        pause = _PERIOD_SECONDS if _attempt(step) else min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        ended.wait(pause)
 
 
 def _attempt(step: Callable[[], None]) -> bool:
@@ -140,6 +141,9 @@ def _attempt(step: Callable[[], None]) -> bool:
         step()
     except AutotuneError as error:
         _log.warning("%s", error)
+        return False
+    except Exception:  # Nobody would see it anywhere else.
+        _log.exception("%s failed", step.__name__)
         return False
     return True
 
@@ -150,8 +154,12 @@ def _outlive(pid: int, recording: Path, ended: threading.Event) -> None:
         time.sleep(0.2)
     ended.set()
     time.sleep(_LAST_REPORT_SECONDS)
+    _leave(recording)
+
+
+def _leave(recording: Path) -> None:
     shutil.rmtree(recording.parent, ignore_errors=True)
-    os._exit(1)
+    os._exit(0)
 
 
 def _open_log() -> None:

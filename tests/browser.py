@@ -1,0 +1,27 @@
+"""Headless Chromium, for pages on this machine."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+
+_FLAGS = (
+    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
+)
+
+
+def visit(url):
+    """The page's DOM once its scripts have run, and the lines of its console."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+    if not program:
+        pytest.skip("needs Chromium: apt-get install chromium")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        flags = [*_FLAGS.split(), f"--user-data-dir={profile}", "--virtual-time-budget=5000"]
+        # It refuses to start as root with its sandbox on.
+        flags += ["--no-sandbox"] * (os.geteuid() == 0)
+        done = subprocess.run([program, *flags, url], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]

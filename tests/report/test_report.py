@@ -1,0 +1,124 @@
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+from matplotlib.figure import Figure
+
+from autotune import backends
+from autotune.cli.reporting import report
+from autotune.errors import AutotuneError
+from autotune.problem import LARGEST_SIZE, Problem
+from autotune.report import drawing, summary
+from autotune.results import Device, Environment, State, Status
+from autotune.store.database import open_store
+from tests.browser import visit
+from tests.store.samples import TRIALS, WINNERS, trial, winner
+from tests.winners import made_up
+
+HOSTILE = '</td></svg>"><script>document.title="run"</script><img src=x> $\\frac$ {{7*7}}'
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(source)
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, data):
+        self.text += f" {data}"
+
+
+@pytest.fixture
+def written(db, tmp_path):
+    def write(winners=(), trials=(), workload=None):
+        if winners or trials:
+            with open_store(db) as store:
+                store.merge(winners, trials)
+        report(str(tmp_path / "report.html"), workload)
+        return tmp_path / "report.html"
+
+    return write
+
+
+def test_an_empty_database(written, db):
+    assert "Nothing is tuned yet" in written().read_text()
+    assert not db.exists()
+
+
+def test_only_a_page_is_overwritten(tmp_path):
+    with pytest.raises(AutotuneError, match=r"end its name in \.html"):
+        report(str(tmp_path / "results.json"))
+
+
+def test_several_devices_in_one_file_that_asks_for_nothing(written):
+    sweep = [made_up(Problem(m, 64, 128), "upcast") for m in (1, 4, 100)]
+    stale = replace(made_up(Problem(2, 8, 8), "upcast"), environment=Environment("0.1"))
+    source = written([*WINNERS, *sweep, stale], TRIALS).read_text()
+    page = Page(source)
+    assert page.text.index("this machine") < page.text.rindex("Test CPU")
+    assert page.tags.count("svg") == 4 + 2 + 2
+    for words in ("3 of 3", "1.90 to 2.10", "mlx changed from 0.1", "under_floor", "65\u2013128"):
+        assert words in page.text
+    assert page.links and all(link.startswith(("#", "data:")) for link in page.links)
+    assert not re.search(r"url\((?!#)|@import", source)
+
+
+def test_time_saved(written, tmp_path):
+    workload = tmp_path / "calls.csv"
+    workload.write_text("m,n,k,calls\n100,8,8,1000\n120,8,8,500\n1,8,8,7\n2,8,8,3\n")
+    unconfirmed = replace(made_up(Problem(2, 8, 8), "upcast"), state=State.UNCONFIRMED)
+    file = written([made_up(Problem(128, 8, 8), "upcast"), unconfirmed], workload=str(workload))
+    text = Page(file.read_text()).text
+    assert "1,500 of the workload's 1,510 calls" in text
+    assert "30.0 ms with stock MLX, and 15.0 ms less" in text
+
+
+def test_failures_are_grouped_under_the_newest():
+    old, new = (trial(status=Status.CRASH, created=f"2026-01-0{day}") for day in (1, 2))
+    (only,) = summary.summarise([], [old, new], backends.current(), None)
+    assert only.failures == ((new, 2),)
+
+
+def test_text_stays_text_in_a_browser(written):
+    origin = {"device": Device("cpu", HOSTILE, HOSTILE, 1), "environment": Environment(HOSTILE)}
+    failed = trial(status=Status.CRASH, detail=HOSTILE, **origin)
+    file = written([winner(**origin), winner(Problem(8, 256, 1024), **origin)], [failed])
+    dom, console = visit(file.as_uri())
+    page = Page(dom)
+    assert page.text.count(HOSTILE) == 4
+    assert not {"script", "img"} & {*page.tags} and page.tags.count("svg") == 4
+    # The page's own policy would log any request here.
+    assert console == []
+
+
+def test_a_plots_label_stays_text():
+    def draw():
+        figure = Figure()
+        figure.suptitle(HOSTILE)
+        return figure
+
+    page = Page(drawing.svg(draw))
+    assert HOSTILE in page.text and "script" not in page.tags
+
+
+def test_any_figure_that_import_allows_can_be_drawn(written):
+    names = ("speedup", "low", "high", "stock_us", "tuned_us", "floor_us")
+    extremes = [
+        winner(Problem(m, LARGEST_SIZE, 1), **dict.fromkeys(names, value))
+        for m, value in ((1, 0.0), (2, 5e-324), (LARGEST_SIZE, 1.7e308))
+    ]
+    assert Page(written(extremes).read_text()).tags.count("svg") == 4
+
+
+@pytest.mark.slow
+def test_thousands_of_entries(written):
+    many = [winner(Problem(m, 64 * n, 4096)) for m in range(1, 17) for n in range(1, 401)]
+    source = written(many).read_text()
+    assert "32 of 400 weight shapes" in source and "The first 5,000 are listed" in source
+    assert len(source) < 4 * 2**20

@@ -1,0 +1,161 @@
+import json
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from autotune.problem import Config, Epilogue, Problem
+from autotune.results import State
+from autotune.service import protocol
+from autotune.service.processes import is_running
+from autotune.store import exports, imports
+from autotune.store.records import device_to_dict, problem_to_dict
+from autotune.store.snapshot import read_winners
+from tests.browser import visit
+from tests.service.running import EASY, EASY_JOB, ENDLESS_JOB, command, on_a_cpu, until
+from tests.store.samples import OTHER, winner
+from tests.winners import made_up
+
+JSON = {"Content-Type": "application/json"}
+
+
+@on_a_cpu
+def test_a_job_is_tuned_shown_and_pulled(service, db):
+    number = service.submit(EASY_JOB)
+    (result,) = service.wait(number, "done")["results"]
+    assert result["kernel"] != "stock" and result["low"] > 1.03
+    (tuned,) = (
+        w for w in imports.loads(service.http.get("/winners").content).winners if w.problem == EASY
+    )
+    assert tuned.speedup == result["speedup"]
+
+    (again,) = service.wait(service.submit(EASY_JOB), "done")["results"]
+    assert (again["note"], again["created"]) == ("already tuned", result["created"])
+
+    assert "confirmed for this device" in command("pull", service.url)
+    assert tuned in read_winners(db, tuned.device)
+
+    page = service.http.get(f"/?job={number}").text
+    assert "Estimated time saved" in page and f'href="?job={number}"' in page
+
+
+def test_a_browser_shows_the_jobs(service):
+    number = service.submit({"problems": ["1x8x8"], "trials": 1})
+    service.http.delete(f"/jobs/{number}")
+    page, console = visit(service.url)
+    assert f'href="?job={number}"' in page and "cancelled" in page
+    assert console == []
+
+
+def test_duplicates_merge_jobs_take_turns_and_cancelling_stops_the_work(service):
+    first = service.submit(ENDLESS_JOB)
+    same_range = service.http.post("/jobs", json={"problems": ["500x2048x4096"]})
+    assert (same_range.status_code, same_range.json()["id"]) == (200, first)
+    other = service.http.post("/jobs", json=ENDLESS_JOB | {"retune": True})
+    assert other.status_code == 202
+
+    service.wait(first, "running")
+    family = psutil.Process(service.process.pid)
+    (searcher,) = until(lambda: [child for child in family.children() if child.children()])
+    workers = [searcher, *searcher.children()]
+    assert service.http.delete(other.headers["Location"]).json()["state"] == "cancelled"
+    assert service.http.get(f"/jobs/{first}").json()["state"] == "running"
+    assert service.http.delete(f"/jobs/{first}").json()["state"] == "cancelled"
+    until(lambda: not any(is_running(worker.pid) for worker in workers))
+    assert service.http.get(f"/jobs/{first}").json()["state"] == "cancelled"
+
+
+def test_a_fused_problem_brings_its_parts(service):
+    service.submit(ENDLESS_JOB)
+    fused = Problem(2, 96, 64, group=(64, 32), epilogue=Epilogue(activation="relu"))
+    recording = {"format": "mlx-autotune-workload", "version": 1}
+    job = service.http.post("/jobs", json=recording | {"problems": [problem_to_dict(fused)]}).json()
+    assert (job["state"], job["total"]) == ("queued", 3)
+
+
+def test_the_queue_has_a_limit(service):
+    service.submit(ENDLESS_JOB)
+    for n in range(1, protocol.MOST_OPEN_JOBS):
+        service.submit({"problems": [[1, n, 8]]})
+    full = service.http.post("/jobs", json={"problems": ["2x2x2"]})
+    assert (full.status_code, "Retry-After" in full.headers) == (429, True)
+    assert service.http.post("/jobs", json={"problems": ["1x1x8"]}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        ("{", 422, "JSON"),
+        ("[" * 100_000, 400, "parsing"),
+        ("[]", 422, "body"),
+        ({"problems": []}, 422, "at least 1"),
+        ({"problems": ["1x1x1"] * 1001}, 422, "at most 1000"),
+        ({"problems": ["1x1x1", "0x1x1"]}, 422, "problem 2"),
+        ({"problems": [None]}, 422, "problem 1"),
+        ({"problems": ["\ud800"]}, 422, "problem 1"),
+        ({"problems": [{"m": 1, "n": 1, "k": 1, "calls": -1}]}, 422, "calls"),
+        ({"problems": [{"m": 1, "n": 1, "k": 1, "dtype": "int8"}]}, 422, "int8"),
+        ({"problems": [[1, 1, 2**20 + 1]]}, 422, "limit of 1,048,576"),
+        ({"problems": ["32768x32768x32768"]}, 422, "FLOPs"),
+        ({"problems": [[1, 2**20, 2**20]]}, 422, "too big for memory"),
+        ('{"problems": ["1x1x1"], "budget": NaN}', 422, "budget"),
+        ({"problems": ["1x1x1"], "dtype": "float16"}, 422, "dtype"),
+        ({"problems": ["1x1x1"], "device": device_to_dict(OTHER)}, 409, "not Test GPU"),
+        (" " * (2**20 + 1), 413, "1 MiB"),
+    ],
+    ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
+)
+def test_a_bad_job_is_refused_in_a_line(service, body, status, cause):
+    before = len(service.http.get("/jobs").json())
+    text = body if isinstance(body, str) else json.dumps(body)
+    response = service.http.post("/jobs", content=text, headers=JSON)
+    assert response.status_code == status and cause in response.json()["detail"]
+    assert len(service.http.get("/jobs").json()) == before
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/jobs/99999", 404),
+        (f"/jobs/{2**70}", 422),
+        ("/?job=99999", 404),
+        ("/winners?cores=2", 422),
+    ],
+)
+def test_a_bad_path(service, path, status):
+    assert service.http.get(path).status_code == status
+
+
+def test_uploads_follow_the_rules_of_import(service):
+    good = made_up(Problem(2, 64, 64, "float16"), "upcast")
+    illegal = made_up(Problem(2, 64, 1), "split_k", parts=4)
+    foreign = winner(device=OTHER, config=Config("upcast"))
+    text = exports.dumps([good, illegal, foreign])
+    tag = service.http.get("/winners").headers["ETag"]
+    merged = service.http.post("/winners", content=text, headers=JSON).json()
+    assert (merged["added"], merged["confirmed"], len(merged["refused"])) == (3, 1, 1)
+
+    ours = service.http.get("/winners", headers={"If-None-Match": tag})
+    assert {good, replace(illegal, state=State.UNCONFIRMED)} <= {
+        *imports.loads(ours.content).winners
+    }
+    unchanged = service.http.get("/winners", headers={"If-None-Match": ours.headers["ETag"]})
+    assert unchanged.status_code == 304
+    theirs = service.http.get("/winners", params=device_to_dict(OTHER))
+    assert imports.loads(theirs.content).winners == (replace(foreign, state=State.UNCONFIRMED),)
+
+    altered = service.http.post("/winners", content=text.replace("upcast", "evil"), headers=JSON)
+    assert altered.status_code == 422 and "evil" in altered.json()["detail"]
+
+
+def test_openapi_names_every_route(service):
+    paths = service.http.get("/openapi.json").json()["paths"]
+    assert {*paths} == {
+        "/",
+        "/health",
+        "/device",
+        "/jobs",
+        "/jobs/{number}",
+        "/activity",
+        "/winners",
+    }

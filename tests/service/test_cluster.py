@@ -1,0 +1,115 @@
+import os
+import signal
+from collections import Counter
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from autotune import backends
+from autotune.errors import AutotuneError
+from autotune.problem import Epilogue
+from autotune.results import Status
+from autotune.search.tuner import Effort
+from autotune.service import cluster
+from autotune.service.agenda import Agenda
+from autotune.store.database import open_store
+from tests.postgres import free_port
+from tests.service.running import EASY, command, on_a_cpu, until
+
+distributed = pytest.importorskip("distributed", reason="needs the extra `cluster`")
+FUSED = replace(EASY, epilogue=Epilogue(activation="relu"))
+
+
+def local_cluster(workers):
+    return distributed.LocalCluster(
+        n_workers=workers, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
+    )
+
+
+def searching(dask):
+    """The worker processes that have started a search's child."""
+    workers = [psutil.Process(nanny.pid) for nanny in dask.workers.values() if nanny.pid]
+    return [worker for worker in workers if worker.children()]
+
+
+def killing_once(dask, killed):
+    def progress(text, done):
+        if not killed and "in hand" in text:
+            killed.append(until(lambda: searching(dask))[0].pid)
+            os.kill(killed[0], signal.SIGKILL)
+
+    return progress
+
+
+def test_two_workers_tune_each_problem_once_though_one_is_killed(db):
+    problems, killed = [replace(EASY, m=m) for m in (1, 2, 3)], []
+    with local_cluster(2) as dask, open_store(db) as store:
+        calls, progress = dict.fromkeys(problems, 1), killing_once(dask, killed)
+        outcomes = list(cluster.tune(dask.scheduler_address, store, calls, Effort(), progress))
+        assert killed and Counter(outcome.problem for outcome in outcomes) == calls
+        assert not any(outcome.failed for outcome in outcomes)
+        assert {*store.winners()} == {outcome.winner for outcome in outcomes} - {None} != set()
+        timed = Counter((t.problem, t.config) for t in store.trials() if t.status is Status.OK)
+        assert {problem for problem, _ in timed} == {*problems} and {*timed.values()} == {1}
+
+
+@pytest.mark.slow
+def test_the_command_tunes_nothing_twice(db):
+    with local_cluster(2) as dask, open_store(db) as store:
+        options = ("--bits=4", "--dtype=float16", "--scheduler", dask.scheduler_address)
+        assert EASY.kind in command("tune", EASY.shape, *options)
+        first = store.trials()
+        command("tune", EASY.shape, *options)
+        assert first and store.trials() == first
+
+
+@pytest.mark.slow
+def test_a_lone_worker_that_restarts_carries_on(db):
+    killed = []
+    with local_cluster(1) as dask, open_store(db) as store:
+        progress = killing_once(dask, killed)
+        outcomes = list(cluster.tune(dask.scheduler_address, store, {FUSED: 1}, Effort(), progress))
+    assert killed and [(o.problem, o.failed) for o in outcomes] == [(EASY, False), (FUSED, False)]
+
+
+@on_a_cpu
+@pytest.mark.slow
+def test_each_kind_of_device_tunes_every_problem(db):
+    def become_another_kind():
+        os.cpu_count = lambda: 999
+        backends.current.cache_clear()
+
+    with local_cluster(2) as dask, open_store(db) as store:
+        with distributed.Client(dask) as client:
+            client.run(become_another_kind, workers=[*client.nthreads()][:1])
+        outcomes = list(cluster.tune(dask.scheduler_address, store, {EASY: 1}, Effort()))
+        assert {trial.device.cores for trial in store.trials()} == {999, os.cpu_count()}
+    assert sorted("999 cores" in outcome.note for outcome in outcomes) == [False, True]
+
+
+@pytest.mark.slow
+def test_a_lost_scheduler_is_one_line(db):
+    with local_cluster(1) as dask, open_store(db) as store:
+        outcomes = cluster.tune(dask.scheduler_address, store, {FUSED: 1}, Effort())
+        next(outcomes)
+        dask.close()
+        with pytest.raises(AutotuneError, match="was lost"):
+            list(outcomes)
+        assert store.trials()
+
+
+def test_no_scheduler_is_one_line(monkeypatch):
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.2)
+    for address in (f"tcp://127.0.0.1:{free_port()}", "smoke://127.0.0.1:1", "127.0.0.1:port"):
+        with pytest.raises(AutotuneError, match=r"^cannot reach the Dask scheduler at [^\n]*$"):
+            next(cluster.tune(address, None, {EASY: 1}, Effort()))
+
+
+def test_a_fused_problem_is_held_until_its_parts_are_finished(db):
+    other = replace(EASY, m=2)
+    with open_store(db) as store:
+        agenda = Agenda(store, backends.current(), {FUSED: 100, other: 1}, Effort(budget=100))
+        assert agenda.ready() == EASY
+        assert 40 < agenda.take(EASY).share < 50
+        assert (agenda.ready([EASY]), agenda.ready()) == (other, FUSED)
