@@ -8,15 +8,16 @@ so nothing here can fall behind the model.
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from math import prod
 from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
 
-from autotune.operands import Operands, Weight
-from autotune.problem import Problem
-from autotune.runtime import layers
+from autotune.operands import Operands, Shape, Weight
+from autotune.problem import LARGEST_SIZE, Problem
+from autotune.runtime import layers, layouts
 from autotune.runtime.dispatch import Route
 from autotune.runtime.identity import routes
 
@@ -30,6 +31,8 @@ _PARTS = ("weight", "scales", "biases", "bias")
 
 # Whether marked blocks run fused, and whether all others do too.
 enabled = everywhere = False
+# The `Problem.key` values of M that have a fused winner, or None to count every M.
+rows: frozenset[int] | None = None
 
 
 class _Attention:
@@ -100,7 +103,7 @@ def hook(own: Callable[..., mx.array]) -> Callable[..., mx.array]:
         return residual + layer(x)
 
     def call(self: Any, x: mx.array, *rest: Any, **named: Any) -> mx.array:
-        if not (enabled and (everywhere or MARK in self.__dict__)):
+        if not (enabled and (everywhere or MARK in self.__dict__) and _covered(x.shape, rows)):
             return own(self, x, *rest, **named)
         try:
             attention, mlp = self["self_attn"], self["mlp"]
@@ -130,6 +133,12 @@ def hook(own: Callable[..., mx.array]) -> Callable[..., mx.array]:
     return call
 
 
+@lru_cache(maxsize=256)
+def _covered(shape: Shape, known: frozenset[int] | None) -> bool:
+    m = prod(shape[:-1])
+    return known is None or (1 <= m <= LARGEST_SIZE and Problem(m, 1, 1).key.m in known)
+
+
 def _held(x: mx.array) -> dict[str, mx.array]:
     return {"input": x}
 
@@ -143,6 +152,8 @@ def _learn(
 ) -> Route | None:
     # A kernel is handed each layer's values as they come, so they must be these, in this order.
     if any(list(layer) != [name for name in _PARTS if name in layer] for layer in group):
+        return None
+    if not all("scales" in layer or layouts.settled(layer.get("weight"), layer) for layer in group):
         return None
     weights = tuple(Weight(*map(layer.get, _PARTS)) for layer in group)
     return layers.learn(key, Operands(x, weights, residual), group, activation)

@@ -21,15 +21,13 @@ class Notes:
     Attributes:
         keys: The keys of `routes` that hold its `id`.
         transposed: For a dense matrix, whether it is stored by columns, once that is known.
-        sightings: For a dense weight, the calls that have needed its layout.
-        probes: For a layer, how many of its weights have been probed.
+        weights: For a dense layer, how many weights it has settled on.
     """
 
     reference: weakref.ref[object]
     keys: set[Hashable] = field(default_factory=set)
     transposed: bool | None = None
-    sightings: int = 0
-    probes: int = 0
+    weights: int = 0
 
 
 noted: dict[int, Notes] = {}

@@ -15,7 +15,7 @@ from autotune.operands import Operands, Weight
 from autotune.problem import Quantization
 from autotune.runtime import dispatch, identity, layouts, reading
 from autotune.runtime.dispatch import Route
-from autotune.runtime.identity import routes
+from autotune.runtime.identity import noted, routes
 
 Method = Callable[..., mx.array]
 
@@ -24,25 +24,29 @@ VIEWS = "a transposed view is not fused"
 NO_LAYOUT = Route(dispatch.tally("a layer's weight is new or is being traced"))
 # Set while calls are recorded, when an untuned weight's layout is worth learning too.
 curious = False
+# A module looks its methods up slowly, since it has a `__getattr__`.
+_get: Callable[[Any, str], Any] = dict.get
 
 
 def dense(own: Method, biased: bool) -> Method:
     """In place of `nn.Linear.__call__`, or, if not `biased`, of `nn.Embedding.as_linear`."""
 
     def hook(self: Any, x: mx.array) -> mx.array:
-        w, bias = self.get("weight"), self.get("bias") if biased else None
+        w, bias = _get(self, "weight"), _get(self, "bias") if biased else None
         try:
             key = (x.shape, x.dtype, id(w), id(bias))
             route = routes.get(key)
         except (AttributeError, TypeError):
             return own(self, x)
-        route = route or learn(key, Operands(x, (Weight(w, bias=bias),)), [self])
         if route is None:
-            return own(self, x)
+            if not layouts.settled(w, self):
+                route = NO_LAYOUT
+            elif (route := learn(key, Operands(x, (Weight(w, bias=bias),)), [self])) is None:
+                return own(self, x)
         if route.run is None:
             route.tally.fallback += 1
         else:
-            stored = w.T if identity.notes(w).transposed else w
+            stored = w.T if noted[id(w)].transposed else w
             arrays = (x, stored) if bias is None else (x, stored, bias)
             if outputs := route.call(None, *arrays):
                 return outputs[0]
@@ -55,7 +59,7 @@ def quantized(own: Method, biased: bool) -> Method:
     """In place of the same methods of `nn.QuantizedLinear` and `nn.QuantizedEmbedding`."""
 
     def hook(self: Any, x: mx.array) -> mx.array:
-        w, scales, biases = self["weight"], self["scales"], self.get("biases")
+        w, scales, biases = self["weight"], self["scales"], _get(self, "biases")
         try:
             key = (x.shape, x.dtype, id(w), id(scales), id(biases))
             route = routes.get(key)
@@ -64,7 +68,10 @@ def quantized(own: Method, biased: bool) -> Method:
         route = route or learn(key, Operands(x, (Weight(w, scales, biases),)), [self])
         if route is None:
             return own(self, x)
-        if biases is None:
+        if route.run is None:
+            route.tally.fallback += 1
+            outputs = None
+        elif biases is None:
             outputs = route.call(None, x, w, scales)
         else:
             outputs = route.call(None, x, w, scales, biases)
@@ -90,7 +97,7 @@ def learn(
         return None
     era = identity.era
     if operands.weights[0].scales is None:
-        route = _dense_route(operands, layers, activation)
+        route = _dense_route(operands, activation)
     else:
         route = _quantized_route(operands, layers, activation)
     if route is not NO_LAYOUT:
@@ -103,17 +110,16 @@ def matters(choices: Iterable[Route]) -> bool:
     return curious or any(route.run for route in choices)
 
 
-def _dense_route(operands: Operands, layers: Sequence[Any], activation: str | None) -> Route:
+def _dense_route(operands: Operands, activation: str | None) -> Route:
     # By whether the weights are transposed views.
     choices = {False: shared_route(operands, "nt", None, activation)}
-    if len(layers) == 1 and operands.residual is None:
+    if len(operands.weights) == 1 and operands.residual is None:
         weight = operands.weights[0]
         stored = weight._replace(values=weight.values.T)
         choices[True] = shared_route(operands._replace(weights=(stored,)), "nn")
     if not matters(choices.values()):
         return choices[False]
-    pairs = zip(operands.weights, layers, strict=True)
-    found = [layouts.of_layer(weight.values, layer) for weight, layer in pairs]
+    found = [layouts.learn(weight.values) for weight in operands.weights]
     if None in found:
         return NO_LAYOUT
     return choices.get(any(found)) or Route(dispatch.tally(VIEWS))

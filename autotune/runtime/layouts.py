@@ -13,8 +13,8 @@ from autotune.runtime import identity
 _RECURRING = 4
 _MOST_SIGHTED = 4096
 
-# By `id`: an operand, and how often it was seen. Most are temporary, and never seen again.
-_sighted: dict[int, tuple[weakref.ref[mx.array], int]] = {}
+# By `id`: an array, and how often it was seen. Most are temporary, and never seen again.
+_sighted: dict[int, tuple[weakref.ref[object], int]] = {}
 _evaluating = True
 
 
@@ -41,36 +41,36 @@ def learn(matrix: mx.array) -> bool | None:
     return known.transposed
 
 
-def of_layer(weight: mx.array, layer: object) -> bool | None:
-    """Whether a layer's weight is transposed, or None while that is not worth a wait.
+def settled(weight: object, layer: object) -> bool:
+    """Note one use of a layer's weight, and say whether it is likely to stay.
 
-    A layer's first weight is probed at once. Each later one must be seen twice as often as the
-    one before, so that training, which renews its weights at every step, does not keep waiting.
+    A layer's first weight is trusted at once. Each later one must be seen twice as often as the
+    one before, so that training, which renews its weights at every step, is never kept waiting.
     """
-    known = identity.notes(weight)
-    if known.transposed is None:
+    if isinstance(weight, mx.array) and id(weight) not in identity.noted:
         history = identity.notes(layer)
-        known.sightings += 1
-        if known.sightings >> history.probes:
-            history.probes += 1
-            learn(weight)
-    return known.transposed
+        if _sight(weight) < 2**history.weights:
+            return False
+        history.weights += 1
+        identity.notes(weight)
+    return True
 
 
 def recurs(operand: Any) -> bool:
     """Note one use of a right operand, and say whether it is a matrix that keeps coming back."""
     if type(operand) is not mx.array or operand.ndim != 2:
         return False
-    address = id(operand)
-    if (known := identity.noted.get(address)) and known.transposed is not None:
-        return True
-    reference, count = _sighted.get(address) or (None, 0)
-    if reference is None or reference() is not operand:
+    return id(operand) in identity.noted or _sight(operand) >= _RECURRING
+
+
+def _sight(array: object) -> int:
+    reference, count = _sighted.get(id(array)) or (None, 0)
+    if reference is None or reference() is not array:
         if len(_sighted) >= _MOST_SIGHTED:
             _sighted.clear()
-        reference, count = weakref.ref(operand), 0
-    _sighted[address] = reference, count + 1
-    return count + 1 >= _RECURRING
+        reference, count = weakref.ref(array), 0
+    _sighted[id(array)] = reference, count + 1
+    return count + 1
 
 
 @contextmanager

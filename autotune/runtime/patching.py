@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from autotune.errors import AutotuneError
+from autotune.problem import Problem
 from autotune.runtime import blocks, dispatch, identity, layers, operators, table
 from autotune.runtime.wrappers import tuned_quantized_matmul
 
@@ -143,7 +144,13 @@ dispatch.listeners.append(refresh)
 def _wanted() -> dict[Place, Maker]:
     import mlx.nn as nn
 
-    ops = _operations()
+    if _counters:
+        # Counting needs no table, and so leaves the device untouched until the first product.
+        ops, blocks.rows = {"matmul", "addmm", "quantized_matmul"}, None
+    else:
+        winners = _winners()
+        ops = {problem.op for problem in winners}
+        blocks.rows = frozenset(problem.m for problem in winners if blocks.is_fused(problem))
     wanted: dict[Place, Maker] = {(mx, "export_function"): _export, (mx, "exporter"): _exporter}
     if "matmul" in ops:
         wanted[mx, "matmul"] = _instead(operators.matmul)
@@ -157,7 +164,7 @@ def _wanted() -> dict[Place, Maker]:
         wanted[mx, "quantized_matmul"] = _instead(tuned_quantized_matmul)
         wanted[nn.QuantizedLinear, "__call__"] = partial(layers.quantized, biased=True)
         wanted[nn.QuantizedEmbedding, "as_linear"] = partial(layers.quantized, biased=False)
-    if "fused" in ops and _fusing:
+    if _fusing and blocks.rows != frozenset():
         wanted |= {(block, "__call__"): blocks.hook for block in blocks.known_classes()}
     if ops:
         wanted |= {
@@ -166,12 +173,8 @@ def _wanted() -> dict[Place, Maker]:
     return wanted
 
 
-def _operations() -> set[str]:
-    """The operations to hook. Counting needs no table, and so leaves the device untouched."""
-    if _counters:
-        return {"matmul", "addmm", "quantized_matmul", "fused"}
-    tuned = [problem for problem, c in dispatch.current_table().choices.items() if c.tuned]
-    return {p.op for p in tuned} | {"fused" for p in tuned if blocks.is_fused(p)}
+def _winners() -> list[Problem]:
+    return [problem for problem, c in dispatch.current_table().choices.items() if c.tuned]
 
 
 def _instead(function: Function) -> Maker:

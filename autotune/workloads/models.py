@@ -28,7 +28,7 @@ def locate(name: str) -> Path:
         return path.parent
     if name and path.is_dir() and (path / "config.json").is_file():
         return path
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not name or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise AutotuneError(f"{name!r} is not a folder with a config.json")
     from huggingface_hub import hf_hub_download
 

@@ -55,8 +55,9 @@ class _Watcher:
 
 
 def _is_our_child() -> bool:
-    """The processes that time kernels or follow a service start with `-c "from autotune...`."""
-    return any(word.startswith("from autotune.") for word in getattr(sys, "orig_argv", ())[1:4])
+    """Whether this is one of our processes that time kernels or follow a service."""
+    words = getattr(sys, "orig_argv", [])[1:4]
+    return words[:2] == ["-P", "-c"] and words[-1].startswith("from autotune.")
 
 
 def _run_the_hidden_one() -> None:

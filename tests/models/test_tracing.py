@@ -1,0 +1,200 @@
+"""`tune --model` and `bench --model`, from a config alone."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import mlx.core as mx
+import pytest
+
+from autotune.bench import steps
+from autotune.cli import selection
+from autotune.errors import AutotuneError
+from autotune.families.family import Family
+from autotune.problem import Quantization
+from autotune.workloads import models, presets, tracing
+from tests.models import forcing
+from tests.models.commands import ROOT, data
+from tests.models.forcing import TINY_EXPERTS, TINY_GPT2, folder, force_plain, tiny
+
+pytest.importorskip("mlx_lm")
+
+Q4 = Quantization()
+LLAMA_8B = str(ROOT / "benchmarks/llama-3-8b")
+
+
+def trace(name, packing=None, ms=(1,), dtype=None, fuse=False):
+    return tracing.trace(models.build(name, dtype, packing)[0], ms, fuse)
+
+
+def kinds(traced):
+    found = Counter()
+    for problem, calls in traced.calls.items():
+        found[problem.kind] += calls
+    return found
+
+
+def test_an_8b_model_is_traced_without_its_weights():
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    calls = trace(LLAMA_8B, Q4, ms=None).calls
+    assert mx.get_peak_memory() - before < 2**20
+    assert {problem.kind for problem in calls} == {"bfloat16 nt q4/g64"}
+    one_step = {(p.n, p.k): count // tracing.STEPS[1] for p, count in calls.items() if p.m == 1}
+    assert one_step == presets.weights("llama-3-8b")
+    assert {p.m for p in calls} == {*range(1, 17), *(2**power for power in range(5, 12))}
+    assert max(p.m for p in calls if p.n == 128256) == 32
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_tracing_an_8b_model_takes_under_a_gigabyte():
+    code = (
+        "from autotune.cli import selection\n"
+        f"selection.traced(selection.Kind(bits=4), {LLAMA_8B!r}, None, True)\n"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 10**6
+
+
+def test_the_configs_dtype_and_mixed_widths_are_honoured(tmp_path):
+    scheme = {
+        "bits": 4,
+        "group_size": 64,
+        "model.layers.0.mlp.down_proj": {"bits": 6, "group_size": 32},
+        "model.layers.1.mlp.up_proj": False,
+    }
+    name = folder(tmp_path, dtype="float16", quantization=scheme)
+    mixed = {"float16 nt q4/g64": 13, "float16 nt q6/g32": 1, "float16 nt": 1}
+    assert kinds(trace(name)) == kinds(trace(name, Q4)) == mixed
+    assert kinds(trace(name, Quantization(8), dtype="bf16")) == {"bfloat16 nt q8/g64": 15}
+    assert "left to MLX: weights of different formats are not fused" in trace(name, fuse=True).notes
+
+
+def test_a_layer_that_the_group_does_not_divide_stays_dense(tmp_path):
+    assert kinds(trace(folder(tmp_path), Quantization(4, 128))) == {
+        "float32 nt q4/g128": 13,
+        "float32 nt": 2,
+    }
+
+
+def test_weights_that_are_at_hand_overrule_the_config(tmp_path):
+    model = tiny(tmp_path, Quantization(8), torch_dtype="float16")
+    name = folder(tmp_path, torch_dtype="float32", quantization={"bits": 4, "group_size": 64})
+    model.save_weights(f"{name}/model.safetensors")
+    assert kinds(trace(name)) == {"float16 nt q8/g64": 15}
+    assert kinds(trace(name, Quantization(2))) == {"float32 nt q2/g64": 15}
+
+
+def test_gpt2_has_transposed_weights_until_it_is_converted(tmp_path):
+    name = folder(tmp_path, TINY_GPT2)
+    assert kinds(trace(name)) == {"float32 nn bias": 8, "float32 nt": 1}
+    assert kinds(trace(name, dtype="float16")) == {"float16 nn bias": 8, "float16 nt": 1}
+    assert kinds(trace(name, Q4)) == {"float32 nt q4/g64": 9}
+    tiny(tmp_path, config=TINY_GPT2).save_weights(f"{name}/model.safetensors")
+    assert kinds(trace(name)) == {"float32 nt bias": 8, "float32 nt": 1}
+
+
+def test_experts_are_noted_and_their_router_keeps_its_width(tmp_path):
+    traced = trace(folder(tmp_path, TINY_EXPERTS), Q4)
+    assert kinds(traced) == {"float32 nt q4/g64": 9, "float32 nt q8/g64": 2}
+    assert traced.notes == ["left to MLX: mx.gather_qmm is never tuned"]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "unheard_of"}, "unheard_of not supported.*run --record"),
+        ({"model_type": "llama"}, "hidden_size.*run --record"),
+        ({}, "names no model_type"),
+        ([], "config.json"),
+        ("{", "cannot read"),
+        (forcing.TINY | {"model_file": "code.py"}, "never run"),
+        (forcing.TINY | {"torch_dtype": "int8"}, "unknown dtype"),
+        (forcing.TINY | {"quantization": {"bits": 7, "group_size": 64}}, "bit width 7"),
+        (forcing.TINY | {"quantization_config": {"quant_method": "fp8"}}, "only its weights"),
+        (forcing.TINY | {"num_attention_heads": 3}, "cannot be traced.*run --record"),
+    ],
+)
+def test_a_bad_config_gets_one_line(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    with pytest.raises(AutotuneError, match=cause) as caught:
+        trace(str(tmp_path))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_path_is_never_taken_for_a_hub_name(tmp_path):
+    for name in (str(tmp_path), str(tmp_path / "absent"), "./absent", "a/b/c", ""):
+        with pytest.raises(AutotuneError, match="not a folder with a config"):
+            models.locate(name)
+
+
+def test_options_that_a_model_decides_are_refused():
+    with pytest.raises(AutotuneError, match="--layout does not go with --model"):
+        selection.check_model(selection.Kind(layout="nn"), "any", False)
+    with pytest.raises(AutotuneError, match="--fuse needs --model"):
+        selection.check_model(selection.Kind(), None, True)
+
+
+def test_dry_run_lists_fused_problems_after_their_parts(tmp_path):
+    listed = data("tune", "--model", folder(tmp_path), "--bits=4", "--m=4", "--fuse", "--dry-run")
+    shapes = [(entry["n"], entry["group"], entry["residual"]) for entry in listed]
+    assert shapes[:2] == [(192, [], False), (384, [192, 192], False)]
+    assert len(shapes) == 9 and {(entry["m"], entry["bits"]) for entry in listed} == {(4, 4)}
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(steps, "_WARM_SECONDS", 0.05)
+    monkeypatch.setattr(steps, "_MOST_STEPS", 1)
+
+
+def _slightly_off(problem, params, backend):
+    plain = forcing._plan(problem, params, backend)
+    return lambda operands: [y * 1.25 for y in plain(operands)]
+
+
+def test_bench_counts_each_way_and_measures_the_logits(tmp_path, db, monkeypatch, brief):
+    name = folder(tmp_path)
+    force_plain(db, monkeypatch, trace(name, ms=[4], fuse=True).calls)
+    model, real = steps.load(name, None, None)
+    records = list(steps.run(model, [1, 4], True, lambda text, done: None))
+    assert not real
+    assert [
+        (r["m"], r["way"], r["tuned"], r["fallback"]) for r in records if r["way"] != "stock"
+    ] == [
+        (1, "tuned", 0, 15),
+        (1, "fused", 0, 15),
+        (4, "tuned", 15, 0),
+        (4, "fused", 9, 0),
+    ]
+    for record in records:
+        assert 0 < record["graph_ms"] < record["step_ms"]
+        assert record["low"] <= record["speedup"] <= record["high"]
+        assert record["logit_error"] < 1e-3 and record["same_top"] == record["m"]
+
+
+def test_bench_shows_a_kernel_that_is_off(tmp_path, db, monkeypatch, brief):
+    name = folder(tmp_path)
+    off = Family("plain", forcing.PLAIN.regions, {}, forcing.PLAIN.refusal, _slightly_off)
+    monkeypatch.setattr(forcing, "PLAIN", off)
+    force_plain(db, monkeypatch, [p for p in trace(name).calls if p.n == 320])
+    _, tuned = steps.run(steps.load(name, None, None)[0], [1], False, lambda text, done: None)
+    assert tuned["logit_error"] == pytest.approx(0.25, abs=1e-3)
+
+
+def test_bench_holds_any_cache_at_its_length(tmp_path):
+    sliding = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 16}
+    for changes in ({}, sliding):
+        model = tiny(tmp_path, **changes)
+        cache, _ = steps._filled_cache(model)
+        first, second = (steps._step(model, cache, mx.array([[1, 2]])) for _ in range(2))
+        assert mx.array_equal(first.logits, second.logits)
+        assert [layer.offset for layer in cache] == [steps.CACHED_TOKENS] * 2
+
+
+def test_bench_prints_json_from_a_config_alone(tmp_path):
+    report = data("bench", "--model", folder(tmp_path), "--bits", "4", "--m", "2")
+    assert report["weights"] == "random"
+    assert [record["way"] for record in report["results"]] == ["stock", "tuned"]
