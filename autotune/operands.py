@@ -119,5 +119,10 @@ def _random_weight(problem: Problem, width: int, key: mx.array) -> Weight:
     bias = _normal(problem, (width,), other_key) if problem.epilogue.bias else None
     if problem.quantization is None:
         return Weight(values, bias=bias, low=_low_part(problem, values, other_key))
-    packed, scales, *biases = mx.quantize(values, **problem.quantization.keywords)
+    # On the CPU, mx.quantize fails on nvfp4 unless it has an even number of groups.
+    rows = shape[-2]
+    if problem.quantization.mode == "nvfp4":
+        values = mx.pad(values, [(0, 0)] * (len(shape) - 2) + [(0, rows % 2), (0, 0)])
+    parts = mx.quantize(values, **problem.quantization.keywords)
+    packed, scales, *biases = (mx.contiguous(part[..., :rows, :]) for part in parts)
     return Weight(packed, scales, biases[0] if biases else None, bias)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autotune.problem import STOCK, Problem
+from autotune.problem import STOCK, Config, Problem
 from autotune.regions.classifier import classify
 from autotune.runtime.table import Table
-from autotune.search import stage
+from autotune.search import stage, timing
 from autotune.search.lab import Lab
+from autotune.search.racing import Race
 from autotune.search.workbench import Workbench
 from autotune.store.records import problem_to_dict
 
@@ -28,9 +29,11 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
         lab.say(f"{problem}: timing {config.family}")
         with lab.device():
             _, limit = lab.prepare(problem)
-            race = lab.worker.call(
-                _ROUNDS * limit, Workbench.compare, problem, config, _SAMPLE_SECONDS, _ROUNDS
-            )
+            race = _compare(lab, problem, config, limit, on_device=False)
+            device = {}
+            if timing.has_clock(lab.backend) and not problem.extended:
+                alone = _compare(lab, problem, config, limit, on_device=True)
+                device = {"device_stock_us": alone.baseline_us, "device_us": alone.candidate_us}
         yield {
             **problem_to_dict(problem),
             "region": classify(problem.m, problem.n, problem.k).value,
@@ -41,7 +44,13 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
             "speedup": race.gain.middle,
             "low": race.gain.low,
             "high": race.gain.high,
+            **device,
             "floor_us": ceilings.floor_us(problem),
             "bound": ceilings.bound(problem),
             "note": "" if choice.winner else "not tuned",
         }
+
+
+def _compare(lab: Lab, problem: Problem, config: Config, limit: float, on_device: bool) -> Race:
+    how = {"seconds": _SAMPLE_SECONDS, "on_device": on_device}
+    return lab.worker.call(_ROUNDS * limit, Workbench.compare, problem, config, _ROUNDS, **how)

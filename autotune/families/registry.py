@@ -3,9 +3,11 @@
 import hashlib
 import inspect
 import pkgutil
+import sys
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from autotune.backends import sources
 from autotune.errors import AutotuneError
@@ -13,6 +15,7 @@ from autotune.families.family import Family
 from autotune.problem import Config
 
 BACKENDS = ("metal", "cuda", "cpu")
+_PACKAGE = "autotune.families."
 
 
 @cache
@@ -20,14 +23,14 @@ def for_backend(backend: str) -> dict[str, Family]:
     """A back end's own kernels and then the rewrites, by name."""
     if backend not in BACKENDS:
         raise AutotuneError(f"unknown back end {backend!r}; choose from {', '.join(BACKENDS)}")
-    found = {}
-    for folder in ("rewrites",) if backend == "cpu" else (backend, "rewrites"):
-        package = import_module(f"autotune.families.{folder}")
-        for entry in pkgutil.iter_modules(package.__path__):
-            module = import_module(f"{package.__name__}.{entry.name}")
-            if hasattr(module, "FAMILY"):
-                found[module.FAMILY.name] = module.FAMILY
-    return found
+    folders = ("rewrites",) if backend == "cpu" else (backend, "rewrites")
+    modules = (module for folder in folders for module in _modules(_PACKAGE + folder))
+    return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
+
+
+def _modules(package: str) -> list[ModuleType]:
+    entries = pkgutil.iter_modules(import_module(package).__path__)
+    return [import_module(f"{package}.{entry.name}") for entry in entries]
 
 
 def resolve(config: Config, backend: str) -> Family:
@@ -47,7 +50,12 @@ def resolve(config: Config, backend: str) -> Family:
 
 @cache
 def digest(family: Family) -> str:
-    """A fingerprint of the family's module and kernel source."""
-    module = Path(inspect.getfile(family.plan)).read_text(encoding="utf-8")
-    texts = [module, *map(sources.read, family.sources), family.borrowed_text()]
+    """A fingerprint of the family's kernel source, its module, and those that its folder shares."""
+    own = sys.modules[family.plan.__module__]
+    siblings = (
+        _modules(own.__name__.rpartition(".")[0]) if own.__name__.startswith(_PACKAGE) else []
+    )
+    modules = [own, *(module for module in siblings if not hasattr(module, "FAMILY"))]
+    code = (Path(inspect.getfile(module)).read_text(encoding="utf-8") for module in modules)
+    texts = [*code, *map(sources.read, family.sources), family.borrowed_text()]
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]

@@ -45,13 +45,13 @@ def main() -> None:
     connection.send(None)
     while True:
         try:
-            method, arguments, seconds = connection.recv()
+            method, arguments, keywords, seconds = connection.recv()
         except EOFError:
             os._exit(0)
         # The alarm ends a call that hangs inside MLX, where no Python thread can run.
         signal.alarm(math.ceil(seconds) + _GRACE_SECONDS)
         try:
-            reply = method(workbench, *arguments)
+            reply = method(workbench, *arguments, **keywords)
         except Exception as error:  # Whatever a candidate raises is the result of its trial.
             reply = _failure(error)
         signal.alarm(0)

@@ -11,13 +11,18 @@ from autotune.search.lab import Lab
 from autotune.search.workbench import Workbench
 from autotune.search.worker import Failure
 
-_Q4, _FULL = Quantization(4, 64), Epilogue(True, "gelu", True)
+_Q4 = Quantization(4, 64)
+_FULL, _GATED = Epilogue(True, "gelu", True), Epilogue(activation="swiglu")
 # Ragged, and in the order of what models use most. Each family takes the first few it covers.
 _PROBLEMS = (
     Problem(4, 301, 576, "bfloat16", quantization=_Q4),
-    Problem(1, 301, 576, "bfloat16", quantization=_Q4),
+    Problem(1, 301, 576, "bfloat16", quantization=_Q4, group=(201, 50, 50)),
     Problem(5, 301, 520, "bfloat16"),
-    Problem(1, 301, 520, "float16"),
+    Problem(1, 301, 520, "float16", batch=2),
+    Problem(
+        3, 302, 528, quantization=Quantization(4, 16, "nvfp4"), group=(151, 151), epilogue=_GATED
+    ),
+    Problem(1, 302, 520, "float16", group=(151, 151), epilogue=_GATED),
     Problem(45, 141, 1088, "float16", quantization=Quantization(8, 32)),
     Problem(45, 141, 2056, "bfloat16"),
     Problem(3, 141, 512, "float16", quantization=Quantization(3, 32), epilogue=_FULL),
@@ -29,7 +34,7 @@ _PROBLEMS = (
     Problem(2, 16, 24, "float32"),
     Problem(33, 45, 1027, "float32", "nn", precision="extended"),
 )
-_PROBLEMS_A_FAMILY = 4
+_PROBLEMS_A_FAMILY = 5
 
 
 @dataclass(frozen=True, slots=True)

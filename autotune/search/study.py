@@ -42,7 +42,7 @@ class Study:
             if len(points) <= _ENUMERATED:
                 openers += seeded + configs
             else:
-                self._proposers[family.name] = Proposer(family, points, seed)
+                self._proposers[family.name] = Proposer(points, seed)
                 count = _SEEDS_IN_REGION if region in family.regions else _SEEDS_ELSEWHERE
                 openers += seeded[:count] or [configs[len(configs) // 2]]
         self.hints = self._only_legal(hints)
@@ -81,7 +81,8 @@ class Study:
             if config not in self._offered
             and (config in self.hints or not spent or config.family not in self._proposers)
         )
-        config = next(waiting, None) or (None if spent else self._propose())
+        # With no result to go by, a proposal would be a blind guess.
+        config = next(waiting, None) or (None if spent or not self.times else self._propose())
         if config:
             self._offered.add(config)
             if proposer := self._proposers.get(config.family):

@@ -17,7 +17,7 @@ from autotune.search.workbench import Workbench
 from autotune.search.worker import Failure
 from autotune.store.database import Store
 
-TRIALS, _TRIALS_NEAR_A_WINNER = 40, 12
+TRIALS, _TRIALS_NEAR_A_WINNER = 44, 20
 # Asked together, and so compiled together. A larger batch would learn less from its own results.
 _BATCH = 8
 _FINALISTS = 3
@@ -139,7 +139,7 @@ def _search(
     lab: Lab, store: Store, problem: Problem, study: Study, trials: int, seconds: float, left: float
 ) -> bool:
     """Run trials for about `seconds`, and say whether there were any."""
-    batch = study.ask(2 * _BATCH, trials)
+    batch = study.ask(TRIALS, trials)
     if not batch:
         return False
     ceilings = lab.ceilings

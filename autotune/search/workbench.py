@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 import mlx.core as mx
 
@@ -53,7 +54,7 @@ class Workbench:
         self._rig = rig
         self._stage: Stage | None = None
         self._sample: verification.Sample | None = None
-        self._stock: timing.Sampler | None = None
+        self._stock: dict[bool, timing.Sampler] = {}
 
     def ceilings(self) -> Ceilings:
         return self._rig.ceilings(self._rig.backend)
@@ -64,7 +65,7 @@ class Workbench:
 
     def baseline(self, problem: Problem) -> float:
         """Stock's time."""
-        return self._stock_sampler(problem)()
+        return self._stock_sampler(problem, on_device=True)()
 
     def verify(self, problem: Problem, config: Config) -> float:
         """The worst error at both ends of the M range, and on misaligned views."""
@@ -74,9 +75,9 @@ class Workbench:
     def trial(
         self, problem: Problem, config: Config, best_us: float, ceilings: Ceilings
     ) -> Measurement:
-        staged, stock = self._staged(problem), self._stock_sampler(problem)
+        staged, stock = self._staged(problem), self._stock_sampler(problem, on_device=True)
         error = self._verify(staged, config)
-        samplers = {config: self._sampler(staged, config), STOCK: stock}
+        samplers = {config: self._sampler(staged, config, on_device=True), STOCK: stock}
         samples = timing.interleave(samplers, 1)
         if samples[config][0] < _CLEAR_LOSER * min(best_us, samples[STOCK][0]):
             for name, more in timing.interleave(samplers, _TRIAL_ROUNDS - 1).items():
@@ -91,7 +92,7 @@ class Workbench:
     def rank(self, problem: Problem, configs: Sequence[Config]) -> list[Config]:
         """Finalists, fastest first, by fresh samples: the best of many trials is partly luck."""
         staged = self._staged(problem)
-        samplers = {config: self._sampler(staged, config) for config in configs}
+        samplers = {config: self._sampler(staged, config, on_device=True) for config in configs}
         samples = timing.interleave(samplers, _RANKING_ROUNDS)
         return sorted(configs, key=lambda config: median(samples[config]))
 
@@ -124,10 +125,10 @@ class Workbench:
             return Confirmation(Verdict.STOCK, main, error, note)
         return Confirmation(Verdict.WIN, main, error)
 
-    def compare(self, problem: Problem, config: Config, seconds: float, rounds: int) -> Race:
+    def compare(self, problem: Problem, config: Config, rounds: int, **how: Any) -> Race:
         """A race of fixed length with long samples, for a benchmark."""
         staged = self._staged(problem)
-        theirs, ours = (self._sampler(staged, each, seconds=seconds) for each in (STOCK, config))
+        theirs, ours = (self._sampler(staged, each, **how) for each in (STOCK, config))
         return racing.race(theirs, ours, float("inf"), looks=(rounds,))
 
     def _loses_uncompiled(self, staged: Stage, config: Config, main: Race) -> bool:
@@ -141,7 +142,7 @@ class Workbench:
     def _staged(self, problem: Problem) -> Stage:
         if self._stage and self._stage.problem == problem:
             return self._stage
-        self._stock = None
+        self._stock = {}
         if self._stage and replace(self._stage.problem, m=problem.m) == problem:
             self._stage = self._stage.at(problem.m)
         else:
@@ -171,13 +172,13 @@ class Workbench:
         given = verification.misaligned(problem, operands) if misaligned else operands
         return verification.verify(problem, operands, self._sample, call(*given.arrays))
 
-    def _sampler(
-        self, staged: Stage, config: Config, compiled: bool = True, seconds: float = timing.SECONDS
-    ) -> timing.Sampler:
+    def _sampler(self, staged: Stage, config: Config, **how: Any) -> timing.Sampler:
+        """`how` holds options of a `Contender`."""
         call = self._call(staged.problem, config)
-        return self._rig.timer(staged, timing.Contender(config, call, compiled, seconds))
+        return self._rig.timer(staged, timing.Contender(config, call, **how))
 
-    def _stock_sampler(self, problem: Problem) -> timing.Sampler:
-        staged = self._staged(problem)
-        self._stock = self._stock or self._sampler(staged, STOCK)
-        return self._stock
+    def _stock_sampler(self, problem: Problem, on_device: bool = False) -> timing.Sampler:
+        staged, on_device = self._staged(problem), on_device and timing.has_clock(self._rig.backend)
+        if on_device not in self._stock:
+            self._stock[on_device] = self._sampler(staged, STOCK, on_device=on_device)
+        return self._stock[on_device]

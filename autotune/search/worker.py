@@ -82,7 +82,7 @@ class Worker:
         seconds: float,
         method: Callable[Concatenate[Workbench, Arguments], Result],
         *arguments: Arguments.args,
-        **unused: Arguments.kwargs,
+        **keywords: Arguments.kwargs,
     ) -> Result:
         """Run a method of the child's workbench, for at most `seconds`.
 
@@ -95,7 +95,7 @@ class Worker:
                 self.stop()
                 raise AutotuneError(f"the tuning process did not start ({reply})")
             self._ready = True
-        reply = self._exchange((method, arguments, seconds), seconds)
+        reply = self._exchange((method, arguments, keywords, seconds), seconds)
         if isinstance(reply, Failure):
             if reply.status not in _HARMLESS:
                 self.stop()

@@ -6,7 +6,8 @@
 // lanes a multiple of ACROSS away, and with the same lanes of the PARTS warps in their group.
 // Each group of warps has ACROSS x PAIRS pairs of the tile, after those of the group before.
 template <int ACROSS, int PARTS, int GROUPS, int PAIRS_HELD>
-DEVICE void add_and_store(float (&sums)[TOKENS][2 * PAIRS_HELD], const Call& call, const Tile& tile) {
+DEVICE void add_and_store(float (&sums)[TOKENS][2 * PAIRS_HELD], const Call& call,
+                          const Tile& tile) {
   constexpr int TILE_PAIRS = GROUPS * ACROSS * PAIRS_HELD;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   float* scratch = reinterpret_cast<float*>(shared_memory());
@@ -18,7 +19,8 @@ DEVICE void add_and_store(float (&sums)[TOKENS][2 * PAIRS_HELD], const Call& cal
 #pragma unroll
       for (int mask = 16; mask >= ACROSS; mask /= 2) total += from_lane_xor(total, mask);
       const int pair = (warp / PARTS * ACROSS + lane) * PAIRS_HELD;
-      if (lane < ACROSS) scratch[((warp % PARTS * TOKENS + token) * TILE_PAIRS + pair) * 2 + column] = total;
+      if (lane < ACROSS)
+        scratch[((warp % PARTS * TOKENS + token) * TILE_PAIRS + pair) * 2 + column] = total;
     }
   }
   __syncthreads();

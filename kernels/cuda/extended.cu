@@ -25,13 +25,15 @@ DEVICE float2 read_pair(const float* high, const float* low, Offset at, bool pre
   return present ? two_sum(read_element(high + at), read_element(low + at)) : float2{};
 }
 
-KERNEL(SIDE * SIDE)(const float* x, const float* w, const float* w_low, const float* x_low,
-                    float* high, float* low, int m, int n) {
+KERNEL(SIDE* SIDE)
+KERNEL_NAME(const float* x, const float* w, const float* w_low, const float* x_low, float* high,
+            float* low, int m, int n) {
   // One more column spreads the transposed stores over the banks.
   auto* left = reinterpret_cast<float2(*)[BM + 1]>(shared_memory());
   auto* right = reinterpret_cast<float2(*)[BN]>(left + BK);
   const int token_blocks = cdiv(m, BM);
-  const int first_row = blockIdx.x % token_blocks * BM, first_column = blockIdx.x / token_blocks * BN;
+  const int first_row = blockIdx.x % token_blocks * BM,
+            first_column = blockIdx.x / token_blocks * BN;
   const int down = threadIdx.x / SIDE, across = threadIdx.x % SIDE;
   float2 totals[TM][TN] = {};
   for (int first = 0; first < K; first += BK) {
@@ -41,14 +43,16 @@ KERNEL(SIDE * SIDE)(const float* x, const float* w, const float* w_low, const fl
     }
     for (int index = threadIdx.x; index < BK * BN; index += SIDE * SIDE) {
       const int k = first + index / BN, column = first_column + index % BN;
-      right[index / BN][index % BN] = read_pair(w, w_low, Offset(k) * n + column, k < K && column < n);
+      right[index / BN][index % BN] =
+          read_pair(w, w_low, Offset(k) * n + column, k < K && column < n);
     }
     __syncthreads();
 #pragma unroll 2
     for (int k = 0; k < BK; ++k) {
 #pragma unroll
       for (int t = 0; t < TM * TN; ++t) {
-        add_product(totals[t / TN][t % TN], left[k][t / TN * SIDE + down], right[k][t % TN * SIDE + across]);
+        add_product(totals[t / TN][t % TN], left[k][t / TN * SIDE + down],
+                    right[k][t % TN * SIDE + across]);
       }
     }
     // Left to grow, the low part would gather rounding errors of its own.
@@ -61,7 +65,8 @@ KERNEL(SIDE * SIDE)(const float* x, const float* w, const float* w_low, const fl
   }
 #pragma unroll
   for (int t = 0; t < TM * TN; ++t) {
-    const int row = first_row + t / TN * SIDE + down, column = first_column + t % TN * SIDE + across;
+    const int row = first_row + t / TN * SIDE + down,
+              column = first_column + t % TN * SIDE + across;
     if (row >= m || column >= n) continue;
     high[Offset(row) * n + column] = totals[t / TN][t % TN].x;
     low[Offset(row) * n + column] = totals[t / TN][t % TN].y;

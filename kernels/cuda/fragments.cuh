@@ -34,7 +34,8 @@ DEVICE void multiply_chunk(float (&sums)[DOWN][ACROSS][4], const Run (&runs)[DOW
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
 #pragma unroll
-        for (int i = 0; i < DOWN; ++i) mma(sums[i][j], a[half][i], b.at[2 * half], b.at[2 * half + 1]);
+        for (int i = 0; i < DOWN; ++i)
+          mma(sums[i][j], a[half][i], b.at[2 * half], b.at[2 * half + 1]);
       }
     }
   }

@@ -23,7 +23,8 @@ DEVICE void accumulate(float (&sums)[TOKENS][2 * PAIRS], const Call& call, const
       for (int r = 0; r < 2 * PAIRS; ++r) {
         const Weight& weight = tile.sides[r % 2];
         const Offset row = tile.readable_row(first_pair + r / 2, r % 2);
-        runs[u][r] = load<RUN_BYTES, WIDTH, true>(weight.values + row * ROW_BYTES + run * RUN_BYTES, present);
+        runs[u][r] = load<RUN_BYTES, WIDTH, true>(weight.values + row * ROW_BYTES + run * RUN_BYTES,
+                                                  present);
         if constexpr (QUANTIZED) {
           const auto scale = [&](const char* array) {
             const Offset at = row * SCALE_ROW_BYTES + run * RUN / GROUP_SIZE * SCALE_BYTES;
@@ -46,7 +47,8 @@ DEVICE void accumulate(float (&sums)[TOKENS][2 * PAIRS], const Call& call, const
           for (int e = 0; e < 16 / ELEMENT_BYTES; ++e) {
 #pragma unroll
             for (int r = 0; r < 2 * PAIRS; ++r) {
-              const float w = weight_at(runs[u][r], piece * (16 / ELEMENT_BYTES) + e, scalings[u][r]);
+              const float w =
+                  weight_at(runs[u][r], piece * (16 / ELEMENT_BYTES) + e, scalings[u][r]);
               sums[token][r] = __fmaf_rn(w, element_at(x.at, e), sums[token][r]);
             }
           }
@@ -56,9 +58,11 @@ DEVICE void accumulate(float (&sums)[TOKENS][2 * PAIRS], const Call& call, const
   }
 }
 
-KERNEL(32 * WK * WN)(INPUTS OUTPUTS SIZES) {
+KERNEL(32 * WK * WN) KERNEL_NAME(INPUTS OUTPUTS SIZES) {
   Call call = {};
-  TAKE_SIZES TAKE_OPERANDS TAKE_EPILOGUE
+  TAKE_SIZES;
+  TAKE_OPERANDS;
+  TAKE_EPILOGUE;
   const Tile tile = find_tile(call, blockIdx.x, WN * PAIRS);
   float sums[TOKENS][2 * PAIRS] = {};
   if (is_aligned(call.x) && tile.aligned()) {

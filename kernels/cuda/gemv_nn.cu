@@ -18,27 +18,32 @@ DEVICE void accumulate(float (&sums)[TOKENS][RUN], const Call& call, const Tile&
 #pragma unroll
     for (int u = 0; u < COUNT; ++u) {
       const char* from = weight.values + (Offset(first + u) * weight.n + column) * ELEMENT_BYTES;
-      runs[u] = load<16, WIDE ? 16 : ELEMENT_BYTES, true>(from, K % COUNT == 0 || first + u < K ? present : 0);
+      runs[u] = load<16, WIDE ? 16 : ELEMENT_BYTES, true>(
+          from, K % COUNT == 0 || first + u < K ? present : 0);
     }
 #pragma unroll
     for (int token = 0; token < TOKENS; ++token) {
       const Offset byte = Offset(first) * ELEMENT_BYTES;
-      const Words<X_BYTES> x = load<X_BYTES, X_WIDTH>(
-          call.x + token * X_ROW_BYTES + byte, bytes_left<X_BYTES, X_ROW_BYTES, K % COUNT == 0>(byte));
+      const Words<X_BYTES> x =
+          load<X_BYTES, X_WIDTH>(call.x + token * X_ROW_BYTES + byte,
+                                 bytes_left<X_BYTES, X_ROW_BYTES, K % COUNT == 0>(byte));
 #pragma unroll
       for (int u = 0; u < COUNT; ++u) {
 #pragma unroll
         for (int e = 0; e < RUN; ++e) {
-          sums[token][e] = __fmaf_rn(element_at(runs[u].at, e), element_at(x.at, u), sums[token][e]);
+          sums[token][e] =
+              __fmaf_rn(element_at(runs[u].at, e), element_at(x.at, u), sums[token][e]);
         }
       }
     }
   }
 }
 
-KERNEL(32 * WARPS)(INPUTS OUTPUTS SIZES) {
+KERNEL(32 * WARPS) KERNEL_NAME(INPUTS OUTPUTS SIZES) {
   Call call = {};
-  TAKE_SIZES TAKE_OPERANDS TAKE_EPILOGUE
+  TAKE_SIZES;
+  TAKE_OPERANDS;
+  TAKE_EPILOGUE;
   const Tile tile = find_tile(call, blockIdx.x, LANES * RUN / 2);
   float sums[TOKENS][RUN] = {};
   if (n0 % RUN == 0 && is_aligned(call.x) && tile.aligned()) {

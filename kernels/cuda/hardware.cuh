@@ -3,14 +3,14 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1) KERNEL_NAME
+// The compiler keeps to the registers that let BLOCKS blocks share a multiprocessor.
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, BLOCKS)
 
-#if L2 == 1
-#define HINT ".L2::128B"
-#elif L2 == 2
-#define HINT ".L2::256B"
+// With WIDE_FETCH, a miss in L2 fetches 256 bytes, and so what the neighbouring warps will want.
+#if WIDE_FETCH
+#define FETCH_SIZE ".L2::256B"
 #else
-#define HINT ""
+#define FETCH_SIZE ""
 #endif
 
 #if BFLOAT16
@@ -28,7 +28,7 @@ DEVICE char* shared_memory() {
 template <int BYTES, bool ONCE>
 DEVICE void read_global(unsigned* to, const char* from) {
   if constexpr (BYTES == 16 && ONCE) {
-    asm volatile("ld.global.nc.L1::no_allocate" HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.nc.L1::no_allocate" FETCH_SIZE ".v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "l"(from));
   } else if constexpr (BYTES == 16) {
@@ -52,9 +52,11 @@ DEVICE void copy_async(char* to, const char* from, bool present) {
   const unsigned address = static_cast<unsigned>(__cvta_generic_to_shared(to));
   const int size = present ? BYTES : 0;
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global" HINT " [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(size));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(BYTES), "r"(size));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
+                 "n"(BYTES), "r"(size));
   }
 }
 
@@ -99,10 +101,11 @@ DEVICE float float16_to_float(unsigned short bits) {
 // g + 8 of a and column g of b, all at the same four places along K, and of the sums those two
 // rows at columns 2t and 2t + 1.
 DEVICE void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME ".f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME
+               ".f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 DEVICE float from_lane_xor(float value, int mask) {

@@ -33,10 +33,10 @@ struct Panel {
       const unsigned index = round * THREADS + threadIdx.x;
       const int row = regular ? round * (THREADS / PIECES) + threadIdx.x / PIECES : index / PIECES;
       const int byte = (regular ? threadIdx.x : index) % PIECES * WIDTH;
-      if (row >= rows) break;
       const bool present = SOURCE_BYTES % BYTES == 0 || first_byte + byte < SOURCE_BYTES;
       const char* from = source(row) + (present ? first_byte + byte : 0);
       char* to = panel + place(row, byte);
+      if (row >= rows) continue;
       if constexpr (WIDTH >= 4) {
         copy_async<WIDTH>(to, from, present);
       } else if constexpr (WIDTH == 2) {

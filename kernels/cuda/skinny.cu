@@ -2,7 +2,7 @@
 //
 // A block owns TILES x 16 weight rows and reads them once, for all TOKEN_TILES x 8 tokens. Its
 // WARPS take turns along K, UNROLL chunks at a time. With AHEAD, a warp asks for its next step
-// before it multiplies the last.
+// before it multiplies the last. BLOCKS and WIDE_FETCH act in hardware.cuh.
 #include "fragments.cuh"
 
 // What one lane holds of its rows, for CHUNKS chunks.
@@ -32,13 +32,16 @@ struct Step {
           const Offset at = row * SCALE_ROW_BYTES + byte;
           const int present = bytes_left<SCALES, SCALE_ROW_BYTES, EXACT>(byte);
           scales[i][side] = load<SCALES, SCALE_WIDTH>(weight.scales + at, present);
-          if constexpr (AFFINE) biases[i][side] = load<SCALES, SCALE_WIDTH>(weight.biases + at, present);
+          if constexpr (AFFINE)
+            biases[i][side] = load<SCALES, SCALE_WIDTH>(weight.biases + at, present);
         }
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-          const Offset byte = Offset(step * CHUNKS * 4 + lane % 4) * RUN_BYTES + chunk * 4 * RUN_BYTES;
-          runs[chunk][i][side] = load<RUN_BYTES, WIDTH, true>(
-              weight.values + row * ROW_BYTES + byte, bytes_left<RUN_BYTES, ROW_BYTES, EXACT>(byte));
+          const Offset byte =
+              Offset(step * CHUNKS * 4 + lane % 4) * RUN_BYTES + chunk * 4 * RUN_BYTES;
+          runs[chunk][i][side] =
+              load<RUN_BYTES, WIDTH, true>(weight.values + row * ROW_BYTES + byte,
+                                           bytes_left<RUN_BYTES, ROW_BYTES, EXACT>(byte));
         }
       }
     }
@@ -100,9 +103,11 @@ DEVICE void accumulate(float (&sums)[TILES][TOKEN_TILES][4], const Call& call, c
   }
 }
 
-KERNEL(32 * WARPS)(INPUTS OUTPUTS SIZES) {
+KERNEL(32 * WARPS) KERNEL_NAME(INPUTS OUTPUTS SIZES) {
   Call call = {};
-  TAKE_SIZES TAKE_OPERANDS TAKE_EPILOGUE
+  TAKE_SIZES;
+  TAKE_OPERANDS;
+  TAKE_EPILOGUE;
   const Tile tile = find_tile(call, blockIdx.x, 8 * TILES);
   float sums[TILES][TOKEN_TILES][4] = {};
   if (is_aligned(call.x) && tile.aligned()) {
@@ -110,6 +115,7 @@ KERNEL(32 * WARPS)(INPUTS OUTPUTS SIZES) {
   } else {
     accumulate<1, false>(sums, call, tile);
   }
-  gather_sums<WARPS>(sums, threadIdx.x / 32, reinterpret_cast<float4*>(shared_memory()),
-                     [&](int token, int pair, float2 total) { store_pair(call, tile, token, pair, total); });
+  gather_sums<WARPS>(
+      sums, threadIdx.x / 32, reinterpret_cast<float4*>(shared_memory()),
+      [&](int token, int pair, float2 total) { store_pair(call, tile, token, pair, total); });
 }

@@ -21,7 +21,8 @@ constexpr int STAGE_BYTES = BIASES_AT + AFFINE * ScalePanel::SIZE;
 static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES, "the launch must provide every stage");
 
 // The panel holds each 16 rows as one side of 8 pairs, then the other.
-DEVICE const char* weight_row(const Tile& tile, int row, const char* Weight::*array, Offset pitch) {
+DEVICE const char* weight_row(const Tile& tile, int row, const char* Weight::* array,
+                              Offset pitch) {
   const int side = row / 8 % 2;
   const char* start = side ? tile.sides[1].*array : tile.sides[0].*array;
   return start + tile.readable_row(row / 16 * 8 + row % 8, side) * pitch;
@@ -60,7 +61,8 @@ DEVICE void multiply(float (&sums)[TILES][TOKEN_TILES][4], const char* stage, in
     HalfScaling scalings[TILES][2] = {};
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
-      runs[r / 2][r % 2] = WeightPanel::read<RUN_BYTES>(stage + WEIGHTS_AT, row + 8 * r, run * RUN_BYTES);
+      runs[r / 2][r % 2] =
+          WeightPanel::read<RUN_BYTES>(stage + WEIGHTS_AT, row + 8 * r, run * RUN_BYTES);
       if constexpr (QUANTIZED) {
         const auto scale = [&](int at) {
           const int byte = run * RUN / GROUP_SIZE * SCALE_BYTES;
@@ -70,19 +72,23 @@ DEVICE void multiply(float (&sums)[TILES][TOKEN_TILES][4], const char* stage, in
       }
     }
     multiply_chunk(sums, runs, scalings, [&](int j, int piece) {
-      return XPanel::read<16>(stage + 8 * j * BK * ELEMENT_BYTES, token, run * X_RUN_BYTES + piece * 16);
+      return XPanel::read<16>(stage + 8 * j * BK * ELEMENT_BYTES, token,
+                              run * X_RUN_BYTES + piece * 16);
     });
   }
 }
 
 #if SPLITS == 1
-KERNEL(THREADS)(INPUTS OUTPUTS SIZES) {
+KERNEL(THREADS) KERNEL_NAME(INPUTS OUTPUTS SIZES) {
   Call call = {};
-  TAKE_SIZES TAKE_OPERANDS TAKE_EPILOGUE
+  TAKE_SIZES;
+  TAKE_OPERANDS;
+  TAKE_EPILOGUE;
 #else
-KERNEL(THREADS)(INPUTS, float2* partials SIZES) {
+KERNEL(THREADS) KERNEL_NAME(INPUTS, float2* partials SIZES) {
   Call call = {};
-  TAKE_SIZES TAKE_OPERANDS
+  TAKE_SIZES;
+  TAKE_OPERANDS;
 #endif
   // Neighbouring blocks share weights, so that all but the first find them in L2.
   const int token_blocks = cdiv(m, BM), first_token = blockIdx.x % token_blocks * BM;
@@ -93,8 +99,11 @@ KERNEL(THREADS)(INPUTS, float2* partials SIZES) {
 
   const auto stage = [](unsigned step) { return shared_memory() + step % STAGES * STAGE_BYTES; };
   const auto start = [&](int step) {
-    if (step < steps && aligned) fetch<true>(stage(step), call, tile, first_token, first_step + step);
-    if (step < steps && !aligned) fetch<false>(stage(step), call, tile, first_token, first_step + step);
+    if (step < steps && aligned) {
+      fetch<true>(stage(step), call, tile, first_token, first_step + step);
+    } else if (step < steps) {
+      fetch<false>(stage(step), call, tile, first_token, first_step + step);
+    }
     commit_copies();
   };
 
@@ -109,18 +118,21 @@ KERNEL(THREADS)(INPUTS, float2* partials SIZES) {
       __syncthreads();
     }
     start(step + STAGES - 1);
-    if (step >= 0) multiply(sums, stage(step), warp_row + lane / 4, warp_token + lane / 4, 4 * part + lane % 4);
+    if (step < 0) continue;
+    multiply(sums, stage(step), warp_row + lane / 4, warp_token + lane / 4, 4 * part + lane % 4);
   }
 
   if constexpr (WK > 1) __syncthreads();
-  float4* scratch = reinterpret_cast<float4*>(shared_memory()) + warp / WK * (WK * TILES * TOKEN_TILES * 32);
+  float4* scratch =
+      reinterpret_cast<float4*>(shared_memory()) + warp / WK * (WK * TILES * TOKEN_TILES * 32);
   gather_sums<WK>(sums, part, scratch, [&](int token, int pair, float2 total) {
     token += first_token + warp_token, pair += warp_row / 2;
 #if SPLITS == 1
     store_pair(call, tile, token, pair, total);
 #else
     const Offset pairs = gridDim.x / token_blocks * Offset(BN / 2);
-    if (token < m) partials[(Offset(blockIdx.y) * m + token) * pairs + tile_index * (BN / 2) + pair] = total;
+    const Offset at = (Offset(blockIdx.y) * m + token) * pairs + tile_index * (BN / 2) + pair;
+    if (token < m) partials[at] = total;
 #endif
   });
 }

@@ -64,7 +64,7 @@ DEVICE float weight_at(const Run& run, int index, FloatScaling scaling) {
     const float code = __uint_as_float(0x4b000000u | code_at(run, index)) - 8388608.0f;
     return __fmaf_rn(code, scaling.scale, scaling.bias);
   } else {
-    return Minifloat<BITS == 4 ? 4 : 8>::to_float(code_at(run, index)) * scaling.scale;
+    return Minifloat < BITS == 4 ? 4 : 8 > ::to_float(code_at(run, index)) * scaling.scale;
   }
 }
 
@@ -86,7 +86,7 @@ struct HalfScaling {
 
 // `scale` and `bias` hold the stored value in each half.
 DEVICE HalfScaling half_scaling(unsigned scale, unsigned bias) {
-  constexpr int SHORTFALL = HALF_BIAS - Minifloat<BITS == 4 ? 4 : 8>::BIAS;
+  constexpr int SHORTFALL = HALF_BIAS - Minifloat < BITS == 4 ? 4 : 8 > ::BIAS;
   if constexpr (AFFINE && BFLOAT16) {
     // A byte read as bfloat16 is itself times 2^-133, and the largest factor is 2^127.
     return {power_of_two(127), fma_halves(scale, power_of_two(6), MINUS_ZERO), bias};

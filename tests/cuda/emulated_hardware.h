@@ -7,7 +7,7 @@
 #include <ucontext.h>
 
 #define DEVICE inline
-#define KERNEL(threads) static void kernel
+#define KERNEL(threads) static void
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };

@@ -11,7 +11,7 @@ static void call_with_arguments(void (*function)(Parameters...)) {
 }
 
 static void run_fiber() {
-  call_with_arguments(kernel);
+  call_with_arguments(KERNEL_NAME);
   fibers[threadIdx.x].done = true;
   ++progress;
 }

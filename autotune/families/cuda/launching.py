@@ -44,12 +44,17 @@ def tensor_core_refusal(problem: Problem, backend: Backend) -> str | None:
 
 
 def block_objection(
-    backend: Backend, blocks: int, threads: int, registers: int, shared_bytes: int
+    backend: Backend,
+    blocks: int,
+    threads: int,
+    registers: int,
+    shared_bytes: int,
+    resident: int = 1,
 ) -> str | None:
     """Why blocks of this size cannot be launched, or would spill their registers."""
     if threads > backend.limits.threads:
         return f"{threads} threads do not fit in a block"
-    if registers > min(255, _REGISTERS // threads):
+    if registers > min(255, _REGISTERS // (threads * resident)):
         return f"about {registers} registers a thread would spill"
     if shared_bytes > backend.limits.shared_bytes:
         return f"{shared_bytes} bytes of shared memory do not fit in a block"
@@ -84,6 +89,8 @@ def constants(problem: Problem, params: Params) -> dict[str, int]:
     packing, epilogue = problem.quantization, problem.epilogue
     mode = packing.mode if packing else ""
     return {
+        "BLOCKS": 1,
+        "WIDE_FETCH": 0,
         "K": problem.k,
         "FLOAT32": problem.dtype == "float32",
         "BFLOAT16": problem.dtype == "bfloat16",

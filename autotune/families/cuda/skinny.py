@@ -11,6 +11,7 @@ from autotune.regions.classifier import Region
 _SOURCE = "cuda/skinny.cu"
 # Past four tiles of 8 tokens, re-reading x through L1 costs more than staging it.
 _MOST_TOKENS = 32
+_RESIDENT = (16, 24, 32)
 
 
 def refusal(problem: Problem, backend: Backend) -> str | None:
@@ -24,6 +25,11 @@ def _shared_bytes(problem: Problem, params: Params) -> int:
     return 512 * params["warps"] * params["tiles"] * cdiv(problem.m, 8)
 
 
+def _resident_blocks(params: Params) -> int:
+    """More resident warps hide more latency, with fewer registers for each."""
+    return params["resident"] // params["warps"]
+
+
 def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     tiles, warps, unroll = params["tiles"], params["warps"], params["unroll"]
     chunks = cdiv(problem.k, 4 * launching.run_length(problem))
@@ -32,26 +38,37 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
         return "over a quarter of the warps' turns along K would be empty"
     if params["ahead"] and turns == 1:
         return "there is no later step to ask for"
-    if tiles > 1 and 2 * launching.tile_count(problem, 16 * tiles) < backend.device.cores:
+    if params["wide_fetch"] and unroll > 2:
+        return "a warp's own step already reads 256 bytes of each row"
+    blocks, resident = launching.tile_count(problem, 16 * tiles), _resident_blocks(params)
+    if tiles > 1 and 2 * blocks < backend.device.cores:
         return "over half of the multiprocessors would be idle"
+    if not resident or (
+        params["resident"] > _RESIDENT[0] and params["resident"] - 8 >= resident * warps
+    ):
+        return "it holds no more whole blocks than the next smaller number of resident warps"
     held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(problem)
     registers = 28 + held + tiles * (8 + 4 * cdiv(problem.m, 8))
-    blocks = launching.tile_count(problem, 16 * tiles)
-    return launching.block_objection(
-        backend, blocks, 32 * warps, registers, _shared_bytes(problem, params)
-    )
+    shared = _shared_bytes(problem, params)
+    return launching.block_objection(backend, blocks, 32 * warps, registers, shared, resident)
 
 
 def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
-    # With few blocks, more warps along K are the only way to keep enough loads in flight.
-    few = launching.tile_count(problem, 16) < 3 * backend.device.cores
-    for warps in (16, 8, 4, 2) if few else (4, 8, 2):
-        for tiles, unroll, ahead in ((1, 2, 0), (2, 2, 0), (1, 4, 0), (1, 1, 0)):
-            yield {"tiles": tiles, "warps": warps, "unroll": unroll, "ahead": ahead, "l2": 0}
+    """Two designs do well: many warps with one load each, and few warps with many."""
+    names = ("tiles", "warps", "unroll", "ahead", "resident", "wide_fetch")
+    # With few blocks, only more warps along K can keep enough loads in flight.
+    if launching.tile_count(problem, 16) < 3 * backend.device.cores:
+        points = [(1, 16, 1, 0, 32, 1), (1, 7, 8, 0, 16, 0), (1, 8, 4, 0, 16, 0)]
+        points += [(1, 32, 1, 0, 32, 1), (1, 16, 4, 0, 16, 0), (2, 16, 1, 1, 16, 1)]
+    else:
+        points = [(1, 4, 1, 1, 32, 1), (2, 4, 2, 0, 16, 0), (1, 4, 1, 0, 32, 1)]
+        points += [(2, 2, 2, 0, 16, 0), (1, 16, 4, 0, 16, 0)]
+    points += [(1, warps, 1, 0, 24, 1) for warps in (8, 6, 4, 3, 2, 1)]
+    return (dict(zip(names, point, strict=True)) for point in points)
 
 
 def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
-    named = {**params, "token_tiles": cdiv(problem.m, 8)}
+    named = {**params, "token_tiles": cdiv(problem.m, 8), "blocks": _resident_blocks(params)}
     threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
     return launching.single_launch(problem, kernel, 16 * params["tiles"], _MOST_TOKENS)
@@ -65,7 +82,8 @@ FAMILY = Family(
         "warps": (1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 28, 32),
         "unroll": (1, 2, 4, 8),
         "ahead": (0, 1),
-        "l2": (0, 1, 2),
+        "resident": _RESIDENT,
+        "wide_fetch": (0, 1),
     },
     refusal,
     plan,

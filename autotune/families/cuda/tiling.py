@@ -1,6 +1,7 @@
 """The rules of tiled.cu, which the tiled and split-K families both launch."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
@@ -67,20 +68,24 @@ def objection(problem: Problem, params: Params, backend: Backend, splits: int) -
 
 
 def seeds(problem: Problem, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
-    """Tiles from the widest that fills the card, each with four and eight warps."""
+    """The tiles that fill the card, squarest and largest first, with long steps along K."""
     bm = min(max(8, 1 << (problem.m - 1).bit_length()), 128)
-    chunk = 4 * launching.run_length(problem)
-    tiles = [(m, n) for n in (128, 64, 32, 16) for m in (bm, bm // 2, bm // 4) if m >= 8]
+    # Few tokens are bound by memory, where many small blocks balance better than few large.
+    widths = (128, 64, 32, 16) if bm > 16 else (64, 32, 16)
+    tiles = [(m, n) for n in widths for m in (bm, bm // 2, bm // 4) if m >= 8]
     tiles.sort(key=lambda tile: -tile[0] * tile[1] / (tile[0] + tile[1]))
     wanted = 0.8 * backend.device.cores / splits
     filling = [t for t in tiles if blocks(problem, {"bm": t[0], "bn": t[1]}) >= wanted]
     for m, n in filling + tiles[::-1]:
         for warps in (8, 4):
-            wn = max(1, min(n // 32, warps))
+            wn = max(1, min(n // (64 if m <= 16 else 32), warps))
             wm = 2 if m == 128 and warps > wn else 1
-            wk = warps // (wn * wm)
-            bk = max(chunk * wk, 128 if problem.quantization else 64)
-            yield {"bm": m, "bn": n, "bk": bk, "wm": wm, "wn": wn, "wk": wk, "stages": 3}
+            tile = {"bm": m, "bn": n, "wm": wm, "wn": wn, "wk": warps // (wn * wm)}
+            # Each step costs a barrier, so take the longest that lets eight warps be resident.
+            room = backend.limits.shared_bytes * warps // 8
+            points = ({**tile, "bk": bk, "stages": 2 + (m <= 16)} for bk in reversed(SPACE["bk"]))
+            fitting = (p for p in points if shared_bytes(problem, p) <= room)
+            yield from islice((p for p in fitting if not objection(problem, p, backend, splits)), 1)
 
 
 def build(problem: Problem, params: Params, backend: Backend) -> cuda.Kernel:

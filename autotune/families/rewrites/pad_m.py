@@ -10,8 +10,8 @@ from autotune.operands import Weight
 from autotune.problem import LARGEST_EXACT_M, Problem
 from autotune.regions.classifier import Region
 
-# MLX's quantized matrix-unit kernels start at 3, 4 or 6 rows on Metal and at 8 on CUDA, and its
-# tiled kernels at up to 32.
+# MLX's quantized matrix-unit kernels start at 3, 4 or 6 rows on Metal, and its tiled kernels
+# at 8 to 32.
 _ROWS = (3, 4, 6, 8, 16, 32)
 _MOST_GROWTH = 4
 
@@ -19,6 +19,8 @@ _MOST_GROWTH = 4
 def refusal(problem: Problem, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
+    if backend.name == "cuda" and problem.quantization and problem.layout == "nt":
+        return "MLX takes most of a minute to compile its tiled kernel, which ours outrun"
     return rewriting.refusal(problem, backend)
 
 
