@@ -1,7 +1,7 @@
 """The rules of tiled.cu, which the tiled and split-K families both launch."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
@@ -83,7 +83,8 @@ def seeds(problem: Problem, backend: Backend, splits: int) -> Iterator[dict[str,
             tile = {"bm": m, "bn": n, "wm": wm, "wn": wn, "wk": warps // (wn * wm)}
             # Each step costs a barrier, so take the longest that lets eight warps be resident.
             room = backend.limits.shared_bytes * warps // 8
-            points = ({**tile, "bk": bk, "stages": 2 + (m <= 16)} for bk in reversed(SPACE["bk"]))
+            depths = product((3, 2) if m <= 16 else (2,), reversed(SPACE["bk"]))
+            points = ({**tile, "bk": bk, "stages": stages} for stages, bk in depths)
             fitting = (p for p in points if shared_bytes(problem, p) <= room)
             yield from islice((p for p in fitting if not objection(problem, p, backend, splits)), 1)
 
