@@ -14,14 +14,14 @@ from autotune.runtime import dispatch, identity, layouts, patching, recording
 from autotune.workloads import models
 from autotune.workloads.workload import Workload
 
-# Forward steps at each M in a typical reply: decoding, checking drafts, batches, and one chunk
-# of prompt in each range up to mlx-lm's longest.
+# Forward steps at each M in some fifty replies, as assumed: decoding, checking drafts, batches,
+# and prompts, of which the short ones are commoner, up to mlx-lm's longest chunk.
 STEPS = {
-    1: 256,
-    **dict.fromkeys(range(2, 7), 32),
-    **dict.fromkeys(range(7, 9), 8),
-    **dict.fromkeys((*range(9, 17), 32), 2),
-    **dict.fromkeys((64, 128, 256, 512, 1024, 2048), 1),
+    1: 8192,
+    **dict.fromkeys(range(2, 7), 512),
+    **dict.fromkeys(range(7, 9), 64),
+    **dict.fromkeys(range(9, 17), 16),
+    **{32: 32, 64: 32, 128: 8, 256: 4, 512: 2, 1024: 1, 2048: 1},
 }
 # mlx-lm decodes up to this many rows together. Beyond is prefill, whose logits it never evaluates.
 _LARGEST_BATCH = 32
@@ -35,7 +35,7 @@ class Trace(NamedTuple):
 
 
 def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
-    """The products at each M, or in a typical reply. This spoils the model's weights."""
+    """The products at each M, or in typical use. This spoils the model's weights."""
     from mlx_lm.models.cache import make_prompt_cache
 
     model.update(tree_map(_hollow, model.parameters()))
