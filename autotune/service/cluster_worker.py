@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from distributed import Worker, WorkerPlugin
+from distributed import Status, Worker, WorkerPlugin
 
 from autotune import backends
 from autotune.results import Device
@@ -32,6 +32,10 @@ class Advertiser(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         await worker.set_resources(**{resource(backends.current().device): 1})
+        # The scheduler looks again at tasks that had no worker only when a worker's status changes.
+        if worker.status == Status.running:
+            worker.status = Status.paused
+            worker.status = Status.running
 
 
 def perform(task: tasks.Task) -> tasks.Findings:
