@@ -67,6 +67,8 @@ def run(
             mx.eval(tokens)
             for record in _race(model, ways, partial(_step, model, cache, tokens)):
                 yield {"m": m, **record}
+    except (RuntimeError, ValueError, MemoryError) as error:
+        raise AutotuneError(f"the model's step failed ({models.describe(error)})") from None
     finally:
         patching.unpatch()
 
@@ -74,12 +76,9 @@ def run(
 def _filled_cache(model: Any) -> tuple[list[Any], int]:
     from mlx_lm.models.cache import make_prompt_cache
 
-    try:
-        cache = make_prompt_cache(model)
-        vocabulary = model(mx.arange(CACHED_TOKENS)[None] % 16, cache=cache).shape[-1]
-        mx.eval([layer.state for layer in cache])
-    except Exception as error:  # An architecture's code may raise anything.
-        raise AutotuneError(f"the model does not run here ({models.describe(error)})") from None
+    cache = make_prompt_cache(model)
+    vocabulary = model(mx.arange(CACHED_TOKENS)[None] % 16, cache=cache).shape[-1]
+    mx.eval([layer.state for layer in cache])
     return cache, vocabulary
 
 

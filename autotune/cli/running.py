@@ -16,7 +16,9 @@ from autotune.store.location import is_url
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND", help="After --: the program and its arguments.")
+    ],
     record: Annotated[
         str | None, Option(metavar="FILE", help="Save shapes and counts for tune --workload.")
     ] = None,

@@ -4,6 +4,7 @@ from collections import Counter
 
 from autotune.problem import STOCK, Problem
 from autotune.runtime import blocks, dispatch, recording
+from autotune.runtime.table import Choice
 
 _MOST_LISTED = 5
 # On any chip, a few hundred operations take as long as fetching one byte.
@@ -12,6 +13,14 @@ _FLOPS_PER_BYTE = 100
 
 def _cost(problem: Problem) -> float:
     return problem.moved_bytes + problem.flops / _FLOPS_PER_BYTE
+
+
+def _why_not(choice: Choice) -> str:
+    """Why calls went to MLX although their problem has an entry."""
+    if choice.tuned:
+        return "their winner came later, or does not fit the call"
+    best = choice.winner and choice.winner.config == STOCK
+    return "stock MLX won their search" if best else choice.reason
 
 
 def lines(counts: recording.Counts, fuse: bool) -> list[str]:
@@ -27,11 +36,10 @@ def lines(counts: recording.Counts, fuse: bool) -> list[str]:
     for problem, calls in missed.items():
         if isinstance(problem, Problem):
             choice = known.choose(problem)
-            if choice.winner is None or choice.tuned:
+            if choice.winner is None:
                 untuned[problem] = calls
             elif not blocks.is_fused(problem):
-                best = choice.winner.config == STOCK
-                reasons["stock MLX won their search" if best else choice.reason] += calls
+                reasons[_why_not(choice)] += calls
     if untuned:
         heaviest = sorted(untuned, key=lambda problem: -untuned[problem] * _cost(problem))
         told.append(f"  Untuned, by calls times cost ({known.absent}):")

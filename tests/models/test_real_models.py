@@ -100,6 +100,7 @@ def test_speculative_decoding_runs_tuned(db, tmp_path, folders):
 
 
 def test_the_server_answers_and_reports_when_it_is_interrupted(db, tmp_path, folders):
+    wanted = mlx_lm.generate(*mlx_lm.load(folders["4-bit"]), PROMPT, max_tokens=2)
     force_all(db, folders["4-bit"], [1, 2, 3, 4, 5])
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -123,7 +124,7 @@ def test_the_server_answers_and_reports_when_it_is_interrupted(db, tmp_path, fol
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.2)
             with direct.open(f"http://127.0.0.1:{port}/v1/completions", body, 300) as reply:
-                assert "Paris" in json.load(reply)["choices"][0]["text"]
+                assert json.load(reply)["choices"][0]["text"].strip() == wanted.strip()
             process.send_signal(signal.SIGINT)
             process.wait(60)
         finally:

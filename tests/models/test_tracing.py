@@ -194,6 +194,11 @@ def test_bench_holds_any_cache_at_its_length(tmp_path):
         assert [layer.offset for layer in cache] == [steps.CACHED_TOKENS] * 2
 
 
+def test_bench_reports_a_step_that_fails_in_one_line(tmp_path):
+    with pytest.raises(AutotuneError, match="step failed"):
+        list(steps.run(tiny(tmp_path, num_attention_heads=3), [1], False, lambda text, done: None))
+
+
 def test_bench_prints_json_from_a_config_alone(tmp_path):
     report = data("bench", "--model", folder(tmp_path), "--bits", "4", "--m", "2")
     assert report["weights"] == "random"
