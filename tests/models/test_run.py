@@ -112,6 +112,7 @@ def test_a_users_one_liner_is_not_taken_for_our_child():
     assert "0 of 1 products" in cli("run", *python(code)).stderr
 
 
+@pytest.mark.slow
 def test_a_followed_program_saves_its_calls_and_takes_up_new_winners(db, tmp_path, monkeypatch):
     path = tmp_path / "calls.json"
     path.write_text("")

@@ -199,6 +199,7 @@ def test_bench_reports_a_step_that_fails_in_one_line(tmp_path):
         list(steps.run(tiny(tmp_path, num_attention_heads=3), [1], False, lambda text, done: None))
 
 
+@pytest.mark.slow
 def test_bench_prints_json_from_a_config_alone(tmp_path):
     report = data("bench", "--model", folder(tmp_path), "--bits", "4", "--m", "2")
     assert report["weights"] == "random"
