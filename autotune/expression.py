@@ -83,8 +83,9 @@ def in_float64(operands: Operands, layout: str) -> list[mx.array]:
     """No GPU stream has float64, so the baseline of an extended product is NumPy's, at once."""
     weight = operands.weights[0]
     pairs = ((operands.x, operands.x_low), (weight.values, weight.low))
+    # NumPy is given copies: on CUDA, an array that it has read stays in unified memory.
     left, right = (
-        np.add(*(np.asarray(oriented(part, letter)) for part in pair), dtype=np.float64)
+        np.add(*(np.asarray(oriented(part, letter) + 0) for part in pair), dtype=np.float64)
         for pair, letter in zip(pairs, layout, strict=True)
     )
     return split_float64(np.asarray(left @ right))

@@ -231,6 +231,11 @@ class Problem:
         return 2 * self.batch * self.m * self.n * self.k
 
     @property
+    def cost(self) -> float:
+        """A rough time, in bytes fetched: on any chip, one takes as long as some 100 operations."""
+        return self.moved_bytes + self.flops / 100
+
+    @property
     def shape(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
 

@@ -6,7 +6,7 @@ from typing import Any
 from autotune.problem import STOCK, Config, Problem
 from autotune.regions.classifier import classify
 from autotune.runtime.table import Table
-from autotune.search import stage, timing
+from autotune.search import links, stage
 from autotune.search.lab import Lab
 from autotune.search.racing import Race
 from autotune.search.workbench import Workbench
@@ -21,6 +21,7 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
     """A record for each problem. An untuned one races stock against itself, and shows the noise."""
     for problem in problems:
         stage.check_fits(problem, lab.backend)
+    lab.warmer.start(problems)
     ceilings = lab.ceilings
     for index, problem in enumerate(problems):
         choice = table.choose(problem)
@@ -31,7 +32,7 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
             _, limit = lab.prepare(problem)
             race = _compare(lab, problem, config, limit, on_device=False)
             device = {}
-            if timing.has_clock(lab.backend) and not problem.extended:
+            if links.has_clock(lab.backend) and not problem.extended:
                 alone = _compare(lab, problem, config, limit, on_device=True)
                 device = {"device_stock_us": alone.baseline_us, "device_us": alone.candidate_us}
         yield {

@@ -7,12 +7,6 @@ from autotune.runtime import blocks, dispatch, recording
 from autotune.runtime.table import Choice
 
 _MOST_LISTED = 5
-# On any chip, a few hundred operations take as long as fetching one byte.
-_FLOPS_PER_BYTE = 100
-
-
-def _cost(problem: Problem) -> float:
-    return problem.moved_bytes + problem.flops / _FLOPS_PER_BYTE
 
 
 def _why_not(choice: Choice) -> str:
@@ -41,7 +35,7 @@ def lines(counts: recording.Counts, fuse: bool) -> list[str]:
             elif not blocks.is_fused(problem):
                 reasons[_why_not(choice)] += calls
     if untuned:
-        heaviest = sorted(untuned, key=lambda problem: -untuned[problem] * _cost(problem))
+        heaviest = sorted(untuned, key=lambda problem: -untuned[problem] * problem.cost)
         told.append(f"  Untuned, by calls times cost ({known.absent}):")
         told += [f"  {untuned[p]:>10,} x {p}" for p in heaviest[:_MOST_LISTED]]
         if len(heaviest) > _MOST_LISTED:

@@ -36,7 +36,7 @@ class Adoption:
 def adopt(lab: Lab, store: Store, export: Export) -> Adoption:
     """Verify this device's entries, then merge everything in one transaction."""
     device = lab.backend.device
-    existing = {winner.problem.key: winner for winner in store.winners(device)}
+    existing = {winner.problem.key: winner for winner in _with_stale_marked(lab, store)}
     winners, refused = [], []
     for index, winner in enumerate(export.winners):
         lab.done = index / len(export.winners)
@@ -56,10 +56,21 @@ def adopt(lab: Lab, store: Store, export: Export) -> Adoption:
             winners.append(_as(winner, State.UNCONFIRMED))
         else:
             winners.append(claimed)
+    for winner in winners:
+        present = existing.get(winner.problem.key) if winner.state is State.CONFIRMED else None
+        # The store cannot tell that an entry has gone stale here, and would prefer it if newer.
+        if present and present.state is State.STALE:
+            store.put_winner(present)
     merged = store.merge(winners, export.trials)
     trusted = {w.problem.key for w in store.winners(device) if w.state is State.CONFIRMED}
     confirmed = sum(w.device == device and w.problem.key in trusted for w in winners)
     return Adoption(merged, confirmed, len(winners) - confirmed, tuple(refused))
+
+
+def _with_stale_marked(lab: Lab, store: Store) -> list[Winner]:
+    """This device's entries, in the state that each has here."""
+    entries = store.winners(lab.backend.device)
+    return [_as(winner, staleness.state_of(winner, lab.backend)) for winner in entries]
 
 
 def _as(winner: Winner, state: State) -> Winner:
@@ -74,6 +85,7 @@ def _fault(lab: Lab, winner: Winner) -> str | None:
     lab.say(f"{winner.problem}: verifying {winner.config.family}")
     try:
         stage.check_fits(winner.problem, lab.backend)
+        lab.wait_for_stock(winner.problem)
         with lab.device():
             lab.worker.call(_VERIFY_SECONDS, Workbench.verify, winner.problem, winner.config)
     except (AutotuneError, Failure) as error:

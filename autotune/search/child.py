@@ -37,7 +37,8 @@ def main() -> None:
     _follow(parent)
     connection = Connection(descriptor)
     rig = connection.recv()
-    mx.set_default_device(rig.backend.target)
+    if rig.backend.target == mx.cpu:
+        mx.set_default_device(mx.cpu)
     if rig.backend.simulated:
         # A simulator needs its inputs' values, which a trace does not have.
         mx.disable_compile()

@@ -47,7 +47,8 @@ class Compilers:
         try:
             list(pool.map(build, jobs))
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            # After Ctrl-C some may still be compiling; they are worth the second that it takes.
+            pool.shutdown(cancel_futures=True)
 
     def stop(self) -> None:
         for worker in self._workers:

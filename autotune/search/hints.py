@@ -1,30 +1,35 @@
-"""Winners of neighbouring problems, and shipped ones, to try before anything else."""
+"""What neighbouring problems and shipped winners say about where to look first."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from math import log2
+from math import inf, log2
 
 from autotune import locations
 from autotune.problem import STOCK, Config, Problem
 from autotune.results import Device, Winner
+from autotune.store.database import Store
 from autotune.store.imports import read_export
 
-_MOST_HINTS = 4
-# A winner for half or twice the rows is usually within a few percent of the best.
-_NEAR = 1.0
+_MOST_HINTS = 6
+_RUNNERS_UP = 4
+# With half or twice the rows, the ranking shifts, but nothing makes up a factor of two.
+_NEAR, _HOPELESS = 1.0, 2.0
 
 
 @dataclass(frozen=True, slots=True)
 class Hints:
-    """`shipped`: the first is a shipped winner for this very device and problem.
+    """Configs to try first. None is trusted: the study keeps only the legal ones.
 
-    `near`: a winner is known for the same weights and a similar M.
+    Attributes:
+        shipped: Whether the one config is a shipped winner for this very device and problem.
+        distance: Doublings of M to the nearest kernel that won here with the same weights.
+        hopeless: Configs that lost badly at that M, if it is near.
     """
 
     configs: tuple[Config, ...]
-    shipped: bool
-    near: bool
+    shipped: bool = False
+    distance: float = inf
+    hopeless: frozenset[Config] = frozenset()
 
 
 @cache
@@ -33,25 +38,28 @@ def shipped_winners(backend: str) -> tuple[Winner, ...]:
     return tuple(winner for file in files for winner in read_export(file).winners)
 
 
-def gather(problem: Problem, device: Device, stored: Iterable[Winner]) -> Hints:
+def gather(problem: Problem, device: Device, store: Store) -> Hints:
     seeds = [w for w in shipped_winners(device.backend) if w.config != STOCK]
-    exact = [w.config for w in seeds if w.device == device and w.problem.key == problem.key]
-    if exact:
-        return Hints((exact[0],), shipped=True, near=True)
-    alike = [
-        winner
-        for winner in (*stored, *seeds)
-        if winner.config != STOCK and _kind(winner.problem) == _kind(problem)
-    ]
+    if exact := [w.config for w in seeds if w.device == device and w.problem.key == problem.key]:
+        return Hints((exact[0],), shipped=True)
+    stored = [w for w in store.winners(device) if w.config != STOCK]
+    alike = [w for w in (*stored, *seeds) if _kind(w.problem) == _kind(problem)]
     alike.sort(key=lambda winner: _distance(winner.problem, problem))
-    near = any(
-        winner.device == device
-        and replace(winner.problem, m=problem.m) == problem
-        and 0 < _distance(winner.problem, problem) <= _NEAR
-        for winner in alike
-    )
-    configs = tuple(dict.fromkeys(winner.config for winner in alike))
-    return Hints(configs[:_MOST_HINTS], shipped=False, near=near)
+    configs = [winner.config for winner in alike]
+    others = [w.problem for w in stored if w.problem.key != problem.key]
+    same_weights = [other for other in others if replace(other, m=problem.m) == problem]
+    nearest = min(same_weights, key=lambda other: _distance(other, problem), default=None)
+    if nearest is None or _distance(nearest, problem) > _NEAR:
+        return Hints(_first(configs))
+    times = {t.config: t.time_us for t in store.trials(device, nearest) if t.time_us}
+    ranked = sorted(times, key=times.__getitem__)
+    hopeless = frozenset(c for c in ranked if times[c] > _HOPELESS * times[ranked[0]])
+    configs[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
+    return Hints(_first(configs), False, _distance(nearest, problem), hopeless)
+
+
+def _first(configs: list[Config]) -> tuple[Config, ...]:
+    return tuple(dict.fromkeys(configs))[:_MOST_HINTS]
 
 
 def _kind(problem: Problem) -> tuple[object, ...]:

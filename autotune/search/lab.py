@@ -17,6 +17,7 @@ from autotune.problem import Problem
 from autotune.search.ceilings import Ceilings
 from autotune.search.compiling import Compilers
 from autotune.search.rig import Rig
+from autotune.search.warming import Warmer
 from autotune.search.workbench import Workbench
 from autotune.search.worker import Failure, Worker
 
@@ -38,6 +39,7 @@ class Lab:
     def __init__(self, rig: Rig, progress: Progress = silent) -> None:
         self.rig, self.backend = rig, rig.backend
         self.worker, self.compilers = Worker(rig), Compilers(rig)
+        self.warmer = Warmer(rig)
         self.done = 0.0
         self._progress, self._waited = progress, 0.0
         self._lock = FileLock(_lock_path(rig), mode=0o666)
@@ -48,12 +50,13 @@ class Lab:
     def __exit__(self, *exception: object) -> None:
         self.worker.stop()
         self.compilers.stop()
+        self.warmer.stop()
 
     def say(self, text: str) -> None:
         self._progress(text, self.done)
 
     def clock(self) -> float:
-        """Seconds, not counting those spent waiting for another tuner."""
+        """Seconds, not counting those spent waiting for another tuner or for MLX's compiler."""
         return time.monotonic() - self._waited
 
     @contextmanager
@@ -79,12 +82,24 @@ class Lab:
         except Failure as failure:
             raise AutotuneError(f"{self.backend.device} cannot be measured ({failure})") from None
 
+    def wait_for_stock(self, problem: Problem) -> None:
+        """Let MLX finish compiling its own kernel, which no budget or time limit should count."""
+        self.warmer.start([problem])
+        if self.warmer.busy(problem):
+            began = time.monotonic()
+            self.say(
+                f"{problem}: MLX is preparing its own kernel, which the first time takes minutes"
+            )
+            self.warmer.wait(problem)
+            self._waited += time.monotonic() - began
+
     def prepare(self, problem: Problem, seconds: float = _SETUP_SECONDS) -> tuple[float, float]:
         """Stage the problem. Returns stock's time in microseconds, and a trial's time limit.
 
         Raises:
             Failure: If stock MLX itself cannot run it within `seconds`.
         """
+        self.wait_for_stock(problem)
         stock_us = self.worker.call(min(seconds, _SETUP_SECONDS), Workbench.baseline, problem)
         return stock_us, max(self.rig.trial_seconds, _PRODUCTS_ALLOWED * stock_us / 1e6)
 

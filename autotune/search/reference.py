@@ -48,8 +48,15 @@ def _e4m3(codes: Indices) -> Matrix:
 
 
 def pick(array: mx.array, indices: Indices | None, axis: int) -> mx.array:
-    """The chosen rows or columns, gathered on the device; None chooses all."""
-    return array if indices is None else mx.take(array, mx.array(indices), axis)
+    """The chosen rows or columns, in ascending order; None chooses all.
+
+    Runs of them are sliced out, since on CUDA a gather takes seconds to compile.
+    """
+    if indices is None:
+        return array
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    before = (slice(None),) * (axis % array.ndim)
+    return mx.concatenate([array[(*before, slice(int(r[0]), int(r[-1]) + 1))] for r in runs], axis)
 
 
 def weight_columns(problem: Problem, weight: Weight, columns: Indices | None = None) -> Matrix:

@@ -76,6 +76,7 @@ def _cases(lab: Lab, family: Family) -> Iterator[tuple[Problem, Config]]:
     """For each problem that the family covers, its first legal seed or point."""
     for problem in _PROBLEMS:
         points = list(legality.legal_points(family, problem, lab.backend))
-        if points:
+        # Where stock itself would take minutes to compile, smaller M covers the same kernels.
+        if points and not lab.warmer.stand_in(problem):
             seeds = (seed for seed in family.seeds(problem.key, lab.backend) if seed in points)
             yield problem, Config.of(family.name, next(seeds, points[0]))

@@ -1,8 +1,8 @@
 """Chooses what to try next: hints, then seeds and small spaces, then Optuna's proposals."""
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, islice, zip_longest
 
 from autotune.backends.backend import Backend
 from autotune.families import legality
@@ -27,12 +27,15 @@ class Study:
         problem: Problem,
         backend: Backend,
         hints: Sequence[Config] = (),
+        excluded: Collection[Config] = (),
         seed: int = 0,
     ) -> None:
         region = classify(problem.m, problem.n, problem.k)
         self._proposers: dict[str, Proposer] = {}
         self._legal: set[Config] = set()
-        openers: list[Config] = []
+        # Small spaces in full, and for each large one its seeds.
+        enumerated: list[Config] = []
+        openers: list[list[Config]] = []
         for family in sorted(families, key=lambda f: region not in f.regions):
             points = list(legality.legal_points(family, problem, backend))
             configs = [Config.of(family.name, point) for point in points]
@@ -40,13 +43,15 @@ class Study:
             seeds = family.seeds(problem.key, backend) if points else ()
             seeded = self._only_legal(Config.of(family.name, point) for point in seeds)
             if len(points) <= _ENUMERATED:
-                openers += seeded + configs
+                enumerated += [config for config in seeded + configs if config not in excluded]
             else:
                 self._proposers[family.name] = Proposer(points, seed)
                 count = _SEEDS_IN_REGION if region in family.regions else _SEEDS_ELSEWHERE
-                openers += seeded[:count] or [configs[len(configs) // 2]]
+                openers.append(seeded[:count] or [configs[len(configs) // 2]])
         self.hints = self._only_legal(hints)
-        self._queue = self._only_legal([*self.hints, *openers])
+        # Every family's best guess comes before any family's second.
+        first, *later = [*zip_longest(*openers)] or [()]
+        self._queue = self._only_legal([*self.hints, *first, *enumerated, *chain(*later)])
         self._offered: set[Config] = set()
         self._turn = 0
         # None for a failure.

@@ -3,33 +3,33 @@
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import cycle, islice
 from statistics import median
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
 from autotune import stock
-from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.operands import Weight
 from autotune.problem import Config, cdiv
 from autotune.runtime.guard import Call
+from autotune.search import links
 from autotune.search.stage import Stage
 
 Name = TypeVar("Name")
 # Takes one sample, and returns microseconds per product.
 Sampler = Callable[[], float]
+Weights = Sequence[Weight]
+Chain = Callable[[mx.array, Sequence[Weights]], mx.array]
 
-SECONDS = 0.004
-_MOST_LINKS = 48
 # Few distinct lengths, so that MLX finds each chain's graph in its cache.
-_LENGTHS = (1, 4, 16, _MOST_LINKS)
-# The device's clock sees no wait for the host, so a far shorter sample is as good.
-_DEVICE_SHARE = 3
+_LENGTHS = (1, 4, 16, 48)
 # Several chains make a sample, so that the host prepares one while the device runs another.
 _LEAST_CHAINS = 4
+# The device's clock sees no wait for the host, so a far shorter sample is as good.
+_DEVICE_SHARE = 3
 
 
 class Contender(NamedTuple):
@@ -46,7 +46,7 @@ class Contender(NamedTuple):
     call: Call
     compiled: bool = True
     on_device: bool = False
-    seconds: float = SECONDS
+    seconds: float = 0.004
 
 
 Timer = Callable[[Stage, Contender], Sampler]
@@ -54,44 +54,34 @@ Timer = Callable[[Stage, Contender], Sampler]
 
 def chain_timer(stage: Stage, contender: Contender) -> Sampler:
     """A warm sampler over the stage's rotating weights. Its times include the chain's link."""
-    pool = cycle(stage.pool)
+    pool, link = cycle(stage.pool), links.for_backend(stage.backend)
 
-    def chain(x: mx.array, keep: mx.array, weights: Sequence[Sequence[Weight]]) -> mx.array:
+    def chain(x: mx.array, weights: Sequence[Weights]) -> mx.array:
         for group in weights:
-            outputs = contender.call(*stage.operands._replace(x=x, weights=tuple(group)).arrays)
-            x = _link(x, keep, outputs)
+            x = link(x, contender.call(*stage.operands._replace(x=x, weights=tuple(group)).arrays))
         return x
 
+    target_us = 1e6 * min(contender.seconds, stage.backend.limits.batch_seconds)
     # An extended product's baseline runs in NumPy, which cannot be traced.
-    compiled = contender.compiled and not stage.problem.extended
-    if contender.on_device and compiled and has_clock(stage.backend):
-        return _device_sampler(stage, chain, pool, contender.seconds * 1e6 / _DEVICE_SHARE)
-    run = stock.compile(chain) if compiled else chain
-
-    def sample(links: int, chains: int) -> float:
-        batches = [list(islice(pool, links)) for _ in range(chains)]
-        steps = [partial(run, weights=batch) for batch in batches]
-        return _run_steps(steps, stage.operands.x) / (links * chains)
-
-    seconds = min(contender.seconds, stage.backend.limits.batch_seconds)
-    return _calibrated(sample, seconds * 1e6)
-
-
-def has_clock(backend: Backend) -> bool:
-    return backend.name == "cuda" and not backend.simulated
+    if not contender.compiled or stage.problem.extended:
+        return _by_the_host(stage, chain, pool, target_us)
+    if contender.on_device and links.has_clock(stage.backend):
+        return _by_the_device(stage, chain, pool, target_us / _DEVICE_SHARE)
+    return _by_the_host(stage, stock.compile(chain), pool, target_us)
 
 
 def link_us(backend: Backend) -> float:
-    """The time of a chain's link with no product between."""
+    """The time of a chain's link with no product between, by the host's clock."""
+    link, length, chains = links.for_backend(backend), 16, 24
 
     @stock.compile
-    def chain(x: mx.array, keep: mx.array) -> mx.array:
-        for _ in range(_MOST_LINKS):
-            x = _link(x, keep, [x])
+    def chain(x: mx.array) -> mx.array:
+        for _ in range(length):
+            x = link(x, [x])
         return x
 
     x = mx.ones((4, 4096 if backend.target == mx.gpu else 64), mx.bfloat16)
-    return median(_run_steps([chain] * 8, x) for _ in range(7)) / (8 * _MOST_LINKS)
+    return median(_run([chain] * chains, x) for _ in range(7)) / (chains * length)
 
 
 def interleave(samplers: Mapping[Name, Sampler], rounds: int) -> dict[Name, list[float]]:
@@ -103,71 +93,59 @@ def interleave(samplers: Mapping[Name, Sampler], rounds: int) -> dict[Name, list
     return samples
 
 
-def _link(x: mx.array, keep: mx.array, outputs: Sequence[mx.array]) -> mx.array:
-    """`x` again, by way of one element of each output. Only a data dependency orders GPU work."""
-    for y in outputs:
-        x = mx.where(keep, x, y[(slice(1),) * y.ndim])
-    return x
-
-
-def _run_steps(steps: Sequence[Callable[[mx.array, mx.array], mx.array]], x: mx.array) -> float:
-    keep = _keep()
-    mx.eval(keep, x)
+def _run(steps: Sequence[Callable[[mx.array], mx.array]], x: mx.array) -> float:
+    mx.eval(x)
     began = time.perf_counter()
     for step in steps:
-        x = step(x, keep)
+        x = step(x)
         mx.async_eval(x)
     mx.eval(x)
     return (time.perf_counter() - began) * 1e6
 
 
-def _device_sampler(
-    stage: Stage, chain: Callable[..., mx.array], pool: Iterator[Sequence[Weight]], target_us: float
+def _by_the_host(stage: Stage, chain: Chain, pool: Iterator[Weights], target_us: float) -> Sampler:
+    """The runs that choose how many products make a sample are also the warm-up."""
+
+    def step(weights: Sequence[Weights], x: mx.array) -> mx.array:
+        return chain(x, weights)
+
+    def sample(length: int, chains: int) -> float:
+        steps = [partial(step, list(islice(pool, length))) for _ in range(chains)]
+        return _run(steps, stage.operands.x) / (length * chains)
+
+    length = chains = 1
+    for _ in range(2):
+        # The first run of each length compiles it.
+        sample(length, 1)
+        products = max(1, round(target_us / sample(length, chains)))
+        if products == 1:
+            return partial(sample, 1, 1)
+        length = max((n for n in _LENGTHS if n * _LEAST_CHAINS <= products), default=1)
+        chains = cdiv(products, length)
+    sample(length, 1)
+    return partial(sample, length, chains)
+
+
+def _by_the_device(
+    stage: Stage, chain: Chain, pool: Iterator[Weights], target_us: float
 ) -> Sampler:
     """One chain between two readings of the clock. MLX launches them together, as one graph."""
-    clock = _clock(stage.backend)
+    backend, link = stage.backend, links.for_backend(stage.backend)
 
     @stock.compile
-    def timed(x: mx.array, keep: mx.array, zero: mx.array, weights: list[Any]) -> mx.array:
-        # The reading is given x's dtype, so that the link can wait for it without a cast.
-        began = clock([x, zero], [(16,)], x.dtype, (), (1, 1))
-        end = chain(_link(x, keep, began), keep, weights)
-        return clock([end, *began], [(1,)], mx.uint64, (), (1, 1))[0]
+    def timed(x: mx.array, zero: mx.array, weights: Sequence[Weights]) -> mx.array:
+        # MLX keeps a lone scalar in the host's memory, which only the last reading can afford.
+        began = links.nanoseconds(backend, x, zero, size=4)
+        return links.nanoseconds(backend, chain(link(x, [began]), weights), began, size=1)
 
-    fixed = stage.operands.x, _keep(), mx.zeros(4, mx.uint64)
+    fixed = stage.operands.x, mx.zeros(4, mx.uint64)
     mx.eval(fixed)
 
-    def sample(links: int) -> float:
-        return float(timed(*fixed, list(islice(pool, links))).item()) / 1e3 / links
+    def sample(length: int) -> float:
+        return float(timed(*fixed, list(islice(pool, length))).item()) / 1e3 / length
 
     sample(1)
     estimate = sample(1)
-    links = max((n for n in _LENGTHS if n * estimate <= target_us), default=1)
-    sample(links)
-    return partial(sample, links)
-
-
-@cache
-def _clock(backend: Backend) -> cuda.Kernel:
-    return cuda.build(backend, "cuda/clock.cu", {}, threads=1)
-
-
-def _keep() -> mx.array:
-    """A true that the compiler cannot see. A lone scalar would live in the host's memory."""
-    return mx.ones(16, mx.bool_)[:1]
-
-
-def _calibrated(sample: Callable[[int, int], float], target_us: float) -> Sampler:
-    """Choose how many products make a sample. The runs that decide it are the warm-up."""
-    links = chains = 1
-    estimate = sample(1, 1)
-    # A product that alone outlasts many samples needs no second look, and no more warming.
-    if estimate < 50 * target_us:
-        for _ in range(2):
-            estimate = sample(links, chains)
-            products = max(1, round(target_us / estimate))
-            fitting = [n for n in _LENGTHS if n * _LEAST_CHAINS <= products]
-            links = max(fitting, default=1)
-            chains = cdiv(products, links)
-            sample(links, 1)
-    return partial(sample, links, chains)
+    length = max((n for n in _LENGTHS if n * estimate <= target_us), default=1)
+    sample(length)
+    return partial(sample, length)

@@ -17,9 +17,11 @@ from autotune.search.workbench import Workbench
 from autotune.search.worker import Failure
 from autotune.store.database import Store
 
-TRIALS, _TRIALS_NEAR_A_WINNER = 44, 20
+TRIALS = 44
+# Fewer will do when the same weights are tuned for an M that is within so many doublings.
+_TRIALS = ((0.35, 10), (1.0, 18), (math.inf, TRIALS))
 # Asked together, and so compiled together. A larger batch would learn less from its own results.
-_BATCH = 8
+BATCH = 8
 _FINALISTS = 3
 # Finalists further behind the fastest than this are not worth a second timing.
 _CLOSE = 1.15
@@ -28,8 +30,6 @@ _SEARCH_SHARE = 0.7
 # With less, a problem would get too few trials to be worth starting; it is better left out.
 _LEAST_SHARE_SECONDS = 2.0
 _RACE_SECONDS = 5.0
-# On any chip, a few hundred operations take as long as fetching one byte.
-_FLOPS_PER_BYTE = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +63,8 @@ def schedule(workload: Mapping[Problem, int]) -> dict[Problem, float]:
     chosen: dict[Problem, Problem] = {}
     weights: dict[Problem, float] = {}
     for problem, calls in sorted(workload.items(), key=lambda entry: -entry[1]):
-        cost = calls * (problem.moved_bytes + problem.flops / _FLOPS_PER_BYTE)
         first = chosen.setdefault(problem.key, problem)
-        weights[first] = weights.get(first, 0) + cost
+        weights[first] = weights.get(first, 0) + calls * problem.cost
     ordered: dict[Problem, float] = {}
     for problem in sorted(weights, key=lambda p: -weights[p]):
         for part in (*unfused.parts(problem), problem):
@@ -82,29 +81,39 @@ def tune(
     for problem in weights:
         stage.check_fits(problem, lab.backend)
     deadline = lab.clock() + (effort.budget or math.inf)
+    lab.warmer.start(weights)
     # The square root: twice the trials do not find twice the gain.
-    claims = [math.sqrt(weight) for weight in weights.values()]
-    for index, problem in enumerate(weights):
-        lab.done, left = index / len(weights), deadline - lab.clock()
-        if left <= 0 and index:
+    claims = {problem: math.sqrt(weight) for problem, weight in weights.items()}
+    while claims:
+        problem = next((p for p in claims if not lab.warmer.busy(p)), next(iter(claims)))
+        lab.done, left = 1 - len(claims) / len(weights), deadline - lab.clock()
+        share = left * claims[problem] / sum(claims.values())
+        del claims[problem]
+        if left <= 0 and lab.done:
             kept = deciding.current_winner(lab, store, problem)
             yield Outcome(problem, kept, "already tuned" if kept else "the budget ran out first")
-            continue
-        share = max(left * claims[index] / sum(claims[index:]), min(left, _LEAST_SHARE_SECONDS))
-        try:
-            with lab.device():
-                outcome = _tune_problem(lab, store, problem, effort, share, left)
-        except Failure as failure:
-            outcome = Outcome(problem, None, f"stock MLX cannot run it ({failure})", failed=True)
-        yield outcome
+        else:
+            share = max(share, min(left, _LEAST_SHARE_SECONDS))
+            yield tune_problem(lab, store, problem, effort, share, left)
+
+
+def tune_problem(
+    lab: Lab, store: Store, problem: Problem, effort: Effort, share: float, left: float
+) -> Outcome:
+    """Tune for about `share` seconds. Stock's own first run may take all that is `left`."""
+    try:
+        with lab.device():
+            return _tune_problem(lab, store, problem, effort, share, left)
+    except Failure as failure:
+        return Outcome(problem, None, f"stock MLX cannot run it ({failure})", failed=True)
 
 
 def _tune_problem(
     lab: Lab, store: Store, problem: Problem, effort: Effort, share: float, left: float
 ) -> Outcome:
     device = lab.backend.device
-    known = hints.gather(problem, device, store.winners(device))
-    study = Study(lab.rig.families, problem, lab.backend, known.configs)
+    known = hints.gather(problem, device, store)
+    study = Study(lab.rig.families, problem, lab.backend, known.configs, known.hopeless)
     earlier = [trial for trial in store.trials(device, problem) if _still_holds(lab, trial)]
     for trial in earlier:
         if not (effort.retune and trial.time_us):
@@ -112,7 +121,7 @@ def _tune_problem(
     kept = None if effort.retune else deciding.current_winner(lab, store, problem)
     if kept and any(trial.created > kept.created for trial in earlier):
         kept = None
-    trials = effort.trials or (_TRIALS_NEAR_A_WINNER if known.near else TRIALS)
+    trials = effort.trials or next(count for reach, count in _TRIALS if known.distance <= reach)
     # A shipped winner needs only confirming. The search follows if that fails.
     rounds = (0, TRIALS) if known.shipped and not (effort.trials or effort.retune) else (trials,)
     outcome = Outcome(problem, kept, "already tuned")
@@ -163,7 +172,7 @@ def _search(
                 study.tell(config, result.time_us)
             if lab.clock() > deadline:
                 return True
-        batch = study.ask(_BATCH, trials)
+        batch = study.ask(BATCH, trials)
     return True
 
 

@@ -22,7 +22,7 @@ _TF32_LIMIT = 2e-3
 _ELEMENT_FACTOR = 8
 # However loose stock is, an element that is half a standard deviation off never passes.
 _WIDEST_ELEMENT = 0.1
-_ROWS, _COLUMNS, _EDGE = 24, 96, 4
+_ROWS, _COLUMNS, _RUNS = 24, 96, 6
 
 
 class WrongResult(ArithmeticError):
@@ -122,11 +122,12 @@ def _sampled(
 
 
 def _spread(size: int, count: int, seed: int) -> Indices:
-    """`count` indices below `size` at most, with both edges among them."""
+    """At most `count` indices below `size`, in a few runs. Two of them lie at the edges."""
     if size <= count:
         return np.arange(size)
-    inner = np.random.default_rng(seed).integers(0, size, count - 2 * _EDGE)
-    return np.unique([*range(_EDGE), *inner, *range(size - _EDGE, size)])
+    length = count // _RUNS
+    starts = [0, size - length, *np.random.default_rng(seed).integers(0, size - length, _RUNS - 2)]
+    return np.unique(np.add.outer(starts, np.arange(length)))
 
 
 def _rms(values: Matrix) -> float:

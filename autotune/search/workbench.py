@@ -8,9 +8,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from autotune.operands import random_operands
 from autotune.problem import STOCK, Config, Problem
 from autotune.runtime import guard
-from autotune.search import racing, stage, statistics, timing, unfused, verification
+from autotune.search import links, racing, stage, statistics, timing, unfused, verification
 from autotune.search.ceilings import Ceilings
 from autotune.search.racing import Race
 from autotune.search.rig import Rig
@@ -62,6 +63,10 @@ class Workbench:
     def compile(self, problem: Problem, config: Config) -> None:
         """Fill the disk cache. This touches no device, so many workers may do it at once."""
         self._call(problem, config)
+
+    def run_stock(self, problem: Problem) -> None:
+        """Run stock once, so that MLX compiles whatever it needs into its own disk cache."""
+        mx.eval(guard.stock_call(problem)(*random_operands(problem, 0).arrays))
 
     def baseline(self, problem: Problem) -> float:
         """Stock's time."""
@@ -178,7 +183,7 @@ class Workbench:
         return self._rig.timer(staged, timing.Contender(config, call, **how))
 
     def _stock_sampler(self, problem: Problem, on_device: bool = False) -> timing.Sampler:
-        staged, on_device = self._staged(problem), on_device and timing.has_clock(self._rig.backend)
+        staged, on_device = self._staged(problem), on_device and links.has_clock(self._rig.backend)
         if on_device not in self._stock:
             self._stock[on_device] = self._sampler(staged, STOCK, on_device=on_device)
         return self._stock[on_device]

@@ -103,12 +103,16 @@ class Worker:
         result: Result = reply
         return result
 
+    def kill(self) -> None:
+        """End the child, and any compiler that it started. Any thread may call this."""
+        if child := self._child:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child[0].pid, signal.SIGKILL)
+
     def stop(self) -> None:
+        self.kill()
         if self._child:
             (process, connection, log), self._child = self._child, None
-            # The whole group, which takes along any compiler that the child had started.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             connection.close()
             log.close()

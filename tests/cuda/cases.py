@@ -44,7 +44,7 @@ EDGES = [
 
 def with_cores(backend, name):
     """Split-K is only legal where the card is far from full."""
-    cores = 16 if name == "cuda_split_k" else 1
+    cores = 64 if name == "cuda_split_k" else 1
     return replace(backend, device=replace(backend.device, cores=cores))
 
 

@@ -100,6 +100,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_compile(cache, monkeypatch):
     assert nvrtc.cubin(SOURCE, "sm_90", "CUDA 13") == binary
 
 
+@pytest.mark.parametrize(("file", "after"), [("clock", 0), ("link", 1), ("link", 3)])
+def test_the_joints_of_a_timed_chain_compile(file, after):
+    assert cuda.build(cards.H100, f"cuda/{file}.cu", {"AFTER": after}, 1).binary
+
+
 def test_a_compile_error_carries_the_log():
     with pytest.raises(CompileError, match="undefined"):
         nvrtc.cubin(SOURCE.replace("= 1", "= two"), "sm_90", "CUDA 13")

@@ -1,0 +1,103 @@
+"""Entries from other software or other machines: `import` and `revalidate`."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune import backends
+from autotune.problem import STOCK, Config
+from autotune.results import State, Status
+from autotune.search import adoption, revalidation
+from autotune.search.lab import Lab
+from autotune.store.database import open_store
+from autotune.store.imports import Export
+from tests.search import faults
+from tests.search.faults import PROBLEM, REAL, Script, rig, stored
+from tests.winners import made_up
+
+OLD = replace(backends.current().environment, mlx="0.1")
+UPCAST = made_up(PROBLEM, "upcast")
+# The family's name is that of a real one, as an entry's must be; its code is wrong.
+BROKEN = replace(REAL["upcast"], plan=faults.wrong_plan)
+
+
+def adopt(*winners, families=()):
+    with Lab(rig(Script({}), *families)) as lab, open_store() as store:
+        return adoption.adopt(lab, store, Export(winners, ()))
+
+
+def revalidate(made, *winners):
+    with Lab(made) as lab, open_store() as store:
+        for winner in winners:
+            store.put_winner(winner)
+        return list(revalidation.revalidate(lab, store))
+
+
+def test_only_verified_entries_of_this_device_and_software_are_confirmed():
+    elsewhere = replace(UPCAST, device=replace(UPCAST.device, cores=9999))
+    relayed = replace(UPCAST, problem=replace(PROBLEM, n=2), state=State.UNCONFIRMED)
+    old = replace(UPCAST, problem=replace(PROBLEM, n=3), environment=OLD)
+    illegal = made_up(replace(PROBLEM, n=4), "split_k", parts=16)
+    huge = replace(UPCAST, problem=replace(PROBLEM, m=2**30, n=5))
+    result = adopt(UPCAST, elsewhere, relayed, old, illegal, huge)
+    assert (result.confirmed, result.waiting, len(result.refused)) == (2, 4, 2)
+    states = {(w.device.cores == 9999, w.problem.n): w.state.value for w in stored()[0]}
+    assert states == {
+        (False, 48): "confirmed",
+        (True, 48): "unconfirmed",
+        (False, 2): "confirmed",
+        (False, 3): "stale",
+        (False, 4): "unconfirmed",
+        (False, 5): "unconfirmed",
+    }
+
+
+def test_an_entry_that_computes_wrongly_here_is_kept_unconfirmed():
+    [refusal] = adopt(UPCAST, families=[BROKEN]).refused
+    assert "wrong" in refusal
+    assert [winner.state for winner in stored()[0]] == [State.UNCONFIRMED]
+
+
+def test_a_fresh_import_replaces_a_newer_entry_that_is_stale_here(db):
+    with open_store() as store:
+        store.put_winner(replace(made_up(PROBLEM), environment=OLD))
+    assert adopt(UPCAST).confirmed == 1
+    assert stored()[0] == [UPCAST]
+
+
+@pytest.mark.parametrize(
+    "change", [{"environment": OLD}, {"source": "0" * 16}, {"state": State.UNCONFIRMED}], ids=str
+)
+def test_revalidate_times_an_entry_again_without_a_search(change):
+    made = rig(Script({"upcast": 25.0, "swap": 5.0}))
+    [outcome] = revalidate(made, replace(UPCAST, **change))
+    fresh = outcome.winner
+    assert (fresh.config, fresh.speedup, fresh.state) == (UPCAST.config, 4.0, State.CONFIRMED)
+    assert (fresh.environment, fresh.source) == (UPCAST.environment, UPCAST.source)
+    assert stored() == ([fresh], [])
+    assert revalidate(made) == []
+
+
+def test_an_entry_that_stock_has_caught_up_with_becomes_stock():
+    [outcome] = revalidate(rig(Script({"upcast": 110.0})), replace(UPCAST, environment=OLD))
+    assert outcome.winner.config == STOCK
+
+
+def test_an_entry_that_has_gone_wrong_is_dropped_with_its_cause():
+    [outcome] = revalidate(rig(Script({"upcast": 9.0}), BROKEN), replace(UPCAST, environment=OLD))
+    assert outcome.winner.config == STOCK
+    assert "wrong" in outcome.note
+    assert [trial.status for trial in stored()[1]] == [Status.WRONG]
+
+
+def test_an_entry_whose_family_is_gone_is_left_for_tune():
+    gone = replace(UPCAST, config=Config.of("retired", {}))
+    [outcome] = revalidate(rig(Script({})), gone)
+    assert "tune it again" in outcome.note
+    assert stored()[0] == [gone]
+
+
+def test_a_stale_stock_entry_is_raced_against_its_closest_rival():
+    [first] = faults.tune(rig(Script({"upcast": 101.0}), REAL["upcast"], REAL["swap"]))
+    [second] = revalidate(rig(Script({"upcast": 50.0})), replace(first.winner, environment=OLD))
+    assert (first.winner.config, second.winner.config) == (STOCK, UPCAST.config)

@@ -1,0 +1,117 @@
+import csv
+import json
+from dataclasses import replace
+
+import pytest
+
+from autotune import backends
+from autotune.problem import Problem, Quantization
+from tests import winners
+from tests.command import command, data
+
+PACKED = Problem(1, 256, 256, "float16", quantization=Quantization())
+KIND = ["--dtype", "float16", "--bits", "4"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["tune", "4x0"], "MxNxK"),
+        (["tune", "4x0x8"], "N must be"),
+        (["tune", "4x8x8", "--dtype", "int3"], "unknown dtype"),
+        (["tune", "--layout", "zz"], "unknown layout"),
+        (["tune", "4x8x100", "--bits", "4"], "group size"),
+        (["tune", "4x8x8", "--budget", "nan"], "budget"),
+        (["tune", "4x8x8", "--budget", "soon"], "--budget"),
+        (["tune", "4x8x8", "900000x900000x900000"], "too big for memory"),
+        (["tune", "--workload", "absent.csv"], "absent.csv"),
+        (["explain", "4x8x8", "--chip", "M99"], "M2 Pro"),
+        (["bench"], "nothing is tuned"),
+        (["import", "absent.json"], "absent.json"),
+        (["frobnicate"], "frobnicate"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_work(db, arguments, cause):
+    result = command(*arguments, status=2)
+    [line] = result.stderr.splitlines()
+    assert cause in line
+    assert result.stdout == ""
+    assert not db.exists()
+
+
+def test_an_unwritable_database_gets_one_line(tmp_path):
+    (tmp_path / "file").touch()
+    result = command("tune", "4x8x8", "--db", tmp_path / "file" / "tuning.db", status=2)
+    [line] = result.stderr.splitlines()
+    assert "tuning.db" in line
+
+
+def test_a_dry_run_lists_problems_and_makes_no_database(db):
+    listed = data("tune", "4X64X128", "2,32,128", "--m", "1-2,40", "--dtype", "half", "--dry-run")
+    assert {(p["m"], p["n"], p["k"], p["dtype"]) for p in listed} == {
+        (m, n, 128, "float16") for m in (1, 2, 40) for n in (32, 64)
+    }
+    assert len(data("tune", "--preset", "llama-3-8b", "--dry-run")) == 20
+    assert len(data("tune", "--dry-run")) > 5
+    assert not db.exists()
+
+
+def test_explain_names_the_route_of_stock_on_an_apple_chip():
+    found = data("explain", "4x4096x4096", "--chip", "M2 Pro")
+    assert (found["region"], found["kernel"]) == ("skinny", "stock")
+    assert found["stock_route"]["tile"] == [16, 32, 16]
+    assert found["stock_route"]["padding"] == 0.75
+    assert "75% padding" in command("explain", "4x4096x4096", "--chip", "M2 Pro").stdout
+
+
+def test_show_and_explain_report_what_is_stored(db, tmp_path):
+    assert data("show") == []
+    old = replace(backends.current().environment, mlx="0.1")
+    stale = replace(winners.made_up(Problem(40, 8, 64), "upcast"), environment=old)
+    with pytest.warns(RuntimeWarning, match="stale"):
+        winners.store(tmp_path / "other.db", winners.made_up(PACKED, "upcast"), stale)
+    entries = {e["m"]: e for e in data("--db", tmp_path / "other.db", "show")}
+    assert [entries[1][key] for key in ("n", "k", "kernel", "speedup")] == [256, 256, "upcast", 2]
+    assert (entries[1]["state"], entries[40]["state"]) == ("confirmed", "stale")
+    table = command("show", "--db", tmp_path / "other.db").stdout
+    assert all(text in table for text in ("2.00x", "33-64", "mlx changed from 0.1"))
+    found = data("explain", "1x256x256", *KIND, "--db", tmp_path / "other.db")
+    assert (found["region"], found["kernel"]) == ("gemv", "upcast")
+    assert "2.00x" in found["reason"]
+
+
+def test_export_then_import_dispatches_elsewhere(db, tmp_path):
+    winners.force(db, PACKED, "upcast")
+    for name in ("results.json", "results.csv"):
+        command("export", tmp_path / name)
+    assert json.loads((tmp_path / "results.json").read_text())["version"] == 1
+    [row] = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert (row["m"], row["kernel"]) == ("1", "upcast")
+    elsewhere = ["--db", tmp_path / "elsewhere.db"]
+    assert "1 added" in command("import", tmp_path / "results.json", *elsewhere).stdout
+    assert "1 kept" in command("import", tmp_path / "results.json", *elsewhere).stdout
+    assert data("show", *elsewhere) == data("show")
+
+
+def test_tune_prints_its_table():
+    result = command("tune", "1x256x256", *KIND, "--budget", "10")
+    header, _, row = result.stdout.splitlines()
+    for column in ("shape", "region", "kernel", "stock us", "tuned us", "speed-up", "of limit"):
+        assert column in header
+    assert row.split()[:5] == ["1x256x256", "float16", "nt", "q4/g64", "gemv"]
+
+
+def test_bench_times_the_winner_beside_stock(db):
+    winners.force(db, PACKED, "upcast")
+    found = data("bench")
+    [result] = found["results"]
+    assert result["kernel"] == "upcast"
+    assert 0 < result["low"] <= result["speedup"] <= result["high"]
+    assert {"x @ w.T", "tuned_matmul, miss", "tuned_quantized_matmul, hit"} <= set(found["host_us"])
+
+
+@pytest.mark.slow
+def test_selfcheck_verifies_every_family_that_applies():
+    checks = data("selfcheck")["checks"]
+    assert {check["result"] for check in checks} <= {"ok", "skipped"}
+    assert {"upcast", "dequantize", "swap"} <= {c["family"] for c in checks if c["result"] == "ok"}
