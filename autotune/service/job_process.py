@@ -5,7 +5,9 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 
 from autotune.search import rig
@@ -14,7 +16,7 @@ from autotune.service import tasks
 from autotune.service.tasks import Findings, Task
 
 _POLL_SECONDS = 0.25
-_EXIT_SECONDS = 3
+_EXIT_SECONDS, _SIGNAL_SECONDS = 3, 1
 
 
 class JobProcess:
@@ -37,6 +39,9 @@ class JobProcess:
                     self.activity = reply
         except (EOFError, OSError):
             self.stop()
+            # A signal for the whole service may reach its child first, and is no fault of the job.
+            time.sleep(_SIGNAL_SECONDS)
+            check()
             cause = f"the job's process ended with status {process.exitcode}"
             return Findings.failure(task.problem, cause)
 
@@ -55,6 +60,10 @@ def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
     # A fork cannot use the GPU.
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
+    # Ctrl-C is for the service to handle. The child inherits this thread's mask, which starting
+    # the tracker would clear.
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     with theirs:
         process = context.Process(target=_serve, args=(theirs,), daemon=True)
         process.start()
@@ -62,8 +71,7 @@ def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
 
 
 def _serve(connection: Connection) -> None:
-    # Ctrl-C is for the service to handle. On its signal, leaving the lab ends the lab's children.
-    os.setsid()
+    # Leaving the lab ends the lab's own children.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with Lab(rig.for_backend(), lambda text, done: connection.send(text)) as lab:

@@ -9,7 +9,6 @@ from autotune.results import Device, Trial, Winner
 from autotune.search import stage, tuner
 from autotune.search.deciding import Outcome
 from autotune.search.lab import Lab
-from autotune.search.worker import Failure
 from autotune.store.database import Store
 
 
@@ -79,12 +78,8 @@ def perform(lab: Lab, task: Task) -> Findings:
     notebook, problem = _Notebook(task), task.problem
     try:
         stage.check_fits(problem, lab.backend)
-        with lab.device():
-            outcome = tuner._tune_problem(
-                lab, cast(Store, notebook), problem, task.effort, task.share, task.left
-            )
-    except Failure as failure:
-        outcome = Outcome(problem, None, f"stock MLX cannot run it ({failure})", failed=True)
+        store = cast(Store, notebook)
+        outcome = tuner.tune_problem(lab, store, problem, task.effort, task.share, task.left)
     except AutotuneError as error:
         outcome = Outcome(problem, None, str(error), failed=True)
     return Findings(outcome, notebook.new_winner, tuple(notebook.new_trials))

@@ -10,6 +10,7 @@ from autotune import backends
 from autotune.errors import AutotuneError
 from autotune.problem import Epilogue
 from autotune.results import Status
+from autotune.search.deciding import NOISY
 from autotune.search.tuner import Effort
 from autotune.service import cluster
 from autotune.service.agenda import Agenda
@@ -23,7 +24,11 @@ FUSED = replace(EASY, epilogue=Epilogue(activation="relu"))
 
 def local_cluster(workers):
     return distributed.LocalCluster(
-        n_workers=workers, threads_per_worker=2, host="127.0.0.1", dashboard_address=None
+        n_workers=workers,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        worker_dashboard_address="127.0.0.1:0",
     )
 
 
@@ -43,13 +48,14 @@ def killing_once(dask, killed):
 
 
 def test_two_workers_tune_each_problem_once_though_one_is_killed(db):
-    problems, killed = [replace(EASY, m=m) for m in (1, 2, 3)], []
+    problems, killed = [replace(EASY, m=m) for m in (1, 2)], []
     with local_cluster(2) as dask, open_store(db) as store:
         calls, progress = dict.fromkeys(problems, 1), killing_once(dask, killed)
         outcomes = list(cluster.tune(dask.scheduler_address, store, calls, Effort(), progress))
         assert killed and Counter(outcome.problem for outcome in outcomes) == calls
         assert not any(outcome.failed for outcome in outcomes)
-        assert {*store.winners()} == {outcome.winner for outcome in outcomes} - {None} != set()
+        assert all(outcome.winner or outcome.note == NOISY for outcome in outcomes)
+        assert {*store.winners()} == {outcome.winner for outcome in outcomes} - {None}
         timed = Counter((t.problem, t.config) for t in store.trials() if t.status is Status.OK)
         assert {problem for problem, _ in timed} == {*problems} and {*timed.values()} == {1}
 

@@ -24,9 +24,11 @@ def test_another_address_needs_a_token(host, monkeypatch):
 
 
 def test_a_port_in_use():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        said = command("serve", "--port", taken.getsockname()[1], status=2)
-    assert "already in use" in said and said.count("\n") == 1
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(AutotuneError, match=r"already in use$"),
+    ):
+        server._listen(*taken.getsockname())
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -1,3 +1,4 @@
+import signal
 import socket
 import time
 from dataclasses import replace
@@ -19,7 +20,7 @@ from autotune.store import jobs
 from autotune.store.database import open_store
 from autotune.store.jobs import Job, JobState, Queue
 from autotune.store.records import problem_to_dict
-from tests.service.running import EASY, EASY_JOB, serving, until
+from tests.service.running import EASY, EASY_JOB, ENDLESS_JOB, serving, until
 from tests.store.samples import DEVICE, OTHER, trial
 from tests.winners import made_up
 
@@ -35,6 +36,20 @@ def test_a_job_survives_a_killed_service(tmp_path, db):
         assert Queue(store, backends.current().device).get(number).state is JobState.RUNNING
     with serving(db, tmp_path) as second:
         assert second.wait(number, "done")["results"][0]["state"] == "confirmed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_leaves_the_job_queued(tmp_path, db, number):
+    with serving(db, tmp_path) as service:
+        job, parent = service.submit(ENDLESS_JOB), psutil.Process(service.process.pid)
+        # The job's process, and multiprocessing's tracker.
+        until(lambda: len(parent.children()) == 2)
+        for process in (*parent.children(), parent):
+            process.send_signal(number)
+        service.process.wait(60)
+    with open_store(db) as store:
+        assert Queue(store, backends.current().device).get(job).state is JobState.QUEUED
 
 
 def test_only_this_machines_programs_make_the_device_busy(service):
