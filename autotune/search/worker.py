@@ -81,6 +81,7 @@ class Worker:
         self,
         seconds: float,
         method: Callable[Concatenate[Workbench, Arguments], Result],
+        /,
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
