@@ -28,7 +28,7 @@ def tune(
     Returns:
         An entry for each problem, as `mlx-autotune tune --json` prints them.
     """
-    from autotune.search import deciding, rig, tuner
+    from autotune.search import agenda, deciding, rig, tuner
     from autotune.search.lab import Lab
     from autotune.store.database import open_store
     from autotune.workloads.shapes import as_problem
@@ -38,7 +38,7 @@ def tune(
     if not isinstance(problems, Iterable):
         raise AutotuneError(f"problems must be a list, not {type(problems).__name__}")
     workload = Counter(map(as_problem, problems))
-    effort = tuner.Effort(budget, trials, retune)
+    effort = agenda.Effort(budget, trials, retune)
     try:
         with Lab(rig.for_backend()) as lab, open_store() as store:
             return list(map(deciding.as_record, tuner.tune(lab, store, workload, effort)))

@@ -5,7 +5,17 @@ A command imports what is slow to load (Optuna, SQLAlchemy, mlx-lm) only when it
 
 import typer
 
-from autotune.cli import benchmarking, checking, exchanging, inspecting, options, searching
+from autotune.cli import (
+    benchmarking,
+    checking,
+    exchanging,
+    inspecting,
+    options,
+    reporting,
+    running,
+    searching,
+    serving,
+)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -23,3 +33,7 @@ app.command("export")(exchanging.export)
 app.command("import")(exchanging.import_file)
 app.command("revalidate")(checking.revalidate)
 app.command("selfcheck")(checking.selfcheck)
+app.command("run")(running.run)
+app.command("report")(reporting.report)
+app.command("serve")(serving.serve)
+app.command("pull")(serving.pull)

@@ -53,7 +53,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
-    from autotune.search import rig, stage, tuner
+    from autotune.search import agenda, rig, stage, tuner
     from autotune.search.lab import Lab
     from autotune.store.database import open_store
 
@@ -68,9 +68,9 @@ def tune(
     if not calls:
         calls = selection.starter(kind, backends.current().name, m)
         budget = presets.STARTER_SECONDS if budget is None else budget
-    effort = tuner.Effort(budget, trials, retune)
+    effort = agenda.Effort(budget, trials, retune)
     if dry_run:
-        _list({problem: calls.get(problem, 0) for problem in tuner.schedule(calls)}, as_json)
+        _list({problem: calls.get(problem, 0) for problem in agenda.schedule(calls)}, as_json)
         return
     if scheduler is None:
         for problem in calls:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,7 +52,7 @@ class Route:
         return None
 
 
-routes: dict[Hashable, Route] = {}
+routes: dict[object, Route] = {}
 # By problem, or by the reason why a call poses none.
 _tallies: dict[Problem | str, Tally] = {}
 _lock = threading.RLock()
@@ -82,8 +82,9 @@ def use(location: str | Path | None, backend: Backend | None = None) -> None:
     global _table
     loaded = table.load(location, backend)
     with _lock:
-        _table = loaded
-    _forget()
+        changed, _table = loaded != _table, loaded
+    if changed:
+        _forget()
 
 
 @contextmanager
@@ -111,7 +112,7 @@ def reload() -> None:
     use(None)
 
 
-def learn(key: Hashable, reader: reading.Reader, *arguments: Any) -> Route:
+def learn(key: object, reader: reading.Reader, *arguments: Any) -> Route:
     """Make and keep the route for a signature that has not been seen."""
     with _lock:
         known = _pauses[-1] if _pauses else current_table()
@@ -126,7 +127,7 @@ def learn(key: Hashable, reader: reading.Reader, *arguments: Any) -> Route:
         return route
 
 
-def learn_short(key: Hashable, others: Sequence[Any], *read: Any) -> Route:
+def learn_short(key: object, others: Sequence[Any], *read: Any) -> Route:
     """`learn`, for a key that leaves out the shapes and dtypes of `others` to save time.
 
     The guard refuses a call whose others do not fit. Such a call must not decide the key's route.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from autotune.backends.backend import Backend
 from autotune.families import registry, staleness
 from autotune.problem import STOCK, Config, Problem
 from autotune.regions.classifier import classify
@@ -39,10 +40,10 @@ def as_record(outcome: Outcome) -> Record:
     return {**entry, "region": region, "note": outcome.note}
 
 
-def current_winner(lab: Lab, store: Store, problem: Problem) -> Winner | None:
+def current_winner(backend: Backend, store: Store, problem: Problem) -> Winner | None:
     """The stored entry, if dispatch would trust it."""
-    winner = store.winner(lab.backend.device, problem)
-    fresh = winner and staleness.state_of(winner, lab.backend) is State.CONFIRMED
+    winner = store.winner(backend.device, problem)
+    fresh = winner and staleness.state_of(winner, backend) is State.CONFIRMED
     return winner if fresh else None
 
 
@@ -63,7 +64,7 @@ def decide(
     lab: Lab, store: Store, problem: Problem, finalists: Sequence[Config], seconds: float
 ) -> Outcome:
     """Confirm finalists in order until one wins. Each race may take about `seconds`."""
-    entries = [current_winner(lab, store, part) for part in unfused.parts(problem)]
+    entries = [current_winner(lab.backend, store, part) for part in unfused.parts(problem)]
     parts = [entry.config if entry else STOCK for entry in entries]
     stock_us, limit = lab.prepare(problem)
     limit = _TRIALS_IN_A_CONFIRMATION * limit + 5 * seconds
@@ -84,7 +85,7 @@ def decide(
             break
         notes.append(result.note)
     if noisy:
-        return Outcome(problem, current_winner(lab, store, problem), NOISY)
+        return Outcome(problem, current_winner(lab.backend, store, problem), NOISY)
     return _stored(store, _stock_winner(lab, problem, stock_us), notes[0] if notes else "")
 
 

@@ -1,15 +1,14 @@
-"""Tunes a workload: shares out the budget, runs each problem's study, and stores the results."""
+"""Tunes a workload: runs each problem's study in its turn, and stores the results."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
-from autotune.errors import AutotuneError
 from autotune.families import registry
 from autotune.problem import STOCK, Config, Problem
 from autotune.results import Trial
-from autotune.search import deciding, hints, stage, unfused
+from autotune.search import deciding, hints, stage
+from autotune.search.agenda import Agenda, Effort, Turn
 from autotune.search.deciding import Outcome
 from autotune.search.lab import Lab
 from autotune.search.study import Study
@@ -27,98 +26,41 @@ _FINALISTS = 3
 _CLOSE = 1.15
 # The rest of a problem's share is kept for confirmation.
 _SEARCH_SHARE = 0.7
-# With less, a problem would get too few trials to be worth starting; it is better left out.
-_LEAST_SHARE_SECONDS = 2.0
 _RACE_SECONDS = 5.0
-
-
-@dataclass(frozen=True, slots=True)
-class Effort:
-    """How hard to search.
-
-    Attributes:
-        budget: Seconds for the whole workload. A confirmation that has begun is finished.
-        trials: Trials for each problem in spaces too large to enumerate.
-        retune: Time candidates again that earlier runs timed. Failures stay excluded.
-    """
-
-    budget: float | None = None
-    trials: int | None = None
-    retune: bool = False
-
-    def __post_init__(self) -> None:
-        if self.budget is not None and not (
-            isinstance(self.budget, int | float) and self.budget > 0
-        ):
-            raise AutotuneError(f"the budget must be a positive number of seconds: {self.budget!r}")
-        if self.trials is not None and not (isinstance(self.trials, int) and self.trials > 0):
-            raise AutotuneError(f"trials must be a positive whole number: {self.trials!r}")
-
-
-def schedule(workload: Mapping[Problem, int]) -> dict[Problem, float]:
-    """One problem for each key with its weight, calls times cost, heaviest first.
-
-    The parts of a fused problem come before it, since it has to beat their winners.
-    """
-    chosen: dict[Problem, Problem] = {}
-    weights: dict[Problem, float] = {}
-    for problem, calls in sorted(workload.items(), key=lambda entry: -entry[1]):
-        first = chosen.setdefault(problem.key, problem)
-        weights[first] = weights.get(first, 0) + calls * problem.cost
-    ordered: dict[Problem, float] = {}
-    for problem in sorted(weights, key=lambda p: -weights[p]):
-        for part in (*unfused.parts(problem), problem):
-            first = chosen.setdefault(part.key, part)
-            ordered.setdefault(first, weights.get(first, weights[problem]))
-    return ordered
 
 
 def tune(
     lab: Lab, store: Store, workload: Mapping[Problem, int], effort: Effort
 ) -> Iterator[Outcome]:
     """Each problem's outcome as it is reached. Everything finished is already in the store."""
-    weights = schedule(workload)
-    for problem in weights:
+    agenda = Agenda(store, lab.backend, workload, effort, lab.clock)
+    total = len(agenda.waiting)
+    for problem in agenda.waiting:
         stage.check_fits(problem, lab.backend)
-    deadline = lab.clock() + (effort.budget or math.inf)
-    lab.warmer.start(weights)
-    # The square root: twice the trials do not find twice the gain.
-    claims = {problem: math.sqrt(weight) for problem, weight in weights.items()}
-    while claims:
-        problem = next((p for p in claims if not lab.warmer.busy(p)), next(iter(claims)))
-        lab.done, left = 1 - len(claims) / len(weights), deadline - lab.clock()
-        share = left * claims[problem] / sum(claims.values())
-        del claims[problem]
-        if left <= 0 and lab.done:
-            kept = deciding.current_winner(lab, store, problem)
-            yield Outcome(problem, kept, "already tuned" if kept else "the budget ran out first")
-        else:
-            share = max(share, min(left, _LEAST_SHARE_SECONDS))
-            yield tune_problem(lab, store, problem, effort, share, left)
+    lab.warmer.start(agenda.waiting)
+    while ready := agenda.ready(held=lab.warmer.busy) or agenda.ready():
+        lab.done = 1 - len(agenda.waiting) / total
+        turn = agenda.take(ready)
+        yield turn if isinstance(turn, Outcome) else tune_problem(lab, store, turn)
 
 
-def tune_problem(
-    lab: Lab, store: Store, problem: Problem, effort: Effort, share: float, left: float
-) -> Outcome:
-    """Tune for about `share` seconds. Stock's own first run may take all that is `left`."""
+def tune_problem(lab: Lab, store: Store, turn: Turn) -> Outcome:
     try:
         with lab.device():
-            return _tune_problem(lab, store, problem, effort, share, left)
+            return _tune_problem(lab, store, turn)
     except Failure as failure:
-        return Outcome(problem, None, f"stock MLX cannot run it ({failure})", failed=True)
+        return Outcome(turn.problem, None, f"stock MLX cannot run it ({failure})", failed=True)
 
 
-def _tune_problem(
-    lab: Lab, store: Store, problem: Problem, effort: Effort, share: float, left: float
-) -> Outcome:
-    device = lab.backend.device
+def _tune_problem(lab: Lab, store: Store, turn: Turn) -> Outcome:
+    problem, effort, device = turn.problem, turn.effort, lab.backend.device
     known = hints.gather(problem, device, store)
     study = Study(lab.rig.families, problem, lab.backend, known.configs, known.hopeless)
     earlier = [trial for trial in store.trials(device, problem) if _still_holds(lab, trial)]
     for trial in earlier:
         if not (effort.retune and trial.time_us):
             study.tell(trial.config, trial.time_us)
-    kept = None if effort.retune else deciding.current_winner(lab, store, problem)
+    kept = None if effort.retune else deciding.current_winner(lab.backend, store, problem)
     if kept and any(trial.created > kept.created for trial in earlier):
         kept = None
     trials = effort.trials or next(count for reach, count in _TRIALS if known.distance <= reach)
@@ -126,11 +68,11 @@ def _tune_problem(
     rounds = (0, TRIALS) if known.shipped and not (effort.trials or effort.retune) else (trials,)
     outcome = Outcome(problem, kept, "already tuned")
     for allowed in rounds:
-        searched = _search(lab, store, problem, study, allowed, share * _SEARCH_SHARE, left)
+        searched = _search(lab, store, turn, study, allowed)
         if searched or not outcome.winner:
             finalists = _finalists(lab, problem, study)
             if finalists or allowed:
-                seconds = min(_RACE_SECONDS, share * (1 - _SEARCH_SHARE))
+                seconds = min(_RACE_SECONDS, turn.share * (1 - _SEARCH_SHARE))
                 outcome = deciding.decide(lab, store, problem, finalists, seconds)
         if outcome.winner and outcome.winner.config != STOCK:
             break
@@ -144,16 +86,14 @@ def _still_holds(lab: Lab, trial: Trial) -> bool:
     return same_source and trial.environment == lab.backend.environment
 
 
-def _search(
-    lab: Lab, store: Store, problem: Problem, study: Study, trials: int, seconds: float, left: float
-) -> bool:
-    """Run trials for about `seconds`, and say whether there were any."""
+def _search(lab: Lab, store: Store, turn: Turn, study: Study, trials: int) -> bool:
+    """Run trials for most of the turn, and say whether there were any."""
     batch = study.ask(TRIALS, trials)
     if not batch:
         return False
-    ceilings = lab.ceilings
-    stock_us, limit = lab.prepare(problem, max(left, lab.rig.trial_seconds, 60))
-    deadline = lab.clock() + seconds
+    problem, ceilings = turn.problem, lab.ceilings
+    stock_us, limit = lab.prepare(problem, max(turn.left, lab.rig.trial_seconds, 60))
+    deadline = lab.clock() + turn.share * _SEARCH_SHARE
     while batch:
         lab.compilers.compile([(problem, config) for config in batch])
         for config in batch:

@@ -15,11 +15,10 @@ from autotune import backends
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
+from autotune.search.agenda import Agenda, Effort
 from autotune.search.deciding import Outcome
 from autotune.search.lab import Progress, silent
-from autotune.search.tuner import Effort
-from autotune.service import extras
-from autotune.service.agenda import Agenda
+from autotune.service import extras, tasks
 from autotune.service.tasks import Findings
 from autotune.store.database import Store
 from autotune.store.location import printable
@@ -133,7 +132,7 @@ def _advance(client: Any, store: Store, kind: _Kind, workers: int) -> Iterator[O
         kind.futures.clear()
         kind.agenda.waiting.clear()
     while len(kind.futures) < workers and (ready := kind.agenda.ready(kind.futures)):
-        task = kind.agenda.take(ready, workers)
+        task = tasks.take(kind.agenda, ready, workers)
         if isinstance(task, Outcome):
             yield task
         else:

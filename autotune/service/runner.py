@@ -11,11 +11,10 @@ from typing import Any
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
-from autotune.search import unfused
+from autotune.search import deciding, unfused
+from autotune.search.agenda import Agenda, Effort
 from autotune.search.deciding import Outcome, as_record
-from autotune.search.tuner import Effort
-from autotune.service import processes, spoiling
-from autotune.service.agenda import Agenda
+from autotune.service import processes, spoiling, tasks
 from autotune.service.job_process import JobProcess
 from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, Queue
@@ -131,7 +130,11 @@ class Runner:
         agenda = Agenda(self.store, self.backend, workload_of(job), effort)
         spoiled: set[Problem] = set()
         for problem in list(agenda.waiting):
-            kept = None if effort.retune else agenda.current_winner(problem)
+            kept = (
+                None
+                if effort.retune
+                else deciding.current_winner(self.backend, self.store, problem)
+            )
             if kept or problem_key(problem) in results:
                 del agenda.waiting[problem]
                 known = Outcome(problem, kept, "already tuned")
@@ -147,7 +150,7 @@ class Runner:
         return results
 
     def _settle(self, job: Job, agenda: Agenda, problem: Problem) -> Outcome | None:
-        task = agenda.take(problem)
+        task = tasks.take(agenda, problem)
         if isinstance(task, Outcome):
             return task
         with self.turn:

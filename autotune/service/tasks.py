@@ -7,6 +7,7 @@ from autotune.errors import AutotuneError
 from autotune.problem import Problem
 from autotune.results import Device, Trial, Winner
 from autotune.search import stage, tuner
+from autotune.search.agenda import Agenda, Turn
 from autotune.search.deciding import Outcome
 from autotune.search.lab import Lab
 from autotune.store.database import Store
@@ -14,20 +15,28 @@ from autotune.store.database import Store
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A problem, with all that its search would read from the store.
+    """A problem's turn, with all that its search would read from the store.
 
     Attributes:
-        share, left: The seconds that it is given, and those left for the whole workload.
         winners: The device's, as hints and as the rivals of a fused problem.
         trials: This problem's, from earlier runs.
     """
 
-    problem: Problem
-    effort: tuner.Effort
-    share: float
-    left: float
+    turn: Turn
     winners: tuple[Winner, ...]
     trials: tuple[Trial, ...]
+
+    @property
+    def problem(self) -> Problem:
+        return self.turn.problem
+
+
+def take(agenda: Agenda, problem: Problem, workers: int = 1) -> Task | Outcome:
+    """The problem's task, or its outcome when no time is left."""
+    if isinstance(turn := agenda.take(problem, workers), Outcome):
+        return turn
+    store, device = agenda.store, agenda.backend.device
+    return Task(turn, tuple(store.winners(device)), tuple(store.trials(device, problem)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +74,8 @@ class _Notebook:
         return next((winner for winner in known if winner.problem.key == problem.key), None)
 
     def trials(self, device: Device, problem: Problem) -> list[Trial]:
-        return [*self._task.trials, *self.new_trials]
+        known = (*self._task.trials, *self.new_trials)
+        return [trial for trial in known if trial.problem.key == problem.key]
 
     def add_trial(self, trial: Trial) -> None:
         self.new_trials.append(trial)
@@ -79,7 +89,7 @@ def perform(lab: Lab, task: Task) -> Findings:
     try:
         stage.check_fits(problem, lab.backend)
         store = cast(Store, notebook)
-        outcome = tuner.tune_problem(lab, store, problem, task.effort, task.share, task.left)
+        outcome = tuner.tune_problem(lab, store, task.turn)
     except AutotuneError as error:
         outcome = Outcome(problem, None, str(error), failed=True)
     return Findings(outcome, notebook.new_winner, tuple(notebook.new_trials))

@@ -113,7 +113,8 @@ def _jobs(connection: Connection, query: Query) -> list[Job]:
 
 
 def _job(row: Record) -> Job:
-    decoded = {name: json.loads(row[name]) for name in _JSON} | {"state": JobState(row["state"])}
+    decoded: Record = {name: json.loads(row[name]) for name in _JSON}
+    decoded["state"] = JobState(row["state"])
     return Job(**{name: value for name, value in (row | decoded).items() if name != "device_id"})
 
 

@@ -13,7 +13,7 @@ from autotune.problem import STOCK, Problem, Quantization
 from autotune.results import Status
 from autotune.runtime import dispatch
 from autotune.runtime.wrappers import tuned_matmul, tuned_quantized_matmul
-from autotune.search import selfcheck, tuner
+from autotune.search import agenda, selfcheck, tuner
 from autotune.search.ceilings import Ceilings
 from autotune.search.lab import Lab
 from autotune.search.rig import Rig
@@ -40,7 +40,7 @@ def made_up_ceilings(backend):
 def tune(backend, db, families, *problems):
     rig = Rig(replace(backend, poison=False), tuple(families), made_up_timer, made_up_ceilings)
     with Lab(rig) as lab, open_store(db) as store:
-        outcomes = tuner.tune(lab, store, dict.fromkeys(problems, 1), tuner.Effort(trials=4))
+        outcomes = tuner.tune(lab, store, dict.fromkeys(problems, 1), agenda.Effort(trials=4))
         return {outcome.problem: outcome.winner for outcome in outcomes}, store.trials()
 
 

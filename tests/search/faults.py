@@ -16,7 +16,7 @@ from autotune.backends.backend import CompileError
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.problem import STOCK, Problem
-from autotune.search import tuner
+from autotune.search import agenda, tuner
 from autotune.search.ceilings import Ceilings
 from autotune.search.lab import Lab
 from autotune.search.rig import Rig
@@ -108,7 +108,7 @@ def rig(timer, *families, **changes):
 
 def tune(rig, problems=(PROBLEM,), **effort):
     with Lab(rig) as lab, open_store() as store:
-        return list(tuner.tune(lab, store, dict.fromkeys(problems, 1), tuner.Effort(**effort)))
+        return list(tuner.tune(lab, store, dict.fromkeys(problems, 1), agenda.Effort(**effort)))
 
 
 def stored():

@@ -8,7 +8,7 @@ import autotune
 from autotune import AutotuneError, backends
 from autotune.problem import STOCK, Config, Epilogue, Problem, Quantization
 from autotune.results import State, Status
-from autotune.search import deciding, hints, tuner
+from autotune.search import agenda, deciding, hints
 from tests import winners
 from tests.runtime.forcing import counting
 from tests.search import faults
@@ -130,7 +130,7 @@ def test_a_short_budget_goes_to_the_heaviest_problem_and_a_later_run_finishes():
 def test_the_schedule_weighs_calls_and_merges_a_range():
     rare, common = replace(PROBLEM, n=480), PROBLEM
     low, high = replace(PROBLEM, m=40), replace(PROBLEM, m=60)
-    assert list(tuner.schedule({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
+    assert list(agenda.schedule({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
 
 
 def test_a_shipped_winner_is_only_confirmed(monkeypatch):

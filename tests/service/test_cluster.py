@@ -10,10 +10,9 @@ from autotune import backends
 from autotune.errors import AutotuneError
 from autotune.problem import Epilogue
 from autotune.results import Status
+from autotune.search.agenda import Agenda, Effort
 from autotune.search.deciding import NOISY
-from autotune.search.tuner import Effort
 from autotune.service import cluster
-from autotune.service.agenda import Agenda
 from autotune.store.database import open_store
 from tests.postgres import free_port
 from tests.service.running import EASY, command, on_a_cpu, until
