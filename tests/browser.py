@@ -22,6 +22,10 @@ def visit(url):
         flags = [*_FLAGS.split(), f"--user-data-dir={profile}", "--virtual-time-budget=5000"]
         # It refuses to start as root with its sandbox on.
         flags += ["--no-sandbox"] * (os.geteuid() == 0)
-        done = subprocess.run([program, *flags, url], capture_output=True, text=True, timeout=120)
+        # It makes a socket in the temporary folder, whose path must be short.
+        environment = os.environ | {"TMPDIR": "/tmp"}
+        done = subprocess.run(
+            [program, *flags, url], env=environment, capture_output=True, text=True, timeout=120
+        )
     assert done.returncode == 0, done.stderr
     return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]

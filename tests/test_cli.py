@@ -115,3 +115,11 @@ def test_selfcheck_verifies_every_family_that_applies():
     checks = data("selfcheck")["checks"]
     assert {check["result"] for check in checks} <= {"ok", "skipped"}
     assert {"upcast", "dequantize", "swap"} <= {c["family"] for c in checks if c["result"] == "ok"}
+
+
+def test_explain_says_what_bounds_a_shape_and_when_compiling_helps():
+    tiny, large = data("explain", "2x16x16"), data("explain", "4096x4096x4096")
+    fused = data("explain", "1x28672x4096", "--group", "14336+14336", "--activation", "swiglu")
+    assert [found["bound"] for found in (tiny, fused, large)] == ["launch", "memory", "compute"]
+    assert "mx.compile" in tiny["advice"]
+    assert fused["problem"].endswith("14336+14336 swiglu")

@@ -27,6 +27,7 @@ def bench(
     activation: options.Activation = None,
     residual: options.Residual = False,
     precision: options.Precision = "standard",
+    group: options.Group = None,
     workload: options.Workload = None,
     preset: options.Preset = None,
     model: options.Model = None,
@@ -42,7 +43,7 @@ def bench(
     from autotune.search.worker import Failure
 
     kind = selection.Kind(
-        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
+        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision, group
     )
     selection.check_model(kind, model, fuse)
     if model is not None:
@@ -89,7 +90,7 @@ def _print_summary(records: Sequence[output.Record]) -> None:
     for kind, values in speedups.items():
         print(f"{kind}: geometric mean {geometric_mean(values):.2f}x, least {min(values):.2f}x")
     if any(record["bound"] == "launch" for record in records):
-        print(f"Where the limit is launch, {explanation.ADVICE['launch']}.")
+        print(f"Where the limit reads launch, {explanation.ADVICE['launch']}.")
 
 
 def _bench_model(name: str, kind: selection.Kind, ms: list[int], fuse: bool, as_json: bool) -> None:

@@ -29,6 +29,7 @@ def explain(
     activation: options.Activation = None,
     residual: options.Residual = False,
     precision: options.Precision = "standard",
+    group: options.Group = None,
     chip: Annotated[
         str | None, typer.Option(help='Give stock MLX\'s route on an Apple chip, such as "M2 Pro".')
     ] = None,
@@ -37,7 +38,7 @@ def explain(
 ) -> None:
     """Say what would run a product on this machine, and why."""
     kind = selection.Kind(
-        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
+        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision, group
     )
     problem, backend = kind.problem(*parse_shape(shape)), backends.current()
     named = None if chip is None else chips.named(chip)

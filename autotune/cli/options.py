@@ -44,6 +44,11 @@ GroupSize = Annotated[int | None, Option(help="Weights that share a scale. Defau
 Mode = Annotated[str | None, Option(help="affine, mxfp4, nvfp4 or mxfp8.")]
 Batch = Annotated[int, Option(help="Independent products, each with its own weight.")]
 Bias = Annotated[bool, Option("--bias", help="Add a bias, as addmm and nn.Linear do.")]
-Activation = Annotated[str | None, Option(help="Then apply relu, gelu or silu.")]
+Activation = Annotated[
+    str | None, Option(help="Then apply relu, gelu or silu; swiglu with --group.")
+]
 Residual = Annotated[bool, Option("--residual", help="Then add an MxN array.")]
+Group = Annotated[
+    str | None, Option(metavar="N+N[+N]", help="Widths of weights that share the input.")
+]
 Precision = Annotated[str, Option(help="standard, or extended for extended_matmul.")]

@@ -30,6 +30,7 @@ def tune(
     activation: options.Activation = None,
     residual: options.Residual = False,
     precision: options.Precision = "standard",
+    group: options.Group = None,
     workload: options.Workload = None,
     preset: options.Preset = None,
     model: options.Model = None,
@@ -58,7 +59,7 @@ def tune(
     from autotune.store.database import open_store
 
     kind = selection.Kind(
-        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision
+        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision, group
     )
     selection.check_model(kind, model, fuse)
     calls = selection.workload(kind, shapes, workload, preset, m)

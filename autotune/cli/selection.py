@@ -9,6 +9,7 @@ from autotune.problem import Epilogue, Problem, Quantization
 from autotune.workloads import presets
 from autotune.workloads.files import read_workload
 from autotune.workloads.shapes import parse_dtype, parse_ms, parse_shape
+from autotune.workloads.values import whole_number
 from autotune.workloads.workload import Workload
 
 _PRESET_MS = "3-6"
@@ -28,6 +29,7 @@ class Kind:
     activation: str | None = None
     residual: bool = False
     precision: str = "standard"
+    group: str | None = None
 
     @property
     def quantization(self) -> Quantization | None:
@@ -48,7 +50,10 @@ class Kind:
             self.quantization,
             self.batch,
             Epilogue(self.bias, self.activation, self.residual),
-            precision=self.precision,
+            ()
+            if self.group is None
+            else tuple(whole_number("--group", n) for n in self.group.split("+")),
+            self.precision,
         )
 
 
@@ -57,7 +62,7 @@ def workload(
 ) -> Workload:
     """Every problem named, with its calls. `ms` takes the place of each problem's own M."""
     # A bad option is reported even when no shape comes to use it.
-    typical = kind.problem(1, 128, 128)
+    typical = replace(kind, group=None, activation=None).problem(1, 128, 128)
     calls = Counter(kind.problem(*parse_shape(shape)) for shape in shapes or ())
     if file is not None:
         calls.update(
@@ -77,7 +82,7 @@ def check_model(kind: Kind, model: str | None, fuse: bool) -> None:
         if fuse:
             raise AutotuneError("--fuse needs --model; `run --fuse --record` records fused shapes")
         return
-    for name in ("layout", "batch", "bias", "activation", "residual", "precision"):
+    for name in ("layout", "batch", "bias", "activation", "residual", "precision", "group"):
         if getattr(kind, name) != getattr(Kind(), name):
             raise AutotuneError(f"--{name} does not go with --model, whose layers decide that")
 

@@ -10,7 +10,7 @@ from autotune.backends.backend import Backend
 from autotune.families import registry
 from autotune.operands import Operands
 from autotune.problem import STOCK, Problem
-from autotune.regions import chips, routes
+from autotune.regions import ceilings, chips, routes
 from autotune.regions.classifier import classify
 from autotune.runtime import dispatch, linear, reading
 from autotune.runtime.table import Choice
@@ -18,7 +18,7 @@ from autotune.runtime.table import Choice
 ADVICE = {
     "memory": "reading the weights sets the time: more rows come cheap, and fewer bits help",
     "compute": "arithmetic sets the time",
-    "launch": "launching sets the time: mx.compile round this call and its neighbours would help",
+    "launch": "launches set the time: mx.compile around this call and its neighbours would help",
 }
 
 
@@ -28,7 +28,8 @@ class Explanation:
 
     Attributes:
         kernel: A family's name, or "stock".
-        bound: What limited the product when it was tuned: "memory", "compute" or "launch".
+        bound: What limits the product: "memory", "compute" or "launch". Until it is tuned,
+            this is estimated for a typical device.
         stock_route: On an Apple chip, the route, tile and share of padding of stock MLX.
         uncovered: When no kernel family covers the problem, each one's reason.
     """
@@ -114,6 +115,11 @@ def describe(
         chip = chips.of_device(backend.device, backend.environment)
     winner = choice.winner
     used = winner if choice.tuned else None
+    bound = (
+        winner.bound
+        if winner
+        else ceilings.TYPICAL["metal" if chip else backend.name].bound(problem)
+    )
     return Explanation(
         region=classify(problem.m, problem.n, problem.k).value,
         kernel=(used.config if used else STOCK).family,
@@ -122,8 +128,8 @@ def describe(
         params=used.config.params if used else {},
         speedup=used.speedup if used else None,
         scratch_bytes=used.scratch_bytes if used else None,
-        bound=winner.bound if winner else None,
-        advice=ADVICE.get(winner.bound) if winner else None,
+        bound=bound,
+        advice=ADVICE.get(bound, "") + ("" if winner else " (estimated)"),
         stock_route=asdict(routes.stock_route(problem, chip)) if chip else None,
         uncovered=_uncovered(problem, backend),
     )

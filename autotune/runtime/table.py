@@ -77,7 +77,8 @@ def _judge(winner: Winner, backend: Backend) -> Choice:
     if cause := staleness.why_stale(winner, backend):
         return Choice(f"its entry is stale: {cause}; run `revalidate`", winner)
     if winner.config == STOCK:
-        return Choice("it was tuned, and no candidate beat stock MLX", winner)
+        rival = "its unfused form" if winner.problem.op == "linear" else "stock MLX"
+        return Choice(f"it was tuned, and no candidate beat {rival}", winner)
     try:
         family = registry.resolve(winner.config, backend.name)
         cause = legality.objection(family, winner.problem, winner.config.params, backend)

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
-from autotune.search.ceilings import Ceilings
+from autotune.regions.ceilings import Ceilings
 from autotune.search.compiling import Compilers
 from autotune.search.rig import Rig
 from autotune.search.warming import Warmer

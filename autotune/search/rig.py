@@ -7,8 +7,9 @@ from autotune import backends
 from autotune.backends.backend import Backend
 from autotune.families import registry
 from autotune.families.family import Family
+from autotune.regions.ceilings import Ceilings
 from autotune.search import timing
-from autotune.search.ceilings import Ceilings, measure
+from autotune.search.calibration import measure
 
 
 @dataclass(frozen=True)

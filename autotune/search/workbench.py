@@ -10,9 +10,9 @@ import mlx.core as mx
 
 from autotune.operands import random_operands
 from autotune.problem import STOCK, Config, Problem
+from autotune.regions.ceilings import Ceilings
 from autotune.runtime import guard
 from autotune.search import links, racing, stage, statistics, timing, unfused, verification
-from autotune.search.ceilings import Ceilings
 from autotune.search.racing import Race
 from autotune.search.rig import Rig
 from autotune.search.stage import Stage

@@ -10,11 +10,11 @@ import pytest
 
 from autotune.operands import random_operands
 from autotune.problem import STOCK, Problem, Quantization
+from autotune.regions.ceilings import Ceilings
 from autotune.results import Status
 from autotune.runtime import dispatch
 from autotune.runtime.wrappers import tuned_matmul, tuned_quantized_matmul
 from autotune.search import agenda, selfcheck, tuner
-from autotune.search.ceilings import Ceilings
 from autotune.search.lab import Lab
 from autotune.search.rig import Rig
 from autotune.store.database import open_store

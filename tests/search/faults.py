@@ -16,8 +16,8 @@ from autotune.backends.backend import CompileError
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.problem import STOCK, Problem
+from autotune.regions.ceilings import Ceilings
 from autotune.search import agenda, tuner
-from autotune.search.ceilings import Ceilings
 from autotune.search.lab import Lab
 from autotune.search.rig import Rig
 from autotune.store.database import open_store

@@ -21,6 +21,8 @@ from dataclasses import replace
 from autotune.cli import main
 from autotune.search import rig as rigs
 from tests.search.faults import *
+# A test run in the background would inherit an ignored Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 {setup}
 rigs.for_backend = lambda: rig({rig})
 sys.argv = ["mlx-autotune", "tune", "{shape}", "--dtype", "float16"]

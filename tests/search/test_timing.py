@@ -7,8 +7,9 @@ import pytest
 
 from autotune import backends
 from autotune.problem import STOCK, Problem
+from autotune.regions import ceilings
 from autotune.runtime import guard
-from autotune.search import ceilings, links, stage, timing
+from autotune.search import links, stage, timing
 
 PROBLEM = Problem(3, 65, 131, "float16")
 

@@ -1,40 +1,19 @@
-"""The device's measured limits, and the least time that they allow a product."""
+"""Measures the device's ceilings."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
 from autotune import stock
 from autotune.backends.backend import Backend
-from autotune.problem import Problem
+from autotune.regions.ceilings import Ceilings
 from autotune.search import timing
 
 # Several times the cache, so that a copy measures memory.
 _CACHES_COPIED = 8
 _GPU_SIZE, _CPU_SIZE = 4096, 512
-
-
-@dataclass(frozen=True, slots=True)
-class Ceilings:
-    """Bytes read plus written a second in a copy, dense FLOP/s, and one tiny dependent launch."""
-
-    bandwidth: float
-    flops: float
-    launch_us: float
-
-    def memory_us(self, problem: Problem) -> float:
-        return problem.moved_bytes / self.bandwidth * 1e6
-
-    def floor_us(self, problem: Problem) -> float:
-        return max(self.memory_us(problem), problem.flops / self.flops * 1e6)
-
-    def bound(self, problem: Problem) -> str:
-        if self.floor_us(problem) < self.launch_us:
-            return "launch"
-        return "memory" if self.floor_us(problem) == self.memory_us(problem) else "compute"
 
 
 def measure(backend: Backend) -> Ceilings:
