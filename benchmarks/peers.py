@@ -91,7 +91,8 @@ def samplers(staged, config):
     def sampler(config, call=None, on_device=True):
         if call is None and config != STOCK:
             family = registry.resolve(config, backend.name)
-            call = guard.guarded(problem, family.plan(problem.key, config.params, backend))
+            plan = family.plan(problem.key, config.params, backend)
+            call = guard.guarded(problem, plan, backend.target)
         call = call or guard.stock_call(problem)
         contender = timing.Contender(config, call, on_device=on_device, seconds=SECONDS)
         return timing.chain_timer(staged, contender)

@@ -42,7 +42,7 @@ class Route:
         """The tuned outputs, or None when the caller should make the MLX call."""
         if self.run is not None:
             if stream is None:
-                if mx.default_device().type is self.target and (outputs := self.run(*arrays)):
+                if outputs := self.run(*arrays):
                     self.tally.tuned += 1
                     return outputs
             elif device_type(stream) is self.target:
@@ -177,7 +177,7 @@ def _launcher(found: reading.Reading, backend: Backend) -> guard.Call | None:
         table.warn(f"{family.name} cannot be built ({error}); using stock MLX")
         return None
     if not found.flip:
-        return guard.guarded(problem, plan)
+        return guard.guarded(problem, plan, backend.target)
 
     def flipped(operands: Operands) -> list[mx.array]:
         # Transposing a transposed view gives the stored matrix back, with no copy.
@@ -185,4 +185,4 @@ def _launcher(found: reading.Reading, backend: Backend) -> guard.Call | None:
         stored = weight._replace(values=mx.swapaxes(weight.values, -1, -2))
         return plan(operands._replace(weights=(stored,)))
 
-    return guard.guarded(replace(problem, layout=problem.layout[0] + "n"), flipped)
+    return guard.guarded(replace(problem, layout=problem.layout[0] + "n"), flipped, backend.target)

@@ -26,15 +26,15 @@ def stock_call(problem: Problem) -> Call:
     return lambda *arrays: expression.evaluate(problem, unflatten(problem, arrays))
 
 
-def guarded(problem: Problem, plan: Plan) -> Call:
+def guarded(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:
     """The plan behind `mx.compile`, which replays its graph without running any Python.
 
     MLX runs `body` in two ways. For ordinary arrays it traces it once on placeholders, and no
     transform ever sees that graph, so the bare plan will do. For the arrays of an outer compile,
     grad or vmap it runs it inline on every call, and the plan then needs its rules.
 
-    Arrays that do not pose the problem get no outputs. MLX traces again for any new shape or
-    dtype, so that check costs nothing per call, and callers need not make it.
+    A call off the `target` device, or whose arrays do not pose the problem, gets no outputs. MLX
+    traces again for any new shape, dtype or default stream, so these checks cost nothing per call.
     """
     fallback = stock_call(problem)
 
@@ -44,7 +44,7 @@ def guarded(problem: Problem, plan: Plan) -> Call:
     with_rules = _with_rules(bare, fallback)
 
     def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
-        if not _poses(problem, arrays):
+        if mx.default_device().type != target or not _poses(problem, arrays):
             return ()
         if _is_placeholder(marker):
             return bare(*arrays)

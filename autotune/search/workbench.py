@@ -168,7 +168,7 @@ class Workbench:
             return guard.stock_call(problem)
         backend = replace(self._rig.backend, poison=poison)
         plan = self._rig.family(config.family).plan(problem.key, config.params, backend)
-        return guard.guarded(problem, plan)
+        return guard.guarded(problem, plan, backend.target)
 
     def _verify(self, staged: Stage, config: Config, misaligned: bool = False) -> float:
         assert self._sample is not None

@@ -157,8 +157,23 @@ def test_a_thread_never_replays_the_trace_of_a_plan_that_is_gone():
     problem, x, w = Problem(1, 1, 1, "float16"), normal(1, 1), normal(1, 1)
     with ThreadPoolExecutor(1) as pool:
         for value in range(8):
-            call = guard.guarded(problem, lambda o, value=value: [o.x * 0 + value])
+            call = guard.guarded(
+                problem, lambda o, value=value: [o.x * 0 + value], mx.default_device().type
+            )
             assert pool.submit(lambda call=call: call(x, w)[0].item()).result() == value
             assert call(x, w)[0].item() == value
             del call
             gc.collect()
+
+
+def test_the_guard_is_asked_again_for_each_stream_and_refuses_another_device():
+    problem, x, traces = Problem(1, 1, 1, "float16"), normal(1, 1), []
+    here = mx.default_device().type
+    call = guard.guarded(problem, lambda o: traces.append(o) or [o.x + 1], here)
+    for stream in (mx.default_stream(here), mx.new_stream(here)) * 2:
+        with mx.stream(stream):
+            assert len(call(x, x)) == 1
+            assert len(call(x, x.astype(mx.float32))) == 0
+    assert len(traces) == 2
+    other = mx.gpu if here == mx.cpu else mx.cpu
+    assert len(guard.guarded(problem, lambda o: [o.x], other)(x, x)) == 0
