@@ -36,9 +36,9 @@ def tuned_matmul(
         route = UNREADABLE
     route = route or learn_short(key, (b,), reading.matmul, a, b, transpose_a, transpose_b)
     # The usual hit is `route.call` written out: with `w.T` to pay for, this is the dearest call.
-    if stream is None and route.run and (outputs := route.run(a, b)):
+    if stream is None and route.run and (hit := route.run(a, b)):
         route.tally.tuned += 1
-        return outputs[0]
+        return hit[0]
     if outputs := route.call(stream, a, b):
         return outputs[0]
     left = _transposed(a, stream) if transpose_a else a
