@@ -15,6 +15,7 @@ _DEEP = [
     *(Problem(m, 37, 8256, quantization=Q4) for m in (1, 4, 12)),
     *(Problem(m, 70, 4104, "float16") for m in (1, 9, 30)),
     *(Problem(m, 270, 1088, "bfloat16", quantization=Q4) for m in (60, 130)),
+    Problem(5, 20, 16320, quantization=Q4),
     Problem(3, 37, 4100, "float32"),
     Problem(3, 136, 4100, "bfloat16", "nn"),
     Problem(33, 45, 300, "float32", "nn", precision="extended"),
