@@ -58,7 +58,7 @@ class Study:
         self.times: dict[Config, float | None] = {}
 
     def ask(self, count: int, trials: int) -> list[Config]:
-        """Up to `count` new points. Large spaces get `trials` in all; with 0, only hints are."""
+        """Up to `count` new points. Large spaces get `trials` in all; 0 asks for hints alone."""
         return list(islice(iter(lambda: self._next(trials), None), count))
 
     def tell(self, config: Config, time_us: float | None) -> None:
@@ -80,12 +80,10 @@ class Study:
 
     def _next(self, trials: int) -> Config | None:
         spent = sum(config.family in self._proposers for config in self._offered) >= trials
-        waiting = (
-            config
-            for config in (self._queue if trials else self.hints)
-            if config not in self._offered
-            and (config in self.hints or not spent or config.family not in self._proposers)
-        )
+        queue = self._queue if trials else self.hints
+        if spent and trials:
+            queue = [config for config in queue if config.family not in self._proposers]
+        waiting = (config for config in queue if config not in self._offered)
         # With no result to go by, a proposal would be a blind guess.
         config = next(waiting, None) or (None if spent or not self.times else self._propose())
         if config:

@@ -48,3 +48,10 @@ def test_in_replay_30_trials_reach_97_percent_and_beat_random_search(path):
     ours = median(replay.searched(problem, times, run) for run in range(7))
     assert ours >= 0.97
     assert ours > median(replay.drawn(times, run) for run in range(501))
+
+
+def test_a_finished_search_is_not_reopened_by_a_new_hint():
+    made = study(Config.of("grid", {"a": 128, "b": 8}))
+    for b in SIZES[:3]:
+        made.tell(Config.of("grid", {"a": 8, "b": b}), 1.0)
+    assert made.ask(9, trials=3) == []
