@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -63,7 +64,11 @@ def test_the_wheel_holds_one_package_with_its_kernels_and_migrations(clone, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_tunes_and_dispatches(clone, tmp_path, source):
-    url = wheel(clone, tmp_path).as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
+    url = (
+        wheel(clone, tmp_path).as_uri()
+        if source == "wheel"
+        else f"git+file://localhost{quote(str(clone))}"
+    )
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     tools = tmp_path / "env" / "bin"
     run(tools / "pip", "install", "-q", f"mlx-autotune[cpu] @ {url}", cwd=tmp_path)

@@ -48,11 +48,11 @@ static void run_block() {
 
 // Returns the fault that was seen, or null. `readable` ends with an empty extent.
 extern "C" const char* launch(const size_t* values, const Extent* readable, int across, int down,
-                              int threads) {
+                              int threads, int first_block) {
   arguments = values, extents = readable, block_threads = threads, fault = nullptr;
   gridDim = {unsigned(across), unsigned(down)};
   fibers = static_cast<Fiber*>(malloc(threads * sizeof(Fiber)));
-  for (int block = 0; block < across * down && !fault; ++block) {
+  for (int block = first_block; block < across * down && !fault; ++block) {
     blockIdx = {unsigned(block % across), unsigned(block / across)};
     run_block();
   }

@@ -29,26 +29,25 @@ def launch(
 ):
     """A drop-in for `mx.fast.precompiled_cuda_kernel` that is given source text."""
     views = [_as_on_a_gpu(array) for array in inputs]
-    starts = [view.ctypes.data for view in views]
-    readable = [edge for at, v in zip(starts, views, strict=True) for edge in (at, at + v.nbytes)]
     sizes = [math.prod(s) * d.size for s, d in zip(output_shapes, output_dtypes, strict=True)]
     buffers = [np.full(size + 2 * _FENCE, 0xFF, np.uint8) for size in sizes]
-    values = [*starts, *(buffer.ctypes.data + _FENCE for buffer in buffers), *scalars]
-    fault = _library(compiled_source).launch(
-        _words(values),
-        _words([*readable, 0, 0]),
-        grid[0] // threadgroup[0],
-        grid[1],
-        threadgroup[0],
-    )
+    run(compiled_source, views, [b[_FENCE:] for b in buffers], scalars, grid, threadgroup)
     if any((b[:_FENCE] != 0xFF).any() or (b[-_FENCE:] != 0xFF).any() for b in buffers):
-        fault = b"write out of bounds"
-    if fault:
-        raise EmulatorError(fault.decode())
+        raise EmulatorError("write out of bounds")
     return [
         mx.array(buffer[_FENCE:-_FENCE]).view(dtype).reshape(shape)
         for buffer, shape, dtype in zip(buffers, output_shapes, output_dtypes, strict=True)
     ]
+
+
+def run(source, inputs, outputs, scalars, grid, threadgroup, last_block_only=False):
+    """The same, in place, on NumPy arrays."""
+    readable = [edge for a in inputs for edge in (a.ctypes.data, a.ctypes.data + a.nbytes)]
+    values = [*(array.ctypes.data for array in (*inputs, *outputs)), *scalars]
+    across = grid[0] // threadgroup[0]
+    shape = across, grid[1], threadgroup[0], across * grid[1] - 1 if last_block_only else 0
+    if fault := _library(source).launch(_words(values), _words([*readable, 0, 0]), *shape):
+        raise EmulatorError(fault.decode())
 
 
 def _bytes(array):
