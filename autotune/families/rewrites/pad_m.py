@@ -19,9 +19,7 @@ _MOST_GROWTH = 4
 def refusal(problem: Problem, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
-    if backend.name == "cuda" and problem.quantization and problem.layout == "nt":
-        return "MLX takes most of a minute to compile its tiled kernel, which ours outrun"
-    return rewriting.refusal(problem, backend)
+    return rewriting.recompiling(problem, backend) or rewriting.refusal(problem, backend)
 
 
 def objection(problem: Problem, params: Params, backend: Backend) -> str | None:

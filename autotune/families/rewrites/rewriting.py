@@ -17,6 +17,13 @@ def refusal(problem: Problem, backend: Backend) -> str | None:
     return None
 
 
+def recompiling(problem: Problem, backend: Backend) -> str | None:
+    """The refusal of a rewrite that would send a quantized product to another of MLX's kernels."""
+    if backend.name == "cuda" and problem.quantization and problem.layout == "nt":
+        return "MLX takes up to a minute to compile each tiled kernel, and ours outrun them"
+    return None
+
+
 def plan_from(problem: Problem, product: Callable[[mx.array, Weight], mx.array]) -> Plan:
     """A plan around `product`, which is given x as MxK, or with its batch dimensions."""
 

@@ -14,7 +14,7 @@ from autotune.regions.classifier import Region
 def refusal(problem: Problem, backend: Backend) -> str | None:
     if problem.dtype == "float32":
         return "the operands are float32 already"
-    return rewriting.refusal(problem, backend)
+    return rewriting.recompiling(problem, backend) or rewriting.refusal(problem, backend)
 
 
 def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
