@@ -1,5 +1,6 @@
 """SQLAlchemy engines for a SQLite file and for PostgreSQL, and the lock that writers share."""
 
+import logging
 from pathlib import Path
 
 from sqlalchemy import Connection, Engine, NullPool, create_engine, make_url
@@ -7,6 +8,10 @@ from sqlalchemy.exc import ArgumentError
 
 from autotune.store import sqlite_file
 from autotune.store.rows import UnusableError
+
+# The pool logs a traceback for whatever interrupts its closing of a connection, Ctrl-C included,
+# and Python would print that for want of a handler.
+logging.getLogger("sqlalchemy.pool").addHandler(logging.NullHandler())
 
 _SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 _CONNECT_SECONDS = "10"

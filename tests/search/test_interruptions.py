@@ -131,3 +131,25 @@ def test_tuners_share_a_database_and_never_time_at_once(tmp_path, db, count):
     spans = sorted(tuple(map(float, line.split()[:2])) for line in lines(log))
     assert len(spans) > 3 * count
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+
+def test_ctrl_c_while_a_connection_closes_prints_no_traceback():
+    setup = """
+from sqlalchemy.engine.default import DefaultDialect
+from autotune.store.database import Store
+
+def interrupt(dialect, connection):
+    DefaultDialect.do_close = close
+    raise KeyboardInterrupt
+
+def add_trial(store, trial):
+    DefaultDialect.do_close = interrupt
+    add(store, trial)
+
+close, add, Store.add_trial = DefaultDialect.do_close, Store.add_trial, add_trial
+"""
+    process = start("Script({})", setup=setup)
+    _, errors = process.communicate()
+    assert process.returncode == 130
+    assert "Traceback" not in errors
+    assert len(stored()[1]) == 1
