@@ -7,6 +7,7 @@ from autotune.backends import cpu
 from autotune.families import legality, registry
 from autotune.operands import random_operands
 from autotune.problem import Epilogue, Problem, Quantization
+from autotune.results import Device
 from tests.accuracy import assert_matches_float64, offset_operands
 
 BACKEND = cpu.detect()
@@ -67,3 +68,11 @@ def test_temporary_memory_is_capped():
     problem = Problem(4, 4096, 4096)
     assert legality.objection(REWRITES["upcast"], problem, {}, BACKEND) is None
     assert "temporary memory" in legality.objection(REWRITES["upcast"], problem, {}, small)
+
+
+def test_padding_is_seeded_at_the_next_fast_path_of_an_apple_chip():
+    m4 = replace(BACKEND, device=Device("metal", "Apple M4 Pro", "applegpu_g16s", 20))
+    seeds, affine = REWRITES["pad_m"].seeds, Problem(2, 4096, 4096, quantization=Quantization())
+    assert seeds(affine, m4) == [{"rows": 4}]
+    assert seeds(replace(affine, quantization=Quantization(4, 16, "nvfp4")), m4) == [{"rows": 6}]
+    assert seeds(replace(affine, m=4), m4) == seeds(affine, BACKEND) == []

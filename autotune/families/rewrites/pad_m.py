@@ -8,6 +8,7 @@ from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
 from autotune.operands import Weight
 from autotune.problem import LARGEST_EXACT_M, Problem
+from autotune.regions import chips, routes
 from autotune.regions.classifier import Region
 
 # MLX's quantized matrix-unit kernels start at 3, 4 or 6 rows on Metal, and its tiled kernels
@@ -31,8 +32,13 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
 
 
 def seeds(problem: Problem, backend: Backend) -> list[dict[str, int]]:
-    """The next size up comes first, since it adds the least work."""
-    return [{"rows": rows} for rows in _ROWS if rows > problem.m][:3]
+    """On an Apple chip, the least M that reaches MLX's quantized matrix-unit kernel."""
+    if backend.name != "metal":
+        return []
+    fast = routes.next_quantized_fast_m(
+        problem, chips.of_device(backend.device, backend.environment)
+    )
+    return [{"rows": rows} for rows in _ROWS if fast and rows >= fast][:1]
 
 
 def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
