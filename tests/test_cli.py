@@ -123,3 +123,13 @@ def test_explain_says_what_bounds_a_shape_and_when_compiling_helps():
     assert [found["bound"] for found in (tiny, fused, large)] == ["launch", "memory", "compute"]
     assert "mx.compile" in tiny["advice"]
     assert fused["problem"].endswith("14336+14336 swiglu")
+
+
+@pytest.mark.parametrize("option", [["--precision", "extended"], ["--batch", "4"], ["--bias"]])
+def test_an_option_that_a_workload_file_ignores_is_named_and_changes_nothing(tmp_path, option):
+    file = tmp_path / "shapes.csv"
+    file.write_text("m,n,k\n4,64,128\n")
+    listing = ["tune", "--workload", file, "--dry-run"]
+    plain, result = command(*listing), command(*listing, *option)
+    assert (result.stdout, plain.stderr) == (plain.stdout, "")
+    assert f"{option[0]} does not apply to {file}" in result.stderr

@@ -13,6 +13,8 @@ from autotune.workloads.values import whole_number
 from autotune.workloads.workload import Workload
 
 _PRESET_MS = "3-6"
+# These have no say in a workload file's problems, nor in a model's.
+_ATTRIBUTES = ("batch", "bias", "activation", "residual", "precision", "group")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,10 @@ class Kind:
             return None
         return Quantization.of(self.bits, self.group_size, (self.mode or "affine").lower())
 
+    def given(self, *names: str) -> list[str]:
+        """Those of the named options that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(Kind(), name)]
+
     def problem(self, m: int, n: int, k: int) -> Problem:
         dtype, layout = ("float32", "nn") if self.precision == "extended" else ("bfloat16", "nt")
         return Problem(
@@ -62,18 +68,25 @@ def workload(
 ) -> Workload:
     """Every problem named, with its calls. `ms` takes the place of each problem's own M."""
     # A bad option is reported even when no shape comes to use it.
-    typical = replace(kind, group=None, activation=None).problem(1, 128, 128)
+    replace(kind, group=None, activation=None).problem(1, 128, 128)
     calls = Counter(kind.problem(*parse_shape(shape)) for shape in shapes or ())
     if file is not None:
-        calls.update(
-            read_workload(
-                file, dtype=typical.dtype, layout=typical.layout, quantization=typical.quantization
-            )
-        )
+        calls.update(_from_file(kind, file))
     if preset is not None:
         for (n, k), count in presets.weights(preset).items():
             calls.update({kind.problem(m, n, k): count for m in parse_ms(ms or _PRESET_MS)})
     return dict(calls) if ms is None else _at_each_m(calls, parse_ms(ms))
+
+
+def _from_file(kind: Kind, file: str) -> Workload:
+    plain = Kind(kind.dtype, kind.layout, kind.bits, kind.group_size, kind.mode)
+    typical = plain.problem(1, 128, 128)
+    calls = read_workload(
+        file, dtype=typical.dtype, layout=typical.layout, quantization=typical.quantization
+    )
+    for name in kind.given(*_ATTRIBUTES):
+        output.tell(f"Note: --{name} does not apply to {file}; a column `{name}` in it would.")
+    return calls
 
 
 def check_model(kind: Kind, model: str | None, fuse: bool) -> None:
@@ -82,9 +95,8 @@ def check_model(kind: Kind, model: str | None, fuse: bool) -> None:
         if fuse:
             raise AutotuneError("--fuse needs --model; `run --fuse --record` records fused shapes")
         return
-    for name in ("layout", "batch", "bias", "activation", "residual", "precision", "group"):
-        if getattr(kind, name) != getattr(Kind(), name):
-            raise AutotuneError(f"--{name} does not go with --model, whose layers decide that")
+    if given := kind.given("layout", *_ATTRIBUTES):
+        raise AutotuneError(f"--{given[0]} does not go with --model, whose layers decide that")
 
 
 def traced(kind: Kind, model: str, ms: str | None, fuse: bool) -> Workload:
