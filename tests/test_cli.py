@@ -133,3 +133,13 @@ def test_an_option_that_a_workload_file_ignores_is_named_and_changes_nothing(tmp
     plain, result = command(*listing), command(*listing, *option)
     assert (result.stdout, plain.stderr) == (plain.stdout, "")
     assert f"{option[0]} does not apply to {file}" in result.stderr
+
+
+def test_bench_says_why_it_found_nothing_in_a_database_that_exists(db, monkeypatch):
+    winners.force(db, PACKED, "upcast")
+    monkeypatch.setenv("MLX_AUTOTUNE_DISABLE", "1")
+    assert "MLX_AUTOTUNE_DISABLE" in command("bench", status=2).stderr
+    monkeypatch.delenv("MLX_AUTOTUNE_DISABLE")
+    db.write_text("These are notes, and no database.")
+    [line] = command("bench", status=2).stderr.splitlines()
+    assert "corrupt" in line

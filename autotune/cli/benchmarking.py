@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import geometric_mean
 
-from autotune import backends
-from autotune.cli import options, output, selection
+from autotune import backends, locations
+from autotune.cli import inspecting, options, output, selection
 from autotune.errors import AutotuneError
+from autotune.problem import Problem
 from autotune.runtime import dispatch, explanation, patching
+from autotune.runtime.table import local_file
+from autotune.store.location import is_url
 from autotune.store.records import problem_from_dict
 from autotune.workloads.shapes import parse_ms
 
@@ -52,10 +55,8 @@ def bench(
         _bench_model(model, kind, parse_ms(_MODEL_MS if m is None else m), fuse, as_json)
         return
     problems = list(selection.workload(kind, shapes, workload, preset, m))
+    problems = problems or _stored_problems()
     table = dispatch.current_table()
-    problems = problems or [c.winner.problem for c in table.choices.values() if c.winner]
-    if not problems:
-        raise AutotuneError("nothing is tuned for this device; name a shape, or run `tune` first")
     # Problems that differ only in M share their weights on the device.
     problems.sort(key=lambda problem: (problem.kind, problem.n, problem.k, problem.m))
     with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
@@ -81,6 +82,19 @@ def bench(
     unit = costs[host_cost.BASELINE]
     rows = ([name, f"{cost:.1f}", f"{cost / unit:.1f}x"] for name, cost in costs.items())
     output.print_table(["call", "us", "ratio"], rows, right=range(1, 3))
+
+
+def _stored_problems() -> list[Problem]:
+    """Every problem that dispatch knows. With none, the error says why."""
+    table = inspecting.stored_table(backends.current())
+    if problems := [choice.winner.problem for choice in table.choices.values() if choice.winner]:
+        return problems
+    # A table has no back end when its file was not read.
+    if table.backend is None and local_file().exists():
+        raise AutotuneError(table.absent)
+    if is_url(locations.database()):
+        raise AutotuneError(f"{local_file()} has nothing for this device; run `pull` first")
+    raise AutotuneError("nothing is tuned for this device; name a shape, or run `tune` first")
 
 
 def _print_summary(records: Sequence[output.Record]) -> None:

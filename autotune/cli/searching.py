@@ -80,6 +80,8 @@ def tune(
         place = backends.current().device if scheduler is None else "the cluster"
         limit = "" if budget is None else f", for up to about {budget:g} s"
         output.tell(f"Tuning on {place}, into {store.location}{limit}")
+        if store.path is None:
+            output.tell("Note: programs use these results once `pull` has run on their machine.")
 
         def outcomes() -> Iterable["Outcome"]:
             with output.progress_bar() as progress:

@@ -30,6 +30,11 @@ def test_a_teams_store_is_served_and_pulled(postgres_url, tmp_path, db):
     assert "s3cret" not in said and not db.exists()
 
 
+def test_tuning_into_a_teams_store_points_to_pull(postgres_url):
+    assert "`pull`" in command("tune", "1x8x8", "--budget", "1", "--db", postgres_url)
+    assert "run `pull` first" in command("bench", "--db", postgres_url, status=2)
+
+
 @pytest.mark.slow
 def test_two_services_share_one_queue(postgres_url, tmp_path):
     with serving(postgres_url, tmp_path) as one, serving(postgres_url, tmp_path) as other:
