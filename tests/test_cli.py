@@ -143,3 +143,10 @@ def test_bench_says_why_it_found_nothing_in_a_database_that_exists(db, monkeypat
     db.write_text("These are notes, and no database.")
     [line] = command("bench", status=2).stderr.splitlines()
     assert "corrupt" in line
+
+
+@pytest.mark.parametrize(("name", "file"), [("export", "out.json"), ("report", "out.html")])
+def test_writing_from_a_missing_database_says_so(db, tmp_path, name, file):
+    assert f"no database at {db}" in command(name, tmp_path / file).stderr
+    winners.force(db, PACKED)
+    assert "no database" not in command(name, tmp_path / file).stderr

@@ -22,6 +22,7 @@ def export(
     from autotune.store.database import open_store
 
     with open_store(create=False) as store:
+        output.note_if_missing(store.path)
         count = exports.export(store, file, format=format, trials=trials)
     print(f"Wrote {count} entries to {file}")
 

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich import box, progress
@@ -24,6 +25,12 @@ def print_json(data: object) -> None:
 
 def tell(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+def note_if_missing(database: Path | None) -> None:
+    """A missing file reads as an empty store, which would hide a slip in its name."""
+    if database and not database.exists():
+        tell(f"Note: there is no database at {database}.")
 
 
 def print_table(

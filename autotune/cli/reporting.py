@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from autotune import backends
-from autotune.cli import options
+from autotune.cli import options, output
 from autotune.errors import AutotuneError
 from autotune.store import atomic
 from autotune.workloads.files import read_workload
@@ -27,5 +27,6 @@ def report(
         raise AutotuneError(f"the report is a web page: end its name in .html, not {file!r}")
     calls = None if workload is None else read_workload(workload)
     with open_store(create=False) as store:
+        output.note_if_missing(store.path)
         atomic.write_text(file, page.render(store, backends.current(), calls))
     print(f"Wrote {file}")
