@@ -92,7 +92,8 @@ class Epilogue:
 
     def __post_init__(self) -> None:
         _check_choice("bias flag", self.bias, (False, True))
-        _check_choice("activation", self.activation, (None, *ACTIVATIONS))
+        if self.activation is not None:
+            _check_choice("activation", self.activation, ACTIVATIONS)
         _check_choice("residual flag", self.residual, (False, True))
 
     @property
@@ -140,7 +141,10 @@ class Problem:
         for width in self.group:
             check_size("a width in a group", width)
         if self.group and not (2 <= len(self.group) <= LARGEST_GROUP and sum(self.group) == self.n):
-            raise AutotuneError(f"a group needs 2 to {LARGEST_GROUP} widths that add up to N")
+            raise AutotuneError(
+                f"a group needs 2 to {LARGEST_GROUP} widths that add up to N={self.n}, "
+                f"not {len(self.group)} that add up to {sum(self.group)}"
+            )
         if self.group and (self.layout != "nt" or self.batch > 1 or self.epilogue.residual):
             raise AutotuneError("a group needs layout nt, no batch and no residual")
         if self.gated and self.group != (self.n // 2,) * 2:

@@ -28,6 +28,10 @@ KIND = ["--dtype", "float16", "--bits", "4"]
         (["explain", "4x8x8", "--chip", "M99"], "M2 Pro"),
         (["bench"], "nothing is tuned"),
         (["import", "absent.json"], "absent.json"),
+        (["tune", "4x8x8", "--activation", "tanh"], "choose from relu"),
+        (["tune", "4x100x8", "--group", "64+64"], "N=100, not 2 that add up to 128"),
+        (["run", "python", "-c", "pass"], "`run -- COMMAND`"),
+        (["pull", __file__], "`import`"),
         (["frobnicate"], "frobnicate"),
     ],
 )

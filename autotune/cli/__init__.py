@@ -27,8 +27,15 @@ def main() -> None:
         # Typer's usage errors come from Click, or from its own copy of it, by its version.
         if not hasattr(error, "format_message"):
             raise
-        status = _report(f"{error.format_message()} (see --help)")
+        status = _report(f"{error.format_message()} ({_advice(error)})")
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def _advice(usage_error: Exception) -> str:
+    command = getattr(getattr(usage_error, "ctx", None), "info_name", None)
+    if command == "run" and hasattr(usage_error, "option_name"):
+        return "if it is the program's, write `run -- COMMAND`"
+    return "see --help"
 
 
 def _report(message: str) -> int:

@@ -1,5 +1,6 @@
 """The `serve` and `pull` commands."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -37,6 +38,8 @@ def pull(
     source = url or locations.database()
     if not (url or is_url(source)):
         raise AutotuneError("name the URL of a service, or of a PostgreSQL database")
+    if not is_url(source) and os.path.isfile(source):  # noqa: PTH113 (it never raises)
+        raise AutotuneError(f"{source} is a file, and pull takes a URL; `import` merges an export")
     device, file = backends.current().device, local_file()
     incoming = pulling.fetch(source, device)
     if not incoming.winners:

@@ -67,7 +67,11 @@ async def _explain(_: Request, error: Exception) -> Response:
     """Every refusal is one line. What is left of AutotuneError here is the database's fault."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        error = HTTPException(422, f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg']}")
+        if first["type"] == "json_invalid":
+            detail = f"the body is not JSON: {first['ctx']['error']} (character {first['loc'][-1]})"
+        else:
+            detail = f"{'.'.join(map(str, first['loc']))[:200]}: {first['msg']}"
+        error = HTTPException(422, detail)
     elif isinstance(error, QueueFull):
         error = HTTPException(HTTPStatus.TOO_MANY_REQUESTS, str(error), _RETRY)
     elif not isinstance(error, HTTPException):

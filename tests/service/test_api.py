@@ -85,7 +85,7 @@ def test_the_queue_has_a_limit(service):
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
-        ("{", 422, "JSON"),
+        ('{"problems": [', 422, "not JSON: Expecting value (character 14)"),
         ("[" * 100_000, 400, "parsing"),
         ("[]", 422, "body"),
         ({"problems": []}, 422, "at least 1"),
