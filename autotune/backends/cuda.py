@@ -99,5 +99,7 @@ def build(
     text = f"#define KERNEL_NAME {name}\n{text}"
     if backend.simulated:
         return Kernel(backend, name, text.encode(), threads, shared_bytes)
-    binary = nvrtc.cubin(text, backend.device.architecture, backend.environment.driver)
+    # Hopper's own instructions need the target that ends in "a".
+    target = "sm_90a" if capability(backend) == 90 else backend.device.architecture
+    binary = nvrtc.cubin(text, target, backend.environment.driver)
     return Kernel(backend, name, binary, threads, shared_bytes)

@@ -1,4 +1,4 @@
-// Every instruction that plain C++ cannot say. All of them exist from compute capability 8.0.
+// The instructions that plain C++ cannot say, and that exist from compute capability 8.0.
 // No CUDA header is included: parsing one takes longer than compiling a kernel.
 #pragma once
 
@@ -20,8 +20,14 @@
 #endif
 
 DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared;
+}
+
+// The same pointer, which the compiler must now keep, and cannot work out again where it is used.
+DEVICE const char* in_registers(const char* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }
 
 // Reads BYTES from global memory. ONCE keeps data that no thread will read again out of L1.

@@ -1,4 +1,4 @@
-// Adds the SPLITS float32 partial sums of tiled.cu in a fixed order, and applies the epilogue.
+// Adds a tiled kernel's SPLITS float32 partial sums in a fixed order, and applies the epilogue.
 // A block takes TOKENS tokens of one tile of BN weight rows; a thread takes one pair.
 #include "epilogue.cuh"
 

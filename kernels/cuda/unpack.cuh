@@ -117,22 +117,42 @@ DEVICE unsigned code_pair(const Run& run, int pair) {
   }
 }
 
-// Weights 2 * pair and the next, as an operand register of `mma`.
-DEVICE unsigned weight_pair(const Run& run, int pair, const HalfScaling& scaling) {
-  if constexpr (!QUANTIZED) {
-    return run.at[pair];
+// The same for codes 2t and 2t + 1 of one eight of the run, in lane 4g + t.
+DEVICE unsigned lane_code_pair(const Run& run, int eight) {
+  constexpr int LAST = RUN_BYTES / 4 - 1;
+  const unsigned t = threadIdx.x % 4;
+  if constexpr (BITS == 4) {
+    // Byte t of each word, gathered once for all four eights.
+    const unsigned pick = 0x40u + t * 0x11u, low = permute(run.at[0], run.at[1], pick);
+    const unsigned high = permute(run.at[LAST - 1], run.at[LAST], pick);
+    return code_pair({LAST == 1 ? low : permute(low, high, 0x5410u)}, eight);
   } else {
-    unsigned codes = code_pair(run, pair), offset = MINUS_ZERO;
-    if constexpr (!AFFINE) {
-      using Format = Minifloat<BITS == 4 ? 4 : 8>;
-      codes = (codes & Format::SIGN * BOTH) << (16 - BITS) |
-              (codes & (Format::SIGN - 1) * BOTH) << (HALF_MANTISSA - Format::MANTISSA);
-    } else if constexpr (!BFLOAT16) {
-      // In the mantissa of 1024, a code counts in units of one.
-      codes |= power_of_two(10);
-      offset |= power_of_two(10);
-    }
-    return fma_halves(fma_halves(codes, scaling.widen, offset), scaling.scale, scaling.bias);
+    const int word = eight * BITS / 4;
+    const auto both = static_cast<unsigned long long>(run.at[least(word + 1, LAST)]) << 32;
+    const unsigned bits = (both | run.at[word]) >> (eight * BITS % 4 * 8 + 2 * BITS * t);
+    constexpr unsigned MASK = (1u << BITS) - 1;
+    return (bits & MASK) | (bits << (16 - BITS) & MASK << 16);
   }
+}
+
+// Two codes as weights, in an operand register of the tensor cores.
+DEVICE unsigned scaled_pair(unsigned codes, const HalfScaling& scaling) {
+  unsigned offset = MINUS_ZERO;
+  if constexpr (QUANTIZED && !AFFINE) {
+    using Format = Minifloat<BITS == 4 ? 4 : 8>;
+    codes = (codes & Format::SIGN * BOTH) << (16 - BITS) |
+            (codes & (Format::SIGN - 1) * BOTH) << (HALF_MANTISSA - Format::MANTISSA);
+  } else if constexpr (!BFLOAT16) {
+    // In the mantissa of 1024, a code counts in units of one.
+    codes |= power_of_two(10);
+    offset |= power_of_two(10);
+  }
+  return fma_halves(fma_halves(codes, scaling.widen, offset), scaling.scale, scaling.bias);
+}
+
+// Weights 2 * pair and the next.
+DEVICE unsigned weight_pair(const Run& run, int pair, const HalfScaling& scaling) {
+  if constexpr (QUANTIZED) return scaled_pair(code_pair(run, pair), scaling);
+  return run.at[pair];
 }
 #endif

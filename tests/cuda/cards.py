@@ -32,9 +32,15 @@ WHERE = [
 ]
 
 
-def running(where):
+def skip_unless_it_runs(name, backend):
+    if name == "cuda_warpgroup" and backend.device.architecture != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+
+
+def running(where, name=None):
     """A back end that runs kernels. It claims one core, so that small problems get every tile."""
     from tests.cuda import emulator
 
     found = backends.current() if where == "gpu" else replace(H100, launcher=emulator.launch)
+    skip_unless_it_runs(name, found)
     return replace(found, device=replace(found.device, cores=1), poison=True)

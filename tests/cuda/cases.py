@@ -9,6 +9,7 @@ from tests.quantized_cases import FORMATS
 
 FAMILIES = {name: f for name, f in registry.for_backend("cuda").items() if f.sources}
 Q4 = Quantization(4, 64)
+UNPACKING = ["cuda_gemv", "cuda_skinny", "cuda_tiled", "cuda_warpgroup"]
 FULL = Epilogue(True, "gelu", True)
 
 _DEEP = [
@@ -16,6 +17,7 @@ _DEEP = [
     *(Problem(m, 70, 4104, "float16") for m in (1, 9, 30)),
     *(Problem(m, 270, 1088, "bfloat16", quantization=Q4) for m in (60, 130)),
     Problem(5, 20, 16320, quantization=Q4),
+    Problem(20, 70, 2056, "float16"),
     Problem(3, 37, 4100, "float32"),
     Problem(3, 136, 4100, "bfloat16", "nn"),
     Problem(33, 45, 300, "float32", "nn", precision="extended"),
@@ -45,7 +47,7 @@ EDGES = [
 
 def with_cores(backend, name):
     """Split-K is only legal where the card is far from full."""
-    cores = 64 if name == "cuda_split_k" else 1
+    cores = 64 if name in ("cuda_split_k", "cuda_warpgroup") else 1
     return replace(backend, device=replace(backend.device, cores=cores))
 
 

@@ -47,6 +47,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline char* shared_memory() { return shared; }
+inline const char* in_registers(const char* pointer) { return pointer; }
 
 static void meet(Barrier& barrier, unsigned count) {
   const unsigned generation = barrier.generation;

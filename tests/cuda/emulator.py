@@ -72,8 +72,10 @@ def _words(values):
 
 @cache
 def _library(source):
-    stand_in = (_HERE / "emulated_hardware.h").read_text()
-    text = source.decode().replace(sources.read("cuda/hardware.cuh"), stand_in)
+    text, hardware = source.decode(), sources.read("cuda/hardware.cuh")
+    hopper = sources.read("cuda/hopper.cuh").partition(hardware)[2]
+    for own, name in ((hardware, "hardware"), (hopper, "hopper")):
+        text = text.replace(own, (_HERE / f"emulated_{name}.h").read_text())
     # Unrolling changes no result, and is most of the time that compiling takes.
     text = re.sub(r"#pragma unroll.*", "", text)
     text += (_HERE / "emulated_launch.h").read_text()

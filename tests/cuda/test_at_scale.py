@@ -31,6 +31,7 @@ def check_repeated(name, small, repeats):
     if mx.device_info()["total_memory"] < 60 * 2**30:
         pytest.skip("needs a GPU with 60 GiB")
     backend, family = replace(backends.current(), poison=True), cases.FAMILIES[name]
+    cards.skip_unless_it_runs(name, backend)
     problem, operands = replace(small, n=small.n * repeats), random_operands(small, 0)
 
     def repeated(part):
@@ -50,29 +51,35 @@ def check_repeated(name, small, repeats):
     mx.clear_cache()
 
 
+def rows(name, usual):
+    return 17 if name == "cuda_warpgroup" else usual
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", cases.FAMILIES)
 def test_a_weight_past_2_to_the_31(name):
-    check_repeated(name, Problem(3, PERIOD, 2**17, **KINDS.get(name, {})), repeats=255)
+    check_repeated(name, Problem(rows(name, 3), PERIOD, 2**17, **KINDS.get(name, {})), repeats=255)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cuda_gemv", "cuda_skinny", "cuda_tiled", "cuda_split_k"])
+@pytest.mark.parametrize("name", [*cases.UNPACKING, "cuda_split_k"])
 def test_a_packed_weight_past_2_to_the_31_bytes(name):
-    check_repeated(name, Problem(3, PERIOD, 2**18, quantization=cases.Q4), repeats=255)
+    check_repeated(name, Problem(rows(name, 3), PERIOD, 2**18, quantization=cases.Q4), repeats=255)
 
 
 # Split-K is never legal for so large an output: its partial sums would pass the memory cap.
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in cases.FAMILIES if name != "cuda_split_k"])
 def test_an_output_past_2_to_the_31(name):
-    small = Problem(16, PERIOD, 32 if name == "cuda_skinny" else 8, **KINDS.get(name, {}))
+    small = Problem(
+        rows(name, 16), PERIOD, 32 if name == "cuda_skinny" else 8, **KINDS.get(name, {})
+    )
     check_repeated(name, small, repeats=2**31 // 15 // PERIOD + 2)
 
 
 @pytest.mark.parametrize("name", cases.FAMILIES)
 def test_the_same_inputs_give_the_same_bits(name):
-    backend = cards.running("gpu")
+    backend = cards.running("gpu", name)
     problem, params = cases.every_value(name, backend)[0]
     plan = cases.FAMILIES[name].plan(problem.key, params, backend)
     operands = random_operands(problem, 0)

@@ -17,6 +17,7 @@ from tests.quantized_cases import FORMATS
 pytestmark = cards.needs_linux
 every_family = pytest.mark.parametrize("name", cases.FAMILIES)
 DECODE = Problem(4, 14336, 4096, quantization=cases.Q4)
+PREFILL = Problem(512, 14336, 4096, quantization=cases.Q4)
 SOURCE = 'extern "C" __global__ void one(int* out) { *out = 1; }'
 
 
@@ -37,13 +38,17 @@ def assert_compiles(cache, name, chosen, card):
 @every_family
 @pytest.mark.parametrize("card", [cards.H100, cards.A100], ids=lambda card: card.device.name)
 def test_each_family_compiles(cache, name, card):
+    if name == "cuda_warpgroup" and card is cards.A100:
+        assert "capability 9.0" in cases.FAMILIES[name].refusal(PREFILL, card)
+        return
     assert_compiles(cache, name, cases.one_point_each(name, cases.EDGES, card)[-1:], card)
 
 
 @pytest.mark.slow
 @every_family
 def test_every_value_of_every_parameter_compiles(cache, name):
-    assert_compiles(cache, name, cases.every_value(name, cards.RTX_4090), cards.RTX_4090)
+    card = cards.H100 if name == "cuda_warpgroup" else cards.RTX_4090
+    assert_compiles(cache, name, cases.every_value(name, card), card)
 
 
 @pytest.mark.slow
@@ -62,6 +67,14 @@ def test_older_and_smaller_cards_have_seeded_spaces(card, m):
     assert len(points) > 30
     assert any(seed in points for seed in tiled.seeds(problem, card))
     assert max(tiling.shared_bytes(problem, p) for p in points) <= card.limits.shared_bytes
+
+
+def test_hopper_starts_from_a_tile_that_fills_the_card():
+    family = cases.FAMILIES["cuda_warpgroup"]
+    for m, n in ((64, 14336), (128, 4096), (512, 4096), (512, 1024)):
+        problem = Problem(m, n, 4096, quantization=cases.Q4)
+        first = next(iter(family.seeds(problem, cards.H100)))
+        assert 100 < tiling.blocks(problem, first) * first["splits"] <= 132
 
 
 def test_what_no_kernel_covers_has_a_reason():

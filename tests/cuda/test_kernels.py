@@ -11,7 +11,6 @@ from tests.quantized_cases import FORMATS, extreme_operands
 
 pytestmark = pytest.mark.parametrize("where", cards.WHERE)
 every_family = pytest.mark.parametrize("name", cases.FAMILIES)
-UNPACKING = ["cuda_gemv", "cuda_skinny", "cuda_tiled"]
 
 
 def check(name, backend, chosen, make=random_operands):
@@ -26,22 +25,22 @@ def check(name, backend, chosen, make=random_operands):
 
 @every_family
 def test_edge_sizes_epilogues_and_groups(where, name):
-    backend = cards.running(where)
+    backend = cards.running(where, name)
     check(name, backend, cases.one_point_each(name, cases.EDGES, backend))
 
 
 @pytest.mark.slow
 @every_family
 def test_every_value_of_every_parameter(where, name):
-    backend = cards.running(where)
+    backend = cards.running(where, name)
     check(name, backend, cases.every_value(name, backend))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", UNPACKING)
+@pytest.mark.parametrize("name", cases.UNPACKING)
 @pytest.mark.parametrize("packing", FORMATS, ids=str)
 def test_every_format_with_extreme_codes(where, name, packing):
-    backend = cards.running(where)
+    backend = cards.running(where, name)
     problems = cases.format_problems(formats=[packing])
     check(name, backend, cases.one_point_each(name, problems, backend), extreme_operands)
 
@@ -62,23 +61,32 @@ def test_scales_far_from_one(where, mode, dtype, shift):
     check("cuda_skinny", backend, cases.one_point_each("cuda_skinny", [problem], backend), make)
 
 
-def test_one_plan_serves_a_whole_range_of_m(where):
-    backend, top = cards.running(where), Problem(64, 40, 512, quantization=cases.Q4)
-    for name in ("cuda_tiled", "cuda_split_k"):
-        [(_, params)] = cases.one_point_each(name, [top], backend)
-        plan = cases.FAMILIES[name].plan(top, params, backend)
-        for m in (33, 47, 64):
-            problem = Problem(m, 40, 512, quantization=cases.Q4)
-            operands = random_operands(problem, m)
-            operands = operands._replace(x=operands.x[None])
-            assert_matches_float64(problem, operands, plan(operands))
+@pytest.mark.parametrize("name", ["cuda_tiled", "cuda_split_k", "cuda_warpgroup"])
+def test_one_plan_serves_a_whole_range_of_m(where, name):
+    backend, top = cards.running(where, name), Problem(64, 40, 512, quantization=cases.Q4)
+    [(_, params)] = cases.one_point_each(name, [top], backend)
+    plan = cases.FAMILIES[name].plan(top, params, backend)
+    for m in (33, 47, 64):
+        problem = Problem(m, 40, 512, quantization=cases.Q4)
+        operands = random_operands(problem, m)
+        operands = operands._replace(x=operands.x[None])
+        assert_matches_float64(problem, operands, plan(operands))
 
 
-@pytest.mark.parametrize("name", UNPACKING)
+@pytest.mark.parametrize("name", ["cuda_split_k", "cuda_warpgroup"])
+def test_a_part_of_k_may_start_within_a_span_of_scales(where, name):
+    backend, problem = cards.running(where, name), Problem(40, 270, 2304, quantization=cases.Q4)
+    wanted = {"bk": 128, "splits": 2, "stages": 4}.items()
+    point = next(p for p in cases.points(name, problem, backend) if wanted <= p.items())
+    check(name, backend, [(problem, point)])
+
+
+@pytest.mark.parametrize("name", cases.UNPACKING)
 def test_a_nan_in_one_token_reaches_no_other(where, name):
-    backend, problem = cards.running(where), Problem(3, 20, 576, quantization=cases.Q4)
+    m = 20 if name == "cuda_warpgroup" else 3
+    backend, problem = cards.running(where, name), Problem(m, 20, 576, quantization=cases.Q4)
     [(_, params)] = cases.one_point_each(name, [problem], backend)
     operands = random_operands(problem, 0)
     operands.x[1, 0] = float("nan")
     [y] = cases.FAMILIES[name].plan(problem, params, backend)(operands)
-    assert mx.isnan(y).sum(axis=1).tolist() == [0, 20, 0]
+    assert mx.isnan(y).sum(axis=1).tolist() == [0, 20] + [0] * (m - 2)

@@ -10,7 +10,7 @@ from autotune.families.family import Params, Plan
 from autotune.operands import Operands, output_shapes, row_count
 from autotune.problem import LARGEST_SIZE, Problem, cdiv
 
-# Ampere brought bfloat16 and asynchronous copies. Nothing newer is used.
+# Ampere brought bfloat16 and asynchronous copies.
 _LEAST_CAPABILITY = 80
 # A multiprocessor has this many registers, and a thread at most 255 of them.
 _REGISTERS = 65536

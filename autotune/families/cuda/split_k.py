@@ -3,25 +3,18 @@
 from collections.abc import Iterator
 from itertools import islice
 
-import mlx.core as mx
-
 from autotune.backends.backend import Backend
-from autotune.families.cuda import launching, tiling
+from autotune.families.cuda import launching, reducing, tiling
 from autotune.families.family import Family, Params, Plan
-from autotune.operands import Operands, output_shapes, row_count
-from autotune.problem import Problem, cdiv
+from autotune.problem import Problem
 from autotune.regions.classifier import Region
 
-_REDUCE = "cuda/reduce.cu"
-_REDUCE_THREADS = 256
 _SPLITS = (2, 4, 8, 16, 32)
 
 
 def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
-    blocks, cores = tiling.blocks(problem, params), backend.device.cores
-    if blocks > cores or blocks * params["splits"] > 4 * cores:
-        return "the card is full without so many parts"
-    return tiling.objection(problem, params, backend, params["splits"])
+    reason = reducing.objection(problem, params, backend)
+    return reason or tiling.objection(problem, params, backend, params["splits"])
 
 
 def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
@@ -33,32 +26,8 @@ def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
             yield {**tile, "splits": splits}
 
 
-def _padded_width(problem: Problem, params: Params) -> int:
-    return launching.tile_count(problem, params["bn"]) * params["bn"]
-
-
-def scratch_bytes(problem: Problem, params: Params) -> int:
-    return 4 * params["splits"] * problem.m * _padded_width(problem, params)
-
-
 def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
-    bn, splits = params["bn"], params["splits"]
-    tokens, tiles = 2 * _REDUCE_THREADS // bn, launching.tile_count(problem, bn)
-    multiply = tiling.build(problem, params, backend)
-    named = {"bn": bn, "splits": splits, "tokens": tokens}
-    reduce = launching.build(problem, backend, _REDUCE, named, _REDUCE_THREADS)
-
-    def run(operands: Operands) -> list[mx.array]:
-        x, m = operands.x, row_count(problem, operands.x)
-        sizes, shape = (m, *problem.widths), (splits, m, _padded_width(problem, params))
-        blocks = (tiles * cdiv(m, params["bm"]), splits)
-        partials = multiply(operands.arrays, [shape], mx.float32, sizes, blocks)
-        addends = [*(weight.bias for weight in operands.weights), operands.residual]
-        inputs = [*partials, *(addend for addend in addends if addend is not None)]
-        shapes = output_shapes(problem, x)
-        return reduce(inputs, shapes, x.dtype, sizes, (tiles * cdiv(m, tokens), 1))
-
-    return run
+    return reducing.plan(problem, params, backend, tiling.build(problem, params, backend))
 
 
 FAMILY = Family(
@@ -76,6 +45,6 @@ FAMILY = Family(
     plan,
     objection,
     seeds,
-    scratch_bytes,
-    sources=(tiling.SOURCE, _REDUCE),
+    reducing.scratch_bytes,
+    sources=(tiling.SOURCE, reducing.SOURCE),
 )

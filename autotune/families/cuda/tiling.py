@@ -1,4 +1,4 @@
-"""The rules of tiled.cu, which the tiled and split-K families both launch."""
+"""The rules of staging.cuh, and of tiled.cu, which the tiled and split-K families launch."""
 
 from collections.abc import Iterator
 from itertools import islice, product
@@ -29,15 +29,33 @@ def blocks(problem: Problem, params: Params) -> int:
     return launching.tile_count(problem, params["bn"]) * cdiv(problem.m, params["bm"])
 
 
-def shared_bytes(problem: Problem, params: Params) -> int:
-    """The stages, or the sums of the warps that share K, which reuse them."""
-    bm, bn, bk = params["bm"], params["bn"], params["bk"]
-    panels = [2 * bm * bk, bn * bk * launching.weight_bits(problem) // 8]
+def buffer_bytes(problem: Problem, params: Params, weight_pitch: int, alignment: int = 128) -> int:
+    """The stages and the ring of scales, as staging.cuh lays them out."""
+    bm, bn, bk, stages = (params[name] for name in ("bm", "bn", "bk", "stages"))
+    total = stages * alignment * cdiv(2 * bm * bk + bn * weight_pitch, alignment)
     if packing := problem.quantization:
-        groups = bn * cdiv(bk, packing.group_size)
-        panels += [2 * groups] * 2 if packing.affine else [groups]
-    stages = params["stages"] * sum(128 * cdiv(size, 128) for size in panels)
-    return max(stages, 4 * bm * bn * params["wk"] if params["wk"] > 1 else 0)
+        arrays, item = (2, 2) if packing.affine else (1, 1)
+        step = cdiv(bk, packing.group_size) * item
+        span = cdiv(16, step)
+        total += (cdiv(stages - 1, span) + 1) * arrays * bn * span * step
+    return total
+
+
+def shared_bytes(problem: Problem, params: Params) -> int:
+    """The buffers, or the sums of the warps that share K, which reuse them."""
+    buffers = buffer_bytes(problem, params, params["bk"] * launching.weight_bits(problem) // 8)
+    return max(buffers, 4 * params["bm"] * params["bn"] * params["wk"] if params["wk"] > 1 else 0)
+
+
+def depth_objection(problem: Problem, params: Params, splits: int) -> str | None:
+    bk = params["bk"]
+    if problem.quantization and bk < problem.quantization.group_size:
+        return "a step must hold whole groups"
+    steps = cdiv(problem.k, bk)
+    each = cdiv(steps, splits)
+    if each * (splits - 1) >= steps or params["stages"] > each + 1 or bk >= max(2 * problem.k, 256):
+        return "K is too shallow to fill every part and stage"
+    return None
 
 
 def objection(problem: Problem, params: Params, backend: Backend, splits: int) -> str | None:
@@ -47,16 +65,12 @@ def objection(problem: Problem, params: Params, backend: Backend, splits: int) -
     rows, tokens, chunks = bn // wn, bm // wm, bk // (4 * launching.run_length(problem))
     if not 16 <= rows <= 64 or (wm > 1 and tokens < 32):
         return "a warp needs 16 to 64 weight rows, and enough tokens to repay unpacking them"
-    if not wk <= chunks <= 4 * wk or (
-        problem.quantization and bk < problem.quantization.group_size
-    ):
-        return "a step must give each warp 1 to 4 chunks, and hold whole groups"
+    if not wk <= chunks <= 4 * wk:
+        return "a step must give each warp 1 to 4 chunks"
     if not 128 <= threads(params) <= 512:
         return "a block needs a warp for each of the four schedulers, and at most 16"
-    steps = cdiv(problem.k, bk)
-    each = cdiv(steps, splits)
-    if each * (splits - 1) >= steps or params["stages"] > each + 1 or bk >= max(2 * problem.k, 256):
-        return "K is too shallow to fill every part and stage"
+    if reason := depth_objection(problem, params, splits):
+        return reason
     if bn > 32 and 4 * splits * blocks(problem, params) < backend.device.cores:
         return "three multiprocessors in four would be idle"
     if bn < 32 <= min(bm, problem.n):
@@ -90,6 +104,6 @@ def seeds(problem: Problem, backend: Backend, splits: int) -> Iterator[dict[str,
 
 
 def build(problem: Problem, params: Params, backend: Backend) -> cuda.Kernel:
-    named = {"splits": 1, **params}
+    named = {"splits": 1, "threads": threads(params), "copiers": threads(params), **params}
     shared = shared_bytes(problem, params)
     return launching.build(problem, backend, SOURCE, named, threads(params), shared)

@@ -1,0 +1,50 @@
+"""K split over blocks: the launch of a tiled kernel, and a second that adds its parts in order."""
+
+import mlx.core as mx
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.families.cuda import launching, tiling
+from autotune.families.family import Params, Plan
+from autotune.operands import Operands, output_shapes, row_count
+from autotune.problem import Problem, cdiv
+
+SOURCE = "cuda/reduce.cu"
+_MOST_THREADS = 256
+
+
+def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    blocks, cores = tiling.blocks(problem, params), backend.device.cores
+    if params["splits"] > 1 and (blocks > cores or blocks * params["splits"] > 4 * cores):
+        return "the card is full without so many parts"
+    return None
+
+
+def _padded_width(problem: Problem, params: Params) -> int:
+    return launching.tile_count(problem, params["bn"]) * params["bn"]
+
+
+def scratch_bytes(problem: Problem, params: Params) -> int:
+    parts = params["splits"] if params["splits"] > 1 else 0
+    return 4 * parts * problem.m * _padded_width(problem, params)
+
+
+def plan(problem: Problem, params: Params, backend: Backend, multiply: cuda.Kernel) -> Plan:
+    bn, splits = params["bn"], params["splits"]
+    if splits == 1:
+        return launching.single_launch(problem, multiply, bn, params["bm"])
+    tokens, tiles = 2 * _MOST_THREADS // bn, launching.tile_count(problem, bn)
+    named = {"bn": bn, "splits": splits, "tokens": tokens}
+    reduce = launching.build(problem, backend, SOURCE, named, tokens * bn // 2)
+
+    def run(operands: Operands) -> list[mx.array]:
+        x, m = operands.x, row_count(problem, operands.x)
+        sizes, shape = (m, *problem.widths), (splits, m, _padded_width(problem, params))
+        blocks = (tiles * cdiv(m, params["bm"]), splits)
+        partials = multiply(operands.arrays, [shape], mx.float32, sizes, blocks)
+        addends = [*(weight.bias for weight in operands.weights), operands.residual]
+        inputs = [*partials, *(addend for addend in addends if addend is not None)]
+        shapes = output_shapes(problem, x)
+        return reduce(inputs, shapes, x.dtype, sizes, (tiles * cdiv(m, tokens), 1))
+
+    return run

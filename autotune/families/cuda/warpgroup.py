@@ -1,0 +1,102 @@
+"""A tiled GEMM on Hopper's asynchronous tensor cores, which unpacks weights while they run."""
+
+from collections.abc import Iterator
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.families import legality
+from autotune.families.cuda import launching, reducing, tiling
+from autotune.families.family import Family, Params, Plan
+from autotune.problem import LARGEST_EXACT_M, Problem, cdiv
+from autotune.regions.classifier import Region
+
+_SOURCE = "cuda/warpgroup.cu"
+# Later cards replaced these instructions with others.
+_HOPPER = 90
+# The tensor cores' swizzle repeats at this many bytes, counted from address zero.
+_ALIGNMENT = 1024
+# A warp that copies waits on L1, and would leave its tensor core idle, so four do nothing else.
+_COPIERS = 128
+_WIDEST_PRODUCT = 128
+
+
+def refusal(problem: Problem, backend: Backend) -> str | None:
+    if cuda.capability(backend) != _HOPPER:
+        return "it needs compute capability 9.0"
+    if problem.m <= LARGEST_EXACT_M:
+        return f"its products are 64 tokens wide, too many for M up to {LARGEST_EXACT_M}"
+    return launching.tensor_core_refusal(problem, backend)
+
+
+def _shared_bytes(problem: Problem, params: Params) -> int:
+    # An odd multiple of 16 bytes puts eight rows of weights in different banks.
+    pitch = params["bk"] * launching.weight_bits(problem) // 8 | 16
+    return tiling.buffer_bytes(problem, params, pitch, _ALIGNMENT)
+
+
+def _threads(params: Params) -> int:
+    return 32 * params["wn"] + _COPIERS
+
+
+def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+    bm, wn, splits = params["bm"], params["wn"], params["splits"]
+    tiles, spare = divmod(params["bn"], 16 * wn)
+    if spare or tiles > 2:
+        return "each warp takes one or two tiles of 16 weight rows"
+    if tiles * bm > (256 if wn <= 8 else 128):
+        return "the sums would not fit in the registers"
+    if bm >= max(2 * problem.m, 128):
+        return "the tile's height does not suit M"
+    if reason := reducing.objection(problem, params, backend):
+        return reason
+    if reason := tiling.depth_objection(problem, params, splits):
+        return reason
+    blocks, shared = tiling.blocks(problem, params), _shared_bytes(problem, params)
+    return launching.block_objection(backend, blocks, _threads(params), 0, shared)
+
+
+def _estimate(problem: Problem, params: Params, backend: Backend) -> float:
+    """Waves of blocks times a block's work, with its unpacking, copying, start and end."""
+    waves = cdiv(tiling.blocks(problem, params) * params["splits"], backend.device.cores)
+    depth = problem.k / params["splits"] + (512 if params["splits"] == 1 else 1024)
+    return waves * (params["bm"] + 64) * (params["bn"] + 32) * depth
+
+
+def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+    """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
+    points = sorted(
+        legality.legal_points(FAMILY, problem, backend),
+        key=lambda p: (p["wn"] != 8, abs(p["stages"] - 4), abs(p["bk"] - 128)),
+    )
+    tiles = {(p["bm"], p["bn"], p["splits"]): p for p in reversed(points)}
+    return iter(sorted(tiles.values(), key=lambda p: _estimate(problem, p, backend)))
+
+
+def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+    threads, shared = _threads(params), _shared_bytes(problem, params)
+    named = {**params, "wm": 1, "wk": 1, "threads": threads, "copiers": _COPIERS}
+    named["wide"] = min(params["bm"], _WIDEST_PRODUCT)
+    # Two small blocks on a multiprocessor cover each other's waits.
+    named["blocks"] = 2 if params["wn"] == 4 else 1
+    kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
+    return reducing.plan(problem, params, backend, kernel)
+
+
+FAMILY = Family(
+    "cuda_warpgroup",
+    frozenset({Region.SPLIT_K, Region.STEEL}),
+    {
+        "bm": (64, 128, 256),
+        "bn": (64, 128, 192, 256),
+        "bk": (64, 128, 256),
+        "wn": (4, 8, 12),
+        "stages": (2, 3, 4, 5, 6),
+        "splits": (1, 2, 4, 8),
+    },
+    refusal,
+    plan,
+    objection,
+    seeds,
+    reducing.scratch_bytes,
+    sources=(_SOURCE, reducing.SOURCE),
+)
