@@ -23,7 +23,15 @@ _serials = count()
 
 
 def stock_call(problem: Problem) -> Call:
-    return lambda *arrays: expression.evaluate(problem, unflatten(problem, arrays))
+    """The problem in stock MLX. A plain product costs the host no more than a program's own."""
+    if not problem.plain or problem.extended or problem.layout[0] == "t":
+        return lambda *arrays: expression.evaluate(problem, unflatten(problem, arrays))
+    if packing := problem.quantization:
+        product = partial(
+            stock.quantized_matmul, transpose=problem.layout == "nt", **packing.keywords
+        )
+        return lambda *arrays: [product(*arrays)]
+    return lambda x, w: [stock.matmul(x, expression.oriented(w, problem.layout[1]))]
 
 
 def guarded(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:

@@ -42,15 +42,15 @@ def environment(settings: Settings) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(asdict(settings))}
 
 
-_session: ExitStack | None = None
+_attached = False
 
 
 def attach() -> None:
     """Patch and count from now on. Later calls find the blocks that were imported since."""
-    global _session
-    if _session is None:
-        _session = ExitStack()
-        _session.enter_context(patching.counting())
+    global _attached
+    if not _attached:
+        _attached = True
+        patching.add_counters(1)
         _begin(Settings(**json.loads(os.environ.get(_VARIABLE, "{}"))))
     patching.refresh()
 

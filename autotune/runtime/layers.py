@@ -1,10 +1,10 @@
 """The methods that `patch()` gives MLX's linear layers and embeddings.
 
-The bodies of the hooks are the hot path. A call is known by its input and by the identity of its
-weights, which is quicker to read than their shapes.
+The bodies of the hooks are the hot path. A call is known by the size of its input and the identity
+of one of its weights, which are quicker to read than shapes and dtypes. The guard checks the rest.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -34,7 +34,7 @@ def dense(own: Method, biased: bool) -> Method:
     def hook(self: Any, x: mx.array) -> mx.array:
         w, bias = _get(self, "weight"), _get(self, "bias") if biased else None
         try:
-            key = (x.shape, x.dtype, id(w), id(bias))
+            key: object = (x.size, type(x), id(w), bias is None)
             route = routes.get(key)
         except (AttributeError, TypeError):
             return own(self, x)
@@ -50,7 +50,7 @@ def dense(own: Method, biased: bool) -> Method:
             arrays = (x, stored) if bias is None else (x, stored, bias)
             if outputs := route.call(None, *arrays):
                 return outputs[0]
-        return stock.matmul(x, w.T) if bias is None else stock.addmm(bias, x, w.T)
+        return stock.matmul_operator(x, w.T) if bias is None else stock.addmm(bias, x, w.T)
 
     return hook
 
@@ -59,25 +59,22 @@ def quantized(own: Method, biased: bool) -> Method:
     """In place of the same methods of `nn.QuantizedLinear` and `nn.QuantizedEmbedding`."""
 
     def hook(self: Any, x: mx.array) -> mx.array:
-        w, scales, biases = self["weight"], self["scales"], _get(self, "biases")
+        w, scales, biases = _get(self, "weight"), _get(self, "scales"), _get(self, "biases")
         try:
-            key = (x.shape, x.dtype, id(w), id(scales), id(biases))
+            # Only the affine formats, which have biases, tie the dtype to that of the scales.
+            key: object = (x.size, type(x), id(scales), biases is None and x.dtype)
             route = routes.get(key)
         except (AttributeError, TypeError):
             return own(self, x)
         route = route or learn(key, Operands(x, (Weight(w, scales, biases),)), [self])
         if route is None:
             return own(self, x)
-        if route.run is None:
-            route.tally.fallback += 1
-            outputs = None
-        elif biases is None:
-            outputs = route.call(None, x, w, scales)
-        else:
-            outputs = route.call(None, x, w, scales, biases)
-        if outputs:
+        run = route.run
+        if outputs := run and (run(x, w, scales) if biases is None else run(x, w, scales, biases)):
+            route.tally.tuned += 1
             y = outputs[0]
         else:
+            route.tally.fallback += 1
             y = stock.quantized_matmul(
                 x, w, scales, biases, True, self.group_size, self.bits, self.mode
             )
@@ -87,7 +84,7 @@ def quantized(own: Method, biased: bool) -> Method:
 
 
 def learn(
-    key: Hashable, operands: Operands, layers: Sequence[Any], activation: str | None = None
+    key: object, operands: Operands, layers: Sequence[Any], activation: str | None = None
 ) -> Route | None:
     """The route for a call of these layers, or None if it is for their own code to deal with."""
     weights = [part for weight in operands.weights for part in weight if part is not None]
@@ -95,13 +92,16 @@ def learn(
         return None
     if any(weight.values is None or weight.values.ndim != 2 for weight in operands.weights):
         return None
-    era = identity.era
+    # A call that poses no problem must not decide the route of others that share its short key.
+    full, era = (key, operands.x.shape, operands.x.dtype), identity.era
+    if route := routes.get(full):
+        return route
     if operands.weights[0].scales is None:
         route = _dense_route(operands, activation)
     else:
         route = _quantized_route(operands, layers, activation)
     if route is not NO_LAYOUT:
-        identity.keep(key, route, weights, era)
+        identity.keep(key if route.readable else full, route, weights, era)
     return route
 
 

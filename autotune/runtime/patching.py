@@ -104,14 +104,15 @@ def fuse_everywhere() -> None:
 @contextmanager
 def counting() -> Iterator[None]:
     """Within this, every product is hooked, with or without a winner, so that it is counted."""
-    _count(1)
+    add_counters(1)
     try:
         yield
     finally:
-        _count(-1)
+        add_counters(-1)
 
 
-def _count(change: int) -> None:
+def add_counters(change: int) -> None:
+    """Products are counted while anyone has added a counter, and not taken it away."""
     global _counters
     with _lock:
         _counters += change

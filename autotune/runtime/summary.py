@@ -37,7 +37,10 @@ def lines(counts: recording.Counts, fuse: bool) -> list[str]:
     if untuned:
         heaviest = sorted(untuned, key=lambda problem: -untuned[problem] * problem.cost)
         told.append(f"  Untuned, by calls times cost ({known.absent}):")
-        told += [f"  {untuned[p]:>10,} x {p}" for p in heaviest[:_MOST_LISTED]]
+        told += [
+            f"  {untuned[p]:>10,} x {p}{' (ran unfused)' if blocks.is_fused(p) else ''}"
+            for p in heaviest[:_MOST_LISTED]
+        ]
         if len(heaviest) > _MOST_LISTED:
             told.append(f"  and {len(heaviest) - _MOST_LISTED} more.")
         told.append("  To tune them: `run --record FILE`, then `tune --workload FILE`.")

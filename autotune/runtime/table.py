@@ -55,7 +55,7 @@ def load(location: str | Path | None = None, backend: Backend | None = None) -> 
         winners = snapshot.read_winners(path, backend.device)
     except (ValueError, OSError, RuntimeError) as error:
         warn(f"{error}; using stock MLX")
-        return Table(absent=f"the database cannot be used: {error}")
+        return Table(absent=f"no winner could be read: {error}")
     stale = [w for w in winners if staleness.state_of(w, backend) is State.STALE]
     if stale:
         cause = staleness.why_stale(stale[0], backend)

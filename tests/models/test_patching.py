@@ -111,6 +111,17 @@ def test_each_layer_takes_its_winner_and_falls_back_at_another_m(tuned, x, kind)
         assert mx.array_equal(hit, wanted[0]) and mx.array_equal(miss, wanted[1])
 
 
+@pytest.mark.parametrize("kind", ["linear", "quantized"])
+def test_odd_calls_of_the_same_size_neither_take_nor_spoil_a_layers_winner(tuned, x, kind):
+    layer = LAYERS[kind]()
+    autotune.patch()
+    for _ in range(2):
+        assert counted(layer, x.astype(mx.float16))[1] == (0, 1)
+        with pytest.raises(ValueError, match="matmul"):
+            layer(x.reshape(8, 32))
+        assert counted(layer, x)[1] == (1, 0)
+
+
 def test_functions_take_their_winners(tuned, x):
     w, c = mx.random.normal((32, 64)), mx.random.normal((32,))
     packed, scales, biases = mx.quantize(w)

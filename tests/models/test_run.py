@@ -167,3 +167,17 @@ def test_the_summary_ranks_by_calls_times_cost_and_sets_apart_what_tuning_cannot
     assert lines[2:4] == [f"2 x {large}", f"1,000 x {frequent}"]
     assert lines[-3:-1] == ["5 x stock MLX won their search", "3 x odd"]
     assert "recognised no block" in lines[-1]
+
+
+def test_the_summary_says_that_a_fused_form_with_no_winner_ran_unfused():
+    fused = Problem(4, 32, 64, "float16", group=(16, 16))
+    lines = summary.lines({SMALL: Tally(2, 0), fused: Tally(0, 1)}, fuse=True)
+    assert lines[0] == "2 of 2 products ran tuned"
+    assert lines[2].strip() == f"1 x {fused} (ran unfused)"
+
+
+def test_a_program_that_patches_for_itself_ends_quietly():
+    result = cli("run", *python(PROGRAM + "layer(x); import autotune; autotune.patch()"))
+    assert result.returncode == 0
+    assert "0 of 1 products" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -46,12 +46,12 @@ def test_a_missing_database_is_silent(db):
 
 def test_a_corrupt_database_warns_once(db):
     db.write_bytes(b"not a database" * 100)
-    falls_back(db, "cannot be used", warns=1)
+    falls_back(db, "no winner could be read", warns=1)
 
 
 def test_a_folder_for_a_database_warns_once(db):
     db.mkdir()
-    falls_back(db, "cannot be used", warns=1)
+    falls_back(db, "no winner could be read", warns=1)
 
 
 def test_a_newer_database_warns_once(db):
