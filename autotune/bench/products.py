@@ -21,7 +21,7 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
     """A record for each problem. An untuned one races stock against itself, and shows the noise."""
     for problem in problems:
         stage.check_fits(problem, lab.backend)
-    lab.warmer.start(problems)
+    lab.warm(problems)
     ceilings = lab.ceilings
     for index, problem in enumerate(problems):
         choice = table.choose(problem)
@@ -47,7 +47,7 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
             "high": race.gain.high,
             **device,
             "floor_us": ceilings.floor_us(problem),
-            "bound": ceilings.bound(problem),
+            "bound": ceilings.bound(problem, race.candidate_us),
             "note": "" if choice.winner else "not tuned",
         }
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from autotune.problem import Problem
 
+# A timed link is two launches, and a rewrite or an epilogue may add as many again.
+_LAUNCHES = 4
+
 
 @dataclass(frozen=True, slots=True)
 class Ceilings:
@@ -19,8 +22,9 @@ class Ceilings:
     def floor_us(self, problem: Problem) -> float:
         return max(self.memory_us(problem), problem.flops / self.flops * 1e6)
 
-    def bound(self, problem: Problem) -> str:
-        if self.floor_us(problem) < self.launch_us:
+    def bound(self, problem: Problem, time_us: float = 0.0) -> str:
+        """A product that was timed at many launches is not bound by them, whatever its floor."""
+        if self.floor_us(problem) < self.launch_us and time_us < _LAUNCHES * self.launch_us:
             return "launch"
         return "memory" if self.floor_us(problem) == self.memory_us(problem) else "compute"
 

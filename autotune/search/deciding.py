@@ -19,6 +19,7 @@ from autotune.store.records import Record, problem_to_dict, winner_to_dict
 # A confirmation verifies up to four times and runs up to five races.
 _TRIALS_IN_A_CONFIRMATION = 10
 NOISY = "the machine is too noisy to tell; nothing was stored"
+HURRIED = "the budget ran out before every family was tried; run this again to go on"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +62,17 @@ def record(
 
 
 def decide(
-    lab: Lab, store: Store, problem: Problem, finalists: Sequence[Config], seconds: float
+    lab: Lab,
+    store: Store,
+    problem: Problem,
+    finalists: Sequence[Config],
+    seconds: float,
+    hurried: bool = False,
 ) -> Outcome:
-    """Confirm finalists in order until one wins. Each race may take about `seconds`."""
+    """Confirm finalists in order until one wins. Each race may take about `seconds`.
+
+    A `hurried` search has left whole families untried, so it cannot show that stock is best.
+    """
     entries = [current_winner(lab.backend, store, part) for part in unfused.parts(problem)]
     parts = [entry.config if entry else STOCK for entry in entries]
     stock_us, limit = lab.prepare(problem)
@@ -84,8 +93,9 @@ def decide(
             # The fastest finalist did not beat stock, so the slower ones will not.
             break
         notes.append(result.note)
-    if noisy:
-        return Outcome(problem, current_winner(lab.backend, store, problem), NOISY)
+    if noisy or hurried:
+        kept = current_winner(lab.backend, store, problem)
+        return Outcome(problem, kept, HURRIED if hurried else NOISY)
     return _stored(store, _stock_winner(lab, problem, stock_us), notes[0] if notes else "")
 
 
@@ -108,7 +118,7 @@ def _stock_winner(lab: Lab, problem: Problem, stock_us: float) -> Winner:
         low=1.0,
         high=1.0,
         floor_us=lab.ceilings.floor_us(problem),
-        bound=lab.ceilings.bound(problem),
+        bound=lab.ceilings.bound(problem, stock_us),
     )
 
 
@@ -122,6 +132,7 @@ def _kernel_winner(lab: Lab, problem: Problem, config: Config, result: Confirmat
         speedup=race.gain.middle,
         low=race.gain.low,
         high=race.gain.high,
+        bound=lab.ceilings.bound(problem, race.candidate_us),
         error=result.error,
         scratch_bytes=family.scratch_bytes(problem.key, config.params),
     )

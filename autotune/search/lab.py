@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -82,9 +82,15 @@ class Lab:
         except Failure as failure:
             raise AutotuneError(f"{self.backend.device} cannot be measured ({failure})") from None
 
+    def warm(self, problems: Collection[Problem]) -> None:
+        """Have MLX start on the kernels of its own that these problems need."""
+        # A process that is starting on the GPU would spoil the measuring of the ceilings.
+        if any(map(self.warmer.stand_in, problems)) and self.ceilings:
+            self.warmer.start(problems)
+
     def wait_for_stock(self, problem: Problem) -> None:
         """Let MLX finish compiling its own kernel, which no budget or time limit should count."""
-        self.warmer.start([problem])
+        self.warm([problem])
         if self.warmer.busy(problem):
             began = time.monotonic()
             self.say(

@@ -52,10 +52,16 @@ class Study:
         # Every family's best guess comes before any family's second.
         first, *later = [*zip_longest(*openers)] or [()]
         self._queue = self._only_legal([*self.hints, *first, *enumerated, *chain(*later)])
+        self._survey = self._only_legal([*first, *enumerated])
         self._offered: set[Config] = set()
         self._turn = 0
         # None for a failure.
         self.times: dict[Config, float | None] = {}
+
+    @property
+    def surveyed(self) -> bool:
+        """False while a small space, or a family's best guess, is offered but not yet tried."""
+        return all(config in self.times for config in self._survey if config in self._offered)
 
     def ask(self, count: int, trials: int) -> list[Config]:
         """Up to `count` new points. Large spaces get `trials` in all; 0 asks for hints alone."""

@@ -37,7 +37,7 @@ def tune(
     total = len(agenda.waiting)
     for problem in agenda.waiting:
         stage.check_fits(problem, lab.backend)
-    lab.warmer.start(agenda.waiting)
+    lab.warm(agenda.waiting)
     while ready := agenda.ready(held=lab.warmer.busy) or agenda.ready():
         lab.done = 1 - len(agenda.waiting) / total
         turn = agenda.take(ready)
@@ -73,7 +73,8 @@ def _tune_problem(lab: Lab, store: Store, turn: Turn) -> Outcome:
             finalists = _finalists(lab, problem, study)
             if finalists or allowed:
                 seconds = min(_RACE_SECONDS, turn.share * (1 - _SEARCH_SHARE))
-                outcome = deciding.decide(lab, store, problem, finalists, seconds)
+                hurried = bool(allowed) and not study.surveyed
+                outcome = deciding.decide(lab, store, problem, finalists, seconds, hurried)
         if outcome.winner and outcome.winner.config != STOCK:
             break
     return outcome

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -55,7 +56,7 @@ class Workbench:
         self._rig = rig
         self._stage: Stage | None = None
         self._sample: verification.Sample | None = None
-        self._stock: dict[bool, timing.Sampler] = {}
+        self._stock: timing.Sampler | None = None
 
     def ceilings(self) -> Ceilings:
         return self._rig.ceilings(self._rig.backend)
@@ -70,7 +71,7 @@ class Workbench:
 
     def baseline(self, problem: Problem) -> float:
         """Stock's time."""
-        return self._stock_sampler(problem, on_device=True)()
+        return self._stock_sampler(problem)()
 
     def verify(self, problem: Problem, config: Config) -> float:
         """The worst error at both ends of the M range, and on misaligned views."""
@@ -80,7 +81,7 @@ class Workbench:
     def trial(
         self, problem: Problem, config: Config, best_us: float, ceilings: Ceilings
     ) -> Measurement:
-        staged, stock = self._staged(problem), self._stock_sampler(problem, on_device=True)
+        staged, stock = self._staged(problem), self._stock_sampler(problem)
         error = self._verify(staged, config)
         samplers = {config: self._sampler(staged, config, on_device=True), STOCK: stock}
         samples = timing.interleave(samplers, 1)
@@ -110,21 +111,23 @@ class Workbench:
         """
         error = self.verify(problem, config)
         staged, *ends = self._ends(problem)
-        ours = self._sampler(staged, config)
-        main = racing.race(self._stock_sampler(problem), ours, seconds)
+        ours, theirs = self._contender(problem, config), self._contender(problem, STOCK)
+        main = self._race(staged, theirs, ours, seconds)
         if main.verdict is not Verdict.WIN:
             return Confirmation(main.verdict, main, error)
         rivals = [
-            (f"stock at M={end.problem.m}", self._sampler(end, STOCK), self._sampler(end, config))
+            (f"stock at M={end.problem.m}", end, self._contender(end.problem, STOCK))
             for end in ends
         ]
         if any(part != STOCK for part in parts):
             calls = list(map(self._call, unfused.parts(problem), parts))
-            contender = timing.Contender(STOCK, unfused.assemble(problem, calls))
-            rivals.append(("the unfused form", self._rig.timer(staged, contender), ours))
-        for name, theirs, mine in rivals:
-            if (verdict := racing.race(theirs, mine, seconds).verdict) is not Verdict.WIN:
-                return Confirmation(verdict, main, error, f"{config.family} did not beat {name}")
+            assembled = timing.Contender(STOCK, unfused.assemble(problem, calls))
+            rivals.append(("the unfused form", staged, assembled))
+        for name, where, rival in rivals:
+            race = self._race(where, rival, self._contender(where.problem, config), seconds)
+            if race.verdict is not Verdict.WIN:
+                note = f"{config.family} did not beat {name}"
+                return Confirmation(race.verdict, main, error, note)
         if self._loses_uncompiled(staged, config, main):
             note = f"{config.family} costs the host more than it saves"
             return Confirmation(Verdict.STOCK, main, error, note)
@@ -135,6 +138,21 @@ class Workbench:
         staged = self._staged(problem)
         theirs, ours = (self._sampler(staged, each, **how) for each in (STOCK, config))
         return racing.race(theirs, ours, float("inf"), looks=(rounds,))
+
+    def _race(
+        self, staged: Stage, rival: timing.Contender, ours: timing.Contender, seconds: float
+    ) -> Race:
+        """By the host's clock. For a fused problem, the device's own clock breaks a tie."""
+        timer = partial(self._rig.timer, staged)
+        race = racing.race(timer(rival), timer(ours), seconds)
+        # A compiled chain pays for the wrapper's rules by the array, hiding the launches saved.
+        # A group may even lose by it: groups run in mlx-lm's blocks, which are not compiled.
+        tied = race.gain.high >= _TOLERATED_LOSS or staged.problem.group
+        clocked = staged.problem.op == "linear" and links.has_clock(staged.backend)
+        if race.verdict is not Verdict.WIN and tied and clocked:
+            theirs, mine = (timer(each._replace(on_device=True)) for each in (rival, ours))
+            return racing.race(theirs, mine, seconds)
+        return race
 
     def _loses_uncompiled(self, staged: Stage, config: Config, main: Race) -> bool:
         # No wrapper costs the host a millisecond.
@@ -147,7 +165,7 @@ class Workbench:
     def _staged(self, problem: Problem) -> Stage:
         if self._stage and self._stage.problem == problem:
             return self._stage
-        self._stock = {}
+        self._stock = None
         if self._stage and replace(self._stage.problem, m=problem.m) == problem:
             self._stage = self._stage.at(problem.m)
         else:
@@ -177,13 +195,14 @@ class Workbench:
         given = verification.misaligned(problem, operands) if misaligned else operands
         return verification.verify(problem, operands, self._sample, call(*given.arrays))
 
+    def _contender(self, problem: Problem, config: Config) -> timing.Contender:
+        return timing.Contender(config, self._call(problem, config))
+
     def _sampler(self, staged: Stage, config: Config, **how: Any) -> timing.Sampler:
         """`how` holds options of a `Contender`."""
-        call = self._call(staged.problem, config)
-        return self._rig.timer(staged, timing.Contender(config, call, **how))
+        return self._rig.timer(staged, self._contender(staged.problem, config)._replace(**how))
 
-    def _stock_sampler(self, problem: Problem, on_device: bool = False) -> timing.Sampler:
-        staged, on_device = self._staged(problem), on_device and links.has_clock(self._rig.backend)
-        if on_device not in self._stock:
-            self._stock[on_device] = self._sampler(staged, STOCK, on_device=on_device)
-        return self._stock[on_device]
+    def _stock_sampler(self, problem: Problem) -> timing.Sampler:
+        staged = self._staged(problem)
+        self._stock = self._stock or self._sampler(staged, STOCK, on_device=True)
+        return self._stock

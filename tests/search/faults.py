@@ -50,10 +50,10 @@ def faulty_plan(problem, params, backend):
         raise CompileError("expected a semicolon")
 
     def run(operands):
-        [y] = expression.evaluate(problem, operands)
+        y, *others = expression.evaluate(problem, operands)
         if fault in ("wrong", "nan"):
             y[1, 17] += 1.0 if fault == "wrong" else float("nan")
-        return [y]
+        return [y, *others]
 
     return run
 

@@ -46,6 +46,7 @@ def test_a_shape_is_bound_by_launch_memory_or_compute():
     limits = ceilings.Ceilings(bandwidth=3e12, flops=7e14, launch_us=4.0)
     shapes = [Problem(1, 64, 64), Problem(4, 4096, 4096), Problem(4096, 4096, 4096)]
     assert [limits.bound(problem) for problem in shapes] == ["launch", "memory", "compute"]
+    assert [limits.bound(shapes[0], time_us) for time_us in (9.0, 500.0)] == ["launch", "memory"]
     assert limits.floor_us(shapes[1]) == pytest.approx(2 * (4096**2 + 8 * 4096) / 3e6)
 
 

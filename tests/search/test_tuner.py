@@ -127,6 +127,13 @@ def test_a_short_budget_goes_to_the_heaviest_problem_and_a_later_run_finishes():
     assert len(stored()[1]) == 6
 
 
+def test_a_search_that_was_cut_short_does_not_store_that_stock_is_best():
+    made = rig(Script({"swap": 50.0}), REAL["upcast"], REAL["swap"])
+    [hurried] = tune(made, budget=1e-3)
+    assert (hurried.winner, hurried.note, stored()[0]) == (None, deciding.HURRIED, [])
+    assert tune(made)[0].winner.config.family == "swap"
+
+
 def test_the_schedule_weighs_calls_and_merges_a_range():
     rare, common = replace(PROBLEM, n=480), PROBLEM
     low, high = replace(PROBLEM, m=40), replace(PROBLEM, m=60)

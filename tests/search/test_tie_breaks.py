@@ -1,0 +1,38 @@
+"""Where the host's clock cannot part a fused candidate from stock, the device's clock decides."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.problem import STOCK, Config, Epilogue
+from autotune.search import links
+from autotune.search.statistics import Verdict
+from autotune.search.workbench import Workbench
+from tests.search.faults import PROBLEM, faulty, rig
+
+FUSED = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
+GROUP = replace(PROBLEM, group=(32, 16))
+
+
+@pytest.mark.parametrize(
+    ("problem", "compiled", "on_device", "uncompiled", "verdict"),
+    [
+        (FUSED, 100.0, 50.0, 100.0, Verdict.WIN),
+        (FUSED, 100.0, 100.0, 100.0, Verdict.STOCK),
+        (FUSED, 115.0, 50.0, 100.0, Verdict.STOCK),
+        (GROUP, 115.0, 50.0, 80.0, Verdict.WIN),
+        (GROUP, 115.0, 50.0, 115.0, Verdict.STOCK),
+        (PROBLEM, 100.0, 50.0, 100.0, Verdict.STOCK),
+    ],
+)
+def test_the_verdict(monkeypatch, problem, compiled, on_device, uncompiled, verdict):
+    def timer(stage, contender):
+        host = compiled if contender.compiled else uncompiled
+        ours = on_device if contender.on_device else host
+        return lambda: 100.0 if contender.config == STOCK else ours
+
+    monkeypatch.setattr(links, "has_clock", lambda backend: True)
+    bench = Workbench(rig(timer, faulty("none")))
+    result = bench.confirm(problem, Config.of("faulty", {"fault": 0}), [], 1.0)
+    assert result.verdict is verdict
+    assert verdict is not Verdict.WIN or result.race.gain.low == 2.0
