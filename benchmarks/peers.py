@@ -23,7 +23,7 @@ from autotune.runtime import dispatch, guard
 from autotune.search import stage, timing
 from autotune.store.records import problem_to_dict
 
-ROUNDS, SECONDS, LINKS = 7, 0.012, 48
+ROUNDS, SECONDS, LINKS = 5, 0.012, 48
 
 
 def replayed(step, count):

@@ -60,7 +60,7 @@ def run(
     try:
         progress(f"filling the cache with {CACHED_TOKENS} tokens", 0)
         patching.patch()
-        cache, vocabulary = _filled_cache(model)
+        cache, vocabulary = filled_cache(model)
         for index, m in enumerate(ms):
             progress(f"timing M={m}", index / len(ms))
             tokens = mx.random.randint(0, vocabulary, (1, m))
@@ -73,7 +73,7 @@ def run(
         patching.unpatch()
 
 
-def _filled_cache(model: Any) -> tuple[list[Any], int]:
+def filled_cache(model: Any) -> tuple[list[Any], int]:
     from mlx_lm.models.cache import make_prompt_cache
 
     cache = make_prompt_cache(model)
@@ -98,7 +98,7 @@ def _step(model: Any, cache: list[Any], tokens: mx.array) -> Step:
     return Step(ended - began, built - began, logits)
 
 
-def _switch(model: Any, way: str) -> None:
+def switch(model: Any, way: str) -> None:
     patching.mark(model, fused=way == "fused")
     if way == "stock":
         patching.unpatch()
@@ -109,15 +109,15 @@ def _switch(model: Any, way: str) -> None:
 def _race(model: Any, ways: list[str], step: Callable[[], Step]) -> Iterator[dict[str, Any]]:
     first, calls, warm = {}, {}, {}
     for way in ways:
-        _switch(model, way)
+        switch(model, way)
         first[way], calls[way] = (step(), {}) if way == "stock" else _counted(step)
     for way in ways:
-        _switch(model, way)
+        switch(model, way)
         warm[way] = _warm(step)
     graphs: dict[str, list[float]] = {way: [] for way in ways}
 
     def sample(way: str) -> float:
-        _switch(model, way)
+        switch(model, way)
         if warm[way] < _LONG_SECONDS:
             step()
         count = min(_MOST_STEPS, math.ceil(_SAMPLE_SECONDS / warm[way]))

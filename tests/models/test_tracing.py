@@ -188,7 +188,7 @@ def test_bench_holds_any_cache_at_its_length(tmp_path):
     sliding = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 16}
     for changes in ({}, sliding):
         model = tiny(tmp_path, **changes)
-        cache, _ = steps._filled_cache(model)
+        cache, _ = steps.filled_cache(model)
         first, second = (steps._step(model, cache, mx.array([[1, 2]])) for _ in range(2))
         assert mx.array_equal(first.logits, second.logits)
         assert [layer.offset for layer in cache] == [steps.CACHED_TOKENS] * 2
