@@ -25,6 +25,7 @@ H100 = Backend(
     Environment("0.32.5"),
     Limits(80 * 2**30, 50 * 2**20, 227 * 1024, 1024),
 )
+KERNELS = [family for family in registry.for_backend("cuda").values() if family.sources]
 TRIALS = 30
 
 
@@ -37,7 +38,7 @@ def read(path):
 
 def searched(problem, times, run, seeded=True):
     """The best config's time over the time of the best that the search found."""
-    families = [f for f in registry.for_backend("cuda").values() if f.sources]
+    families = KERNELS
     if not seeded:
         families = [replace(f, seeds=lambda problem, backend: ()) for f in families]
     study, count = Study(families, problem, H100, seed=run), TRIALS

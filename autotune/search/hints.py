@@ -21,13 +21,13 @@ class Hints:
     """Configs to try first. None is trusted: the study keeps only the legal ones.
 
     Attributes:
-        shipped: Whether the one config is a shipped winner for this very device and problem.
+        shipped: The shipped result for this very device and problem, which may be stock.
         distance: Doublings of M to the nearest kernel that won here with the same weights.
         hopeless: Configs that lost badly at that M, if it is near.
     """
 
     configs: tuple[Config, ...]
-    shipped: bool = False
+    shipped: Config | None = None
     distance: float = inf
     hopeless: frozenset[Config] = frozenset()
 
@@ -39,9 +39,11 @@ def shipped_winners(backend: str) -> tuple[Winner, ...]:
 
 
 def gather(problem: Problem, device: Device, store: Store) -> Hints:
-    seeds = [w for w in shipped_winners(device.backend) if w.config != STOCK]
-    if exact := [w.config for w in seeds if w.device == device and w.problem.key == problem.key]:
-        return Hints((exact[0],), shipped=True)
+    every = shipped_winners(device.backend)
+    exact = (w.config for w in every if w.device == device and w.problem.key == problem.key)
+    if (shipped := next(exact, None)) and shipped != STOCK:
+        return Hints((shipped,), shipped)
+    seeds = [w for w in every if w.config != STOCK]
     stored = [w for w in store.winners(device) if w.config != STOCK]
     alike = [w for w in (*stored, *seeds) if _kind(w.problem) == _kind(problem)]
     alike.sort(key=lambda winner: _distance(winner.problem, problem))
@@ -50,12 +52,12 @@ def gather(problem: Problem, device: Device, store: Store) -> Hints:
     same_weights = [other for other in others if replace(other, m=problem.m) == problem]
     nearest = min(same_weights, key=lambda other: _distance(other, problem), default=None)
     if nearest is None or _distance(nearest, problem) > _NEAR:
-        return Hints(_first(configs))
+        return Hints(_first(configs), shipped)
     times = {t.config: t.time_us for t in store.trials(device, nearest) if t.time_us}
     ranked = sorted(times, key=times.__getitem__)
     hopeless = frozenset(c for c in ranked if times[c] > _HOPELESS * times[ranked[0]])
     configs[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
-    return Hints(_first(configs), False, _distance(nearest, problem), hopeless)
+    return Hints(_first(configs), shipped, _distance(nearest, problem), hopeless)
 
 
 def _first(configs: list[Config]) -> tuple[Config, ...]:

@@ -64,8 +64,9 @@ def _tune_problem(lab: Lab, store: Store, turn: Turn) -> Outcome:
     if kept and any(trial.created > kept.created for trial in earlier):
         kept = None
     trials = effort.trials or next(count for reach, count in _TRIALS if known.distance <= reach)
-    # A shipped winner needs only confirming. The search follows if that fails.
-    rounds = (0, TRIALS) if known.shipped and not (effort.trials or effort.retune) else (trials,)
+    # A shipped winner needs only confirming, and the search follows if that fails. Where the
+    # shipped search found none, only the neighbours' winners are tried.
+    rounds = (0, trials) if known.shipped and not (effort.trials or effort.retune) else (trials,)
     outcome = Outcome(problem, kept, "already tuned")
     for allowed in rounds:
         searched = _search(lab, store, turn, study, allowed)
@@ -75,7 +76,7 @@ def _tune_problem(lab: Lab, store: Store, turn: Turn) -> Outcome:
                 seconds = min(_RACE_SECONDS, turn.share * (1 - _SEARCH_SHARE))
                 hurried = bool(allowed) and not study.surveyed
                 outcome = deciding.decide(lab, store, problem, finalists, seconds, hurried)
-        if outcome.winner and outcome.winner.config != STOCK:
+        if outcome.winner and (outcome.winner.config != STOCK or known.shipped == STOCK):
             break
     return outcome
 

@@ -154,6 +154,15 @@ def test_a_shipped_winner_that_loses_here_starts_the_search(monkeypatch):
     assert outcome.winner.config.family == "upcast"
 
 
+def test_where_stock_was_shipped_only_a_neighbours_winner_is_tried(monkeypatch):
+    neighbour = winners.made_up(replace(PROBLEM, m=8), "split_k", parts=2)
+    shipped = winners.made_up(PROBLEM), neighbour
+    monkeypatch.setattr(hints, "shipped_winners", lambda backend: shipped)
+    [outcome] = tune(rig(Script({})))
+    assert outcome.winner.config == STOCK
+    assert [trial.config for trial in stored()[1]] == [neighbour.config]
+
+
 def test_a_neighbour_lends_its_winner_and_its_hopeless_losers():
     made = rig(Script({"swap copy_x=0": 50.0, "swap": 60.0}), REAL["upcast"], REAL["swap"])
     tune(made)
