@@ -63,7 +63,9 @@ def _result_row(record: Record) -> list[str]:
     if record["kernel"] is None:
         return [*row, *["-"] * 5]
     share = record["floor_us"] / record["tuned_us"] if record["tuned_us"] else 0
-    limit = "launch" if record["bound"] == "launch" else f"{share:.0%} {record['bound']}"
+    # The floor is that of the tensor cores, which an extended product cannot use.
+    plain = record["bound"] == "launch" or problem.extended
+    limit = record["bound"] if plain else f"{share:.0%} {record['bound']}"
     times = [f"{record[key]:,.1f}" for key in ("stock_us", "tuned_us")]
     return [*row, record["kernel"], *times, f"{record['speedup']:.2f}x", limit]
 

@@ -13,6 +13,8 @@ _REACH = 1.75
 _NOISE = 0.02
 # How much slower a bad point is says nothing about where the best one lies.
 _WORST = 2.5
+# The last few percent are what is sought, so gaps up to about this share of the best are magnified.
+_CLOSE = 0.1
 
 
 def features(points: Sequence[Params]) -> Matrix:
@@ -31,7 +33,7 @@ def choose(
     times = np.array(list(timed.values()))
     if np.isfinite(times).sum() < 2:
         return int(random.choice(free))
-    losses = np.log(np.minimum(times / times.min(), _WORST))
+    losses = np.log(np.minimum(times / times.min(), _WORST) - 1 + _CLOSE)
     losses = (losses - losses.mean()) / (losses.std() + 1e-9)
     count = len(losses)
     among, towards = _kernel(points[known], points[known]), _kernel(points[free], points[known])

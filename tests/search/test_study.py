@@ -1,7 +1,13 @@
+from statistics import median
+
+import pytest
+
 from autotune.backends import cpu
+from autotune.families import legality
 from autotune.families.family import Family
 from autotune.problem import Config, Problem
 from autotune.search.study import Study
+from benchmarks import replay
 from tests.search.faults import covers_all
 
 SIZES = (8, 16, 32, 64, 128)
@@ -30,6 +36,26 @@ def test_hints_come_first_and_illegal_ones_not_at_all():
     good, bad = (Config.of("grid", {"a": 128, "b": b}) for b in (8, 128))
     assert study(bad, Config.of("other", {}), good).ask(1, trials=5) == [good]
     assert study(good).ask(9, trials=0) == [good]
+
+
+def test_both_sweeps_are_there_and_exhaustive():
+    assert len(replay.SWEEPS) == 2
+    for problem, times in map(replay.read, replay.SWEEPS):
+        legal = {
+            str(Config.of(family.name, point))
+            for family in replay.KERNELS
+            for point in legality.legal_points(family, problem, replay.H100)
+        }
+        assert times.keys() == legal
+        assert len(legal) >= 300
+
+
+@pytest.mark.parametrize("path", replay.SWEEPS, ids=lambda path: path.stem)
+def test_in_replay_30_trials_reach_97_percent_and_beat_random_search(path):
+    problem, times = replay.read(path)
+    ours = median(replay.searched(problem, times, run) for run in range(7))
+    assert ours >= 0.97
+    assert ours > median(replay.drawn(times, run) for run in range(501))
 
 
 def test_a_finished_search_is_not_reopened_by_a_new_hint():

@@ -1,0 +1,26 @@
+"""The shipped results must stay usable as the kernels' spaces change."""
+
+from dataclasses import replace
+
+from autotune.families import legality, registry
+from autotune.problem import STOCK
+from autotune.search import hints
+from autotune.store.database import open_store
+from tests.cuda.cards import A100, H100
+
+SEEDS = [winner for winner in hints.shipped_winners("cuda") if winner.config != STOCK]
+
+
+def test_every_shipped_winner_is_legal_on_its_card():
+    assert len(SEEDS) > 100
+    for winner in SEEDS:
+        family, card = registry.resolve(winner.config, "cuda"), replace(H100, device=winner.device)
+        assert not legality.objection(family, winner.problem, winner.config.params, card)
+
+
+def test_a_seed_is_a_result_on_its_own_card_and_a_hint_on_another():
+    seed = SEEDS[0]
+    with open_store() as store:
+        own, other = (hints.gather(seed.problem, d, store) for d in (seed.device, A100.device))
+    assert (own.shipped, own.configs) == (seed.config, (seed.config,))
+    assert (other.shipped, other.configs[0]) == (None, seed.config)
