@@ -17,8 +17,9 @@ import mlx.core as mx
 
 from autotune.operands import Operands, Shape, Weight
 from autotune.problem import LARGEST_SIZE, Problem
-from autotune.runtime import layers, layouts
+from autotune.runtime import endings, identity, layers, layouts
 from autotune.runtime.dispatch import Route
+from autotune.runtime.endings import Launch
 from autotune.runtime.identity import routes
 
 # Mistral's models use the first and the last.
@@ -82,8 +83,12 @@ def hook(own: Callable[..., mx.array]) -> Callable[..., mx.array]:
     attention_class, mlp_class, swiglu = module.Attention, module.MLP, module.swiglu
     attend, expand = attention_class.__call__, mlp_class.__call__
     plain = {module.nn.Linear, module.nn.QuantizedLinear}
+    rms_norm = module.nn.RMSNorm.__call__
+    joinable = rms_norm if endings.is_plain_norm(rms_norm) else None
 
-    def grouped(x: mx.array, group: Sequence[Any], activation: str | None) -> Any:
+    def grouped(
+        x: mx.array, group: Sequence[Any], activation: str | None, made: list[Launch]
+    ) -> Any:
         arrays: list[mx.array] = []
         for layer in group:
             if type(layer) not in plain:
@@ -91,16 +96,39 @@ def hook(own: Callable[..., mx.array]) -> Callable[..., mx.array]:
             arrays += layer.values()
         key = (activation, x.shape, x.dtype, *map(id, arrays))
         route = routes.get(key) or _learn(key, x, group, activation, None)
-        return route and route.call(None, x, *arrays)
+        if route and (outputs := route.call(None, x, *arrays)):
+            made.append(Launch(route, len(arrays)))
+            return outputs
+        return None
 
-    def added(x: mx.array, layer: Any, residual: mx.array) -> mx.array:
+    def added(x: mx.array, layer: Any, residual: mx.array, made: list[Launch]) -> mx.array:
         if type(layer) in plain:
             arrays = layer.values()
             key = (residual.dtype, residual.shape, x.shape, x.dtype, *map(id, arrays))
             route = routes.get(key) or _learn(key, x, [layer], None, residual)
             if route and (outputs := route.call(None, x, *arrays, residual)):
+                made.append(Launch(route, len(arrays)))
                 return outputs[0]
         return residual + layer(x)
+
+    def end(attended: mx.array, x: mx.array, norm: Any, *four: Any) -> mx.array:
+        o, gate, up, down = four
+        key, era = None, identity.era
+        if type(norm).__call__ is joinable and plain.issuperset(map(type, four)):
+            weights = [norm["weight"], *o.values(), *gate.values(), *up.values(), *down.values()]
+            key = (norm.eps, x.shape, x.dtype, *map(id, weights))
+            if route := routes.get(key):
+                if outputs := route.call(None, attended, x, *weights):
+                    return outputs[0]
+                key = None
+        made: list[Launch] = []
+        h = added(attended, o, x, made)
+        hidden = norm(h)
+        gated = grouped(hidden, (gate, up), "swiglu", made)
+        y = added(gated[0] if gated else swiglu(gate(hidden), up(hidden)), down, h, made)
+        if key and len(made) == 3:
+            endings.keep(key, made, norm.eps, weights, era)
+        return y
 
     def call(self: Any, x: mx.array, *rest: Any, **named: Any) -> mx.array:
         if not (enabled and (everywhere or MARK in self.__dict__) and _covered(x.shape, rows)):
@@ -120,14 +148,12 @@ def hook(own: Callable[..., mx.array]) -> Callable[..., mx.array]:
         normed, stand_in = first_norm(x), _Attention()
         # `_held` makes any use of o_proj's result, other than returning it, an error.
         stand_in.__dict__ = parts = {**attention.__dict__, **attention, "o_proj": _held}
-        if made := grouped(normed, qkv, None):
+        if made := grouped(normed, qkv, None, []):
             parts["q_proj"] = lambda y: made[0] if y is normed else qkv[0](y)
             parts["k_proj"] = lambda y: made[1] if y is normed else qkv[1](y)
             parts["v_proj"] = lambda y: made[2] if y is normed else qkv[2](y)
-        h = added(attend(stand_in, normed, *rest, **named)["input"], o, x)
-        hidden = second_norm(h)
-        gated = grouped(hidden, (gate, up), "swiglu")
-        return added(gated[0] if gated else swiglu(gate(hidden), up(hidden)), down, h)
+        attended = attend(stand_in, normed, *rest, **named)["input"]
+        return end(attended, x, second_norm, o, gate, up, down)
 
     vars(call)["unfused"] = own
     return call

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from typing import Any
@@ -20,6 +21,7 @@ Call = Callable[..., Sequence[mx.array]]
 
 _MARKER = mx.array(0)
 _serials = count()
+_joining = ContextVar("joining", default=False)
 
 
 def stock_call(problem: Problem) -> Call:
@@ -54,11 +56,33 @@ def guarded(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:
     def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
         if mx.default_device().type != target or not _poses(problem, arrays):
             return ()
-        if _is_placeholder(marker):
+        if _joining.get() or _is_placeholder(marker):
             return bare(*arrays)
         # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
         return fallback(*arrays) if _tracing_without_shapes() else with_rules(*arrays)
 
+    return _compiled(body)
+
+
+def joined(function: Call) -> Call:
+    """A function that makes guarded calls, as one compiled call in which their plans are bare.
+
+    That is safe only where no transform sees the graph, so anywhere else it gives no outputs.
+    """
+
+    def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
+        if not _is_placeholder(marker):
+            return ()
+        token = _joining.set(True)
+        try:
+            return function(*arrays)
+        finally:
+            _joining.reset(token)
+
+    return _compiled(body)
+
+
+def _compiled(body: Call) -> Call:
     # Each thread caches traces by the function's address, which a later function may reuse.
     return partial(stock.compile(body), _MARKER, next(_serials))
 

@@ -1,6 +1,7 @@
 """`fuse()` runs a block in four launches where they won, and leaves the model as it was."""
 
 import copy
+import io
 import pickle
 import warnings
 
@@ -127,6 +128,39 @@ def test_each_fusion_is_taken_by_itself(tmp_path, db, monkeypatch):
         assert close(found, wanted)
         hits.append(tuned)
     assert hits == [2, 4, 6, 8]
+
+
+def test_from_the_second_step_a_blocks_end_is_one_call_with_no_rules(model, monkeypatch):
+    first = forward(model)
+    forward(model)
+    norms, rms_norm = [], mx.fast.rms_norm
+    monkeypatch.setattr(mx.fast, "rms_norm", lambda *given: norms.append(1) or rms_norm(*given))
+    found, calls = counted(forward, model)
+    graph = io.StringIO()
+    mx.export_to_dot(graph, found)
+    assert "CustomTransforms" not in graph.getvalue()
+    # The first norm of each block, and the last of the model.
+    assert (calls, len(norms)) == (FUSED, 3)
+    assert close(found, first)
+
+
+def test_a_joined_end_follows_changes_and_transforms(model):
+    block = model.layers[0]
+    norm, x = block.post_attention_layernorm, mx.random.normal((1, 4, 128))
+
+    def agrees(call=block):
+        wanted = stock(call, x)
+        return all(close(call(x), wanted) for _ in range(3))
+
+    assert agrees()
+    norm.weight *= 3
+    assert agrees()
+    norm.eps = 0.5
+    assert agrees()
+    assert agrees(mx.grad(lambda y: block(y).sum()))
+    assert agrees(lambda y: mx.compile(lambda z: block(z))(y))
+    block.post_attention_layernorm = nn.LayerNorm(128)
+    assert agrees()
 
 
 def test_only_the_given_model_is_fused_and_unpatch_ends_it(model, tmp_path, packing):
