@@ -2,7 +2,7 @@
 
     python benchmarks/replay.py
 
-The families' seeds were fixed before these shapes were swept, and no stored winner is used.
+The seeds were fixed before these shapes were swept, and no stored or shipped winner is used.
 """
 
 import csv

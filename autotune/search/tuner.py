@@ -76,9 +76,16 @@ def _tune_problem(lab: Lab, store: Store, turn: Turn) -> Outcome:
                 seconds = min(_RACE_SECONDS, turn.share * (1 - _SEARCH_SHARE))
                 hurried = bool(allowed) and not study.surveyed
                 outcome = deciding.decide(lab, store, problem, finalists, seconds, hurried)
-        if outcome.winner and (outcome.winner.config != STOCK or known.shipped == STOCK):
+        if _settled(outcome, known.shipped):
             break
     return outcome
+
+
+def _settled(outcome: Outcome, shipped: Config | None) -> bool:
+    """Whether a search could add nothing. A faster kernel cures neither noise nor slow launches."""
+    if winner := outcome.winner:
+        return winner.config != STOCK or shipped == STOCK or winner.bound == "launch"
+    return outcome.note == deciding.NOISY
 
 
 def _still_holds(lab: Lab, trial: Trial) -> bool:

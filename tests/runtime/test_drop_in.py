@@ -21,6 +21,9 @@ def same_as(ours, theirs):
         want = theirs()
         mx.eval(want)
     except Exception as error:
+        # cuBLAS refuses some misaligned views that our kernels multiply, which leaves no reference.
+        if "cublasLtMatmul" in str(error):
+            return
         with pytest.raises(type(error)) as raised:
             mx.eval(ours())
         assert str(raised.value).split("Invoked")[0] == str(error).split("Invoked")[0]

@@ -100,6 +100,10 @@ def fixed_ceilings(backend):
     return Ceilings(bandwidth=1e10, flops=1e11, launch_us=1.0)
 
 
+def slow_launches(backend):
+    return replace(fixed_ceilings(backend), launch_us=50.0)
+
+
 def rig(timer, *families, **changes):
     backend = backends.current()
     made = Rig(backend, families or tuple(REAL.values()), timer, fixed_ceilings)

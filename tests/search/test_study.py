@@ -38,8 +38,8 @@ def test_hints_come_first_and_illegal_ones_not_at_all():
     assert study(good).ask(9, trials=0) == [good]
 
 
-def test_both_sweeps_are_there_and_exhaustive():
-    assert len(replay.SWEEPS) == 2
+def test_the_sweeps_are_there_and_exhaustive():
+    assert len(replay.SWEEPS) == 3
     for problem, times in map(replay.read, replay.SWEEPS):
         legal = {
             str(Config.of(family.name, point))

@@ -154,6 +154,14 @@ def test_a_shipped_winner_that_loses_here_starts_the_search(monkeypatch):
     assert outcome.winner.config.family == "upcast"
 
 
+def test_a_shipped_winner_that_loses_to_slow_launches_starts_no_search(monkeypatch):
+    shipped = winners.made_up(PROBLEM, "split_k", parts=2)
+    monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
+    [outcome] = tune(rig(Script({}), ceilings=faults.slow_launches))
+    assert (outcome.winner.config, outcome.winner.bound) == (STOCK, "launch")
+    assert len(stored()[1]) == 1
+
+
 def test_where_stock_was_shipped_only_a_neighbours_winner_is_tried(monkeypatch):
     neighbour = winners.made_up(replace(PROBLEM, m=8), "split_k", parts=2)
     shipped = winners.made_up(PROBLEM), neighbour
