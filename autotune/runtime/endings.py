@@ -25,7 +25,9 @@ class Launch(NamedTuple):
 def is_plain_norm(call: Any) -> bool:
     """Whether this is the `__call__` of MLX's RMSNorm, which `_join` stands for."""
     code = getattr(call, "__code__", None)
-    return code is not None and (code.co_names, code.co_consts) == (_NORM_NAMES, (None, "weight"))
+    return (
+        code is not None and code.co_names == _NORM_NAMES and {*code.co_consts} <= {None, "weight"}
+    )
 
 
 def keep(
