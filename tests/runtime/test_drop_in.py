@@ -21,9 +21,6 @@ def same_as(ours, theirs):
         want = theirs()
         mx.eval(want)
     except Exception as error:
-        # cuBLAS refuses some misaligned views that our kernels multiply, which leaves no reference.
-        if "cublasLtMatmul" in str(error):
-            return
         with pytest.raises(type(error)) as raised:
             mx.eval(ours())
         assert str(raised.value).split("Invoked")[0] == str(error).split("Invoked")[0]
@@ -183,6 +180,10 @@ VIEWS = {
     "reversed": lambda a: a[::-1] if a.ndim else a,
     "broadcast": lambda a: mx.broadcast_to(a[:1], a.shape) if a.ndim and a.size else a,
 }
+if mx.cuda.is_available():
+    # Stock refuses these, or reads them at a misaligned address and loses the GPU. Our own kernels
+    # meet them in tests/cuda.
+    del VIEWS["offset"]
 TRANSFORMS = {
     "none": lambda f: f,
     "compile": mx.compile,
@@ -218,9 +219,7 @@ def test_wrappers_match_mlx(db, op, rows, batch, depth, dtypes, views, transform
     x = VIEWS[views[0]](normal(*rows, depth, dtype=dtypes[0]))
     w, view = normal(*batch, N, K, dtype=dtypes[1]) / 8, VIEWS[views[1]]
     if op == "quantized":
-        # MLX's CUDA kernels read an offset weight at a misaligned address, and lose the context.
-        weight = [view(part) if views[1] != "offset" else part for part in mx.quantize(w)]
-        x = x + 0 if views[0] == "offset" and mx.cuda.is_available() else x
+        weight = [view(part) for part in mx.quantize(w)]
         calls = [
             lambda x, f=f: f(x, *weight) for f in (tuned_quantized_matmul, mx.quantized_matmul)
         ]
