@@ -182,4 +182,4 @@ def _learn(
     if not all("scales" in layer or layouts.settled(layer.get("weight"), layer) for layer in group):
         return None
     weights = tuple(Weight(*map(layer.get, _PARTS)) for layer in group)
-    return layers.learn(key, Operands(x, weights, residual), group, activation)
+    return layers.learn(key, key, Operands(x, weights, residual), group, activation)

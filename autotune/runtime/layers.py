@@ -35,13 +35,13 @@ def dense(own: Method, biased: bool) -> Method:
         w, bias = _get(self, "weight"), _get(self, "bias") if biased else None
         try:
             key: object = (x.size, type(x), id(w), bias is None)
-            route = routes.get(key)
+            route = routes.get(key) or routes.get(full := (key, x.shape, x.dtype))
         except (AttributeError, TypeError):
             return own(self, x)
         if route is None:
             if not layouts.settled(w, self):
                 route = NO_LAYOUT
-            elif (route := learn(key, Operands(x, (Weight(w, bias=bias),)), [self])) is None:
+            elif (route := learn(key, full, Operands(x, (Weight(w, bias=bias),)), [self])) is None:
                 return own(self, x)
         if route.run is None:
             route.tally.fallback += 1
@@ -63,10 +63,10 @@ def quantized(own: Method, biased: bool) -> Method:
         try:
             # Only the affine formats, which have biases, tie the dtype to that of the scales.
             key: object = (x.size, type(x), id(scales), biases is None and x.dtype)
-            route = routes.get(key)
+            route = routes.get(key) or routes.get(full := (key, x.shape, x.dtype))
         except (AttributeError, TypeError):
             return own(self, x)
-        route = route or learn(key, Operands(x, (Weight(w, scales, biases),)), [self])
+        route = route or learn(key, full, Operands(x, (Weight(w, scales, biases),)), [self])
         if route is None:
             return own(self, x)
         run = route.run
@@ -84,18 +84,23 @@ def quantized(own: Method, biased: bool) -> Method:
 
 
 def learn(
-    key: object, operands: Operands, layers: Sequence[Any], activation: str | None = None
+    key: object,
+    full: object,
+    operands: Operands,
+    layers: Sequence[Any],
+    activation: str | None = None,
 ) -> Route | None:
-    """The route for a call of these layers, or None if it is for their own code to deal with."""
+    """The route for a call of these layers, or None if it is for their own code to deal with.
+
+    A call that poses no problem must not decide the route of others that share its short `key`, so
+    its route is kept under the `full` one.
+    """
     weights = [part for weight in operands.weights for part in weight if part is not None]
     if not all(isinstance(array, mx.array) for array in operands.arrays):
         return None
     if any(weight.values is None or weight.values.ndim != 2 for weight in operands.weights):
         return None
-    # A call that poses no problem must not decide the route of others that share its short key.
-    full, era = (key, operands.x.shape, operands.x.dtype), identity.era
-    if route := routes.get(full):
-        return route
+    era = identity.era
     if operands.weights[0].scales is None:
         route = _dense_route(operands, activation)
     else:

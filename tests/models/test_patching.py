@@ -16,7 +16,7 @@ from mlx.utils import tree_flatten
 
 import autotune
 from autotune.problem import Epilogue, Problem, Quantization
-from autotune.runtime import identity
+from autotune.runtime import identity, layers
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import environment
@@ -120,6 +120,15 @@ def test_odd_calls_of_the_same_size_neither_take_nor_spoil_a_layers_winner(tuned
         with pytest.raises(ValueError, match="matmul"):
             layer(x.reshape(8, 32))
         assert counted(layer, x)[1] == (1, 0)
+
+
+@pytest.mark.parametrize("kind", ["linear", "quantized"])
+def test_a_call_with_mixed_dtypes_is_read_only_once(tuned, x, kind, monkeypatch):
+    layer, half = LAYERS[kind](), x.astype(mx.float16)
+    autotune.patch()
+    first = layer(half)
+    monkeypatch.setattr(layers, "learn", None)
+    assert mx.array_equal(layer(half), first)
 
 
 def test_functions_take_their_winners(tuned, x):
