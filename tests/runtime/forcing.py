@@ -47,5 +47,5 @@ def assert_close(got, want):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     tolerance = 4e-2 if got.dtype == mx.bfloat16 else 6e-3
     got, want = to_float64(got), to_float64(want)
-    scale = np.abs(want).max(initial=0)
+    scale = np.abs(want).max(initial=0, where=np.isfinite(want))
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)

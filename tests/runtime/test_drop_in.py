@@ -88,7 +88,8 @@ def test_mismatched_operands_fall_back_and_spoil_nothing(db, good_first):
         (q, scales.astype(mx.float32), biases),
         (q, scales, biases.astype(mx.bfloat16)),
         (q, scales[:, :1], biases[:, :1]),
-        (q, scales[1:], biases[1:]),
+        # Stock reads the missing row all the same, so it must lie within the buffer.
+        (q, scales[:-1], biases[:-1]),
         (q.astype(mx.int32), scales, biases),
         (q, scales, None),
         (q, np.array(scales), biases),
