@@ -64,8 +64,8 @@ def _result_row(record: Record) -> list[str]:
         return [*row, *["-"] * 5]
     share = record["floor_us"] / record["tuned_us"] if record["tuned_us"] else 0
     # The floor is that of the tensor cores, which an extended product cannot use.
-    plain = record["bound"] == "launch" or problem.extended
-    limit = record["bound"] if plain else f"{share:.0%} {record['bound']}"
+    no_share = record["bound"] == "launch" or problem.extended
+    limit = record["bound"] if no_share else f"{share:.0%} {record['bound']}"
     times = [f"{record[key]:,.1f}" for key in ("stock_us", "tuned_us")]
     return [*row, record["kernel"], *times, f"{record['speedup']:.2f}x", limit]
 

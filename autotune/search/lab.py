@@ -84,8 +84,9 @@ class Lab:
 
     def warm(self, problems: Collection[Problem]) -> None:
         """Have MLX start on the kernels of its own that these problems need."""
-        # A process that is starting on the GPU would spoil the measuring of the ceilings.
-        if any(map(self.warmer.stand_in, problems)) and self.ceilings:
+        if any(map(self.warmer.stand_in, problems)):
+            # These are measured first: a process that is starting on the GPU would spoil them.
+            _ = self.ceilings
             self.warmer.start(problems)
 
     def wait_for_stock(self, problem: Problem) -> None:
