@@ -194,7 +194,7 @@ DTYPES = [mx.float16] * 5 + [mx.bfloat16, mx.float32]
 
 @pytest.mark.skipif(
     mx.cuda.is_available(),
-    reason="stock MLX reads a bad address on some of these views, and every later GPU call fails",
+    reason="stock MLX reads a bad address on some of these inputs, and later GPU calls fail",
 )
 @settings(
     max_examples=250,
