@@ -1,12 +1,15 @@
 // The arrays of a call, and which tile of the output an index stands for.
 // A tile's origin is found in 64 bits. Offsets within a tile fit in 32, since no side is over 2^22.
 #pragma once
-#include "dense.h"
+#include "dense_loader.h"
 #if AUTOTUNE_PACKED
-#include "packed.h"
+#include "quantized_loader.h"
 #endif
 
 namespace autotune {
+
+// SwiGLU needs the same column of two weights in one thread.
+constant constexpr int PARTS = SWIGLU ? 2 : 1;
 
 // The kernel's body fills in the fields that the problem has, and no others are read.
 struct Weight {

@@ -1,4 +1,4 @@
-"""The design that fills simdgroup matrices straight from device memory: kernels/metal/direct.metal.
+"""Simdgroup matrices filled straight from device memory: kernels/metal/gemm_direct.metal.
 
 Parameters:
     bm, bn: The rows and columns of one simdgroup's tile.
@@ -12,7 +12,7 @@ from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
 from autotune.problem import Problem, cdiv
 
-SOURCE = "metal/direct.metal"
+SOURCE = "metal/gemm_direct.metal"
 # Tiles that run together then share both their rows and their columns in the cache.
 _BAND = 4
 # Past this many unrolled matrix products the loop outgrows the instruction cache.

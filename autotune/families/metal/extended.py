@@ -11,7 +11,7 @@ from autotune.families.metal import launch, rules, staged
 from autotune.problem import Problem
 from autotune.regions.classifier import Region
 
-SOURCE = "metal/extended.metal"
+SOURCE = "metal/gemm_extended.metal"
 # The sums are renormalised once for each panel, so a deeper one would lose accuracy.
 SPACE = {
     "bm": (8, 16, 32, 64),

@@ -21,7 +21,7 @@ from autotune.operands import DTYPES, Operands, row_shape
 from autotune.problem import ITEM_BYTES, Problem, cdiv
 
 BODY = "metal/body.metal"
-PARTIALS = "metal/partials.metal"
+PARTIALS = "metal/split_k_reduce.metal"
 WIDEST_LOAD_BYTES = 16
 _TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t"}
 

@@ -8,7 +8,7 @@ from autotune.families.metal import launch, rules, staged, steel_headers
 from autotune.problem import Problem
 from autotune.regions.classifier import Region
 
-SOURCE = "metal/mlx_steel.metal"
+SOURCE = "metal/gemm_steel.metal"
 SPACE = {
     "bm": (8, 16, 32, 64, 128),
     "bn": (16, 32, 64, 128),

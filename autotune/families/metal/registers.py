@@ -1,4 +1,4 @@
-"""The design that holds a few rows in registers: kernels/metal/registers.metal.
+"""The design that holds a few rows in registers: kernels/metal/gemv.metal.
 
 Parameters:
     outputs: Columns for each lane; rows instead when N is 1.
@@ -15,7 +15,7 @@ from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
 from autotune.problem import Problem, cdiv
 
-SOURCE = "metal/registers.metal"
+SOURCE = "metal/gemv.metal"
 # Past this many unrolled multiply-adds the loop outgrows the 12 KB instruction cache.
 _LOOP_PRODUCTS = 1024
 

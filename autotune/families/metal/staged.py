@@ -1,4 +1,4 @@
-"""The design that stages panels in threadgroup memory: kernels/metal/staged.metal.
+"""The design that stages panels in threadgroup memory: kernels/metal/gemm_tiled.metal.
 
 Parameters:
     bm, bn, bk: A threadgroup's tile, and the depth of its panels.
@@ -17,7 +17,7 @@ from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
 from autotune.problem import ITEM_BYTES, Problem, cdiv
 
-SOURCE = "metal/staged.metal"
+SOURCE = "metal/gemm_tiled.metal"
 PAD = 16
 # Enough threadgroups to give each core of the largest chip dozens; more gain nothing from a split.
 _FILLING_GROUPS = 4096
@@ -43,7 +43,7 @@ def panel_bytes(problem: Problem, params: Params, item_bytes: int, pad: int) -> 
 
 
 def panel_constants(problem: Problem, params: Params, threads: int, pad: int) -> dict[str, int]:
-    """What kernels/metal/panel.h needs. A thread's run is the longest that leaves none idle."""
+    """What block_loader.h needs. A thread's run is the longest that leaves none idle."""
     bk, packing = params["bk"], problem.quantization
     dense = (4, launch.WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype])
     packed = packing and (max(8, rules.shortest_run(packing)), min(32, packing.group_size))

@@ -12,7 +12,7 @@ _ROOTS = (
     "mlx/backend/metal/kernels/steel/gemm/loader.h",
     "mlx/backend/metal/kernels/steel/gemm/mma.h",
 )
-# The headers, comments and spacing aside, that kernels/metal/mlx_steel.metal has been tested with.
+# The headers, comments and spacing aside, that kernels/metal/gemm_steel.metal has been tested with.
 # To admit others, add their fingerprint and run the Metal tests.
 TESTED = frozenset({"912d58e333c34a4f"})
 _INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)

@@ -1,7 +1,8 @@
-// A tiled GEMM on simdgroup matrices. WM by WN simdgroups share panels in threadgroup memory, and
+// The main loop of a tiled GEMM. WM by WN simdgroups share panels in threadgroup memory, and
 // each keeps one block of the tile in registers. A threadgroup covers PARTITION_DEPTH of K.
-#include "fragment.h"
-#include "panel.h"
+#pragma once
+#include "block_loader.h"
+#include "simdgroup_mma.h"
 
 namespace autotune {
 
@@ -77,13 +78,14 @@ METAL_FUNC void sweep(
   }
 }
 
-METAL_FUNC void make_tile(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
-  const Tile tile = locate(operands, group.y, group.z);
-  if (tile.rows <= 0) {
-    return;
-  }
-  const Factors factors = factors_of(operands, tile);
+// Computes and stores a tile that has rows. Every thread of the threadgroup must call it.
+METAL_FUNC void multiply_tile(
+    const thread Operands& operands,
+    const thread Tile& tile,
+    const thread Factors& factors,
+    threadgroup float* staging,
+    int simd,
+    int lane) {
   threadgroup Staged* staged = (threadgroup Staged*)staging;
   const int first = tile.partition * PARTITION_DEPTH;
   const int end = min(first + PARTITION_DEPTH, int(K));

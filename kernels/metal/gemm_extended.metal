@@ -3,7 +3,7 @@
 // Metal may fuse a multiplication into the addition that follows it, even in its safe mode, and
 // that would break the exact sum below. So no bare product ever feeds an addition: each is an
 // explicit fma, which leaves the compiler nothing to fuse.
-#include "panel.h"
+#include "block_loader.h"
 
 namespace autotune {
 

@@ -11,8 +11,6 @@
 namespace autotune {
 
 constant constexpr int THREADS = 32 * SIMDGROUPS;
-// SwiGLU needs the same column of two weights in one thread.
-constant constexpr int PARTS = SWIGLU ? 2 : 1;
 
 // A dense view can start at any element of its buffer.
 template <typename U>

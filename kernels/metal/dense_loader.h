@@ -1,6 +1,6 @@
 // Reading a dense operand. Its "outer" axis is the one that is not K: x's rows, a weight's columns.
 #pragma once
-#include "basics.h"
+#include "common.h"
 
 namespace autotune {
 

@@ -3,8 +3,8 @@
 // Neither the order of K nor that of the columns matters to a product, so both are chosen to make
 // each lane's reads contiguous. In the i-th product of a step, position p along a fragment's K
 // stands for k = p * VECTOR + i, and a lane's 2 * ACROSS columns are adjacent in the weight.
-#include "fragment.h"
-#include "team.h"
+#include "simdgroup_mma.h"
+#include "split_k.h"
 
 namespace autotune {
 

@@ -1,6 +1,6 @@
 // Few rows, held in registers. Each lane multiplies COLUMNS columns of the weight into every row of
 // the tile, so a weight is read and unpacked once for all of them. LANES lanes share K.
-#include "team.h"
+#include "split_k.h"
 
 namespace autotune {
 

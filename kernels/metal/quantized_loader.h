@@ -1,7 +1,7 @@
 // Reading a quantized weight, in every format. A column is one little-endian stream of BITS-bit
 // codes along K, with one scale (and, if AFFINE, one offset) for each GROUP of them.
 #pragma once
-#include "basics.h"
+#include "common.h"
 
 namespace autotune {
 
