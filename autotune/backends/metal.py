@@ -1,6 +1,7 @@
 """Apple GPUs: who the chip is, what it allows, and how a kernel is launched on it."""
 
 import hashlib
+import platform
 import re
 import subprocess
 from collections.abc import Callable, Sequence
@@ -25,6 +26,14 @@ _BASE_CACHE_MIB = 16
 _IOREG = ("/usr/sbin/ioreg", "-r", "-c", "AGXAccelerator", "-d", "1")
 # MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
 _FEWEST_DEVICE_ELEMENTS = 8
+# What Metal says when the watchdog, other programs' memory or another's fault stops sound work.
+_MACHINE_FAULT = re.compile(
+    r"impacting ?interactivity|insufficient memory|CallbackErrorOutOfMemory|InnocentVictim"
+    r"|SubmissionsIgnored|unable to reach MTLCompilerService",
+    re.IGNORECASE,
+)
+_DIAGNOSTIC = re.compile(r"(\S+?:\d+):\d+: (?:fatal )?(error|warning|note): (.*)")
+_OWN_FILE = re.compile(r"metal/\S+:\d+")
 
 Shape = tuple[int, ...]
 # Takes the inputs, the outputs' shapes, and how many threadgroups run in each of how many layers.
@@ -62,6 +71,50 @@ def _core_count() -> int:
         return 0
     found = re.search(rb'"gpu-core-count"\s*=\s*(\d+)', listing)
     return int(found[1]) if found else 0
+
+
+@cache
+def system_build() -> str:
+    """The exact system. Metal's compiler is part of it, so any update may break a kernel.
+
+    The kernel's version names its build, and is true even where an old Python is told a false
+    version of macOS.
+    """
+    system = platform.uname()
+    return " ".join(filter(None, (platform.mac_ver()[0], _macos_build(), system.version)))
+
+
+def _macos_build() -> str:
+    """Such as "25C56", which an update changes even if it keeps the kernel."""
+    try:
+        with open("/System/Library/CoreServices/SystemVersion.plist", "rb") as file:
+            found = re.search(rb"ProductBuildVersion</key>\s*<string>(\w+)", file.read())
+    except OSError:
+        return ""
+    return found[1].decode() if found else ""
+
+
+def is_machine_fault(message: str) -> bool:
+    """Whether an error blames the machine's state, so that the same kernel may run next time."""
+    return bool(_MACHINE_FAULT.search(message))
+
+
+def error_lines(message: str) -> str:
+    """A compiler's log cut down to its errors, on one line. Any other message is kept whole.
+
+    Warnings about MLX's own headers come first in a log, and would fill a trial's detail.
+    An error inside a system header is followed by the line of ours that led there.
+    """
+    errors: list[str] = []
+    unplaced = False
+    for place, kind, text in _DIAGNOSTIC.findall(message):
+        ours = bool(_OWN_FILE.fullmatch(place))
+        if kind == "error":
+            errors.append(f"{place}: error: {text.strip()}")
+        elif kind == "note" and unplaced and ours:
+            errors[-1] += f" (from {place})"
+        unplaced = not ours and (kind == "error" or (kind == "note" and unplaced))
+    return "; ".join(dict.fromkeys(errors)) or " ".join(message.split())
 
 
 @dataclass(frozen=True, slots=True)
