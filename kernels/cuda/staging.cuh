@@ -1,5 +1,4 @@
-// What the tiled kernels share: a block's place, its STAGES buffers of shared memory, and the
-// entry point, which calls the including file's `compute`.
+// What the tiled kernels share: a block's place, and its STAGES buffers of shared memory.
 //
 // A block computes BM tokens by BN weight rows, BK deep at a time, with WM x WN x WK warps and
 // THREADS in all. Weights stay packed until they are in registers. With SPLITS above 1, blocks
@@ -117,24 +116,3 @@ struct Stage {
     return half_scaling(read(scales), AFFINE ? read(scales + ScalePanel::SIZE) : 0);
   }
 };
-
-DEVICE void compute(const Block& block);
-
-#if SPLITS == 1
-KERNEL(THREADS) KERNEL_NAME(INPUTS OUTPUTS SIZES) {
-  Call call = {};
-  float2* partials = nullptr;
-  TAKE_EPILOGUE;
-#else
-KERNEL(THREADS) KERNEL_NAME(INPUTS, float2* partials SIZES) {
-  Call call = {};
-#endif
-  TAKE_SIZES;
-  TAKE_OPERANDS;
-  // Neighbouring blocks share weights, so that all but the first find them in L2.
-  const int token_blocks = cdiv(m, BM), first_token = blockIdx.x % token_blocks * BM;
-  const int tile_index = blockIdx.x / token_blocks, first_step = blockIdx.y * STEPS_A_BLOCK;
-  const Tile tile = find_tile(call, tile_index, BN / 2);
-  compute({call, partials, tile, tile_index, first_token, first_step,
-           min(STEPS_A_BLOCK, STEPS - first_step), is_aligned(call.x) && tile.aligned()});
-}
