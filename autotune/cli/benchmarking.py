@@ -5,17 +5,16 @@ from dataclasses import asdict
 from statistics import geometric_mean
 
 from autotune import backends, locations
+from autotune.bench import jobs
+from autotune.bench.jobs import Job
 from autotune.cli import inspecting, options, output, selection
 from autotune.errors import AutotuneError
 from autotune.problem import Problem
-from autotune.runtime import dispatch, explanation, patching
+from autotune.runtime import dispatch, explanation
 from autotune.runtime.table import local_file
 from autotune.store.location import is_url
 from autotune.store.records import problem_from_dict
 from autotune.workloads.shapes import parse_ms
-
-_MODEL_MS = "1,4"
-_DIFFERENCES = ("logit_error", "logit_largest")
 
 
 def bench(
@@ -36,6 +35,7 @@ def bench(
     model: options.Model = None,
     fuse: options.Fuse = False,
     m: options.Ms = None,
+    job_list: options.Jobs = None,
     db: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
@@ -52,8 +52,11 @@ def bench(
     if model is not None:
         if shapes or workload or preset:
             raise AutotuneError("--model times whole steps, and takes no shapes of its own")
-        _bench_model(model, kind, parse_ms(_MODEL_MS if m is None else m), fuse, as_json)
+        chosen = jobs.choose(job_list, None if m is None else parse_ms(m))
+        _bench_model(model, kind, chosen, fuse, as_json)
         return
+    if job_list is not None:
+        raise AutotuneError("--jobs needs --model")
     problems = list(selection.workload(kind, shapes, workload, preset, m))
     problems = problems or _stored_problems()
     table = dispatch.current_table()
@@ -107,42 +110,45 @@ def _print_summary(records: Sequence[output.Record]) -> None:
         print(f"Where the limit reads launch, {explanation.ADVICE['launch']}.")
 
 
-def _bench_model(name: str, kind: selection.Kind, ms: list[int], fuse: bool, as_json: bool) -> None:
-    from autotune.bench import steps
+def _bench_model(
+    name: str, kind: selection.Kind, chosen: list[Job], fuse: bool, as_json: bool
+) -> None:
+    from autotune.bench import subject, throughput, ways
 
+    records: list[output.Record] = []
     with output.progress_bar() as progress:
         progress(f"loading {name}", 0)
-        model, real = steps.load(name, kind.dtype, kind.quantization)
-        if fuse and (note := patching.mark(model)):
-            output.tell(f"Note: {note}.")
-        records = list(steps.run(model, ms, fuse, progress))
-    device, weights = backends.current().device, "real" if real else "random"
+        loaded = subject.load(name, kind.dtype, kind.quantization)
+        records += throughput.run(loaded, chosen, ways.choose(fuse), progress, output.note)
+    device, weights = backends.current().device, "real" if loaded.real else "random"
     if as_json:
-        setting = {"model": name, "weights": weights, "cached_tokens": steps.CACHED_TOKENS}
+        setting = {"model": name, "weights": weights, "cached_tokens": subject.CACHED_TOKENS}
         output.print_json({"device": asdict(device), **setting, "results": records})
         return
-    print(f"{device}: one step of {name}, {weights} weights, {steps.CACHED_TOKENS} cached tokens")
-    headers = ["M", "way", "step ms", "graph ms", "speed-up", "95% interval"]
-    headers += ["tuned", "fallback", "logit error", "largest", "same top token"]
-    output.print_table(headers, map(_step_row, records), right=range(2, len(headers)))
+    print(f"{device}: {name} through mlx-lm's generators, with {weights} weights")
+    headers = ["job", "way", "tokens/s", "speed-up", "95% interval", "tuned calls", "logit error"]
+    rows = (_model_row(record, ways.TITLES[record["way"]]) for record in records)
+    output.print_table([*headers, "greedy text"], rows, right=range(2, len(headers)))
+    if not loaded.real and not all(record["same_text"] for record in records):
+        output.note("random weights leave the likeliest tokens nearly tied, so text parts early")
     if not any(record["tuned"] for record in records):
         output.tell("No product of these steps has a winner; `tune --model` searches for them.")
 
 
-def _step_row(record: output.Record) -> list[str]:
-    row = [
-        str(record["m"]),
-        record["way"],
-        f"{record['step_ms']:,.2f}",
-        f"{record['graph_ms']:.2f}",
-    ]
+def _model_row(record: output.Record, way: str) -> list[str]:
+    speed = record["tokens_per_second"]
+    figure = f"{speed:,.{0 if speed >= 100 else 1 if speed >= 10 else 2}f}"
     if record["way"] == "stock":
-        return row + [""] * 7
+        size = record["cached_tokens" if record["job"] == "long" else "m"]
+        return [str(Job(record["job"], size)), way, figure, *[""] * 5]
+    same, error = record["same_tokens"], record["logit_error"]
     return [
-        *row,
+        "",
+        way,
+        figure,
         f"{record['speedup']:.2f}x",
         f"{record['low']:.2f} to {record['high']:.2f}",
-        *(str(record[key]) for key in ("tuned", "fallback")),
-        *("not finite" if record[key] is None else f"{record[key]:.2g}" for key in _DIFFERENCES),
-        f"{record['same_top']} of {record['m']}",
+        f"{record['tuned']} of {record['tuned'] + record['fallback']}",
+        "not finite" if error is None else f"{error:.2g}",
+        "same" if record["same_text"] else f"differs at token {same + 1}",
     ]

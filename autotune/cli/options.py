@@ -37,6 +37,14 @@ Fuse = Annotated[
     bool, Option("--fuse", help="Fuse the products in Llama, Mistral and Qwen blocks.")
 ]
 Ms = Annotated[str | None, Option("--m", metavar="LIST", help="Values of M, such as 1-8,512.")]
+Jobs = Annotated[
+    str | None,
+    Option(
+        "--jobs",
+        metavar="LIST",
+        help="With --model: any of decode, verify, batch, prompt and long; long=32768 sets a size.",
+    ),
+]
 Dtype = Annotated[str | None, Option(help="bfloat16 (the default), float16 or float32.")]
 Layout = Annotated[str | None, Option(help="nt (x @ w.T, the default), nn, tn or tt.")]
 Bits = Annotated[int | None, Option(help="Bits of each quantized weight.")]

@@ -27,6 +27,10 @@ def tell(message: str) -> None:
     print(message, file=sys.stderr)
 
 
+def note(remark: str) -> None:
+    tell(f"Note: {remark}.")
+
+
 def note_if_missing(database: Path | None) -> None:
     """A missing file reads as an empty store, which would hide a slip in its name."""
     if database and not database.exists():

@@ -1,4 +1,4 @@
-"""`tune --model` and `bench --model`, from a config alone."""
+"""`tune --model`, from a config alone."""
 
 import json
 import subprocess
@@ -8,15 +8,13 @@ from collections import Counter
 import mlx.core as mx
 import pytest
 
-from autotune.bench import steps
 from autotune.cli import selection
 from autotune.errors import AutotuneError
-from autotune.families.family import Family
 from autotune.problem import Quantization
 from autotune.workloads import models, presets, tracing
 from tests.models import forcing
 from tests.models.commands import ROOT, data
-from tests.models.forcing import TINY_EXPERTS, TINY_GPT2, folder, force_plain, tiny
+from tests.models.forcing import TINY_EXPERTS, TINY_GPT2, folder, tiny
 
 pytest.importorskip("mlx_lm")
 
@@ -142,65 +140,3 @@ def test_dry_run_lists_fused_problems_after_their_parts(tmp_path):
     shapes = [(entry["n"], entry["group"], entry["residual"]) for entry in listed]
     assert shapes[:2] == [(192, [], False), (384, [192, 192], False)]
     assert len(shapes) == 9 and {(entry["m"], entry["bits"]) for entry in listed} == {(4, 4)}
-
-
-@pytest.fixture
-def brief(monkeypatch):
-    monkeypatch.setattr(steps, "_WARM_SECONDS", 0.05)
-    monkeypatch.setattr(steps, "_MOST_STEPS", 1)
-
-
-def _slightly_off(problem, params, backend):
-    plain = forcing._plan(problem, params, backend)
-    return lambda operands: [y * 1.25 for y in plain(operands)]
-
-
-def test_bench_counts_each_way_and_measures_the_logits(tmp_path, db, monkeypatch, brief):
-    name = folder(tmp_path)
-    force_plain(db, monkeypatch, trace(name, ms=[4], fuse=True).calls)
-    model, real = steps.load(name, None, None)
-    records = list(steps.run(model, [1, 4], True, lambda text, done: None))
-    assert not real
-    assert [
-        (r["m"], r["way"], r["tuned"], r["fallback"]) for r in records if r["way"] != "stock"
-    ] == [
-        (1, "tuned", 0, 15),
-        (1, "fused", 0, 15),
-        (4, "tuned", 15, 0),
-        (4, "fused", 9, 0),
-    ]
-    for record in records:
-        assert 0 < record["graph_ms"] < record["step_ms"]
-        assert record["low"] <= record["speedup"] <= record["high"]
-        assert record["logit_error"] < 1e-3 and record["same_top"] == record["m"]
-
-
-def test_bench_shows_a_kernel_that_is_off(tmp_path, db, monkeypatch, brief):
-    name = folder(tmp_path)
-    off = Family("plain", forcing.PLAIN.regions, {}, forcing.PLAIN.refusal, _slightly_off)
-    monkeypatch.setattr(forcing, "PLAIN", off)
-    force_plain(db, monkeypatch, [p for p in trace(name).calls if p.n == 320])
-    _, tuned = steps.run(steps.load(name, None, None)[0], [1], False, lambda text, done: None)
-    assert tuned["logit_error"] == pytest.approx(0.25, abs=1e-3)
-
-
-def test_bench_holds_any_cache_at_its_length(tmp_path):
-    sliding = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 16}
-    for changes in ({}, sliding):
-        model = tiny(tmp_path, **changes)
-        cache, _ = steps.filled_cache(model)
-        first, second = (steps._step(model, cache, mx.array([[1, 2]])) for _ in range(2))
-        assert mx.array_equal(first.logits, second.logits)
-        assert [layer.offset for layer in cache] == [steps.CACHED_TOKENS] * 2
-
-
-def test_bench_reports_a_step_that_fails_in_one_line(tmp_path):
-    with pytest.raises(AutotuneError, match="step failed"):
-        list(steps.run(tiny(tmp_path, num_attention_heads=3), [1], False, lambda text, done: None))
-
-
-@pytest.mark.slow
-def test_bench_prints_json_from_a_config_alone(tmp_path):
-    report = data("bench", "--model", folder(tmp_path), "--bits", "4", "--m", "2")
-    assert report["weights"] == "random"
-    assert [record["way"] for record in report["results"]] == ["stock", "tuned"]

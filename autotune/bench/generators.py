@@ -1,0 +1,125 @@
+"""Each job as mlx-lm's own generator runs it, one step at a time and without end."""
+
+import copy
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from autotune.bench.jobs import Job
+from autotune.bench.subject import CACHED_TOKENS, Cache, Subject, empty_cache
+
+# Each item is the greedy tokens of one step.
+Steps = Generator[list[int], None, None]
+
+_ENDLESS = 2**31
+# Each draft costs the generator a few launches of its own, which would swamp a longer step.
+_MOST_DRAFTS = 15
+
+
+class LoneStep(NamedTuple):
+    """A step outside any generator: its logits, and the seconds spent building its graph."""
+
+    logits: mx.array
+    graph_seconds: float
+
+
+def refusal(job: Job, cache: Cache) -> str | None:
+    if job.name == "batch" and not all(hasattr(layer, "merge") for layer in cache):
+        return "mlx-lm cannot batch this model"
+    return None
+
+
+def start(subject: Subject, job: Job, cache: Cache) -> Steps:
+    """The job's steps, after a copy of `cache`."""
+    from mlx_lm.models.cache import can_trim_prompt_cache
+
+    if job.name == "prompt":
+        return _prompts(subject, job.m)
+    if job.name == "batch":
+        return _batch(subject, job.m, cache)
+    if job.name != "verify":
+        return _decode(subject, copy.deepcopy(cache))
+    drafts = can_trim_prompt_cache(cache) and job.m - 1 <= _MOST_DRAFTS
+    return (_speculate if drafts else _undrafted)(subject, job.m, copy.deepcopy(cache))
+
+
+def finish() -> None:
+    """Wait for the step that a generator has begun ahead of the one that it gave."""
+    from mlx_lm.generate import generation_stream
+
+    mx.synchronize(generation_stream)
+    mx.synchronize()
+
+
+def lone_step(subject: Subject, job: Job, cache: Cache) -> LoneStep:
+    """The job's first step, on the same tokens in every way, so that its logits can be compared."""
+    tokens = mx.array([subject.tokens(job.m, CACHED_TOKENS)])
+    if job.name == "batch":
+        tokens, cache = tokens.T, [layer.merge([layer] * job.m) for layer in cache]
+    else:
+        cache = empty_cache(subject.model) if job.name == "prompt" else copy.deepcopy(cache)
+    began = time.perf_counter()
+    if job.name == "prompt" and job.m > 1:
+        subject.model(tokens[:, :-1], cache=cache)
+        tokens = tokens[:, -1:]
+    logits = subject.model(tokens, cache=cache)
+    built = time.perf_counter()
+    mx.eval(logits)
+    return LoneStep(logits, built - began)
+
+
+def _decode(subject: Subject, cache: Cache) -> Steps:
+    from mlx_lm.generate import generate_step
+
+    first = mx.array(subject.tokens(1, CACHED_TOKENS))
+    with closing(generate_step(first, subject.model, max_tokens=-1, prompt_cache=cache)) as tokens:
+        for token, _ in tokens:
+            yield [token]
+
+
+def _prompts(subject: Subject, count: int) -> Steps:
+    """A step is a whole prompt, up to its first token."""
+    from mlx_lm.generate import generate_step
+
+    prompt = mx.array(subject.tokens(count))
+    while True:
+        yield [token for token, _ in generate_step(prompt, subject.model, max_tokens=1)]
+
+
+def _batch(subject: Subject, count: int, cache: Cache) -> Steps:
+    from mlx_lm.generate import BatchGenerator
+
+    sizes = {"completion_batch_size": count, "prefill_batch_size": count}
+    with closing(BatchGenerator(subject.model, max_tokens=_ENDLESS, **sizes)) as batch:
+        prompts = [[token] for token in subject.tokens(count, CACHED_TOKENS)]
+        batch.insert(prompts, caches=[copy.deepcopy(cache) for _ in prompts])
+        while True:
+            yield [response.token for response in batch.next_generated()]
+
+
+def _speculate(subject: Subject, count: int, cache: Cache) -> Steps:
+    """The draft model costs nothing and always proposes token 0, so the time is the checking's."""
+    from mlx_lm.generate import speculative_generate_step
+
+    proposal = mx.array([[[1.0, 0.0]]])
+
+    def draft(tokens: mx.array, cache: Any) -> mx.array:
+        return proposal
+
+    first = mx.array(subject.tokens(1, CACHED_TOKENS))
+    how = {"num_draft_tokens": count - 1, "max_tokens": _ENDLESS, "prompt_cache": cache}
+    with closing(speculative_generate_step(first, subject.model, draft, **how)) as tokens:
+        for token, _, drafted in tokens:
+            # Every step ends with one token of the model's own.
+            if not drafted:
+                yield [token]
+
+
+def _undrafted(subject: Subject, count: int, cache: Cache) -> Steps:
+    """What the speculative generator asks of a model, for the steps that it cannot make."""
+    tokens = mx.array([subject.tokens(count, CACHED_TOKENS)])
+    while True:
+        yield subject.model(tokens, cache=copy.deepcopy(cache)).argmax(-1)[0].tolist()

@@ -1,0 +1,143 @@
+"""`bench --model`: what it runs and counts. How long that takes is for the benchmarks."""
+
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+
+import mlx.core as mx
+import pytest
+
+from autotune.bench import generators, jobs, scaling, subject, throughput
+from autotune.bench.jobs import Job
+from autotune.errors import AutotuneError
+from autotune.workloads import models, tracing
+from tests.models import forcing
+from tests.models.commands import data
+from tests.models.forcing import TINY_GPT2, folder, force_plain
+
+pytest.importorskip("mlx_lm")
+
+RELEASED_KEYS = {"m", "way", "step_ms", "graph_ms", "speedup", "low", "high", "tuned", "fallback"}
+RELEASED_KEYS |= {"logit_error", "logit_largest", "same_top"}
+SLIDING = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 16}
+MAMBA = {"model_type": "mamba", "state_size": 4, "conv_kernel": 4, "time_step_rank": 4}
+MAMBA |= {"use_bias": False, "use_conv_bias": True}
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(throughput, "_WARM_SECONDS", 0)
+    monkeypatch.setattr(throughput, "_MOST_STEPS", 1)
+    monkeypatch.setattr(throughput, "_LONG_SECONDS", 0)
+
+
+def bench(name, text, ways=("stock", "tuned")):
+    loaded = subject.load(name, None, None)
+    return list(throughput.run(loaded, jobs.choose(text, None), ways, lambda *_: None, print))
+
+
+def problems(name, m):
+    return tracing.trace(models.build(name, None, None)[0], [m], False).calls
+
+
+def test_jobs_are_chosen_by_name_or_by_m():
+    assert [job.name for job in jobs.choose(None, None)] == list(jobs.FULL_SIZES)
+    assert jobs.choose(None, [1, 3]) == [Job("decode"), Job("verify", 3)]
+    assert jobs.choose("Batch, long=512", [1]) == [Job("decode"), Job("batch"), Job("long", 512)]
+    for text in ("", "decod", "decode=2", "long=", "prompt=0"):
+        with pytest.raises(AutotuneError):
+            jobs.choose(text, None)
+
+
+@pytest.mark.parametrize("changes", [{}, SLIDING, MAMBA], ids=["full", "sliding", "state-space"])
+@pytest.mark.parametrize(
+    ("job", "shape"),
+    [(Job("decode"), (1, 1)), (Job("verify"), (1, 4)), (Job("batch", 3), (3, 1))],
+    ids=str,
+)
+def test_each_step_is_one_call_of_the_jobs_size(tmp_path, monkeypatch, changes, job, shape):
+    loaded = subject.load(folder(tmp_path, **changes), None, None)
+    cache, own, shapes = subject.filled_cache(loaded), type(loaded.model).__call__, []
+
+    def spy(model, tokens, **keywords):
+        shapes.append(tokens.shape)
+        return own(model, tokens, **keywords)
+
+    monkeypatch.setattr(type(loaded.model), "__call__", spy)
+    texts = []
+    for _ in range(2):
+        with closing(generators.start(loaded, job, cache)) as steps:
+            next(steps)
+            shapes.clear()
+            texts.append(list(islice(steps, 3)))
+        assert shapes == [shape] * 3
+    assert texts[0] == texts[1]
+
+
+def test_every_job_reports_its_tokens_and_calls(tmp_path, db, monkeypatch):
+    name = folder(tmp_path)
+    force_plain(db, monkeypatch, problems(name, 4))
+    before = mx.default_stream(mx.default_device())
+    records = bench(name, "decode,verify,batch,prompt=5,long=300")
+    assert mx.default_stream(mx.default_device()) == before
+    shown = ("job", "m", "cached_tokens", "tuned", "fallback")
+    assert [tuple(r[key] for key in shown) for r in records if r["way"] == "tuned"] == [
+        ("decode", 1, 64, 0, 15),
+        ("verify", 4, 64, 15, 0),
+        ("batch", 4, 64, 15, 0),
+        ("prompt", 5, 0, 15, 15),
+        ("long", 1, 300, 0, 15),
+    ]
+    for record in records:
+        assert record.keys() >= RELEASED_KEYS
+        assert record["tokens_per_second"] == pytest.approx(record["m"] / record["step_ms"] * 1e3)
+        assert record["low"] <= record["speedup"] <= record["high"]
+        assert record["logit_error"] < 1e-3 and record["same_text"]
+
+
+@pytest.mark.parametrize(("factor", "error", "same"), [(1.25, 0.25, True), (-1, 2, False)])
+def test_a_kernel_that_is_off_shows(tmp_path, db, monkeypatch, factor, error, same):
+    def plan(problem, params, backend):
+        plain = forcing._plan(problem, params, backend)
+        return lambda operands: [y * factor for y in plain(operands)]
+
+    name = folder(tmp_path)
+    monkeypatch.setattr(forcing, "PLAIN", replace(forcing.PLAIN, plan=plan))
+    force_plain(db, monkeypatch, [p for p in problems(name, 1) if getattr(p, "n", 0) == 320])
+    _, tuned = bench(name, "decode")
+    assert tuned["logit_error"] == pytest.approx(error, abs=1e-3)
+    assert tuned["same_text"] is same and tuned["same_top"] == same
+
+
+def test_a_long_context_has_its_length_and_leaves_the_first_cache_alone(tmp_path):
+    loaded = subject.load(folder(tmp_path, **SLIDING), None, None)
+    cache = subject.filled_cache(loaded)
+    assert [layer.offset for layer in subject.lengthened(cache, 1000)] == [1000, 1000]
+    assert [layer.offset for layer in cache] == [64, 64]
+
+
+def test_large_jobs_are_cut_to_the_machine_and_the_model(tmp_path, monkeypatch):
+    loaded = subject.load(folder(tmp_path), None, None)
+    cache = subject.filled_cache(loaded)
+    monkeypatch.setattr(scaling, "_within", lambda subject, job, cache, seconds: job.m < 100)
+    assert scaling.fit(loaded, Job("prompt"), cache, 2) == Job("prompt", 128)
+    assert scaling.fit(loaded, Job("prompt", 4096), cache, 2) == Job("prompt", 4096)
+    assert scaling.fit(loaded, Job("long"), cache, 2) == Job("long", 16384)
+    small = replace(loaded, spare_bytes=4 * 5000 * subject.bytes_per_token(cache))
+    assert scaling.fit(small, Job("long"), cache, 2) == Job("long", 4096)
+    gpt2 = subject.load(folder(tmp_path, TINY_GPT2), None, None)
+    assert scaling.fit(gpt2, Job("long"), subject.filled_cache(gpt2), 2).size < 4096
+    with pytest.raises(AutotuneError, match="4,096 positions"):
+        scaling.fit(gpt2, Job("long", 4096), cache, 2)
+
+
+def test_a_step_that_fails_gets_one_line(tmp_path):
+    with pytest.raises(AutotuneError, match="step failed"):
+        bench(folder(tmp_path, num_attention_heads=3), "decode")
+
+
+@pytest.mark.slow
+def test_json_from_a_config_alone(tmp_path):
+    report = data("bench", "--model", folder(tmp_path), "--bits", "4", "--m", "2")
+    assert (report["weights"], report["cached_tokens"]) == ("random", 64)
+    assert [(r["m"], r["way"]) for r in report["results"]] == [(2, "stock"), (2, "tuned")]
