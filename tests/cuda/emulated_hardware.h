@@ -46,6 +46,14 @@ inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
+// Blocks run one after another, so these need no more.
+inline void __threadfence() {}
+template <class T> T atomicAdd(T* at, T step) { return (*at += step) - step; }
+template <class T> T atomicCAS(T* at, T expected, T next) {
+  const T seen = *at;
+  if (seen == expected) *at = next;
+  return seen;
+}
 inline char* shared_memory() { return shared; }
 inline const char* in_registers(const char* pointer) { return pointer; }
 
@@ -153,4 +161,17 @@ inline float from_lane_xor(float value, int mask) {
   value = __uint_as_float(offered_by(threadIdx.x % 32 ^ mask)[0]);
   meet_warp();
   return value;
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  offered_by(threadIdx.x % 32)[0] = vote;
+  meet_warp();
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= offered_by(lane)[0] << lane;
+  meet_warp();
+  return votes;
 }

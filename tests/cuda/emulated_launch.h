@@ -2,12 +2,18 @@
 // so that a missing barrier shows as a wrong result.
 static const size_t* arguments;
 
+template <class T>
+static T argument(size_t word) { return (T)word; }
+
+template <>
+float argument<float>(size_t word) { return __uint_as_float(word); }
+
 template <class... Parameters>
 static void call_with_arguments(void (*function)(Parameters...)) {
   int next = 0;
   // Braces evaluate in order.
   struct Caller { Caller(void (*f)(Parameters...), Parameters... values) { f(values...); } };
-  Caller{function, (Parameters)arguments[next++]...};
+  Caller{function, argument<Parameters>(arguments[next++])...};
 }
 
 static void run_fiber() {

@@ -13,6 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import platformdirs
+from numpy.lib.array_utils import byte_bounds
 
 from autotune.backends import sources
 
@@ -25,10 +26,19 @@ class EmulatorError(RuntimeError):
 
 
 def launch(
-    *, compiled_source, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **_
+    *,
+    compiled_source,
+    inputs,
+    output_shapes,
+    output_dtypes,
+    scalars,
+    grid,
+    threadgroup,
+    ensure_row_contiguous=False,
+    **_,
 ):
     """A drop-in for `mx.fast.precompiled_cuda_kernel` that is given source text."""
-    views = [_as_on_a_gpu(array) for array in inputs]
+    views = [_as_on_a_gpu(a) for a in inputs] if ensure_row_contiguous else _in_place(inputs)
     sizes = [math.prod(s) * d.size for s, d in zip(output_shapes, output_dtypes, strict=True)]
     buffers = [np.full(size + 2 * _FENCE, 0xFF, np.uint8) for size in sizes]
     run(compiled_source, views, [b[_FENCE:] for b in buffers], scalars, grid, threadgroup)
@@ -42,28 +52,57 @@ def launch(
 
 def run(source, inputs, outputs, scalars, grid, threadgroup, last_block_only=False):
     """The same, in place, on NumPy arrays."""
-    readable = [edge for a in inputs for edge in (a.ctypes.data, a.ctypes.data + a.nbytes)]
-    values = [*(array.ctypes.data for array in (*inputs, *outputs)), *scalars]
+    readable = [edge for array in inputs for edge in byte_bounds(array)]
+    values = [*(array.ctypes.data for array in (*inputs, *outputs)), *map(_word, scalars)]
     across = grid[0] // threadgroup[0]
     shape = across, grid[1], threadgroup[0], across * grid[1] - 1 if last_block_only else 0
     if fault := _library(source).launch(_words(values), _words([*readable, 0, 0]), *shape):
         raise EmulatorError(fault.decode())
 
 
-def _bytes(array):
+def _items(array):
+    """The array's own memory, with its strides."""
     unsigned = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}[array.itemsize]
-    return np.ascontiguousarray(memoryview(array.view(unsigned))).reshape(-1).view(np.uint8)
+    return np.asarray(memoryview(array if array.dtype == mx.bool_ else array.view(unsigned)))
 
 
-def _as_on_a_gpu(array):
-    """A copy that is aligned if the array starts its buffer, and otherwise keeps its offset."""
-    data = _bytes(array)
+def _moved(data):
+    """A copy that is aligned if the bytes start their buffer, and otherwise keeps their offset."""
     # MLX's CPU allocator puts a header before every buffer.
-    offset = (data.ctypes.data - _bytes(mx.arange(64)).ctypes.data) % 16
+    offset = (data.ctypes.data - _items(mx.arange(64)).ctypes.data) % 16
     buffer = np.empty(data.size + 32, np.uint8)
     start = -buffer.ctypes.data % 16 + offset
     buffer[start : start + data.size] = data
     return buffer[start : start + data.size]
+
+
+def _as_on_a_gpu(array):
+    return _moved(np.ascontiguousarray(_items(array)).reshape(-1).view(np.uint8))
+
+
+def _in_place(arrays):
+    """Views with the arrays' own strides. Those that overlap are moved together."""
+    views = [_items(array) for array in arrays]
+    spans = []
+    for low, high in sorted(map(byte_bounds, views)):
+        if spans and low < spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], high)
+        else:
+            spans.append([low, high])
+    moved = {
+        low: _moved(np.ctypeslib.as_array((ctypes.c_uint8 * (high - low)).from_address(low)))
+        for low, high in spans
+    }
+
+    def placed(view):
+        low = max(start for start in moved if start <= view.ctypes.data)
+        return np.ndarray(view.shape, view.dtype, moved[low], view.ctypes.data - low, view.strides)
+
+    return [placed(view) for view in views]
+
+
+def _word(scalar):
+    return int(np.float32(scalar).view(np.uint32)) if isinstance(scalar, float) else scalar
 
 
 def _words(values):
@@ -73,9 +112,12 @@ def _words(values):
 @cache
 def _library(source):
     text, hardware = source.decode(), sources.read("cuda/hardware.cuh")
-    hopper = sources.read("cuda/hopper.cuh").partition(hardware)[2]
-    for own, name in ((hardware, "hardware"), (hopper, "hopper")):
-        text = text.replace(own, (_HERE / f"emulated_{name}.h").read_text())
+    # emulated_NAME.h stands in for NAME.cuh, which may include only hardware.cuh.
+    for stand_in in sorted(_HERE.glob("emulated_*.h")):
+        name = stand_in.stem.removeprefix("emulated_")
+        if name != "launch":
+            own = sources.read(f"cuda/{name}.cuh").partition(hardware)[2] or hardware
+            text = text.replace(own, stand_in.read_text())
     # Unrolling changes no result, and is most of the time that compiling takes.
     text = re.sub(r"#pragma unroll.*", "", text)
     text += (_HERE / "emulated_launch.h").read_text()
