@@ -5,16 +5,35 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+# MLX has no build for an x86-64 Python on a Mac, which Rosetta runs without complaint.
+suits() {
+  "$1" -c 'import platform, sys
+emulated = platform.system() == "Darwin" and platform.machine() != "arm64"
+sys.exit(sys.version_info < (3, 11) or emulated)' 2>/dev/null
+}
+
+refuse() {
+  echo "mlx-autotune needs $1" >&2
+  exit 1
+}
+
+check_mac() {
+  [ "$(uname)" = Darwin ] || return 0
+  [ "$(PATH=$PATH:/usr/sbin sysctl -n hw.optional.arm64 2>/dev/null)" = 1 ] ||
+    refuse "a Mac with Apple silicon"
+  [ "$(sw_vers -productVersion | cut -d . -f 1)" -ge 14 ] || refuse "macOS 14 or later"
+}
+
 find_python() {
   local name
-  for name in ${PYTHON:-} python3 python3.14 python3.13 python3.12 python3.11 python; do
-    if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+  for name in "${PYTHON:-}" python3 python3.14 python3.13 python3.12 python3.11 python; do
+    if suits "$name"; then
       echo "$name"
       return
     fi
   done
-  echo "mlx-autotune needs Python 3.11 or later; install it, or name it in PYTHON" >&2
-  return 1
+  [ "$(uname)" = Darwin ] || refuse "Python 3.11 or later; install it, or name it in PYTHON"
+  refuse "an arm64 Python 3.11 or later, run outside Rosetta; install one, or name it in PYTHON"
 }
 
 # MLX's Linux builds overwrite one another, so exactly one is chosen. macOS needs none.
@@ -33,9 +52,10 @@ install() {
   extras=$(echo $build "$@" | tr ' ' ,)
   stamp=$venv/installed-$({ echo "$root $extras" && cat "$root/pyproject.toml"; } | cksum | tr -d ' ')
   [ -e "$stamp" ] && return
-  if [ ! -x "$venv/bin/pip" ]; then
+  check_mac
+  if [ ! -x "$venv/bin/pip" ] || ! suits "$venv/bin/python"; then
     python=$(find_python)
-    "$python" -m venv "$venv"
+    "$python" -m venv --clear "$venv"
   fi
   echo "Installing mlx-autotune${extras:+[$extras]} into $venv" >&2
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
