@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ BATCH_SECONDS = 0.1
 # The system-level cache of each tier, as on M1 and M2. Too high a guess only costs memory.
 _CACHE_MIB = {"Ultra": 96, "Max": 48, "Pro": 24}
 _BASE_CACHE_MIB = 16
+_VERSIONS = Path("/System/Library/CoreServices/SystemVersion.plist")
 _IOREG = ("/usr/sbin/ioreg", "-r", "-c", "AGXAccelerator", "-d", "1")
 # MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
 _FEWEST_DEVICE_ELEMENTS = 8
@@ -87,8 +89,7 @@ def system_build() -> str:
 def _macos_build() -> str:
     """Such as "25C56", which an update changes even if it keeps the kernel."""
     try:
-        with open("/System/Library/CoreServices/SystemVersion.plist", "rb") as file:
-            found = re.search(rb"ProductBuildVersion</key>\s*<string>(\w+)", file.read())
+        found = re.search(rb"ProductBuildVersion</key>\s*<string>(\w+)", _VERSIONS.read_bytes())
     except OSError:
         return ""
     return found[1].decode() if found else ""

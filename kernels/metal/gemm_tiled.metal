@@ -1,14 +1,3 @@
-// A tiled GEMM on simdgroup matrices, with one tile for each threadgroup.
+// A tiled GEMM on simdgroup matrices.
 #include "gemm_tiled.h"
-
-namespace autotune {
-
-METAL_FUNC void make_tile(
-    const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
-  const Tile tile = locate(operands, group.y, group.z);
-  if (tile.rows > 0) {
-    multiply_tile(operands, tile, factors_of(operands, tile), staging, simd, lane);
-  }
-}
-
-} // namespace autotune
+#include "one_tile.h"

@@ -21,7 +21,6 @@ _RULES = (
         "Metal converts to bfloat only explicitly",
     ),
     (r"GotoStmt 0x", "Metal has no goto"),
-    (r"LambdaExpr 0x", "Metal has no lambdas before version 3.2"),
     (
         r"CXX(?:New|Delete|Throw)Expr 0x",
         "Metal has no heap or exceptions",
@@ -62,6 +61,9 @@ def _faults(source: str, tree: str) -> Iterator[tuple[int, str]]:
     for pattern, reason in _PATTERNS:
         if match := pattern.search(tree):
             yield match.start(), reason
+    # A kernel that uses tensor operations is only ever compiled as Metal 4.
+    if "<MetalPerformancePrimitives/" not in source and (offset := tree.find("LambdaExpr 0x")) > 0:
+        yield offset, "Metal has no lambdas before version 3.2"
     lines = source.split("\n")
     for match in _UNQUALIFIED.finditer(tree):
         if not _written_by_us(tree, match, lines):

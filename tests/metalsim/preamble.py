@@ -15,11 +15,11 @@ def preamble() -> str:
     return _expand(f"{KERNELS}/utils.h", set())
 
 
-def header(name: str) -> str:
-    """One of MLX's kernel headers, with whatever it includes that the preamble does not hold."""
+def header(*names: str) -> str:
+    """Some of MLX's kernel headers, with whatever they include that the preamble does not hold."""
     seen: set[str] = set()
     _expand(f"{KERNELS}/utils.h", seen)
-    return _expand(f"{KERNELS}/{name}", seen)
+    return "".join(_expand(f"{KERNELS}/{name}", seen) for name in names)
 
 
 def _expand(name: str, seen: set[str]) -> str:

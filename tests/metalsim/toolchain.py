@@ -20,7 +20,7 @@ from pathlib import Path
 import platformdirs
 
 from tests.metalsim import lint, translate
-from tests.metalsim.errors import SimulatorError, quoting
+from tests.metalsim.errors import SimulatorError, origin, quoting
 from tests.metalsim.preamble import preamble
 
 _HERE = Path(__file__).parent
@@ -53,6 +53,7 @@ _COPY = re.compile(
     r"  call void @llvm\.memcpy\S*\(ptr align (\d+) (%\d+), ptr align (\d+) (%\d+), "
     r".*?(, !dbg !\d+)"
 )
+_PLACE = re.compile(rf"^{re.escape(translate.FILE_NAME)}:(\d+)(?=:)", re.MULTILINE)
 _LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-any")
 
 
@@ -120,7 +121,8 @@ def _clang(arguments: list[str | Path], text: str = "", source: str = "") -> str
     result = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
     if result.returncode:
         log = result.stderr.decode(errors="replace")
-        lines = re.findall(rf"^{re.escape(translate.FILE_NAME)}:(\d+):", log, re.MULTILINE)
+        lines = _PLACE.findall(log)
+        log = _PLACE.sub(lambda place: origin(source, int(place[1])) or place[0], log)
         summary = "\n".join(log.splitlines()[:20])
         raise SimulatorError("compile", quoting(summary, source, dict.fromkeys(map(int, lines))))
     return result.stdout.decode(errors="replace")

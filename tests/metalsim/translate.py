@@ -2,7 +2,7 @@
 
 import re
 
-from tests.metalsim.errors import SimulatorError, quoting
+from tests.metalsim.errors import LINE_MARK, SimulatorError, quoting
 
 FILE_NAME = "kernel.metal"
 
@@ -65,7 +65,7 @@ _SCALARS = {
 
 def library(text: str) -> str:
     """Metal text that holds no kernel, such as MLX's preamble."""
-    text = _without_comments(text)
+    text = LINE_MARK.sub("", _without_comments(text))
     classes = set(re.findall(r"\b(?:struct|class)\s+(?:alignas\S*\s+)?(\w+)", text))
     text = _CONSTRUCTOR.sub(lambda m: m[1] if m[2] in classes else m[0], text)
     text = CONST_REFERENCE.sub(lambda m: m[0].replace("thread", ""), text)

@@ -10,6 +10,8 @@ MARKS = [
     pytest.mark.skipif(UNAVAILABLE is not None, reason=str(UNAVAILABLE)),
     pytest.mark.filterwarnings("error::tests.metalsim.SimulatorWarning"),
 ]
+# Put before a kernel's header, this makes the matrix units take fragments in row-major order.
+OTHER_LANE_LAYOUT = "#define SIM_TENSOR_POSITION(lane, i) (8 * lane + i)\n"
 
 
 def run(body, header="", x=None, threads=64, group=64, size=None, dtype=mx.float32, **keywords):

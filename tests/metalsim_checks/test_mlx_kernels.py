@@ -11,16 +11,16 @@ from autotune.search.reference import to_float64
 from tests.accuracy import LIMITS, offset_view
 from tests.metalsim import SimulatorError, SimulatorWarning, metal_kernel
 from tests.metalsim.preamble import header
-from tests.metalsim_checks.harness import MARKS
+from tests.metalsim_checks.harness import MARKS, OTHER_LANE_LAYOUT
 
 pytestmark = MARKS
 DTYPES = pytest.mark.parametrize("dtype", LIMITS)
 ENTRY_POINT = re.compile(r"^template <[^{};]*?\[\[kernel\b.*?^}$", re.MULTILINE | re.DOTALL)
 
 
-def templates(name):
-    """A header's device-level templates: metal_kernel can use none of its entry points."""
-    text = ENTRY_POINT.sub("", header(name))
+def templates(*names):
+    """The headers' device-level templates: metal_kernel can use none of its entry points."""
+    text = ENTRY_POINT.sub("", header(*names))
     return re.sub(r"\[\[function_constant\(\d+\)\]\]", "= false", text)
 
 
@@ -127,5 +127,60 @@ def test_quantized_gemv(dtype, bits):
     inputs = {"w": w, "scales": scales, "biases": biases, "x": x, "n": n, "k": k}
     text = templates("steel/gemm/gemm.h") + templates("quantized.h")
     y = run(text, QMV, inputs, (m, n), (m, n // 8, 1), (32, 2, 1), BITS=bits)
+    weights = mx.dequantize(w, scales.astype(mx.float32), biases.astype(mx.float32), bits=bits)
+    assert_close(y, to_float64(x) @ to_float64(weights).T, dtype)
+
+
+NAX_GEMM = """
+const int row = 32 * threadgroup_position_in_grid.y, column = 32 * threadgroup_position_in_grid.x;
+const short rows = min(32, m - row), columns = min(32, n - column);
+auto sums = mlx::steel::gemm_loop<T, 32, 32, 32, 64, TA, TB, WHOLE, WHOLE, WHOLE>(
+    x + (TA ? row : row * k), w + (TB ? column * k : column), TA ? m : k, TB ? k : n, k, k / 64,
+    rows, columns);
+sums.store_safe(y + row * n + column, n, short2(columns, rows));
+"""
+
+
+def nax_error(dtype, layout, m, n, k, prefix=""):
+    a, b = normal((m, k), dtype, 7), normal((k, n), dtype, 8)
+    ta, tb = (letter == "t" for letter in layout)
+    inputs = {"x": a.T if ta else a, "w": b.T if tb else b, "m": m, "n": n, "k": k}
+    text, tiles = prefix + templates("steel/gemm/gemm_nax.h"), (cdiv(n, 32), cdiv(m, 32), 1)
+    whole = m % 32 == n % 32 == k % 64 == 0
+    y = run(text, NAX_GEMM, inputs, (m, n), tiles, (32, 1, 1), TA=ta, TB=tb, WHOLE=whole)
+    want = to_float64(a) @ to_float64(b)
+    return np.abs(to_float64(y) - want).max() / np.abs(want).max()
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_ragged_nax_gemm(layout):
+    assert nax_error("float16", layout, 37, 45, 85) <= LIMITS["float16"]
+
+
+def test_nax_gemm_rounds_float32_as_tf32_does():
+    assert LIMITS["float32"] < nax_error("float32", "nt", 32, 64, 128) <= LIMITS["float16"]
+
+
+def test_nax_gemm_is_wrong_where_lanes_hold_other_elements():
+    assert nax_error("bfloat16", "nt", 32, 32, 64) <= LIMITS["bfloat16"]
+    assert nax_error("bfloat16", "nt", 32, 32, 64, OTHER_LANE_LAYOUT) > 0.1
+
+
+NAX_QMM = """
+threadgroup T staged[64 * 72];
+qmm_t_nax_tgp_impl<T, 64, BITS, false>(w, scales, biases, x, y, staged, k, n, m, k,
+    threadgroup_position_in_grid, thread_index_in_threadgroup, simdgroup_index_in_threadgroup,
+    thread_index_in_simdgroup);
+"""
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("float16", 8), ("bfloat16", 4)])
+def test_quantized_nax_gemm(dtype, bits):
+    m, n, k = 70, 128, 128
+    x = normal((m, k), dtype, 5)
+    w, scales, biases = mx.quantize(normal((n, k), dtype, 6), bits=bits)
+    inputs = {"w": w, "scales": scales, "biases": biases, "x": x, "m": m, "n": n, "k": k}
+    text = templates("steel/gemm/gemm.h", "steel/gemm/nax.h", "quantized_nax.h")
+    y = run(text, NAX_QMM, inputs, (m, n), (2, 2, 1), (32, 2, 2), BITS=bits)
     weights = mx.dequantize(w, scales.astype(mx.float32), biases.astype(mx.float32), bits=bits)
     assert_close(y, to_float64(x) @ to_float64(weights).T, dtype)

@@ -140,3 +140,30 @@ def test_limits(using, limit):
     with pytest.raises(SimulatorError, match=str(limit)) as caught:
         using(limit + 1)
     assert caught.value.kind == "limit"
+
+
+def test_a_line_directive_names_the_place_of_an_error():
+    header = '#line 40 "metal/sample.h"\n\nfloat f() { return missing; }'
+    with pytest.raises(SimulatorError, match=r"metal/sample.h:41:\d+: error: .*\n.*sample.h:41: f"):
+        run("y[i] = f();", header)
+
+
+@pytest.mark.parametrize(
+    ("shape", "operand", "words"),
+    [("16, 2, 16", "left", "only a 16x32x16"), ("16, 32, 16", "right", "no matching member")],
+    ids=["another shape", "operand types out of order"],
+)
+def test_a_tensor_product_that_is_known_to_go_wrong_on_a_mac(shape, operand, words):
+    first, second = ("a", "b") if operand == "left" else ("b", "a")
+    body = f"""
+    using namespace mpp::tensor_ops;
+    constexpr auto mode = matmul2d_descriptor::mode::multiply_accumulate;
+    matmul2d<matmul2d_descriptor({shape}, false, true, true, mode), execution_simdgroup> op;
+    auto a = op.get_left_input_cooperative_tensor<half, half, float>();
+    auto b = op.get_right_input_cooperative_tensor<half, half, float>();
+    auto c = op.get_destination_cooperative_tensor<
+        remove_addrspace_t<decltype({first})>, remove_addrspace_t<decltype({second})>, float>();
+    op.run(a, b, c);
+    """
+    with pytest.raises(SimulatorError, match=words):
+        run(body, "#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>")

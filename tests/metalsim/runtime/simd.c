@@ -8,6 +8,8 @@
   for (int i = 0; i < SIM_LANES; i++) \
     if (lanes[i])
 
+EXPORT int sim_lane(void) { return current->position.lane; }
+
 static void barrier(Thread* lanes[]) {
   order_simdgroup(current->position.simdgroup, *(int*)current->request);
 }
@@ -149,3 +151,39 @@ static void matrix_multiply(Thread* lanes[]) {
 }
 
 EXPORT void sim_matrix_multiply(float* pairs) { wait_for_lanes(matrix_multiply, pairs); }
+
+// Relaxed precision keeps 10 bits of a mantissa, which is all that a half or a bfloat has.
+static float relaxed(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  if (!isnan(value)) bits = (bits + 0x1000) & ~0x1fffu;
+  memcpy(&value, &bits, sizeof bits);
+  return value;
+}
+
+static void tensor_multiply(Thread* lanes[]) {
+  require_all(lanes);
+  float a[16][16], b[2][16][16];
+  EACH_ACTIVE (i) {
+    const SimTensorProduct* mine = lanes[i]->request;
+    for (int e = 0; e < 16; e++) {
+      int line = mine->positions[e % 8] / 16, offset = mine->positions[e % 8] % 16;
+      *(mine->transpose_left ? &a[offset][line] : &a[line][offset]) = relaxed(mine->left[e % 8]);
+      *(mine->transpose_right ? &b[e / 8][offset][line] : &b[e / 8][line][offset]) =
+          relaxed(mine->right[e]);
+    }
+  }
+  EACH_ACTIVE (i) {
+    SimTensorProduct* mine = lanes[i]->request;
+    for (int e = 0; e < 16; e++) {
+      int row = mine->positions[e % 8] / 16, column = mine->positions[e % 8] % 16;
+      for (int k = 0; k < 16; k++) {
+        mine->sums[e] = __builtin_fmaf(a[row][k], b[e / 8][k][column], mine->sums[e]);
+      }
+    }
+  }
+}
+
+EXPORT void sim_tensor_multiply(SimTensorProduct* product) {
+  wait_for_lanes(tensor_multiply, product);
+}

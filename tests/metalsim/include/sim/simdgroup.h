@@ -2,6 +2,7 @@
 #include <sim/calls.h>
 
 extern "C" {
+int sim_lane();
 void sim_threadgroup_barrier(int fences);
 void sim_simdgroup_barrier(int fences);
 void sim_shuffle(void* value, int size, SimSource source, int operand);
@@ -84,6 +85,7 @@ ushort __metal_simd_shuffle_and_fill_down(ushort, ushort, ushort, ushort);
 float __metal_simd_xor(float);
 
 #define __metal_get_simdgroup_size(type) SIM_LANES
+#define __metal_get_thread_index_in_simdgroup(type) sim_lane()
 #define __metal_simd_broadcast metal::simd_broadcast
 #define __metal_simd_shuffle metal::simd_shuffle
 #define __metal_simd_shuffle_down metal::simd_shuffle_down

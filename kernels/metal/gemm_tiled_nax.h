@@ -1,0 +1,115 @@
+// The main loop of a tiled GEMM on the matrix units, in place of gemm_tiled.h. Only the weights are
+// staged, so that each is unpacked once for WM simdgroups; x comes straight from device memory.
+#pragma once
+#include "nax_tile.h"
+#include "block_loader.h"
+
+namespace autotune {
+
+static_assert(TILE_ROWS == 16 * WM * DOWN && TILE_COLUMNS == 32 * WN * ACROSS, "blocks cover it");
+static_assert(PARTS * WeightPanel::SIZE * sizeof(T) <= STAGING_BYTES, "the panels fit");
+static_assert(BK % STEP == 0, "a panel is whole steps");
+
+// A weight's panel, read as a dense matrix is. It is zero past K, so no read needs a guard.
+struct StagedMatrix {
+  const threadgroup T* values;
+};
+
+template <bool WHOLE, int LENGTH>
+METAL_FUNC void load(
+    thread DenseRun<LENGTH>& run, const thread StagedMatrix& matrix, int outer, int k) {
+  const threadgroup T* source =
+      matrix.values + (outer * WeightPanel::OUTER_STEP + k * WeightPanel::K_STEP);
+  UNROLLED for (int i = 0; i < LENGTH; i += 4) {
+    const vec<T, 4> four = *(const threadgroup vec<T, 4>*)(source + i);
+    UNROLLED for (int j = 0; j < 4; j++) {
+      run.elements[i + j] = four[j];
+    }
+  }
+}
+
+template <bool WHOLE>
+METAL_FUNC void load_weights(
+    thread WeightPanel* panels, const thread Factors& factors, int worker, int k) {
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    load_panel<WHOLE>(panels[part], factors.weights[part], worker, k);
+  }
+}
+
+METAL_FUNC int block_row(int simd) {
+  return simd / WN * 16 * DOWN;
+}
+
+METAL_FUNC int block_column(int simd) {
+  return simd % WN * 32 * ACROSS;
+}
+
+// Multiplies the panels from `k` to `end`, of which there must be one. With AHEAD, the next panels
+// travel while these are multiplied, at the price of the registers that they fill.
+template <bool WHOLE, bool AHEAD>
+METAL_FUNC void sweep(
+    thread NaxSums& sums,
+    const thread Factors& factors,
+    threadgroup T* staged,
+    int simd,
+    int lane,
+    int k,
+    int end) {
+  const int worker = 32 * simd + lane;
+  const int row = block_row(simd);
+  const int column = block_column(simd);
+  StagedMatrix weights[PARTS];
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    weights[part].values = staged + part * WeightPanel::SIZE;
+  }
+  WeightPanel panels[PARTS];
+  if (AHEAD) {
+    load_weights<WHOLE>(panels, factors, worker, k);
+  }
+  for (; k < end; k += BK) {
+    if (!AHEAD) {
+      load_weights<WHOLE>(panels, factors, worker, k);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    UNROLLED for (int part = 0; part < PARTS; part++) {
+      store_panel(panels[part], staged + part * WeightPanel::SIZE, worker);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (AHEAD) {
+      // The last panels are loaded twice, which keeps the loop free of branches.
+      load_weights<WHOLE>(panels, factors, worker, min(k + BK, end - BK));
+    }
+    // A block below the last row only helps to stage.
+    if (!RAGGED_ROWS || row < factors.x.count) {
+      // Unrolled, every step's loads would be hoisted, and would not fit in registers.
+      _Pragma("clang loop unroll(disable)") for (int step = 0; step < BK; step += STEP) {
+        add_step<WHOLE, DenseRun>(sums, factors.x, weights, lane, row, column, k + step, step);
+      }
+    }
+  }
+}
+
+// Computes and stores a tile that has rows. Every thread of the threadgroup must call it.
+METAL_FUNC void multiply_tile(
+    const thread Operands& operands,
+    const thread Tile& tile,
+    const thread Factors& factors,
+    threadgroup float* staging,
+    int simd,
+    int lane) {
+  threadgroup T* staged = (threadgroup T*)staging;
+  const int first = tile.partition * PARTITION_DEPTH;
+  const int end = min(first + PARTITION_DEPTH, int(K));
+  const int whole_end = factors.wide ? end - end % BK : first;
+
+  NaxSums sums = {};
+  if (first < whole_end) {
+    sweep<true, PREFETCH>(sums, factors, staged, simd, lane, first, whole_end);
+  }
+  if (whole_end < end) {
+    sweep<false, false>(sums, factors, staged, simd, lane, whole_end, end);
+  }
+  finish_block(operands, tile, sums, lane, block_row(simd), block_column(simd));
+}
+
+} // namespace autotune
