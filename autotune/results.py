@@ -1,10 +1,13 @@
-"""Frozen values: where something was measured, and what came of it."""
+"""Frozen values: what was tried, and what came of it."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
+from typing import Self
 
-from autotune.problem import Config, Problem
+from autotune.backends.device import Device, Environment
+from autotune.ops.problem import Problem
 
 
 def now() -> str:
@@ -13,37 +16,25 @@ def now() -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
-    """A kind of chip. `backend` is "metal", "cuda" or "cpu"; `cores` is 0 when unknown."""
+class Config:
+    """A family's name and one point of its space. It holds integers, never source code."""
 
-    backend: str
-    name: str
-    architecture: str
-    cores: int
+    family: str
+    items: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, family: str, params: Mapping[str, int]) -> Self:
+        return cls(family, tuple(sorted(params.items())))
+
+    @property
+    def params(self) -> dict[str, int]:
+        return dict(self.items)
 
     def __str__(self) -> str:
-        cores = f", {self.cores} cores" if self.cores else ""
-        return f"{self.name} ({self.architecture}{cores})"
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.items)])
 
 
-@dataclass(frozen=True, slots=True)
-class Environment:
-    """The software that a timing depends on. A field that does not apply is empty."""
-
-    mlx: str
-    os: str = ""
-    driver: str = ""
-    tf32: str = ""
-    nax: str = ""
-    blas: str = ""
-
-    def change_since(self, earlier: "Environment") -> str | None:
-        """The first difference from `earlier` in words, or None when there is none."""
-        for name in (entry.name for entry in fields(self)):
-            before, after = getattr(earlier, name), getattr(self, name)
-            if before != after:
-                return f"{name} changed from {before or 'none'} to {after or 'none'}"
-        return None
+STOCK = Config("stock")
 
 
 class State(StrEnum):
@@ -72,7 +63,7 @@ class Trial:
     """One candidate tried on one problem.
 
     Attributes:
-        source: The digest of the family's source when it ran.
+        source: The digest of what the config would run, when it ran.
         time_us, stock_us: Times per product, taken interleaved; None if it was not timed.
         error: Relative error in norm against float64; None if it was not verified.
         detail: The cause of a failure.
@@ -92,17 +83,18 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True)
-class Winner:
+class Entry:
     """The best way found to run a problem. A device has one for each `problem.key`.
 
     Attributes:
         config: `STOCK` when nothing beat MLX.
-        source: The digest of the family's source when it was confirmed; empty for stock.
-        speedup, low, high: Stock time over tuned time at `problem.m`, and its 95% interval.
+        source: The digest of what the config ran when it was confirmed; empty for stock.
+        speedup, low, high: Stock time over tuned time at the problem's size, and its 95% interval.
         error: Relative error in norm against float64.
         scratch_bytes: Temporary memory per call, at the top of the M range.
         floor_us: The least time that the device's measured ceilings allow.
         bound: What limits the product: "memory", "compute" or "launch".
+        sizes: The least and greatest size for which it was verified; None for its whole range.
     """
 
     device: Device
@@ -120,4 +112,39 @@ class Winner:
     scratch_bytes: int = 0
     floor_us: float = 0.0
     bound: str = "memory"
+    created: str = field(default_factory=now)
+    sizes: tuple[int, int] | None = None
+
+    @property
+    def verified(self) -> tuple[int, int]:
+        return self.sizes or self.problem.size_range
+
+
+class Way(StrEnum):
+    """How a model's steps are run."""
+
+    STOCK = "stock"
+    TUNED = "tuned"
+    REPLAY = "replay"
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The fastest way to run one model's steps of one size. A device has one for each.
+
+    Attributes:
+        model: A digest of the model's architecture, shapes and formats.
+        name: What the user called it.
+        batch, tokens: The step's sequences, and its tokens in each.
+        rates: Tokens a second of each way that was raced.
+    """
+
+    device: Device
+    environment: Environment
+    model: str
+    name: str
+    batch: int
+    tokens: int
+    way: Way
+    rates: tuple[tuple[Way, float], ...]
     created: str = field(default_factory=now)

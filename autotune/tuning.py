@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.runtime import dispatch
+from autotune.ops.problem import Problem
 
 
 def tune(
@@ -28,8 +28,9 @@ def tune(
     Returns:
         An entry for each problem, as `mlx-autotune tune --json` prints them.
     """
-    from autotune.search import agenda, deciding, rig, tuner
-    from autotune.search.lab import Lab
+    from autotune.measure import harness
+    from autotune.measure.session import Session
+    from autotune.search import confirming, schedule, tuner
     from autotune.store.database import open_store
     from autotune.workloads.shapes import as_problem
 
@@ -38,9 +39,9 @@ def tune(
     if not isinstance(problems, Iterable):
         raise AutotuneError(f"problems must be a list, not {type(problems).__name__}")
     workload = Counter(map(as_problem, problems))
-    effort = agenda.Effort(budget, trials, retune)
+    effort = schedule.Effort(budget, trials, retune)
     try:
-        with Lab(rig.for_backend()) as lab, open_store() as store:
-            return list(map(deciding.as_record, tuner.tune(lab, store, workload, effort)))
+        with Session(harness.for_backend()) as session, open_store() as store:
+            return list(map(confirming.as_record, tuner.tune(session, store, workload, effort)))
     finally:
-        dispatch.reload()
+        dispatcher.reload()

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 import autotune
-from autotune.expression import split_float64
+from autotune.ops.matmul.expression import split_float64
 
 SIZE = 2048
 

@@ -12,13 +12,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.problem import Config, Problem
-from autotune.results import Device, Environment, State, Status, Trial, Winner
+from autotune.backends.device import Device, Environment
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import Config, Entry, State, Status, Trial
 from autotune.store.atomic import write_text
 from autotune.store.database import open_store
 from autotune.store.exports import dumps
 from autotune.store.imports import read_export
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 
 DEVICE = Device("cpu", "Made-up CPU", "x86_64", 8)
 ENVIRONMENT = Environment("0.32.5", "Linux 6", blas="openblas")
@@ -26,14 +27,14 @@ ENVIRONMENT = Environment("0.32.5", "Linux 6", blas="openblas")
 
 def write(path, kind, count):
     def shared(index):
-        problem = Problem(1 + index % 16, 64 * (1 + index // 16), 4096)
+        problem = Matmul(1 + index % 16, 64 * (1 + index // 16), 4096)
         return DEVICE, ENVIRONMENT, problem, Config.of("split_k", {"parts": 4}), "0123456789abcdef"
 
     def figures(index, number):
         return [(1 + index + offset) / 7 for offset in range(number)]
 
     if kind == "winners":
-        text = dumps(Winner(*shared(i), State.UNCONFIRMED, *figures(i, 6)) for i in range(count))
+        text = dumps(Entry(*shared(i), State.UNCONFIRMED, *figures(i, 6)) for i in range(count))
     else:
         text = dumps([], (Trial(*shared(i), Status.OK, *figures(i, 3)) for i in range(count)))
     write_text(path, text)
@@ -45,7 +46,7 @@ def measure(path, database):
     with open_store(database) as store:
         store.merge(contents.winners, contents.trials)
     imported = time.perf_counter()
-    read_winners(database, replace(DEVICE, name="Another CPU"))
+    read_entries(database, replace(DEVICE, name="Another CPU"))
     looked_up = time.perf_counter()
     usage = resource.getrusage(resource.RUSAGE_SELF)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

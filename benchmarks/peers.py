@@ -17,10 +17,12 @@ import mlx.core as mx
 import torch
 
 from autotune import backends
+from autotune.dispatch import dispatcher, transforms
 from autotune.families import registry
-from autotune.problem import STOCK, Config, Quantization
-from autotune.runtime import dispatch, guard
-from autotune.search import stage, timing
+from autotune.measure import inputs, timing
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul import expression
+from autotune.results import STOCK, Config
 from autotune.store.records import problem_to_dict
 
 ROUNDS, SECONDS, LINKS = 5, 0.012, 48
@@ -91,9 +93,9 @@ def samplers(staged, config):
     def sampler(config, call=None, on_device=True):
         if call is None and config != STOCK:
             family = registry.resolve(config, backend.name)
-            plan = family.plan(problem.key, config.params, backend)
-            call = guard.guarded(problem, plan, backend.target)
-        call = call or guard.stock_call(problem)
+            plan = family.plan(problem.compiled, config.params, backend)
+            call = transforms.compiled(problem, plan, backend.target)
+        call = call or expression.stock_call(problem)
         contender = timing.Contender(config, call, on_device=on_device, seconds=SECONDS)
         return timing.chain_timer(staged, contender)
 
@@ -111,13 +113,13 @@ def samplers(staged, config):
 
 
 def main(path):
-    backend, choices = backends.current(), dispatch.current_table().choices
+    backend, choices = backends.current(), dispatcher.current_table().choices
     results = {"device": asdict(backend.device), "bandwidth": copy_bandwidth(), "results": []}
     for problem in sorted(choices, key=lambda p: (p.kind, p.n, p.k, p.m)):
         if not problem.plain or problem.extended:
             continue
         config = choices[problem].winner.config if choices[problem].tuned else STOCK
-        samples = timing.interleave(samplers(stage.build(problem, backend), config), ROUNDS)
+        samples = timing.interleave(samplers(inputs.build(problem, backend), config), ROUNDS)
         times = {name: round(median(taken), 2) for name, taken in samples.items()}
         entry = {**problem_to_dict(problem), "kernel": config.family, "us": times}
         results["results"].append({**entry, "bytes": problem.moved_bytes})

@@ -12,9 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from autotune.backends.backend import Backend, Limits
+from autotune.backends.device import Device, Environment
 from autotune.families import registry
-from autotune.problem import Problem, Quantization
-from autotune.results import Device, Environment
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
 from autotune.search.study import Study
 from autotune.search.tuner import BATCH
 from autotune.workloads.shapes import parse_shape
@@ -25,7 +26,7 @@ H100 = Backend(
     Environment("0.32.5"),
     Limits(80 * 2**30, 50 * 2**20, 227 * 1024, 1024),
 )
-KERNELS = [family for family in registry.for_backend("cuda").values() if family.sources]
+KERNELS = [family for family in registry.serving("cuda", "matmul").values() if family.sources]
 TRIALS = 30
 
 
@@ -33,7 +34,7 @@ def read(path):
     """The problem, which the file's name gives, and the time of each config."""
     with path.open() as file:
         times = {row["config"]: float(row["time_us"]) for row in csv.DictReader(file)}
-    return Problem(*parse_shape(path.stem.removeprefix("q4-")), quantization=Quantization()), times
+    return Matmul(*parse_shape(path.stem.removeprefix("q4-")), quantization=Quantization()), times
 
 
 def searched(problem, times, run, seeded=True):

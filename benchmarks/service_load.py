@@ -19,8 +19,8 @@ from pathlib import Path
 from statistics import quantiles
 
 from autotune import backends
-from autotune.problem import STOCK, Problem
-from autotune.results import State, Winner
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import STOCK, Entry, State
 from autotune.store import imports
 from autotune.store.database import open_store
 
@@ -30,10 +30,10 @@ JOB = {"problems": [[m, 64 * n, 512] for m in (2, 4, 8) for n in range(4, 100)]}
 
 def fill(path, count):
     here = backends.current()
-    problems = (Problem(1 + index % 16, 64 * (1 + index // 16), 4096) for index in range(count))
+    problems = (Matmul(1 + index % 16, 64 * (1 + index // 16), 4096) for index in range(count))
     with open_store(path) as store:
         store.merge(
-            Winner(here.device, here.environment, p, STOCK, "", State.CONFIRMED, 9, 9, 1, 1, 1)
+            Entry(here.device, here.environment, p, STOCK, "", State.CONFIRMED, 9, 9, 1, 1, 1)
             for p in problems
         )
 

@@ -16,7 +16,7 @@ import mlx.core as mx
 from torch import profiler
 
 from autotune.bench import steps
-from autotune.problem import Quantization
+from autotune.ops.formats import Quantization
 
 WARM, TIMED, PROFILED = 12, 21, 4
 KINDS = {

@@ -8,33 +8,35 @@ import sys
 from pathlib import Path
 
 from autotune.families import legality
-from autotune.problem import Config, Problem, Quantization
-from autotune.search import rig
-from autotune.search.lab import Lab
-from autotune.search.workbench import Workbench
+from autotune.measure import harness
+from autotune.measure.measurer import Measurer
+from autotune.measure.session import Session
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import Config
 from autotune.workloads.shapes import parse_shape
 
 
 def main(shape: str, path: str, bits: str = "") -> None:
-    problem = Problem(*parse_shape(shape), quantization=Quantization(int(bits)) if bits else None)
-    with Lab(rig.for_backend()) as lab, Path(path).open("w") as file:
+    problem = Matmul(*parse_shape(shape), quantization=Quantization(int(bits)) if bits else None)
+    with Session(harness.for_backend()) as session, Path(path).open("w") as file:
         configs = [
             Config.of(family.name, point)
-            for family in lab.rig.families
+            for family in session.harness.families
             if family.sources
-            for point in legality.legal_points(family, problem, lab.backend)
+            for point in legality.legal_points(family, problem, session.backend)
         ]
-        lab.compilers.compile([(problem, config) for config in configs])
+        session.compilers.compile([(problem, config) for config in configs])
         rows = csv.writer(file, lineterminator="\n")
         rows.writerow(["config", "time_us"])
         for config in configs:
-            with lab.device():
-                stock_us, limit = lab.prepare(problem)
-                result = lab.worker.call(
-                    limit, Workbench.trial, problem, config, stock_us, lab.ceilings
+            with session.device():
+                stock_us, limit = session.prepare(problem)
+                result = session.worker.call(
+                    limit, Measurer.trial, problem, config, stock_us, session.ceilings
                 )
             rows.writerow([config, f"{result.time_us:.2f}"])
-        print(f"{len(configs)} configs of {problem} on {lab.backend.device}")
+        print(f"{len(configs)} configs of {problem} on {session.backend.device}")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 import mlx.core as mx
 import numpy as np
 
-from autotune.operands import DTYPES, output_shapes, unflatten
-from autotune.search import reference
+from autotune.ops.formats import DTYPES
+from autotune.ops.matmul import reference
+from autotune.ops.matmul.operands import output_shapes, unflatten
 
 LIMITS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 

@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from autotune.runtime import dispatch
+from autotune.dispatch import dispatcher
 
 
 def pytest_addoption(parser):
@@ -22,5 +22,5 @@ def db(tmp_path, monkeypatch):
     path = tmp_path / "tuning.db"
     monkeypatch.setenv("MLX_AUTOTUNE_DB", str(path))
     monkeypatch.delenv("MLX_AUTOTUNE_DISABLE", raising=False)
-    dispatch.reload()
+    dispatcher.reload()
     return path

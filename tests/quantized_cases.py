@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
-from autotune.operands import DTYPES, random_operands
-from autotune.problem import Quantization
+from autotune.ops.formats import DTYPES, Quantization
+from autotune.ops.matmul.operands import random_operands
 
 FORMATS = [
     *(Quantization(bits, group) for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)),

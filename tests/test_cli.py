@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from autotune import backends
-from autotune.problem import Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
 from tests import winners
 from tests.command import command, data
 
-PACKED = Problem(1, 256, 256, "float16", quantization=Quantization())
+PACKED = Matmul(1, 256, 256, "float16", quantization=Quantization())
 KIND = ["--dtype", "float16", "--bits", "4"]
 
 
@@ -71,7 +72,7 @@ def test_explain_names_the_route_of_stock_on_an_apple_chip():
 def test_show_and_explain_report_what_is_stored(db, tmp_path):
     assert data("show") == []
     old = replace(backends.current().environment, mlx="0.1")
-    stale = replace(winners.made_up(Problem(40, 8, 64), "upcast"), environment=old)
+    stale = replace(winners.made_up(Matmul(40, 8, 64), "upcast"), environment=old)
     with pytest.warns(RuntimeWarning, match="stale"):
         winners.store(tmp_path / "other.db", winners.made_up(PACKED, "upcast"), stale)
     entries = {e["m"]: e for e in data("--db", tmp_path / "other.db", "show")}

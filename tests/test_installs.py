@@ -14,12 +14,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 DISPATCH = """
 import autotune, importlib.util, mlx.core as mx
+from autotune.backends import sources
 from autotune.families import registry
 x, w = mx.ones((1, 256), mx.float16), mx.quantize(mx.ones((256, 256), mx.float16))
 assert autotune.tuned_quantized_matmul(x, *w)[0, 0] == 256
 assert "site-packages" in autotune.__file__
 assert not any(map(importlib.util.find_spec, ["kernels", "db", "tests"]))
-assert all(registry.digest(f) for b in ("metal", "cuda") for f in registry.for_backend(b).values())
+assert all(sources.read(name) for f in registry.for_backend("cuda").values() for name in f.sources)
+assert all(sources.read(name) for f in registry.for_backend("metal").values() for name in f.sources)
 print(autotune.stats()["tuned"])
 """
 

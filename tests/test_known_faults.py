@@ -9,15 +9,17 @@ import pytest
 
 from autotune import backends, tuned_matmul
 from autotune.families import legality, registry
-from autotune.operands import Operands, Weight, random_operands
-from autotune.problem import STOCK, Problem, Quantization
-from autotune.runtime import guard
-from autotune.search import stage, timing
+from autotune.measure import inputs, timing
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Operands, Weight, random_operands
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import STOCK
 from tests.accuracy import assert_matches_float64
 from tests.cuda import cards, cases
+from tests.dispatch.forcing import assert_close, counting, force_any, normal
 from tests.metal import device as metal
 from tests.metalsim import UNAVAILABLE
-from tests.runtime.forcing import assert_close, counting, force_any, normal
 
 _no_metal = pytest.mark.skipif(
     bool(UNAVAILABLE) and not mx.metal.is_available(), reason=UNAVAILABLE or ""
@@ -35,10 +37,10 @@ def plans(problem, backend, names=""):
     """A plan for each kernel family that covers the problem and has `names` in its name."""
     backend = cases.with_cores(backend, "cuda_split_k") if names == "split_k" else backend
     found = []
-    for family in registry.for_backend(backend.name).values():
+    for family in registry.serving(backend.name, "matmul").values():
         point = next(legality.legal_points(family, problem, backend), None)
         if family.sources and names in family.name and point:
-            found.append(family.plan(problem.key, point, backend))
+            found.append(family.plan(problem.compiled, point, backend))
     assert found
     return found
 
@@ -58,7 +60,7 @@ def test_the_tail_of_k_reads_nothing_past_the_row(backend):
         mx.eval(buffer)
         return buffer[: array.size].reshape(array.shape)
 
-    for problem in (Problem(3, 9, 200), Problem(3, 9, 96, quantization=Quantization(4, 32))):
+    for problem in (Matmul(3, 9, 200), Matmul(3, 9, 96, quantization=Quantization(4, 32))):
         operands = random_operands(problem, 3)
         weight = Weight(*(before_nans(p) for p in operands.weights[0][:3] if p is not None))
         given = Operands(before_nans(operands.x), (weight,))
@@ -68,12 +70,12 @@ def test_the_tail_of_k_reads_nothing_past_the_row(backend):
 
 @pytest.mark.slow
 def test_more_than_32768_rows(backend):
-    check(Problem(32771, 2, 16, "float16"), backend, "tiled" if backend.name == "cuda" else "_gemm")
+    check(Matmul(32771, 2, 16, "float16"), backend, "tiled" if backend.name == "cuda" else "_gemm")
 
 
 def test_split_k_keeps_its_partial_sums_in_float32(backend):
     """The two halves of K cancel, from sums that overflow float16 and swamp bfloat16."""
-    problem = Problem(17, 16, 2048, "float16")
+    problem = Matmul(17, 16, 2048, "float16")
     x = mx.concatenate([mx.full((17, 1024), 200.0), mx.full((17, 1024), -200.0)], axis=1)
     x[:, 0] += 1
     operands = Operands(x.astype(mx.float16), (Weight(mx.full((16, 2048), 8, mx.float16)),))
@@ -82,11 +84,11 @@ def test_split_k_keeps_its_partial_sums_in_float32(backend):
 
 
 def test_float32_is_not_rounded_to_tf32(backend):
-    check(Problem(4, 9, 256, "float32"), backend)
+    check(Matmul(4, 9, 256, "float32"), backend)
 
 
 def test_a_row_gives_the_same_bits_whatever_rows_it_comes_with(backend):
-    problem = Problem(3, 17, 256, quantization=Quantization())
+    problem = Matmul(3, 17, 256, quantization=Quantization())
     operands, others = random_operands(problem, 3), random_operands(problem, 4).x
     mixed = operands._replace(x=mx.concatenate([others[:2], operands.x[:1]]))
     for plan in plans(problem, backend):
@@ -95,7 +97,7 @@ def test_a_row_gives_the_same_bits_whatever_rows_it_comes_with(backend):
 
 def test_variants_of_one_kernel_never_share_a_name(backend):
     """MLX has run one variant's code for another of the same name, by source and by dtype."""
-    problems = [Problem(1, 9, k, dtype) for k in (64, 128) for dtype in ("float16", "bfloat16")]
+    problems = [Matmul(1, 9, k, dtype) for k in (64, 128) for dtype in ("float16", "bfloat16")]
     operands = [random_operands(problem, 3) for problem in problems]
     chosen = [plans(problem, backend, "gemv")[0] for problem in problems]
     outputs = [plan(given) for plan, given in zip(chosen, operands, strict=True)]
@@ -105,22 +107,22 @@ def test_variants_of_one_kernel_never_share_a_name(backend):
 
 
 def test_a_view_with_an_inserted_axis(db):
-    force_any(db, Problem(12, 64, 256, "float16"))
+    force_any(db, Matmul(12, 64, 256, "float16"))
     x, w = normal(12, 512)[:, 256:][:, None, :], normal(64, 256)
     with counting(tuned=1):
         assert_close(tuned_matmul(x, w.T), mx.contiguous(x) @ w.T)
 
 
 def test_a_sample_stays_within_the_watchdog():
-    backend, problem, calls = backends.current(), Problem(2, 8, 8), []
+    backend, problem, calls = backends.current(), Matmul(2, 8, 8), []
     backend = replace(backend, limits=replace(backend.limits, batch_seconds=1e-9))
 
     def call(*arrays):
         calls.append(1)
-        return guard.stock_call(problem)(*arrays)
+        return expression.stock_call(problem)(*arrays)
 
     contender = timing.Contender(STOCK, call, compiled=False, seconds=10)
-    sample, before = timing.chain_timer(stage.build(problem, backend), contender), len(calls)
+    sample, before = timing.chain_timer(inputs.build(problem, backend), contender), len(calls)
     sample()
     assert len(calls) == before + 1
 
@@ -138,7 +140,7 @@ def test_cuda_offsets_past_2_to_the_31(name):
     from tests.cuda import emulator
 
     m, n, k = (3, 2**26 + 8, 64) if name == "cuda_gemv" else (16, 2**27 + 2**24, 32)
-    problem = Problem(m, n, k, "float16", "nn" if name == "cuda_gemv_nn" else "nt")
+    problem = Matmul(m, n, k, "float16", "nn" if name == "cuda_gemv_nn" else "nt")
     shape = (k, n) if problem.layout == "nn" else (n, k)
     x, w, out = untouched(m, k), untouched(*shape), untouched(m, n)
     columns = (w if problem.layout == "nn" else w.T)[:, -2:]

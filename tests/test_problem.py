@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from autotune import AutotuneError, classify
-from autotune.problem import Epilogue, Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
 
 
 @pytest.mark.parametrize(
@@ -32,14 +33,14 @@ def test_classify_refuses_what_is_no_size(size):
 
 
 def test_m_is_exact_to_16_and_then_in_octaves():
-    ranges = [Problem(m, 8, 8).m_range for m in (1, 16, 17, 32, 33, 500, 512)]
+    ranges = [Matmul(m, 8, 8).size_range for m in (1, 16, 17, 32, 33, 500, 512)]
     assert ranges == [(1, 1), (16, 16), (17, 32), (17, 32), (33, 64), (257, 512), (257, 512)]
-    assert Problem(300, 8, 8).key == Problem(512, 8, 8).key != Problem(513, 8, 8).key
+    assert Matmul(300, 8, 8).key == Matmul(512, 8, 8).key != Matmul(513, 8, 8).key
 
 
 def test_the_bytes_of_a_quantized_weight_include_its_scales():
-    assert Problem(4, 14336, 4096, quantization=Quantization()).weight_bytes == 33_030_144
-    assert Problem(4, 2, 32, quantization=Quantization(4, 16, "nvfp4")).weight_bytes == 36
+    assert Matmul(4, 14336, 4096, quantization=Quantization()).weight_bytes == 33_030_144
+    assert Matmul(4, 2, 32, quantization=Quantization(4, 16, "nvfp4")).weight_bytes == 36
 
 
 @pytest.mark.parametrize(
@@ -54,4 +55,4 @@ def test_the_bytes_of_a_quantized_weight_include_its_scales():
 )
 def test_an_impossible_problem_is_named(fields, cause):
     with pytest.raises(AutotuneError, match=cause):
-        Problem(4, 128, 128, **fields)
+        Matmul(4, 128, 128, **fields)

@@ -2,11 +2,12 @@ import itertools
 
 import pytest
 
+from autotune.backends.chips import named, of_device
+from autotune.backends.device import Device, Environment
 from autotune.errors import AutotuneError
-from autotune.problem import Epilogue, Problem, Quantization
-from autotune.regions.chips import named, of_device
-from autotune.regions.routes import next_quantized_fast_m, stock_route
-from autotune.results import Device, Environment
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.matmul.stock_kernels import next_quantized_fast_m, stock_route
 
 Q4, Q8 = Quantization(), Quantization(8)
 MXFP4, NVFP4 = Quantization.of(None, None, "mxfp4"), Quantization.of(None, None, "nvfp4")
@@ -14,7 +15,7 @@ FLOAT, NN = {"dtype": "float32"}, {"layout": "nn"}
 
 
 def problem_of(shape, **fields):
-    return Problem(*map(int, shape.split("x")), **fields)
+    return Matmul(*map(int, shape.split("x")), **fields)
 
 
 def route_of(chip, shape, **fields):
@@ -59,14 +60,14 @@ def test_an_unknown_chip_lists_the_choices_in_one_line(text):
 def test_a_device_follows_its_settings(nax, tf32, half, single):
     device = Device("metal", "Apple M5 Max", "applegpu_g17s", 40)
     chip = of_device(device, Environment("0.32.5", nax=nax, tf32=tf32))
-    assert stock_route(Problem(512, 4096, 4096), chip).name == half
-    assert stock_route(Problem(512, 4096, 4096, "float32"), chip).name == single
+    assert stock_route(Matmul(512, 4096, 4096), chip).name == half
+    assert stock_route(Matmul(512, 4096, 4096, "float32"), chip).name == single
 
 
 @pytest.mark.parametrize("architecture", ["air64_v27", "", "x"])
 def test_a_virtual_or_unknown_device_takes_the_default_tile(architecture):
     device = Device("metal", "Apple Paravirtual device", architecture, 0)
-    route = stock_route(Problem(4, 8192, 4096), of_device(device, Environment("0.32.5")))
+    route = stock_route(Matmul(4, 8192, 4096), of_device(device, Environment("0.32.5")))
     assert (route.name, route.tile) == ("steel", (64, 64, 16))
 
 
@@ -219,12 +220,12 @@ def test_next_quantized_fast_m(chip, shape, packing, expected):
 def test_every_problem_has_a_route(chip):
     sizes = (1, 2, 3, 65, 2**31 - 1)
     problems = [
-        Problem(m, n, k, dtype, layout)
+        Matmul(m, n, k, dtype, layout)
         for m, n, k in itertools.product(sizes, repeat=3)
         for dtype, layout in itertools.product(("float32", "float16"), ("nt", "nn", "tn", "tt"))
     ]
     problems += [
-        Problem(m, n, 16 * k, quantization=NVFP4)
+        Matmul(m, n, 16 * k, quantization=NVFP4)
         for m, n, k in itertools.product(sizes, sizes, (1, 8, 999))
     ]
     for problem in problems:

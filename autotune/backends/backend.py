@@ -6,7 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from autotune.results import Device, Environment
+from autotune.backends.device import Device, Environment
+
+Shape = tuple[int, ...]
 
 
 class CompileError(RuntimeError):

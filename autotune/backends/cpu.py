@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from autotune.backends import host
 from autotune.backends.backend import Backend, Limits
-from autotune.results import Device, Environment
+from autotune.backends.device import Device, Environment
 
 # Rotating weights past a typical last-level cache is enough; virtual machines misreport theirs.
 _CACHE_BYTES = 32 * 2**20

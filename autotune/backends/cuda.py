@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from autotune.backends import host, nvrtc, sources
-from autotune.backends.backend import Backend, Limits
-from autotune.operands import Shape
-from autotune.results import Device, Environment
+from autotune.backends.backend import Backend, Limits, Shape
+from autotune.backends.device import Device, Environment
 
 # Values of the driver's CUdevice_attribute.
 _THREADS, _MULTIPROCESSORS, _L2_BYTES, _SHARED_BYTES_OPT_IN = 1, 16, 38, 97
@@ -92,7 +91,8 @@ def build(
     """Compile a file under kernels/ with these constants, which can only be integers."""
     named = {**constants, "SHARED_BYTES": shared_bytes}
     text = "".join(f"#define {name} {value:d}\n" for name, value in named.items())
-    text += sources.read(file)
+    # The options decide the machine code too, so they belong in what is hashed.
+    text += f"// {' '.join(nvrtc.OPTIONS)}\n{sources.read(file)}"
     # MLX finds a loaded kernel by its name, so the name must tell every variant apart.
     stem = file.rpartition("/")[2].partition(".")[0]
     name = f"autotune_{stem}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"

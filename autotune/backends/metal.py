@@ -13,8 +13,8 @@ from typing import Any
 import mlx.core as mx
 
 from autotune.backends import host
-from autotune.backends.backend import Backend, Limits
-from autotune.results import Device, Environment
+from autotune.backends.backend import Backend, Limits, Shape
+from autotune.backends.device import Device, Environment
 
 SHARED_BYTES = 32 * 1024
 # An upper bound: a kernel that needs many registers is allowed fewer, and then fails at launch.
@@ -37,7 +37,6 @@ _MACHINE_FAULT = re.compile(
 _DIAGNOSTIC = re.compile(r"(\S+?:\d+):\d+: (?:fatal )?(error|warning|note): (.*)")
 _OWN_FILE = re.compile(r"metal/\S+:\d+")
 
-Shape = tuple[int, ...]
 # Takes the inputs, the outputs' shapes, and how many threadgroups run in each of how many layers.
 Launch = Callable[[Sequence[mx.array | int], Sequence[Shape], int, int], list[mx.array]]
 

@@ -12,6 +12,7 @@ from typing import Any
 from autotune import locations
 from autotune.backends.backend import CompileError
 
+OPTIONS = ("--std=c++17", "-default-device", "-w")
 _DIGEST_BYTES = 32
 
 
@@ -48,7 +49,7 @@ def _compile(source: str, architecture: str) -> bytes:
         raise CompileError(
             f"NVRTC is missing; install the cuda12 or cuda13 extra: {error}"
         ) from None
-    options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device", "-w"]
+    options = [f"--gpu-architecture={architecture}", *OPTIONS]
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from timeit import timeit
 
-from autotune.operands import random_operands
-from autotune.problem import Problem, Quantization
-from autotune.runtime.table import Table
-from autotune.runtime.wrappers import tuned_matmul, tuned_quantized_matmul
-from autotune.search import timing
+from autotune.dispatch.matmul import tuned_matmul, tuned_quantized_matmul
+from autotune.dispatch.table import Table
+from autotune.measure import timing
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.operands import random_operands
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import Problem
 
 BASELINE = "x @ w.T"
 _CALLS, _ROUNDS = 500, 15
-_UNTUNED = Problem(4, 4099, 4096)
+_UNTUNED = Matmul(4, 4099, 4096)
 
 
 def measure(table: Table) -> dict[str, float]:
@@ -20,10 +22,10 @@ def measure(table: Table) -> dict[str, float]:
     operands = random_operands(_UNTUNED, 0)
     x, w = operands.x, operands.weights[0].values
     calls: dict[str, Callable[[], object]] = {BASELINE: lambda: x @ w.T}
-    winners = [key for key, choice in table.choices.items() if choice.tuned]
+    winners = [c.winner.problem for c in table.choices.values() if c.winner and c.tuned]
     for name, packing in (("tuned_matmul", None), ("tuned_quantized_matmul", Quantization())):
         miss = replace(_UNTUNED, quantization=packing)
-        while miss in table.choices:
+        while miss.key in table.choices:
             miss = replace(miss, n=miss.n + 1)
         calls[f"{name}, miss"] = _call(miss)
         alike = (p for p in winners if p.op == miss.op and p.layout == "nt" and p.batch == 1)

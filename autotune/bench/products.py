@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autotune.problem import STOCK, Config, Problem
-from autotune.regions.classifier import classify
-from autotune.runtime.table import Table
-from autotune.search import links, stage
-from autotune.search.lab import Lab
-from autotune.search.racing import Race
-from autotune.search.workbench import Workbench
+from autotune.dispatch.table import Table
+from autotune.measure import dependency, inputs
+from autotune.measure.comparing import Race
+from autotune.measure.measurer import Measurer
+from autotune.measure.session import Session
+from autotune.ops.problem import Problem
+from autotune.results import STOCK, Config
 from autotune.store.records import problem_to_dict
 
 # Long enough for chains of 48 products, and for the wait that ends a sample not to show.
@@ -17,27 +17,27 @@ _SAMPLE_SECONDS = 0.012
 _ROUNDS = 9
 
 
-def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
+def run(session: Session, table: Table, problems: Sequence[Problem]) -> Iterator[dict[str, Any]]:
     """A record for each problem. An untuned one races stock against itself, and shows the noise."""
     for problem in problems:
-        stage.check_fits(problem, lab.backend)
-    lab.warm(problems)
-    ceilings = lab.ceilings
+        inputs.check_fits(problem, session.backend)
+    session.warm(problems)
+    ceilings = session.ceilings
     for index, problem in enumerate(problems):
         choice = table.choose(problem)
         config = choice.winner.config if choice.winner and choice.tuned else STOCK
-        lab.done = index / len(problems)
-        lab.say(f"{problem}: timing {config.family}")
-        with lab.device():
-            _, limit = lab.prepare(problem)
-            race = _compare(lab, problem, config, limit, on_device=False)
+        session.done = index / len(problems)
+        session.say(f"{problem}: timing {config.family}")
+        with session.device():
+            _, limit = session.prepare(problem)
+            race = _compare(session, problem, config, limit, on_device=False)
             device = {}
-            if links.has_clock(lab.backend) and not problem.extended:
-                alone = _compare(lab, problem, config, limit, on_device=True)
+            if dependency.has_clock(session.backend) and not problem.extended:
+                alone = _compare(session, problem, config, limit, on_device=True)
                 device = {"device_stock_us": alone.baseline_us, "device_us": alone.candidate_us}
         yield {
             **problem_to_dict(problem),
-            "region": classify(problem.m, problem.n, problem.k).value,
+            "region": problem.region,
             "kernel": config.family,
             "params": config.params,
             "stock_us": race.baseline_us,
@@ -52,6 +52,8 @@ def run(lab: Lab, table: Table, problems: Sequence[Problem]) -> Iterator[dict[st
         }
 
 
-def _compare(lab: Lab, problem: Problem, config: Config, limit: float, on_device: bool) -> Race:
+def _compare(
+    session: Session, problem: Problem, config: Config, limit: float, on_device: bool
+) -> Race:
     how = {"seconds": _SAMPLE_SECONDS, "on_device": on_device}
-    return lab.worker.call(_ROUNDS * limit, Workbench.compare, problem, config, _ROUNDS, **how)
+    return session.worker.call(_ROUNDS * limit, Measurer.compare, problem, config, _ROUNDS, **how)

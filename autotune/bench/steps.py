@@ -14,9 +14,9 @@ from mlx.utils import tree_flatten
 
 from autotune import backends
 from autotune.errors import AutotuneError
-from autotune.problem import Quantization
-from autotune.runtime import patching, recording
-from autotune.search import statistics, timing
+from autotune.measure import statistics, timing
+from autotune.ops.formats import Quantization
+from autotune.patching import hooks, recording
 from autotune.workloads import models
 
 CACHED_TOKENS = 64
@@ -59,7 +59,7 @@ def run(
     ways = ["stock", "tuned", "fused"] if fuse else ["stock", "tuned"]
     try:
         progress(f"filling the cache with {CACHED_TOKENS} tokens", 0)
-        patching.patch()
+        hooks.patch()
         cache, vocabulary = filled_cache(model)
         for index, m in enumerate(ms):
             progress(f"timing M={m}", index / len(ms))
@@ -70,7 +70,7 @@ def run(
     except (RuntimeError, ValueError, MemoryError) as error:
         raise AutotuneError(f"the model's step failed ({models.describe(error)})") from None
     finally:
-        patching.unpatch()
+        hooks.unpatch()
 
 
 def filled_cache(model: Any) -> tuple[list[Any], int]:
@@ -99,11 +99,10 @@ def _step(model: Any, cache: list[Any], tokens: mx.array) -> Step:
 
 
 def switch(model: Any, way: str) -> None:
-    patching.mark(model, fused=way == "fused")
     if way == "stock":
-        patching.unpatch()
+        hooks.unpatch()
     else:
-        patching.patch()
+        hooks.patch()
 
 
 def _race(model: Any, ways: list[str], step: Callable[[], Step]) -> Iterator[dict[str, Any]]:
@@ -145,7 +144,7 @@ def _race(model: Any, ways: list[str], step: Callable[[], Step]) -> Iterator[dic
 def _counted(step: Callable[[], Step]) -> tuple[Step, dict[str, int]]:
     """A step and its calls. A fused call with no winner counts only as the calls it became."""
     read = recording.meter()
-    with patching.counting():
+    with hooks.counting():
         taken = step()
     tuned, fallback = recording.totals(read())
     return taken, {"tuned": tuned, "fallback": fallback}

@@ -12,7 +12,8 @@ from mlx.utils import tree_flatten
 
 from autotune import backends
 from autotune.errors import AutotuneError
-from autotune.problem import Quantization, cdiv
+from autotune.ops.formats import Quantization
+from autotune.ops.problem import cdiv
 from autotune.workloads import models
 
 CACHED_TOKENS = 64

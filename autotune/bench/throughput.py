@@ -27,8 +27,8 @@ from autotune.bench.subject import (
     filled_cache,
     lengthened,
 )
-from autotune.runtime import patching, recording
-from autotune.search import statistics, timing
+from autotune.measure import statistics, timing
+from autotune.patching import hooks, recording
 
 Record = dict[str, Any]
 
@@ -157,7 +157,7 @@ def _probe(
         taken = [step() for _ in range(3 if quick else 1)]
         read = recording.meter()
         if way != "stock":
-            with patching.counting():
+            with hooks.counting():
                 step()
     tuned, fallback = recording.totals(read())
     graph_ms = median(step.graph_seconds for step in taken) * 1e3

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from autotune.runtime import patching
+from autotune.patching import hooks
 
 # Each way's name in JSON, and in the table.
 TITLES = {"stock": "stock", "tuned": "patch()", "calls": "tuned calls", "fused": "replay"}
@@ -20,9 +20,9 @@ def running(model: Any, way: str) -> Iterator[None]:
     if way == "stock":
         yield
         return
-    patching.mark(model, fused=way == "fused")
-    patching.patch()
+    hooks.mark(model, fused=way == "fused")
+    hooks.patch()
     try:
         yield
     finally:
-        patching.unpatch()
+        hooks.unpatch()

@@ -8,10 +8,10 @@ from autotune import backends, locations
 from autotune.bench import jobs
 from autotune.bench.jobs import Job
 from autotune.cli import inspecting, options, output, selection
+from autotune.dispatch import dispatcher, explanation
+from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.runtime import dispatch, explanation
-from autotune.runtime.table import local_file
+from autotune.ops.problem import Problem
 from autotune.store.location import is_url
 from autotune.store.records import problem_from_dict
 from autotune.workloads.shapes import parse_ms
@@ -41,9 +41,9 @@ def bench(
 ) -> None:
     """Time what dispatch would run beside stock MLX. With no shapes, time every stored problem."""
     from autotune.bench import host_cost, products
-    from autotune.search import rig
-    from autotune.search.lab import Lab
-    from autotune.search.worker import Failure
+    from autotune.measure import harness
+    from autotune.measure.child_process import Failure
+    from autotune.measure.session import Session
 
     kind = selection.Kind(
         dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision, group
@@ -59,15 +59,15 @@ def bench(
         raise AutotuneError("--jobs needs --model")
     problems = list(selection.workload(kind, shapes, workload, preset, m))
     problems = problems or _stored_problems()
-    table = dispatch.current_table()
+    table = dispatcher.current_table()
     # Problems that differ only in M share their weights on the device.
     problems.sort(key=lambda problem: (problem.kind, problem.n, problem.k, problem.m))
-    with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
+    with output.progress_bar() as progress, Session(harness.for_backend(), progress) as session:
         try:
-            records = list(products.run(lab, table, problems))
+            records = list(products.run(session, table, problems))
         except Failure as failure:
             raise AutotuneError(f"the benchmark failed ({failure})") from None
-        ceilings = lab.ceilings
+        ceilings = session.ceilings
     costs = host_cost.measure(table)
     device = backends.current().device
     if as_json:

@@ -10,7 +10,7 @@ from autotune import backends
 from autotune.cli import options, output, searching
 
 if TYPE_CHECKING:
-    from autotune.search.deciding import Outcome
+    from autotune.search.confirming import Outcome
 
 
 def revalidate(
@@ -19,30 +19,31 @@ def revalidate(
     as_json: options.Json = False,
 ) -> None:
     """Verify and time this device's stale and unconfirmed entries, without a new search."""
-    from autotune.search import revalidation, rig
-    from autotune.search.lab import Lab
+    from autotune.measure import harness
+    from autotune.measure.session import Session
+    from autotune.search import revalidation
     from autotune.store.database import open_store
 
     def outcomes() -> Iterable["Outcome"]:
         with (
             open_store() as store,
             output.progress_bar() as progress,
-            Lab(rig.for_backend(), progress) as lab,
+            Session(harness.for_backend(), progress) as session,
         ):
-            yield from revalidation.revalidate(lab, store, everything)
+            yield from revalidation.revalidate(session, store, everything)
 
     searching.report(outcomes(), as_json)
 
 
 def selfcheck(db: options.Database = None, as_json: options.Json = False) -> None:
     """Compile and verify every family on this device. The table is meant for a bug report."""
-    from autotune.search import rig
+    from autotune.measure import harness
+    from autotune.measure.session import Session
     from autotune.search import selfcheck as checker
-    from autotune.search.lab import Lab
 
     backend = backends.current()
-    with output.progress_bar() as progress, Lab(rig.for_backend(), progress) as lab:
-        checks = list(checker.run(lab))
+    with output.progress_bar() as progress, Session(harness.for_backend(), progress) as session:
+        checks = list(checker.run(session))
     failed = sum(check.failed for check in checks)
     if as_json:
         machine = {"device": asdict(backend.device), "environment": asdict(backend.environment)}

@@ -29,8 +29,9 @@ def export(
 
 def import_file(file: File, db: options.Database = None) -> None:
     """Merge a JSON export. Entries for this device are verified first, and only then dispatch."""
-    from autotune.search import adoption, rig
-    from autotune.search.lab import Lab
+    from autotune.measure import harness
+    from autotune.measure.session import Session
+    from autotune.search import importing
     from autotune.store.database import open_store
     from autotune.store.imports import read_export
 
@@ -38,9 +39,9 @@ def import_file(file: File, db: options.Database = None) -> None:
     with (
         open_store() as store,
         output.progress_bar() as progress,
-        Lab(rig.for_backend(), progress) as lab,
+        Session(harness.for_backend(), progress) as session,
     ):
-        result = adoption.adopt(lab, store, incoming)
+        result = importing.adopt(session, store, incoming)
     for line in result.refused:
         output.tell(line)
     print(result)

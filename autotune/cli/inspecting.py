@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from autotune import backends
+from autotune.backends import chips
 from autotune.backends.backend import Backend
 from autotune.cli import options, output, selection
+from autotune.dispatch import explanation, table
 from autotune.families import staleness
-from autotune.regions import chips
-from autotune.results import State, Winner
-from autotune.runtime import explanation, table
+from autotune.results import Entry, State
 from autotune.store.records import Record, winner_to_dict
 from autotune.workloads.shapes import parse_shape
 
@@ -64,7 +64,7 @@ def show(db: options.Database = None, as_json: options.Json = False) -> None:
 
     backend = backends.current()
     with open_store(create=False) as store:
-        winners = store.winners()
+        winners = store.entries()
     if as_json:
         output.print_json([_entry(winner, backend) for winner in winners])
         return
@@ -82,7 +82,7 @@ def show(db: options.Database = None, as_json: options.Json = False) -> None:
         output.print_results(entries, ("for M", "scratch", "state", "note"))
 
 
-def _entry(winner: Winner, backend: Backend) -> Record:
+def _entry(winner: Entry, backend: Backend) -> Record:
     state = staleness.state_of(winner, backend)
     stale_here = state is State.STALE and winner.device == backend.device
     note = staleness.why_stale(winner, backend) if stale_here else ""

@@ -11,7 +11,6 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from autotune.regions.classifier import classify
 from autotune.store.records import problem_from_dict
 
 Record = Mapping[str, Any]
@@ -63,7 +62,7 @@ def print_results(records: Sequence[Record], extra: Sequence[str] = ("note",)) -
 
 def _result_row(record: Record) -> list[str]:
     problem = problem_from_dict(record)
-    row = [problem.shape, problem.kind, classify(problem.m, problem.n, problem.k).value]
+    row = [problem.shape, problem.kind, problem.region]
     if record["kernel"] is None:
         return [*row, *["-"] * 5]
     share = record["floor_us"] / record["tuned_us"] if record["tuned_us"] else 0

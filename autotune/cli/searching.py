@@ -13,7 +13,7 @@ from autotune.workloads import presets
 from autotune.workloads.workload import Workload
 
 if TYPE_CHECKING:
-    from autotune.search.deciding import Outcome
+    from autotune.search.confirming import Outcome
 
 _MODEL_SECONDS = 300.0
 
@@ -54,8 +54,9 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
-    from autotune.search import agenda, rig, stage, tuner
-    from autotune.search.lab import Lab
+    from autotune.measure import harness, inputs
+    from autotune.measure.session import Session
+    from autotune.search import schedule, tuner
     from autotune.store.database import open_store
 
     kind = selection.Kind(
@@ -69,13 +70,13 @@ def tune(
     if not calls:
         calls = selection.starter(kind, backends.current().name, m)
         budget = presets.STARTER_SECONDS if budget is None else budget
-    effort = agenda.Effort(budget, trials, retune)
+    effort = schedule.Effort(budget, trials, retune)
     if dry_run:
-        _list({problem: calls.get(problem, 0) for problem in agenda.schedule(calls)}, as_json)
+        _list({problem: calls.get(problem, 0) for problem in schedule.schedule(calls)}, as_json)
         return
     if scheduler is None:
         for problem in calls:
-            stage.check_fits(problem, backends.current())
+            inputs.check_fits(problem, backends.current())
     with open_store() as store:
         place = backends.current().device if scheduler is None else "the cluster"
         limit = "" if budget is None else f", for up to about {budget:g} s"
@@ -90,15 +91,15 @@ def tune(
 
                     yield from cluster.tune(scheduler, store, calls, effort, progress)
                     return
-                with Lab(rig.for_backend(), progress) as lab:
-                    yield from tuner.tune(lab, store, calls, effort)
+                with Session(harness.for_backend(), progress) as session:
+                    yield from tuner.tune(session, store, calls, effort)
 
         report(outcomes(), as_json)
 
 
 def report(outcomes: Iterable["Outcome"], as_json: bool) -> None:
     """Run to the end, or to Ctrl-C, and print what was reached."""
-    from autotune.search.deciding import as_record
+    from autotune.search.confirming import as_record
 
     reached, status = [], 0
     try:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from autotune.cli import output
 from autotune.errors import AutotuneError
-from autotune.problem import Epilogue, Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.problem import Problem
 from autotune.workloads import presets
 from autotune.workloads.files import read_workload
 from autotune.workloads.shapes import parse_dtype, parse_ms, parse_shape
@@ -47,7 +49,7 @@ class Kind:
 
     def problem(self, m: int, n: int, k: int) -> Problem:
         dtype, layout = ("float32", "nn") if self.precision == "extended" else ("bfloat16", "nt")
-        return Problem(
+        return Matmul(
             m,
             n,
             k,

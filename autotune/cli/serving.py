@@ -7,8 +7,8 @@ import typer
 
 from autotune import backends, locations
 from autotune.cli import options, output
+from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
-from autotune.runtime.table import local_file
 from autotune.store.location import is_url
 
 

@@ -1,19 +1,18 @@
 """What one kind of candidate declares: its space, its legality and its launch plan."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from autotune.backends.backend import Backend
-from autotune.operands import Operands
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.problem import Problem
 
 Params = Mapping[str, int]
-# Lazy outputs, shaped as `operands.output_shapes` says. M is read from the operands: one plan
-# serves every M of its problem's range without compiling again.
-Plan = Callable[[Operands], list[mx.array]]
+# From an operation's operands to lazy outputs. The size is read from the operands: one plan serves
+# every size of its problem's range without compiling again.
+Plan = Callable[[Any], list[mx.array]]
 
 
 def _always_legal(problem: Problem, params: Params, backend: Backend) -> None:
@@ -28,15 +27,11 @@ def _no_scratch(problem: Problem, params: Params) -> int:
     return 0
 
 
-def _no_text() -> str:
-    return ""
-
-
 @dataclass(frozen=True, eq=False)
 class Family:
     """A module in a back end's folder under `families` exposes one of these as `FAMILY`.
 
-    Every function is handed `problem.key`, whose M is the top of the range. They are
+    Every function is handed `problem.compiled`, whose size is the top of the range. They are
     module-level functions, because a family is pickled to reach the child process.
 
     Attributes:
@@ -48,17 +43,20 @@ class Family:
         objection: Why one point of the space is illegal or pointless there, or None.
         seeds: Points worth trying first, best guess first. Illegal ones are passed over.
         scratch_bytes: Temporary memory for one call.
-        sources: Files under kernels/. A change to them, or to the module, makes winners stale.
-        borrowed_text: Source read from elsewhere at run time, which counts as `sources` do.
+        sources: Its files under kernels/. A rewrite has none.
+        operation: The name of the one operation that it serves. It is offered no other's problems.
+        features: The `Problem.features` that it serves.
     """
 
     name: str
-    regions: frozenset[Region]
+    regions: frozenset[str]
     space: Mapping[str, tuple[int, ...]]
-    refusal: Callable[[Problem, Backend], str | None]
-    plan: Callable[[Problem, Params, Backend], Plan]
-    objection: Callable[[Problem, Params, Backend], str | None] = _always_legal
-    seeds: Callable[[Problem, Backend], Iterable[Params]] = _no_seeds
-    scratch_bytes: Callable[[Problem, Params], int] = _no_scratch
+    refusal: Callable[[Any, Backend], str | None]
+    plan: Callable[[Any, Params, Backend], Plan]
+    objection: Callable[[Any, Params, Backend], str | None] = _always_legal
+    seeds: Callable[[Any, Backend], Iterable[Params]] = _no_seeds
+    scratch_bytes: Callable[[Any, Params], int] = _no_scratch
     sources: tuple[str, ...] = ()
-    borrowed_text: Callable[[], str] = _no_text
+    _: KW_ONLY
+    operation: str
+    features: frozenset[str] = frozenset()

@@ -1,18 +1,13 @@
 """Finds the families, and tells whether a stored config still names one."""
 
-import hashlib
-import inspect
 import pkgutil
-import sys
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 
-from autotune.backends import sources
 from autotune.errors import AutotuneError
 from autotune.families.family import Family
-from autotune.problem import Config
+from autotune.results import Config
 
 BACKENDS = ("metal", "cuda", "cpu")
 _PACKAGE = "autotune.families."
@@ -26,6 +21,15 @@ def for_backend(backend: str) -> dict[str, Family]:
     folders = ("rewrites",) if backend == "cpu" else (backend, "rewrites")
     modules = (module for folder in folders for module in _modules(_PACKAGE + folder))
     return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
+
+
+def serving(backend: str, operation: str) -> dict[str, Family]:
+    return {name: f for name, f in for_backend(backend).items() if f.operation == operation}
+
+
+def register(backend: str, family: Family) -> None:
+    """Add a family from outside the package."""
+    for_backend(backend)[family.name] = family
 
 
 def _modules(package: str) -> list[ModuleType]:
@@ -46,16 +50,3 @@ def resolve(config: Config, backend: str) -> Family:
         if type(value) is not int or value not in family.space[name]:
             raise AutotuneError(f"{name}={value!r} is outside the space of {family.name}")
     return family
-
-
-@cache
-def digest(family: Family) -> str:
-    """A fingerprint of the family's kernel source, its module, and those that its folder shares."""
-    own = sys.modules[family.plan.__module__]
-    siblings = (
-        _modules(own.__name__.rpartition(".")[0]) if own.__name__.startswith(_PACKAGE) else []
-    )
-    modules = [own, *(module for module in siblings if not hasattr(module, "FAMILY"))]
-    code = (Path(inspect.getfile(module)).read_text(encoding="utf-8") for module in modules)
-    texts = [*code, *map(sources.read, family.sources), family.borrowed_text()]
-    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]

@@ -1,27 +1,26 @@
-"""Whether a stored winner may still be used here."""
+"""Whether a stored entry may still be used here."""
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.families import registry
-from autotune.problem import STOCK
-from autotune.results import State, Winner
+from autotune.families import digest, registry
+from autotune.results import STOCK, Entry, State
 
 
-def why_stale(winner: Winner, backend: Backend) -> str | None:
-    """What has changed since a winner of this device was confirmed, or None."""
-    if change := backend.environment.change_since(winner.environment):
+def why_stale(entry: Entry, backend: Backend) -> str | None:
+    """What has changed since an entry of this device was confirmed, or None."""
+    if change := backend.environment.change_since(entry.environment):
         return change
-    if winner.config != STOCK:
+    if entry.config != STOCK:
         try:
-            family = registry.resolve(winner.config, backend.name)
+            family = registry.resolve(entry.config, backend.name)
         except AutotuneError as error:
             return str(error)
-        if registry.digest(family) != winner.source:
+        if digest.of(family, entry.problem, entry.config, backend) != entry.source:
             return f"the source of {family.name} changed"
-    return "it was stored as stale" if winner.state is State.STALE else None
+    return "it was stored as stale" if entry.state is State.STALE else None
 
 
-def state_of(winner: Winner, backend: Backend) -> State:
-    """The state as seen from this machine, which cannot judge another device's winners."""
-    ours = winner.device == backend.device and winner.state is State.CONFIRMED
-    return State.STALE if ours and why_stale(winner, backend) else winner.state
+def state_of(entry: Entry, backend: Backend) -> State:
+    """The state as seen from this machine, which cannot judge another device's entrys."""
+    ours = entry.device == backend.device and entry.state is State.CONFIRMED
+    return State.STALE if ours and why_stale(entry, backend) else entry.state

@@ -11,8 +11,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import Problem
 
 INK, MUTED, RULE, ACCENT = "#1c2430", "#667085", "#e4e7ec", "#0b7a75"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -70,7 +70,7 @@ def kind_label(problem: Problem) -> str:
 
 
 def m_label(problem: Problem) -> str:
-    low, high = problem.m_range
+    low, high = problem.size_range
     return str(low) if low == high else f"{low}\u2013{high}"
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 
 from autotune.backends.backend import Backend
-from autotune.problem import Problem
-from autotune.regions.classifier import classify
+from autotune.backends.device import Environment
+from autotune.ops.problem import Problem
 from autotune.report import drawing, plots, summary
-from autotune.results import Environment, now
+from autotune.results import now
 from autotune.store.database import Store
 from autotune.store.fields import moment
 
@@ -26,7 +26,7 @@ def render(
     jobs: Sequence[Mapping[str, Any]] | None = None,
 ) -> str:
     """The page as `backend`'s machine sees it. Only a service has `jobs`."""
-    devices = summary.summarise(store.winners(), store.failures(), backend, workload)
+    devices = summary.summarise(store.entries(), store.failures(), backend, workload)
     drawn = {each.device: plots.draw_all(each.current) for each in devices[:_MOST_PLOTTED_DEVICES]}
     # A page gets passed around, so it names no folder and no server.
     source = store.path.name if store.path else "a shared database"
@@ -50,7 +50,7 @@ def _template() -> jinja2.Template:
         "m_range": drawing.m_label,
         "micros": "{:,.1f}".format,
         "minute": lambda text: moment(text).strftime("%Y-%m-%d %H:%M %Z"),
-        "region": lambda problem: classify(problem.m, problem.n, problem.k).value,
+        "region": lambda problem: problem.region,
         "share": lambda part, whole: f"{part / whole:.0%}" if part and whole else "\u2013",
         "software": _software,
     }

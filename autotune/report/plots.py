@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from autotune.problem import LARGEST_SIZE, STOCK, cdiv
-from autotune.regions.classifier import Region, classify
+from autotune.ops.matmul.regions import Region, classify
+from autotune.ops.problem import LARGEST_SIZE, cdiv
 from autotune.report import drawing
 from autotune.report.drawing import ACCENT, INK, MUTED, REGION_COLOURS
 from autotune.report.summary import Series, best_of, series_of
-from autotune.results import Winner
+from autotune.results import STOCK, Entry
 
 _MOST_ROWS, _MOST_INTERVALS, _MOST_PANELS, _PANELS_ACROSS = 32, 24, 10, 5
 _WIDTH, _ROW = 11.6, 0.235
@@ -39,7 +39,7 @@ class Plot:
 
 
 @lru_cache(16)
-def draw_all(winners: tuple[Winner, ...]) -> dict[str, Plot]:
+def draw_all(winners: tuple[Entry, ...]) -> dict[str, Plot]:
     """One device's plots, by name. Those over M need a weight shape with two values of it."""
     everything = series_of(winners)
     swept = [series for series in everything if len(series) > 1]
@@ -69,20 +69,20 @@ def _bounded(values: Sequence[float]) -> np.ndarray:
     return np.clip(values, _LEAST, _GREATEST)
 
 
-def _label(winner: Winner) -> str:
+def _label(winner: Entry) -> str:
     return f"{drawing.kind_label(winner.problem)}   {drawing.weights_label(winner.problem)}"
 
 
 def _grid(rows: Sequence[Series]) -> Figure:
     """Speed-up, with a row for each weight shape and a column for each range of M."""
-    labels = {w.problem.m_range: drawing.m_label(w.problem) for row in rows for w in row}
+    labels = {w.problem.size_range: drawing.m_label(w.problem) for row in rows for w in row}
     columns = {span: index for index, span in enumerate(sorted(labels))}
     top = max(1.5, *_bounded([best_of(row).speedup for row in rows]))
     figure = Figure((_WIDTH, 0.55 + 1.08 * _ROW * len(rows)), layout="constrained")
     axes, colours = figure.subplots(), np.zeros((len(rows), len(columns), 4))
     for y, row in enumerate(rows):
         for winner in row:
-            x, tuned = columns[winner.problem.m_range], winner.config != STOCK
+            x, tuned = columns[winner.problem.size_range], winner.config != STOCK
             heat = log2(max(1, winner.speedup)) / log2(top)
             colours[y, x] = _HEAT(heat) if tuned else to_rgba(_STOCK_GREY)
             ink = ("white" if heat > 0.5 else INK) if tuned else MUTED
@@ -182,7 +182,7 @@ def _draw_times(axes: Axes, series: Series) -> None:
     axes.grid()
 
 
-def _region(winner: Winner) -> Region:
+def _region(winner: Entry) -> Region:
     return classify(winner.problem.m, winner.problem.n, winner.problem.k)
 
 
@@ -198,9 +198,9 @@ def _regions(everything: Sequence[Series]) -> Figure:
     axes, extent = figure.subplots(), (-0.5, last_m + 0.5, -0.5, last_n + 0.5)
     axes.imshow(cells, aspect="auto", interpolation="none", origin="lower", extent=extent)
     # Dots closer than this would hide one another, so thousands of entries need few.
-    dots: dict[tuple[float, float], Winner] = {}
+    dots: dict[tuple[float, float], Entry] = {}
     for winner in sorted(winners, key=lambda w: w.config != STOCK):
-        dots[log2(winner.problem.key.m), round(4 * log2(winner.problem.n)) / 4] = winner
+        dots[log2(winner.problem.compiled.m), round(4 * log2(winner.problem.n)) / 4] = winner
     edges = [REGION_COLOURS[_region(winner)] for winner in dots.values()]
     faces = ["white" if w.config == STOCK else c for w, c in zip(dots.values(), edges, strict=True)]
     xs, ys = zip(*dots, strict=True)

@@ -6,20 +6,21 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from autotune.backends.backend import Backend
+from autotune.backends.device import Device
 from autotune.families import staleness
-from autotune.problem import STOCK, Problem
-from autotune.results import Device, State, Trial, Winner
+from autotune.ops.problem import Problem
+from autotune.results import STOCK, Entry, State, Trial
 from autotune.store.rows import trial_order
 
 # The winners of one weight shape and kind, by rising M.
-Series = tuple[Winner, ...]
+Series = tuple[Entry, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Saving:
     """One winner's calls in a workload."""
 
-    winner: Winner
+    winner: Entry
     calls: int
 
     @property
@@ -63,8 +64,8 @@ class Summary:
 
     device: Device
     here: bool
-    current: tuple[Winner, ...]
-    stale: tuple[tuple[Winner, str], ...]
+    current: tuple[Entry, ...]
+    stale: tuple[tuple[Entry, str], ...]
     failures: tuple[tuple[Trial, int], ...]
     estimate: Estimate | None
 
@@ -82,13 +83,13 @@ class Summary:
 
 
 def summarise(
-    winners: Iterable[Winner],
+    winners: Iterable[Entry],
     failures: Iterable[Trial],
     backend: Backend,
     workload: Mapping[Problem, int] | None,
 ) -> list[Summary]:
     """This machine's device comes first, and then those with the most winners."""
-    found: dict[Device, tuple[list[Winner], list[Trial]]] = defaultdict(lambda: ([], []))
+    found: dict[Device, tuple[list[Entry], list[Trial]]] = defaultdict(lambda: ([], []))
     for winner in winners:
         found[winner.device][0].append(replace(winner, state=staleness.state_of(winner, backend)))
     for trial in failures:
@@ -109,18 +110,18 @@ def summarise(
     return sorted(summaries, key=lambda summary: (not summary.here, -len(summary.current)))
 
 
-def series_of(winners: Iterable[Winner]) -> list[Series]:
-    groups: dict[Problem, list[Winner]] = defaultdict(list)
+def series_of(winners: Iterable[Entry]) -> list[Series]:
+    groups: dict[Problem, list[Entry]] = defaultdict(list)
     for winner in winners:
         groups[replace(winner.problem, m=1)].append(winner)
     return [tuple(sorted(group, key=lambda w: w.problem.m)) for group in groups.values()]
 
 
-def best_of(winners: Sequence[Winner]) -> Winner:
+def best_of(winners: Sequence[Entry]) -> Entry:
     return max(winners, key=lambda winner: winner.speedup)
 
 
-def _estimate(winners: Iterable[Winner], workload: Mapping[Problem, int]) -> Estimate:
+def _estimate(winners: Iterable[Entry], workload: Mapping[Problem, int]) -> Estimate:
     calls: dict[Problem, int] = defaultdict(int)
     for problem, count in workload.items():
         calls[problem.key] += count

@@ -1,1 +1,1 @@
-"""The search: studies, the child process, verification and timing."""
+"""Choosing what to try, and confirming the best."""

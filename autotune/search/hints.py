@@ -1,12 +1,13 @@
 """What neighbouring problems and shipped winners say about where to look first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from math import inf, log2
+from math import inf
 
 from autotune import locations
-from autotune.problem import STOCK, Config, Problem
-from autotune.results import Device, Winner
+from autotune.backends.device import Device
+from autotune.ops.problem import Problem
+from autotune.results import STOCK, Config, Entry
 from autotune.store.database import Store
 from autotune.store.imports import read_export
 
@@ -33,7 +34,7 @@ class Hints:
 
 
 @cache
-def shipped_winners(backend: str) -> tuple[Winner, ...]:
+def shipped_winners(backend: str) -> tuple[Entry, ...]:
     files = sorted((locations.DB / "seeds" / backend).glob("*.json"))
     return tuple(winner for file in files for winner in read_export(file).winners)
 
@@ -44,31 +45,21 @@ def gather(problem: Problem, device: Device, store: Store) -> Hints:
     if (shipped := next(exact, None)) and shipped != STOCK:
         return Hints((shipped,), shipped)
     seeds = [w for w in every if w.config != STOCK]
-    stored = [w for w in store.winners(device) if w.config != STOCK]
-    alike = [w for w in (*stored, *seeds) if _kind(w.problem) == _kind(problem)]
-    alike.sort(key=lambda winner: _distance(winner.problem, problem))
+    stored = [w for w in store.entries(device) if w.config != STOCK]
+    alike = [w for w in (*stored, *seeds) if problem.distance(w.problem) < inf]
+    alike.sort(key=lambda winner: problem.distance(winner.problem))
     configs = [winner.config for winner in alike]
     others = [w.problem for w in stored if w.problem.key != problem.key]
-    same_weights = [other for other in others if replace(other, m=problem.m) == problem]
-    nearest = min(same_weights, key=lambda other: _distance(other, problem), default=None)
-    if nearest is None or _distance(nearest, problem) > _NEAR:
+    same_weights = [other for other in others if other.same_weights(problem)]
+    nearest = min(same_weights, key=problem.distance, default=None)
+    if nearest is None or problem.distance(nearest) > _NEAR:
         return Hints(_first(configs), shipped)
     times = {t.config: t.time_us for t in store.trials(device, nearest) if t.time_us}
     ranked = sorted(times, key=times.__getitem__)
     hopeless = frozenset(c for c in ranked if times[c] > _HOPELESS * times[ranked[0]])
     configs[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
-    return Hints(_first(configs), shipped, _distance(nearest, problem), hopeless)
+    return Hints(_first(configs), shipped, problem.distance(nearest), hopeless)
 
 
 def _first(configs: list[Config]) -> tuple[Config, ...]:
     return tuple(dict.fromkeys(configs))[:_MOST_HINTS]
-
-
-def _kind(problem: Problem) -> tuple[object, ...]:
-    """What decides which kernels apply. An epilogue hardly moves the best tile."""
-    return problem.item_bytes, problem.layout, problem.quantization, problem.precision
-
-
-def _distance(one: Problem, other: Problem) -> float:
-    sizes = ((one.m, other.m, 1), (one.n, other.n, 2), (one.k, other.k, 2))
-    return sum(weight * abs(log2(a / b)) for a, b, weight in sizes)

@@ -7,9 +7,9 @@ from itertools import chain, islice, zip_longest
 from autotune.backends.backend import Backend
 from autotune.families import legality
 from autotune.families.family import Family
-from autotune.problem import Config, Problem
-from autotune.regions.classifier import classify
-from autotune.search.proposals import Proposer
+from autotune.ops.problem import Problem
+from autotune.results import Config
+from autotune.search.sampler import Proposer
 
 # A model of the space cannot repay its trials on so few points.
 _ENUMERATED = 6
@@ -30,7 +30,7 @@ class Study:
         excluded: Collection[Config] = (),
         seed: int = 0,
     ) -> None:
-        region = classify(problem.m, problem.n, problem.k)
+        region = problem.region
         self._proposers: dict[str, Proposer] = {}
         self._legal: set[Config] = set()
         # Small spaces in full, and for each large one its seeds.
@@ -40,7 +40,7 @@ class Study:
             points = list(legality.legal_points(family, problem, backend))
             configs = [Config.of(family.name, point) for point in points]
             self._legal.update(configs)
-            seeds = family.seeds(problem.key, backend) if points else ()
+            seeds = family.seeds(problem.compiled, backend) if points else ()
             seeded = self._only_legal(Config.of(family.name, point) for point in seeds)
             if len(points) <= _ENUMERATED:
                 enumerated += [config for config in seeded + configs if config not in excluded]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from autotune.families.family import Params
-from autotune.search.reference import Matrix
+from autotune.ops.accuracy import Matrix
 
 # In doublings of one parameter: how far apart two points are before their times are unrelated.
 _REACH = 1.75

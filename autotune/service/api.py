@@ -16,13 +16,14 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from autotune.errors import AutotuneError
-from autotune.problem import LARGEST_SIZE
+from autotune.measure import harness
+from autotune.measure.session import Session
+from autotune.ops.problem import LARGEST_SIZE
 from autotune.report import page
-from autotune.search import adoption, rig
-from autotune.search.lab import Lab
-from autotune.service import guard, protocol, schemas
+from autotune.search import importing
+from autotune.service import auth, protocol, schemas
+from autotune.service.export_cache import ExportCache
 from autotune.service.runner import Runner, workload_of
-from autotune.service.shelf import Shelf
 from autotune.store import imports
 from autotune.store.jobs import Job, JobState, QueueFull
 from autotune.store.records import device_to_dict
@@ -52,12 +53,12 @@ def create(runner: Runner, token: str | None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    app.state.runner, app.state.shelf = runner, Shelf(runner.store)
+    app.state.runner, app.state.shelf = runner, ExportCache(runner.store)
     app.state.uploads = threading.Semaphore(_MOST_UPLOADS)
     app.get("/health")(health)
     # This only declares the token to OpenAPI. The guard checks it.
     app.include_router(routes, dependencies=[Depends(HTTPBearer(auto_error=False))] * bool(token))
-    app.add_middleware(guard.Guard, token=token)
+    app.add_middleware(auth.Guard, token=token)
     for kind in (HTTPException, RequestValidationError, AutotuneError):
         app.add_exception_handler(kind, _explain)
     return app
@@ -76,7 +77,7 @@ async def _explain(_: Request, error: Exception) -> Response:
         error = HTTPException(HTTPStatus.TOO_MANY_REQUESTS, str(error), _RETRY)
     elif not isinstance(error, HTTPException):
         error = HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error), _RETRY)
-    return guard.error_response(error)
+    return auth.error_response(error)
 
 
 @contextmanager
@@ -174,7 +175,7 @@ async def fetch_winners(
     """A device's winners as an export. Give all four fields, or none for the service's own."""
     with _as_bad_input():
         wanted = query.value() or runner.backend.device, runner.stored
-    shelf: Shelf = request.app.state.shelf
+    shelf: ExportCache = request.app.state.shelf
     copy = shelf.ready(*wanted) or await run_in_threadpool(shelf.build, *wanted)
     if request.headers.get("if-none-match") == copy.tag:
         return Response(status_code=HTTPStatus.NOT_MODIFIED, headers={"ETag": copy.tag})
@@ -200,8 +201,11 @@ def _adopt(runner: Runner, body: bytes) -> schemas.Merged:
         ours = [winner for winner in export.winners if winner.device == runner.backend.device]
         for winner in ours:
             protocol.check_shape(winner.problem, runner.backend)
-    with runner.turn if ours else nullcontext(), Lab(rig.for_backend(runner.backend)) as lab:
-        result = adoption.adopt(lab, runner.store, export)
+    with (
+        runner.turn if ours else nullcontext(),
+        Session(harness.for_backend(runner.backend)) as session,
+    ):
+        result = importing.adopt(session, runner.store, export)
     runner.stored += 1
     refused = list(result.refused)
     return schemas.Merged(**asdict(result.merged), confirmed=result.confirmed, refused=refused)

@@ -7,9 +7,9 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+from autotune.backends.device import Device
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.results import Device
+from autotune.ops.problem import Problem
 from autotune.service import protocol
 from autotune.store import decoding, imports
 from autotune.store.records import device_to_dict, problem_to_dict

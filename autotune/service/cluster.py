@@ -14,10 +14,10 @@ from typing import Any
 from autotune import backends
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.search.agenda import Agenda, Effort
-from autotune.search.deciding import Outcome
-from autotune.search.lab import Progress, silent
+from autotune.measure.session import Progress, silent
+from autotune.ops.problem import Problem
+from autotune.search.confirming import Outcome
+from autotune.search.schedule import Effort, Schedule
 from autotune.service import extras, tasks
 from autotune.service.tasks import Findings
 from autotune.store.database import Store
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.2
 class _Kind:
     """One kind of device: what it has to do, what it has in hand, and when it was last seen."""
 
-    agenda: Agenda
+    agenda: Schedule
     resource: str
     futures: dict[Problem, Any] = field(default_factory=dict)
     seen: float = field(default_factory=time.monotonic)
@@ -89,7 +89,7 @@ def _kinds(client: Any, store: Store, calls: Mapping[Problem, int], effort: Effo
             )
     client.register_plugin(cluster_worker.Advertiser())
     return [
-        _Kind(Agenda(store, backend, calls, effort), cluster_worker.resource(device))
+        _Kind(Schedule(store, backend, calls, effort), cluster_worker.resource(device))
         for device, backend in {backend.device: backend for backend in found.values()}.items()
     ]
 

@@ -7,9 +7,9 @@ from functools import cache
 from distributed import Status, Worker, WorkerPlugin
 
 from autotune import backends
-from autotune.results import Device
-from autotune.search import rig
-from autotune.search.lab import Lab
+from autotune.backends.device import Device
+from autotune.measure import harness
+from autotune.measure.session import Session
 from autotune.service import tasks
 
 # After this long without a task, the child processes end and give the GPU's memory back.
@@ -51,5 +51,5 @@ def perform(task: tasks.Task) -> tasks.Findings:
 
 
 @cache
-def _lab() -> Lab:
-    return Lab(rig.for_backend())
+def _lab() -> Session:
+    return Session(harness.for_backend())

@@ -13,16 +13,16 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from autotune import backends, locations
+from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
 from autotune.families import staleness
-from autotune.problem import Problem
-from autotune.results import State, Winner
-from autotune.runtime.table import local_file
+from autotune.ops.problem import Problem
+from autotune.results import Entry, State
 from autotune.service import processes, protocol, pulling
 from autotune.service.client import Client, Refusal
 from autotune.store.imports import Export
 from autotune.store.merging import supersedes
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from autotune.workloads.files import read_workload
 from autotune.workloads.workload import Workload
 
@@ -43,7 +43,7 @@ class Follower:
         self._backend, self._file = backends.current(), local_file()
         self._calls: Workload = {}
         self._sent: set[Problem] = set()
-        self._seen: set[Winner] = set()
+        self._seen: set[Entry] = set()
         self._tag = ""
 
     def read(self) -> None:
@@ -96,13 +96,13 @@ class Follower:
         self._seen.update(news)
         self._tag = tag
 
-    def _local(self) -> dict[Problem, Winner]:
-        return {w.problem.key: w for w in read_winners(self._file, self._backend.device)}
+    def _local(self) -> dict[Problem, Entry]:
+        return {w.problem.key: w for w in read_entries(self._file, self._backend.device)}
 
-    def _holds(self, winner: Winner | None) -> bool:
+    def _holds(self, winner: Entry | None) -> bool:
         return winner is not None and staleness.state_of(winner, self._backend) is State.CONFIRMED
 
-    def _has_better(self, present: Winner | None, incoming: Winner) -> bool:
+    def _has_better(self, present: Entry | None, incoming: Entry) -> bool:
         return self._holds(present) and not supersedes(incoming, present)
 
     def _fits(self, problem: Problem) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 
-from autotune.search import rig
-from autotune.search.lab import Lab
+from autotune.measure import harness
+from autotune.measure.session import Session
 from autotune.service import tasks
 from autotune.service.tasks import Findings, Task
 
@@ -74,9 +74,9 @@ def _serve(connection: Connection) -> None:
     # Leaving the lab ends the lab's own children.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    with Lab(rig.for_backend(), lambda text, done: connection.send(text)) as lab:
+    with Session(harness.for_backend(), lambda text, done: connection.send(text)) as session:
         while True:
-            connection.send(tasks.perform(lab, connection.recv()))
+            connection.send(tasks.perform(session, connection.recv()))
 
 
 def _die_with_parent() -> None:

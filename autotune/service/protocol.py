@@ -6,7 +6,7 @@ import socket
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
+from autotune.ops.problem import Problem
 
 TOKEN_VARIABLE = "MLX_AUTOTUNE_TOKEN"
 MOST_BODY_BYTES = 2**20
@@ -42,10 +42,10 @@ def seat() -> str:
 def check_shape(problem: Problem, backend: Backend) -> None:
     """Raise unless a service on this device accepts a problem of this size."""
     # The program that `run` starts must not wait for NumPy to load.
-    from autotune.search.stage import check_fits
+    from autotune.measure.inputs import check_fits
 
     if max(problem.m, problem.n, problem.k, problem.batch) > LARGEST_SIZE:
         raise AutotuneError(f"{problem} has a size past the service's limit of {LARGEST_SIZE:,}")
-    if problem.key.flops > MOST_FLOPS:
+    if problem.compiled.flops > MOST_FLOPS:
         raise AutotuneError(f"{problem} is past the service's limit of {MOST_FLOPS:.1e} FLOPs")
     check_fits(problem, backend)

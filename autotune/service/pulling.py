@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotune.results import Device
+from autotune.backends.device import Device
 from autotune.service.client import Client
 from autotune.store.imports import Export
 from autotune.store.location import is_url
 
 if TYPE_CHECKING:
-    from autotune.search.adoption import Adoption
-    from autotune.search.lab import Progress
+    from autotune.measure.session import Progress
+    from autotune.search.importing import Adoption
 
 
 def fetch(source: str, device: Device) -> Export:
@@ -18,15 +18,16 @@ def fetch(source: str, device: Device) -> Export:
         from autotune.store.database import open_store
 
         with open_store(source, create=False) as shared:
-            return Export(tuple(shared.winners(device)))
+            return Export(tuple(shared.entries(device)))
     return Client(source).winners(device)[0] or Export(())
 
 
 def adopt(file: Path, export: Export, progress: "Progress | None" = None) -> "Adoption":
     """Merge by import's rules. A follower with nothing to merge never loads SQLAlchemy."""
-    from autotune.search import adoption, rig
-    from autotune.search.lab import Lab, silent
+    from autotune.measure import harness
+    from autotune.measure.session import Session, silent
+    from autotune.search import importing
     from autotune.store.database import open_store
 
-    with open_store(file) as store, Lab(rig.for_backend(), progress or silent) as lab:
-        return adoption.adopt(lab, store, export)
+    with open_store(file) as store, Session(harness.for_backend(), progress or silent) as session:
+        return importing.adopt(session, store, export)

@@ -10,11 +10,11 @@ from typing import Any
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.search import deciding, unfused
-from autotune.search.agenda import Agenda, Effort
-from autotune.search.deciding import Outcome, as_record
-from autotune.service import processes, spoiling, tasks
+from autotune.ops.problem import Problem
+from autotune.search import confirming
+from autotune.search.confirming import Outcome, as_record
+from autotune.search.schedule import Effort, Schedule
+from autotune.service import contention, processes, tasks
 from autotune.service.job_process import JobProcess
 from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, Queue
@@ -52,7 +52,7 @@ class Runner:
 
     def __init__(self, store: Store, backend: Backend) -> None:
         self.store, self.backend, self.queue = store, backend, Queue(store, backend.device)
-        self.activity, self.turn, self.stored = spoiling.Activity(), threading.Lock(), 0
+        self.activity, self.turn, self.stored = contention.Activity(), threading.Lock(), 0
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._process, self._checked = JobProcess(), 0.0
         self._woken, self._stopping = threading.Event(), threading.Event()
@@ -127,13 +127,13 @@ class Runner:
     def _tune(self, job: Job) -> dict[str, Record]:
         """The job's results after one more pass. A spoiled problem has none."""
         effort, results = Effort(**job.effort), dict(job.results)
-        agenda = Agenda(self.store, self.backend, workload_of(job), effort)
+        agenda = Schedule(self.store, self.backend, workload_of(job), effort)
         spoiled: set[Problem] = set()
         for problem in list(agenda.waiting):
             kept = (
                 None
                 if effort.retune
-                else deciding.current_winner(self.backend, self.store, problem)
+                else confirming.current_entry(self.backend, self.store, problem)
             )
             if kept or problem_key(problem) in results:
                 del agenda.waiting[problem]
@@ -142,21 +142,21 @@ class Runner:
         for problem in list(agenda.waiting):
             self._update(job, results=results)
             # A fused problem must beat its parts' winners, so it waits with them.
-            waits = not spoiled.isdisjoint(part.key for part in unfused.parts(problem))
+            waits = not spoiled.isdisjoint(part.key for part in problem.parts)
             if outcome := None if waits else self._settle(job, agenda, problem):
                 results[problem_key(problem)] = _result(outcome)
             else:
                 spoiled.add(problem.key)
         return results
 
-    def _settle(self, job: Job, agenda: Agenda, problem: Problem) -> Outcome | None:
+    def _settle(self, job: Job, agenda: Schedule, problem: Problem) -> Outcome | None:
         task = tasks.take(agenda, problem)
         if isinstance(task, Outcome):
             return task
         with self.turn:
             began = time.time()
             findings = self._process.perform(task, lambda: self._check(job))
-        findings, again = spoiling.sift(findings, self.activity.busy_since(began))
+        findings, again = contention.sift(findings, self.activity.busy_since(began))
         findings.save(self.store)
         self.stored += 1
         return None if again else findings.outcome
@@ -187,8 +187,8 @@ def _ending(job: Job, results: Mapping[str, Record]) -> Record:
     """The changes that close a job after a pass, or put it back for another."""
     if missing := len(job.problems.keys() - results.keys()):
         attempts, note = job.attempts + 1, f"{missing} left: {_SPOILED}"
-        state = JobState.QUEUED if attempts < spoiling.MOST_ATTEMPTS else JobState.FAILED
-        due = time.time() + spoiling.retry_seconds(attempts)
+        state = JobState.QUEUED if attempts < contention.MOST_ATTEMPTS else JobState.FAILED
+        due = time.time() + contention.retry_seconds(attempts)
         return {"state": state, "results": results, "note": note, "attempts": attempts, "due": due}
     causes = [result["note"] for result in results.values() if result["failed"]]
     state = JobState.FAILED if causes else JobState.DONE

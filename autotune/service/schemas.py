@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from autotune.backends.backend import Backend
+from autotune.backends.device import Device
 from autotune.errors import AutotuneError
-from autotune.problem import LARGEST_SIZE, Problem
-from autotune.results import Device
-from autotune.search import agenda
+from autotune.ops.problem import LARGEST_SIZE, Problem
+from autotune.search import schedule
 from autotune.service import protocol
 from autotune.store import decoding, fields, recording
 from autotune.store.jobs import Job, JobState
@@ -81,7 +81,7 @@ class Submission(Body):
             by_key[problem.key] += count
         problems = {
             problem_key(problem): problem_to_dict(problem) | {"calls": by_key[problem.key]}
-            for problem in agenda.schedule(calls)
+            for problem in schedule.schedule(calls)
         }
         return Job({"budget": self.budget, "trials": self.trials, "retune": self.retune}, problems)
 

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import cast
 
+from autotune.backends.device import Device
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.results import Device, Trial, Winner
-from autotune.search import stage, tuner
-from autotune.search.agenda import Agenda, Turn
-from autotune.search.deciding import Outcome
-from autotune.search.lab import Lab
+from autotune.measure import inputs
+from autotune.measure.session import Session
+from autotune.ops.problem import Problem
+from autotune.results import Entry, Trial
+from autotune.search import tuner
+from autotune.search.confirming import Outcome
+from autotune.search.schedule import Schedule, Turn
 from autotune.store.database import Store
 
 
@@ -23,7 +25,7 @@ class Task:
     """
 
     turn: Turn
-    winners: tuple[Winner, ...]
+    winners: tuple[Entry, ...]
     trials: tuple[Trial, ...]
 
     @property
@@ -31,12 +33,12 @@ class Task:
         return self.turn.problem
 
 
-def take(agenda: Agenda, problem: Problem, workers: int = 1) -> Task | Outcome:
+def take(agenda: Schedule, problem: Problem, workers: int = 1) -> Task | Outcome:
     """The problem's task, or its outcome when no time is left."""
     if isinstance(turn := agenda.take(problem, workers), Outcome):
         return turn
     store, device = agenda.store, agenda.backend.device
-    return Task(turn, tuple(store.winners(device)), tuple(store.trials(device, problem)))
+    return Task(turn, tuple(store.entries(device)), tuple(store.trials(device, problem)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Findings:
     """The outcome, with all that the search would have written to the store."""
 
     outcome: Outcome
-    winner: Winner | None = None
+    winner: Entry | None = None
     trials: tuple[Trial, ...] = ()
 
     @classmethod
@@ -55,7 +57,7 @@ class Findings:
         if self.trials:
             store.merge((), self.trials)
         if self.winner:
-            store.put_winner(self.winner)
+            store.put_entry(self.winner)
 
 
 class _Notebook:
@@ -64,12 +66,12 @@ class _Notebook:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.new_trials: list[Trial] = []
-        self.new_winner: Winner | None = None
+        self.new_winner: Entry | None = None
 
-    def winners(self, device: Device) -> list[Winner]:
+    def entries(self, device: Device) -> list[Entry]:
         return list(self._task.winners)
 
-    def winner(self, device: Device, problem: Problem) -> Winner | None:
+    def entry(self, device: Device, problem: Problem) -> Entry | None:
         known = filter(None, (self.new_winner, *self._task.winners))
         return next((winner for winner in known if winner.problem.key == problem.key), None)
 
@@ -80,16 +82,16 @@ class _Notebook:
     def add_trial(self, trial: Trial) -> None:
         self.new_trials.append(trial)
 
-    def put_winner(self, winner: Winner) -> None:
+    def put_entry(self, winner: Entry) -> None:
         self.new_winner = winner
 
 
-def perform(lab: Lab, task: Task) -> Findings:
+def perform(session: Session, task: Task) -> Findings:
     notebook, problem = _Notebook(task), task.problem
     try:
-        stage.check_fits(problem, lab.backend)
+        inputs.check_fits(problem, session.backend)
         store = cast(Store, notebook)
-        outcome = tuner.tune_problem(lab, store, task.turn)
+        outcome = tuner.tune_problem(session, store, task.turn)
     except AutotuneError as error:
         outcome = Outcome(problem, None, str(error), failed=True)
     return Findings(outcome, notebook.new_winner, tuple(notebook.new_trials))

@@ -11,9 +11,10 @@ from sqlalchemy import Connection, Engine, Select, delete, insert, inspect, sele
 from sqlalchemy.exc import SQLAlchemyError
 
 from autotune import locations
+from autotune.backends.device import Device
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.results import Device, Status, Trial, Winner
+from autotune.ops.problem import Problem
+from autotune.results import Entry, Status, Trial
 from autotune.store import engines, rows, sqlite_file
 from autotune.store.location import is_url, printable
 from autotune.store.merging import MergeReport, supersedes
@@ -89,23 +90,23 @@ class Store:
         with self.reading(query) as found:
             return rows.trials_of(found)
 
-    def put_winner(self, winner: Winner) -> None:
+    def put_entry(self, winner: Entry) -> None:
         """Store `winner` in place of any other for its device and `problem.key`."""
         with self.writing() as connection:
             _put_winners(connection, device_id_of(connection, winner.device), [winner])
 
-    def winner(self, device: Device, problem: Problem) -> Winner | None:
+    def entry(self, device: Device, problem: Problem) -> Entry | None:
         with self.reading(_matching(WinnerRow, device, problem)) as found:
             return next(iter(rows.winners_of(found)), None)
 
-    def winners(self, device: Device | None = None) -> list[Winner]:
+    def entries(self, device: Device | None = None) -> list[Entry]:
         """Winners in every state, ordered by device, kind, N, K and M."""
         with self.reading(_matching(WinnerRow, device, None)) as found:
             return rows.winners_of(found)
 
-    def merge(self, winners: Iterable[Winner], trials: Iterable[Trial] = ()) -> MergeReport:
+    def merge(self, winners: Iterable[Entry], trials: Iterable[Trial] = ()) -> MergeReport:
         """Store each winner that `supersedes` the present one, and each new trial; or nothing."""
-        by_device: dict[Device, list[Winner]] = defaultdict(list)
+        by_device: dict[Device, list[Entry]] = defaultdict(list)
         for winner in winners:
             by_device[winner.device].append(winner)
         counts: Counter[str] = Counter()
@@ -179,7 +180,7 @@ def _is_set_up(connection: Connection) -> bool:
     return rows.is_set_up(inspect(connection).get_table_names(), connection.exec_driver_sql)
 
 
-def _chunks(entries: Sequence[rows.Entry]) -> Iterator[Sequence[rows.Entry]]:
+def _chunks(entries: Sequence[rows.Stored]) -> Iterator[Sequence[rows.Stored]]:
     return (entries[start : start + _CHUNK] for start in range(0, len(entries), _CHUNK))
 
 
@@ -206,7 +207,7 @@ def device_id_of(connection: Connection, device: Device) -> int:
     return found
 
 
-def _put_winners(connection: Connection, device_id: int, winners: Iterable[Winner]) -> None:
+def _put_winners(connection: Connection, device_id: int, winners: Iterable[Entry]) -> None:
     values = [dict(rows.winner_row(winner), device_id=device_id) for winner in winners]
     keys = [str(row["problem_key"]) for row in values]
     connection.execute(delete(WinnerRow).where(*_among(device_id, keys)))
@@ -218,7 +219,7 @@ def _among(device_id: int, keys: list[str]) -> tuple[Any, ...]:
 
 
 def _merge_winners(
-    connection: Connection, device_id: int, winners: Sequence[Winner]
+    connection: Connection, device_id: int, winners: Sequence[Entry]
 ) -> Counter[str]:
     keys = [rows.problem_key(winner.problem) for winner in winners]
     query = _matching(WinnerRow, None, None).where(*_among(device_id, keys))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import AutotuneError
-from autotune.results import State, Trial, Winner
+from autotune.results import Entry, State, Trial
 from autotune.store import atomic, documents, fields, imports, records, rows, spaces, t4
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def export(
         history = store.trials()
         atomic.write_text(path, t4.pieces(history))
         return len(history)
-    winners = store.winners()
+    winners = store.entries()
     if chosen == "csv":
         atomic.write_text(path, _csv(winners))
     else:
@@ -43,7 +43,7 @@ def export(
     return len(winners)
 
 
-def dumps(winners: Iterable[Winner], trials: Iterable[Trial] = ()) -> str:
+def dumps(winners: Iterable[Entry], trials: Iterable[Trial] = ()) -> str:
     """The JSON export of these entries. A winner whose config no longer exists is marked stale."""
     return "".join(_json(winners, trials))
 
@@ -64,7 +64,7 @@ def _format(path: str | Path, named: str | None) -> str:
     )
 
 
-def _json(winners: Iterable[Winner], trials: Iterable[Trial]) -> Iterator[str]:
+def _json(winners: Iterable[Entry], trials: Iterable[Trial]) -> Iterator[str]:
     return documents.pieces(
         {"format": imports.FORMAT, "version": imports.VERSION, "spaces": spaces.fingerprint()},
         winners=map(_winner_record, sorted(winners, key=rows.winner_order)),
@@ -72,7 +72,7 @@ def _json(winners: Iterable[Winner], trials: Iterable[Trial]) -> Iterator[str]:
     )
 
 
-def _importable(winners: Sequence[Winner], trials: Sequence[Trial]) -> Iterator[str]:
+def _importable(winners: Sequence[Entry], trials: Sequence[Trial]) -> Iterator[str]:
     """A backup that import would refuse is worse than none."""
     size = 0
     for piece in _json(winners, trials):
@@ -84,12 +84,12 @@ def _importable(winners: Sequence[Winner], trials: Sequence[Trial]) -> Iterator[
         yield piece
 
 
-def _winner_record(winner: Winner) -> records.Record:
+def _winner_record(winner: Entry) -> records.Record:
     unknown = spaces.why_unknown(winner.config, winner.device.backend)
     return records.winner_to_dict(replace(winner, state=State.STALE) if unknown else winner)
 
 
-def _csv(winners: Iterable[Winner]) -> str:
+def _csv(winners: Iterable[Entry]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(fields.WINNER))
     writer.writeheader()

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from autotune.errors import AutotuneError
-from autotune.problem import LARGEST_GROUP, LARGEST_SIZE
+from autotune.ops.matmul.problem import LARGEST_GROUP
+from autotune.ops.problem import LARGEST_SIZE
 from autotune.results import State, Status
 
 LONGEST_TEXT = 256

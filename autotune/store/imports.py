@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.results import State, Trial, Winner
+from autotune.results import Entry, State, Trial
 from autotune.store import decoding, documents, fields, records, spaces
-from autotune.store.rows import Entry
+from autotune.store.rows import Stored
 
 FORMAT = "mlx-autotune-export"
 VERSION = 1
@@ -22,7 +22,7 @@ _KEYS = {"$schema", "format", "version", "spaces", "winners", "trials"}
 class Export:
     """The contents of a file. The config of every winner that is not stale is a known one."""
 
-    winners: tuple[Winner, ...]
+    winners: tuple[Entry, ...]
     trials: tuple[Trial, ...] = ()
 
 
@@ -58,7 +58,7 @@ def _export(document: dict[str, Any]) -> Export:
     # A writer with our spaces marks an unknown config stale, so one that is not was tampered with.
     same_spaces = document.get("spaces", spaces.fingerprint()) == spaces.fingerprint()
 
-    def known_winner(record: Mapping[str, Any]) -> Winner:
+    def known_winner(record: Mapping[str, Any]) -> Entry:
         winner = records.winner_from_dict(record)
         reason = spaces.why_unknown(winner.config, winner.device.backend)
         if reason is None or winner.state is State.STALE:
@@ -74,8 +74,8 @@ def _export(document: dict[str, Any]) -> Export:
 
 
 def _entries(
-    kind: str, found: list[Any], keys: Collection[str], build: Callable[[Mapping[str, Any]], Entry]
-) -> tuple[Entry, ...]:
+    kind: str, found: list[Any], keys: Collection[str], build: Callable[[Mapping[str, Any]], Stored]
+) -> tuple[Stored, ...]:
     """Each record gives way to its value, so that the two lists are never both in memory."""
     for index, record in enumerate(found):
         try:

@@ -9,8 +9,9 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from autotune.backends.device import Device
 from autotune.errors import AutotuneError
-from autotune.results import Device, now
+from autotune.results import now
 from autotune.store.database import Query, Store, device_id_of, fetch
 from autotune.store.models import DeviceRow, JobRow
 from autotune.store.records import Record

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from autotune.results import State, Winner
+from autotune.results import Entry, State
 from autotune.store.fields import moment
 
 
@@ -23,10 +23,10 @@ class MergeReport:
         )
 
 
-def supersedes(incoming: Winner, existing: Winner | None) -> bool:
+def supersedes(incoming: Entry, existing: Entry | None) -> bool:
     """A confirmed entry beats any other; then the newer wins. A tie keeps what is there."""
     return existing is None or _rank(incoming) > _rank(existing)
 
 
-def _rank(winner: Winner) -> tuple[bool, datetime]:
+def _rank(winner: Entry) -> tuple[bool, datetime]:
     return winner.state is State.CONFIRMED, moment(winner.created)

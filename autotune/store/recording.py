@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from autotune.problem import Problem
+from autotune.ops.problem import Problem
 from autotune.store import atomic, documents
 from autotune.store.records import problem_to_dict
 

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from autotune.backends.device import Device, Environment
 from autotune.errors import AutotuneError
-from autotune.problem import Config, Epilogue, Problem, Quantization
-from autotune.results import Device, Environment, State, Status, Trial, Winner
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.problem import Problem
+from autotune.results import Config, Entry, State, Status, Trial
 from autotune.store import fields
 
 Record = dict[str, Any]
@@ -21,22 +24,7 @@ _config = lru_cache(4096)(Config)
 
 
 def problem_to_dict(problem: Problem) -> Record:
-    packing = problem.quantization
-    return {
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "dtype": problem.dtype,
-        "layout": problem.layout,
-        **(packing.keywords if packing else {"bits": None, "group_size": None, "mode": None}),
-        "batch": problem.batch,
-        "op": problem.op,
-        "bias": problem.epilogue.bias,
-        "activation": problem.epilogue.activation,
-        "residual": problem.epilogue.residual,
-        "group": list(problem.group),
-        "precision": problem.precision,
-    }
+    return problem.to_record()
 
 
 def problem_from_dict(data: Mapping[str, Any]) -> Problem:
@@ -47,7 +35,7 @@ def problem_from_dict(data: Mapping[str, Any]) -> Problem:
 
 
 _PROBLEM_DEFAULTS = {
-    name: value for name, value in problem_to_dict(Problem(1, 1, 1)).items() if len(name) > 1
+    name: value for name, value in problem_to_dict(Matmul(1, 1, 1)).items() if len(name) > 1
 } | {"op": None}
 
 
@@ -56,8 +44,8 @@ def device_to_dict(device: Device) -> Record:
     return dict(zip(fields.DEVICE, values, strict=True))
 
 
-def winner_to_dict(winner: Winner) -> Record:
-    m_low, m_high = winner.problem.m_range
+def winner_to_dict(winner: Entry) -> Record:
+    m_low, m_high = winner.problem.size_range
     return {
         **problem_to_dict(winner.problem),
         "m_low": m_low,
@@ -71,14 +59,14 @@ def winner_to_dict(winner: Winner) -> Record:
     }
 
 
-def winner_from_dict(record: Mapping[str, Any]) -> Winner:
+def winner_from_dict(record: Mapping[str, Any]) -> Entry:
     fields.check(record, fields.WINNER)
     shared = _shared(record)
-    low, high = shared["problem"].m_range
+    low, high = shared["problem"].size_range
     if (record["m_low"], record["m_high"]) != (low, high):
         raise AutotuneError(f"m_low and m_high must be {low} and {high} for m={record['m']}")
     amounts: Record = {name: float(record[name]) for name in fields.WINNER_AMOUNTS}
-    return Winner(
+    return Entry(
         **shared,
         **amounts,
         state=State(record["state"]),
@@ -111,11 +99,11 @@ def _amount(value: float | None) -> float | None:
     return float(value) if value is not None and 0 <= value < math.inf else None
 
 
-def _config_to_dict(entry: Winner | Trial) -> Record:
+def _config_to_dict(entry: Entry | Trial) -> Record:
     return {"kernel": entry.config.family, "params": entry.config.params, "source": entry.source}
 
 
-def _origin_to_dict(entry: Winner | Trial) -> Record:
+def _origin_to_dict(entry: Entry | Trial) -> Record:
     return {
         **device_to_dict(entry.device),
         **{name: getattr(entry.environment, name) for name in fields.ENVIRONMENT},
@@ -137,7 +125,7 @@ def _shared(record: Mapping[str, Any]) -> Record:
 
 def _problem(record: Mapping[str, Any]) -> Problem:
     bits, group_size, mode = record["bits"], record["group_size"], record["mode"]
-    problem = Problem(
+    problem = Matmul(
         record["m"],
         record["n"],
         record["k"],

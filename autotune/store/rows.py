@@ -11,8 +11,8 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.results import Trial, Winner
+from autotune.ops.problem import Problem
+from autotune.results import Entry, Trial
 from autotune.store import fields, records
 from autotune.store.records import Record
 
@@ -22,7 +22,7 @@ REVISION_QUERY = "SELECT version_num FROM alembic_version"
 # Every format has these, so that an older release can tell a newer file from a stranger's.
 _OUR_TABLES = {"alembic_version", "devices", "winners", "trials"}
 
-Entry = TypeVar("Entry", Winner, Trial)
+Stored = TypeVar("Stored", Entry, Trial)
 
 
 class UnusableError(Exception):
@@ -46,22 +46,10 @@ def is_set_up(tables: Collection[str], query: Callable[[str], Iterable[Any]]) ->
 
 
 def problem_key(problem: Problem) -> str:
-    """The stored name of `problem.key`. It is part of the format: never change its spelling."""
-    packing, epilogue = problem.quantization, problem.epilogue
-    return "/".join(
-        (
-            f"{problem.batch}x{problem.m_range[1]}x{problem.n}x{problem.k}",
-            problem.dtype,
-            problem.layout,
-            f"{packing.mode}:{packing.bits}:{packing.group_size}" if packing else "",
-            "+".join(epilogue.steps),
-            "+".join(map(str, problem.group)),
-            problem.precision,
-        )
-    )
+    return problem.key
 
 
-def winner_row(winner: Winner) -> Record:
+def winner_row(winner: Entry) -> Record:
     """The columns of a winner, but for its device's id."""
     return _row(winner, records.winner_to_dict(winner), fields.WINNER)
 
@@ -73,7 +61,7 @@ def trial_row(trial: Trial) -> Record:
     return _row(trial, record, fields.TRIAL) | {"fingerprint": fingerprint}
 
 
-def _row(entry: Winner | Trial, record: Record, rules: Mapping[str, fields.Rule]) -> Record:
+def _row(entry: Entry | Trial, record: Record, rules: Mapping[str, fields.Rule]) -> Record:
     try:
         fields.check(record, rules)
     except AutotuneError as error:
@@ -86,7 +74,7 @@ def _row(entry: Winner | Trial, record: Record, rules: Mapping[str, fields.Rule]
     return record
 
 
-def winners_of(rows: Iterable[Mapping[Any, Any]]) -> list[Winner]:
+def winners_of(rows: Iterable[Mapping[Any, Any]]) -> list[Entry]:
     """The winners in rows that were joined to their devices, in order."""
     return sorted((_entry(row, records.winner_from_dict) for row in rows), key=winner_order)
 
@@ -96,7 +84,7 @@ def trials_of(rows: Iterable[Mapping[Any, Any]]) -> list[Trial]:
     return sorted((_entry(row, records.trial_from_dict) for row in rows), key=trial_order)
 
 
-def _entry(row: Mapping[Any, Any], build: Callable[[Record], Entry]) -> Entry:
+def _entry(row: Mapping[Any, Any], build: Callable[[Record], Stored]) -> Stored:
     record = dict(row)
     try:
         record.update({name: json.loads(record[name]) for name in ("params", "group")})
@@ -106,7 +94,7 @@ def _entry(row: Mapping[Any, Any], build: Callable[[Record], Entry]) -> Entry:
         raise UnusableError(f"it is corrupt (in one row, {error})") from None
 
 
-def winner_order(winner: Winner) -> tuple[Any, ...]:
+def winner_order(winner: Entry) -> tuple[Any, ...]:
     device, problem = winner.device, winner.problem
     chip = (device.backend, device.name, device.architecture, device.cores)
     return (*chip, problem.kind, problem.n, problem.k, problem.m)

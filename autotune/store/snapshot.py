@@ -3,7 +3,8 @@
 import sqlite3
 from pathlib import Path
 
-from autotune.results import Device, Winner
+from autotune.backends.device import Device
+from autotune.results import Entry
 from autotune.store import records, rows, sqlite_file
 
 # Both tables are reached through their indexes, so other devices' rows are never read.
@@ -14,7 +15,7 @@ WHERE backend = :backend AND name = :device AND architecture = :architecture AND
 """
 
 
-def read_winners(path: Path, device: Device) -> list[Winner]:
+def read_entries(path: Path, device: Device) -> list[Entry]:
     """The device's winners in every state; none if the file is missing or still empty."""
 
     def query(connection: sqlite3.Connection) -> list[dict[str, object]]:

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 
 from autotune.errors import AutotuneError
 from autotune.families import registry
-from autotune.problem import STOCK, Config
+from autotune.results import STOCK, Config
 
 
 @cache

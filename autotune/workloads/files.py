@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from autotune.errors import AutotuneError
-from autotune.problem import Quantization
+from autotune.ops.formats import Quantization
 from autotune.store import decoding
 from autotune.store.fields import LARGEST_COUNT
 from autotune.workloads import columns, from_csv, from_json, from_tunableop

@@ -10,8 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
 from autotune.errors import AutotuneError
-from autotune.operands import DTYPES
-from autotune.problem import FORMATS, Quantization
+from autotune.ops.formats import DTYPES, FORMATS, Quantization
 from autotune.workloads.shapes import parse_dtype
 
 RECORD_INSTEAD = (

@@ -1,7 +1,8 @@
 """Weight shapes of real models, for tuning and benchmarking with no model at hand."""
 
 from autotune.errors import AutotuneError
-from autotune.problem import Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
 from autotune.workloads.workload import Workload
 
 # N and K of each distinct weight, with its calls in one forward step.
@@ -37,8 +38,8 @@ def starter(backend: str) -> Workload:
     layers = weights("smollm2-135m" if backend == "cpu" else "llama-3-8b")
     shapes = [shape for shape in layers if shape[0] <= _LARGEST_STARTER_N]
     q4 = Quantization(4, 64)
-    problems = [Problem(m, n, k, quantization=q4) for n, k in shapes for m in (1, 4)]
-    problems += [Problem(4, n, k) for n, k in shapes[::2]]
+    problems = [Matmul(m, n, k, quantization=q4) for n, k in shapes for m in (1, 4)]
+    problems += [Matmul(4, n, k) for n, k in shapes[::2]]
     if backend == "cpu":
-        problems.append(Problem(64, *shapes[2], "float32"))
+        problems.append(Matmul(64, *shapes[2], "float32"))
     return dict.fromkeys(problems, 1)

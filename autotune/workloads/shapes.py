@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.problem import ITEM_BYTES, Problem, check_size
+from autotune.ops.formats import ITEM_BYTES
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import Problem, check_size
 from autotune.store.records import problem_from_dict
 from autotune.workloads import columns
 from autotune.workloads.values import clean, flag, whole_number
@@ -59,7 +61,7 @@ def parse_ms(text: str) -> list[int]:
         if m > last:
             raise AutotuneError(f"the range of M {m}-{last} runs backwards")
         while m <= last:
-            top = Problem(m, 1, 1).m_range[1]
+            top = Matmul(m, 1, 1).size_range[1]
             found.add(min(top, last))
             m = top + 1
     return sorted(found)
@@ -70,7 +72,7 @@ def as_problem(value: object) -> Problem:
     if isinstance(value, Problem):
         return value
     if isinstance(value, str):
-        return Problem(*parse_shape(value))
+        return Matmul(*parse_shape(value))
     if isinstance(value, Mapping):
         if unknown := [key for key in value if columns.name_of(key) is None]:
             raise AutotuneError(f"a problem has no field {reprlib.repr(unknown[0])}")

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_map
 
+from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
-from autotune.problem import Problem
-from autotune.runtime import dispatch, identity, layouts, patching, recording
+from autotune.ops.problem import Problem
+from autotune.patching import hooks, layouts, recording, weight_routes
 from autotune.workloads import models
 from autotune.workloads.workload import Workload
 
@@ -39,11 +40,10 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
     from mlx_lm.models.cache import make_prompt_cache
 
     model.update(tree_map(_hollow, model.parameters()))
-    unfused = patching.mark(model) if fuse else None
     calls: Counter[Problem] = Counter()
     reasons: set[str] = set()
-    tracing = dispatch.paused("a model is being traced")
-    with tracing, patching.counting(), layouts.unevaluated():
+    tracing = dispatcher.paused("a model is being traced")
+    with tracing, hooks.counting(), layouts.unevaluated():
         for m, steps in (dict.fromkeys(ms, 1) if ms else STEPS).items():
             read = recording.meter()
             try:
@@ -60,7 +60,7 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
     if not calls:
         raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
     notes = [f"left to MLX: {reason}" for reason in sorted(reasons)]
-    return Trace(dict(calls), [unfused, *notes] if unfused else notes)
+    return Trace(dict(calls), notes)
 
 
 def _hollow(weight: mx.array) -> mx.array:
@@ -69,5 +69,5 @@ def _hollow(weight: mx.array) -> mx.array:
     graph = io.StringIO()
     mx.export_to_dot(graph, weight)
     # A pending transposition is all that shows of a layout before evaluation.
-    identity.notes(hollow).transposed = graph.getvalue().count("Transpose") % 2 == 1
+    weight_routes.notes(hollow).transposed = graph.getvalue().count("Transpose") % 2 == 1
     return hollow

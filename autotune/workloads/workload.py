@@ -1,5 +1,5 @@
 """A workload: how often each problem is called."""
 
-from autotune.problem import Problem
+from autotune.ops.problem import Problem
 
 Workload = dict[Problem, int]

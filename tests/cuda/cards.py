@@ -8,7 +8,7 @@ import pytest
 
 from autotune import backends
 from autotune.backends.backend import Backend, Limits
-from autotune.results import Device, Environment
+from autotune.backends.device import Device, Environment
 
 
 def card(name, architecture, cores, shared_bytes):

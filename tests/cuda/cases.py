@@ -4,44 +4,45 @@ import random
 from dataclasses import replace
 
 from autotune.families import legality, registry
-from autotune.problem import Epilogue, Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.quantized_cases import FORMATS
 
-FAMILIES = {name: f for name, f in registry.for_backend("cuda").items() if f.sources}
+FAMILIES = {name: f for name, f in registry.serving("cuda", "matmul").items() if f.sources}
 Q4 = Quantization(4, 64)
 UNPACKING = ["cuda_gemv", "cuda_skinny", "cuda_tiled", "cuda_warpgroup"]
 FULL = Epilogue(True, "gelu", True)
 
 _DEEP = [
-    *(Problem(m, 37, 8256, quantization=Q4) for m in (1, 4, 12)),
-    *(Problem(m, 70, 4104, "float16") for m in (1, 9, 30)),
-    *(Problem(m, 270, 1088, "bfloat16", quantization=Q4) for m in (60, 130)),
-    Problem(5, 20, 16320, quantization=Q4),
-    Problem(20, 70, 2056, "float16"),
-    Problem(3, 37, 4100, "float32"),
-    Problem(3, 136, 4100, "bfloat16", "nn"),
-    Problem(33, 45, 300, "float32", "nn", precision="extended"),
+    *(Matmul(m, 37, 8256, quantization=Q4) for m in (1, 4, 12)),
+    *(Matmul(m, 70, 4104, "float16") for m in (1, 9, 30)),
+    *(Matmul(m, 270, 1088, "bfloat16", quantization=Q4) for m in (60, 130)),
+    Matmul(5, 20, 16320, quantization=Q4),
+    Matmul(20, 70, 2056, "float16"),
+    Matmul(3, 37, 4100, "float32"),
+    Matmul(3, 136, 4100, "bfloat16", "nn"),
+    Matmul(33, 45, 300, "float32", "nn", precision="extended"),
 ]
 EDGES = [
-    Problem(1, 1, 1, "float16"),
-    Problem(2, 3, 7, "bfloat16", epilogue=FULL),
-    Problem(3, 33, 515, "bfloat16", epilogue=Epilogue(True, "relu")),
-    Problem(16, 17, 1026, "float16", epilogue=Epilogue(residual=True)),
-    Problem(16, 18, 515, "float32", epilogue=Epilogue(activation="silu")),
-    Problem(4, 47, 576, "float16", quantization=Q4, epilogue=FULL),
-    Problem(4, 48, 4096, "bfloat16", quantization=Q4),
-    Problem(2, 19, 576, "float32", quantization=Quantization(3, 32)),
-    Problem(75, 131, 576, "bfloat16", quantization=Q4, epilogue=FULL),
-    Problem(40, 51, 771, "bfloat16"),
-    Problem(3, 75, 576, quantization=Q4, group=(41, 17, 17), epilogue=Epilogue(bias=True)),
-    Problem(4, 74, 576, quantization=Q4, group=(37, 37), epilogue=Epilogue(True, "swiglu")),
-    Problem(2, 50, 520, "float16", group=(33, 17)),
-    Problem(35, 66, 520, group=(33, 33), epilogue=Epilogue(activation="swiglu")),
-    Problem(1, 1, 3, "float32", "nn"),
-    Problem(5, 67, 515, "float16", "nn", epilogue=FULL),
-    Problem(16, 64, 512, "float32", "nn", epilogue=Epilogue(bias=True)),
-    Problem(1, 1, 1, "float32", "nn", precision="extended"),
-    Problem(18, 19, 4096, "float32", "nn", precision="extended"),
+    Matmul(1, 1, 1, "float16"),
+    Matmul(2, 3, 7, "bfloat16", epilogue=FULL),
+    Matmul(3, 33, 515, "bfloat16", epilogue=Epilogue(True, "relu")),
+    Matmul(16, 17, 1026, "float16", epilogue=Epilogue(residual=True)),
+    Matmul(16, 18, 515, "float32", epilogue=Epilogue(activation="silu")),
+    Matmul(4, 47, 576, "float16", quantization=Q4, epilogue=FULL),
+    Matmul(4, 48, 4096, "bfloat16", quantization=Q4),
+    Matmul(2, 19, 576, "float32", quantization=Quantization(3, 32)),
+    Matmul(75, 131, 576, "bfloat16", quantization=Q4, epilogue=FULL),
+    Matmul(40, 51, 771, "bfloat16"),
+    Matmul(3, 75, 576, quantization=Q4, group=(41, 17, 17), epilogue=Epilogue(bias=True)),
+    Matmul(4, 74, 576, quantization=Q4, group=(37, 37), epilogue=Epilogue(True, "swiglu")),
+    Matmul(2, 50, 520, "float16", group=(33, 17)),
+    Matmul(35, 66, 520, group=(33, 33), epilogue=Epilogue(activation="swiglu")),
+    Matmul(1, 1, 3, "float32", "nn"),
+    Matmul(5, 67, 515, "float16", "nn", epilogue=FULL),
+    Matmul(16, 64, 512, "float32", "nn", epilogue=Epilogue(bias=True)),
+    Matmul(1, 1, 1, "float32", "nn", precision="extended"),
+    Matmul(18, 19, 4096, "float32", "nn", precision="extended"),
 ]
 
 
@@ -79,7 +80,7 @@ def every_value(name, backend):
 def format_problems(dtypes=("bfloat16", "float16"), formats=FORMATS):
     """N is odd, and K either an odd number of groups or a multiple of every step."""
     return [
-        Problem(m, 35, k, dtype, quantization=packing)
+        Matmul(m, 35, k, dtype, quantization=packing)
         for packing in formats
         for dtype in dtypes
         for m, k in ((3, 17 * packing.group_size), (4, 1024), (40, 17 * packing.group_size))

@@ -11,8 +11,8 @@ import pytest
 
 from autotune import backends
 from autotune.families import legality
-from autotune.operands import Weight, random_operands
-from autotune.problem import Problem
+from autotune.ops.matmul.operands import Weight, random_operands
+from autotune.ops.matmul.problem import Matmul
 from tests.accuracy import assert_matches_float64
 from tests.cuda import cards, cases
 
@@ -43,7 +43,7 @@ def check_repeated(name, small, repeats):
 
     weight = Weight(*(None if part is None else repeated(part) for part in operands.weights[0]))
     params = list(legality.legal_points(family, problem, backend))[-1]
-    outputs = family.plan(problem.key, params, backend)(operands._replace(weights=(weight,)))
+    outputs = family.plan(problem.compiled, params, backend)(operands._replace(weights=(weight,)))
     for turn in (0, repeats // 2, repeats - 1):
         stretch = [y[:, turn * PERIOD : (turn + 1) * PERIOD] for y in outputs]
         assert_matches_float64(small, operands, stretch)
@@ -58,20 +58,20 @@ def rows(name, usual):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", cases.FAMILIES)
 def test_a_weight_past_2_to_the_31(name):
-    check_repeated(name, Problem(rows(name, 3), PERIOD, 2**17, **KINDS.get(name, {})), repeats=255)
+    check_repeated(name, Matmul(rows(name, 3), PERIOD, 2**17, **KINDS.get(name, {})), repeats=255)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*cases.UNPACKING, "cuda_split_k"])
 def test_a_packed_weight_past_2_to_the_31_bytes(name):
-    check_repeated(name, Problem(rows(name, 3), PERIOD, 2**18, quantization=cases.Q4), repeats=255)
+    check_repeated(name, Matmul(rows(name, 3), PERIOD, 2**18, quantization=cases.Q4), repeats=255)
 
 
 # Split-K is never legal for so large an output: its partial sums would pass the memory cap.
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in cases.FAMILIES if name != "cuda_split_k"])
 def test_an_output_past_2_to_the_31(name):
-    small = Problem(
+    small = Matmul(
         rows(name, 16), PERIOD, 32 if name == "cuda_skinny" else 8, **KINDS.get(name, {})
     )
     check_repeated(name, small, repeats=2**31 // 15 // PERIOD + 2)
@@ -81,7 +81,7 @@ def test_an_output_past_2_to_the_31(name):
 def test_the_same_inputs_give_the_same_bits(name):
     backend = cards.running("gpu", name)
     problem, params = cases.every_value(name, backend)[0]
-    plan = cases.FAMILIES[name].plan(problem.key, params, backend)
+    plan = cases.FAMILIES[name].plan(problem.compiled, params, backend)
     operands = random_operands(problem, 0)
     first = plan(operands)[0]
     assert all(mx.array_equal(plan(operands)[0], first) for _ in range(20))
@@ -95,7 +95,7 @@ def launch_ragged_cases():
             with mx.stream(mx.cpu):
                 operands = random_operands(problem, 0)
                 mx.eval(operands.arrays)
-            mx.eval(family.plan(problem.key, params, backend)(operands))
+            mx.eval(family.plan(problem.compiled, params, backend)(operands))
             launched += 1
     print(f"launched {launched}")
 

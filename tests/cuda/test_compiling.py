@@ -7,17 +7,18 @@ from autotune.backends import cuda, nvrtc
 from autotune.backends.backend import CompileError
 from autotune.families import legality
 from autotune.families.cuda import tiling
-from autotune.problem import Problem, Quantization
-from autotune.search import rig
-from autotune.search.compiling import Compilers
+from autotune.measure import harness
+from autotune.measure.precompiling import Compilers
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
 from autotune.search.study import Study
 from tests.cuda import cards, cases
 from tests.quantized_cases import FORMATS
 
 pytestmark = cards.needs_linux
 every_family = pytest.mark.parametrize("name", cases.FAMILIES)
-DECODE = Problem(4, 14336, 4096, quantization=cases.Q4)
-PREFILL = Problem(512, 14336, 4096, quantization=cases.Q4)
+DECODE = Matmul(4, 14336, 4096, quantization=cases.Q4)
+PREFILL = Matmul(512, 14336, 4096, quantization=cases.Q4)
 SOURCE = 'extern "C" __global__ void one(int* out) { *out = 1; }'
 
 
@@ -29,7 +30,7 @@ def cache(tmp_path, monkeypatch):
 
 def assert_compiles(cache, name, chosen, card):
     for problem, params in chosen:
-        cases.FAMILIES[name].plan(problem.key, params, card)
+        cases.FAMILIES[name].plan(problem.compiled, params, card)
     binaries = list(cache.rglob("*.cubin"))
     assert len(binaries) >= len(chosen) > 0
     assert all(path.read_bytes().startswith(b"\x7fELF") for path in binaries)
@@ -62,7 +63,7 @@ def test_every_format_compiles(cache, packing):
 @pytest.mark.parametrize("card", [cards.A100, cards.RTX_4090], ids=lambda card: card.device.name)
 @pytest.mark.parametrize("m", [1, 4, 16, 64, 512])
 def test_older_and_smaller_cards_have_seeded_spaces(card, m):
-    problem, tiled = Problem(m, 11008, 4096, quantization=cases.Q4), cases.FAMILIES["cuda_tiled"]
+    problem, tiled = Matmul(m, 11008, 4096, quantization=cases.Q4), cases.FAMILIES["cuda_tiled"]
     points = list(legality.legal_points(tiled, problem, card))
     assert len(points) > 30
     assert any(seed in points for seed in tiled.seeds(problem, card))
@@ -72,7 +73,7 @@ def test_older_and_smaller_cards_have_seeded_spaces(card, m):
 def test_hopper_starts_from_a_tile_that_fills_the_card():
     family = cases.FAMILIES["cuda_warpgroup"]
     for m, n in ((64, 14336), (128, 4096), (512, 4096), (512, 1024)):
-        problem = Problem(m, n, 4096, quantization=cases.Q4)
+        problem = Matmul(m, n, 4096, quantization=cases.Q4)
         first = next(iter(family.seeds(problem, cards.H100)))
         assert 100 < tiling.blocks(problem, first) * first["splits"] <= 132
 
@@ -81,9 +82,9 @@ def test_what_no_kernel_covers_has_a_reason():
     skinny = cases.FAMILIES["cuda_skinny"]
     assert "capability 8.0" in skinny.refusal(DECODE, cards.T4)
     for problem, reason in [
-        (Problem(4, 256, 256, layout="nn", quantization=cases.Q4), "transpose=False"),
-        (Problem(4, 256, 256, quantization=Quantization(1)), "1-bit"),
-        (Problem(4, 256, 256, batch=2), "batch"),
+        (Matmul(4, 256, 256, layout="nn", quantization=cases.Q4), "transpose=False"),
+        (Matmul(4, 256, 256, quantization=Quantization(1)), "1-bit"),
+        (Matmul(4, 256, 256, batch=2), "batch"),
     ]:
         assert reason in skinny.refusal(problem, cards.H100)
         assert not list(legality.legal_points(skinny, problem, cards.H100))
@@ -91,7 +92,7 @@ def test_what_no_kernel_covers_has_a_reason():
 
 def test_workers_fill_the_cache_and_this_process_then_compiles_nothing(cache, monkeypatch):
     configs = Study([cases.FAMILIES["cuda_skinny"]], DECODE, cards.H100).ask(3, trials=3)
-    compilers = Compilers(rig.for_backend(cards.H100))
+    compilers = Compilers(harness.for_backend(cards.H100))
     try:
         compilers.compile([(DECODE, config) for config in configs])
     finally:
@@ -99,7 +100,7 @@ def test_workers_fill_the_cache_and_this_process_then_compiles_nothing(cache, mo
     assert len(list(cache.rglob("*.cubin"))) == 3
     monkeypatch.setattr(nvrtc, "_compile", None)
     # M and N are not compiled in.
-    other = Problem(7, 1000, 4096, quantization=cases.Q4)
+    other = Matmul(7, 1000, 4096, quantization=cases.Q4)
     for config in configs:
         assert cases.FAMILIES[config.family].plan(other, config.params, cards.H100)
 

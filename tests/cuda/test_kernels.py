@@ -3,8 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from autotune.operands import random_operands
-from autotune.problem import Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.operands import random_operands
+from autotune.ops.matmul.problem import Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
 from tests.cuda import cards, cases
 from tests.quantized_cases import FORMATS, extreme_operands
@@ -17,7 +18,7 @@ def check(name, backend, chosen, make=random_operands):
     assert chosen
     for problem, params in chosen:
         print(problem, params)
-        plan = cases.FAMILIES[name].plan(problem.key, params, backend)
+        plan = cases.FAMILIES[name].plan(problem.compiled, params, backend)
         operands = make(problem, 7)
         assert_matches_float64(problem, operands, plan(operands))
         assert_matches_float64(problem, operands, plan(offset_operands(problem, operands)))
@@ -48,7 +49,7 @@ def test_every_format_with_extreme_codes(where, name, packing):
 @pytest.mark.parametrize("mode", ["mxfp4", "mxfp8"])
 @pytest.mark.parametrize(("dtype", "shift"), [("bfloat16", -90), ("bfloat16", 90), ("float16", 9)])
 def test_scales_far_from_one(where, mode, dtype, shift):
-    problem = Problem(3, 20, 256, dtype, quantization=Quantization.of(None, None, mode))
+    problem = Matmul(3, 20, 256, dtype, quantization=Quantization.of(None, None, mode))
 
     def make(problem, seed):
         operands = random_operands(problem, seed)
@@ -63,11 +64,11 @@ def test_scales_far_from_one(where, mode, dtype, shift):
 
 @pytest.mark.parametrize("name", ["cuda_tiled", "cuda_split_k", "cuda_warpgroup"])
 def test_one_plan_serves_a_whole_range_of_m(where, name):
-    backend, top = cards.running(where, name), Problem(64, 40, 512, quantization=cases.Q4)
+    backend, top = cards.running(where, name), Matmul(64, 40, 512, quantization=cases.Q4)
     [(_, params)] = cases.one_point_each(name, [top], backend)
     plan = cases.FAMILIES[name].plan(top, params, backend)
     for m in (33, 47, 64):
-        problem = Problem(m, 40, 512, quantization=cases.Q4)
+        problem = Matmul(m, 40, 512, quantization=cases.Q4)
         operands = random_operands(problem, m)
         operands = operands._replace(x=operands.x[None])
         assert_matches_float64(problem, operands, plan(operands))
@@ -75,7 +76,7 @@ def test_one_plan_serves_a_whole_range_of_m(where, name):
 
 @pytest.mark.parametrize("name", ["cuda_split_k", "cuda_warpgroup"])
 def test_a_part_of_k_may_start_within_a_span_of_scales(where, name):
-    backend, problem = cards.running(where, name), Problem(40, 270, 2304, quantization=cases.Q4)
+    backend, problem = cards.running(where, name), Matmul(40, 270, 2304, quantization=cases.Q4)
     wanted = {"bk": 128, "splits": 2, "stages": 4}.items()
     point = next(p for p in cases.points(name, problem, backend) if wanted <= p.items())
     check(name, backend, [(problem, point)])
@@ -84,7 +85,7 @@ def test_a_part_of_k_may_start_within_a_span_of_scales(where, name):
 @pytest.mark.parametrize("name", cases.UNPACKING)
 def test_a_nan_in_one_token_reaches_no_other(where, name):
     m = 20 if name == "cuda_warpgroup" else 3
-    backend, problem = cards.running(where, name), Problem(m, 20, 576, quantization=cases.Q4)
+    backend, problem = cards.running(where, name), Matmul(m, 20, 576, quantization=cases.Q4)
     [(_, params)] = cases.one_point_each(name, [problem], backend)
     operands = random_operands(problem, 0)
     operands.x[1, 0] = float("nan")

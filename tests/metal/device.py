@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from autotune.backends import metal
 from autotune.backends.backend import Backend, Limits
-from autotune.results import Device, Environment
+from autotune.backends.device import Device, Environment
 
 
 def described(cores=16):

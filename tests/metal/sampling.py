@@ -6,15 +6,16 @@ from dataclasses import replace
 import mlx.core as mx
 
 from autotune.families import legality, registry
-from autotune.operands import random_operands
-from autotune.problem import ITEM_BYTES, LAYOUTS, Epilogue, Problem
+from autotune.ops.formats import ITEM_BYTES
+from autotune.ops.matmul.operands import random_operands
+from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
 from tests.metal.device import described
 from tests.quantized_cases import FORMATS, extreme_operands
 
 FAMILIES = {
     name.removeprefix("metal_"): family
-    for name, family in registry.for_backend("metal").items()
+    for name, family in registry.serving("metal", "matmul").items()
     if name.startswith("metal_")
 }
 QUANTIZED = [*(name for name in FAMILIES if name.startswith("quantized")), "gemm_direct"]
@@ -28,7 +29,7 @@ def rows_for(name):
 
 def typical(name, **changes):
     """A small ragged problem for the family."""
-    problem = Problem(rows_for(name), 37, 147)
+    problem = Matmul(rows_for(name), 37, 147)
     if name == "extended":
         problem = replace(problem, dtype="float32", precision="extended")
     if name.startswith("quantized"):
@@ -39,7 +40,7 @@ def typical(name, **changes):
 def draw_point(name, problem, rng, wanted=()):
     """The legal point, among a few drawn at random, that has the most `wanted` (name, value)s."""
     family, backend = FAMILIES[name], described()
-    if family.refusal(problem.key, backend):
+    if family.refusal(problem.compiled, backend):
         return None
     legal = []
     for _ in range(3000):
@@ -58,7 +59,7 @@ def draw_problem(name, rng):
             problem = _any_problem(name, rng)
         except ValueError:
             continue
-        if not FAMILIES[name].refusal(problem.key, described()):
+        if not FAMILIES[name].refusal(problem.compiled, described()):
             return problem
 
 
@@ -70,7 +71,7 @@ def _any_problem(name, rng):
     n, k = edge(1, 8, 16, 32, 64, 128), edge(1, 8, 32, 64, 128, *((512, 1024) if m <= 16 else ()))
     layout, batch = rng.choice(LAYOUTS), rng.choice((1, 1, 1, 2, 3))
     if name == "extended":
-        return Problem(m, n, k, "float32", layout, batch=batch, precision="extended")
+        return Matmul(m, n, k, "float32", layout, batch=batch, precision="extended")
     packing = rng.choice((None, rng.choice(FORMATS)))
     if packing:
         k = packing.group_size * max(1, k // packing.group_size + rng.randint(0, 2))
@@ -81,16 +82,16 @@ def _any_problem(name, rng):
     group = (n, n) if activation == "swiglu" else group
     epilogue = Epilogue(rng.random() < 0.4, activation, rng.random() < 0.3)
     dtype = rng.choice(list(ITEM_BYTES))
-    return Problem(m, sum(group) or n, k, dtype, layout, packing, batch, epilogue, group)
+    return Matmul(m, sum(group) or n, k, dtype, layout, packing, batch, epilogue, group)
 
 
 def check(name, problem, params, backend):
     """One plan matches float64 at `problem.m` on aligned arrays, and at the least M of the range
     on views that start one element into their buffers."""
     assert legality.objection(FAMILIES[name], problem, params, backend) is None
-    plan = FAMILIES[name].plan(problem.key, params, backend)
+    plan = FAMILIES[name].plan(problem.compiled, params, backend)
     make = extreme_operands if problem.quantization else random_operands
-    least = replace(problem, m=problem.m_range[0])
+    least = replace(problem, m=problem.size_range[0])
     for case, operands in (
         (problem, make(problem, 0)),
         (least, offset_operands(least, make(least, 1))),

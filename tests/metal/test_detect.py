@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from autotune.backends import metal
-from autotune.results import Device
+from autotune.backends.device import Device
 
 pytestmark = pytest.mark.metal
 

@@ -11,9 +11,10 @@ import pytest
 from autotune.errors import AutotuneError
 from autotune.families import legality
 from autotune.families.metal import staged
-from autotune.operands import Operands, Weight, random_operands
-from autotune.problem import ITEM_BYTES, LAYOUTS, Epilogue, Problem, Quantization
-from autotune.search import reference
+from autotune.ops.formats import ITEM_BYTES, Quantization
+from autotune.ops.matmul import reference
+from autotune.ops.matmul.operands import Operands, Weight, random_operands
+from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from tests.accuracy import assert_matches_float64, offset_view
 from tests.metal.device import described
 from tests.metal.sampling import (
@@ -70,7 +71,7 @@ def roomy_problems(name):
     cases = [
         replace(base, dtype=dtype, layout=layout) for dtype, layout in product(dtypes, layouts)
     ]
-    return [case for case in cases if not FAMILIES[name].refusal(case.key, described())]
+    return [case for case in cases if not FAMILIES[name].refusal(case.compiled, described())]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -107,7 +108,7 @@ def test_a_seeded_sample_of_problems_and_points(name, seeds, backend):
 def test_every_seed(name, backend):
     family = FAMILIES[name]
     for problem in roomy_problems(name)[:2]:
-        for params in family.seeds(problem.key, backend):
+        for params in family.seeds(problem.compiled, backend):
             if not legality.objection(family, problem, params, backend):
                 check(name, problem, params, backend)
 
@@ -116,7 +117,7 @@ def test_every_seed(name, backend):
 def test_every_format_with_negative_scales_and_extreme_codes(names, packing, backend):
     for name in names:
         dtype = ("float16", "bfloat16")[(FORMATS.index(packing) + QUANTIZED.index(name)) % 2]
-        problem = Problem(rows_for(name), 18, 9 * packing.group_size, dtype, quantization=packing)
+        problem = Matmul(rows_for(name), 18, 9 * packing.group_size, dtype, quantization=packing)
         check_drawn(name, problem, backend)
 
 
@@ -139,7 +140,7 @@ def test_inputs_under_eight_elements(name, backend):
 
 @pytest.mark.parametrize("layout", ["nt", "nn"])
 def test_a_matrix_times_a_column(layout, backend):
-    check_drawn("gemv", Problem(45, 1, 264, layout=layout, epilogue=Epilogue(True)), backend)
+    check_drawn("gemv", Matmul(45, 1, 264, layout=layout, epilogue=Epilogue(True)), backend)
 
 
 @pytest.mark.parametrize("name", ["skinny", "split_k"])
@@ -154,7 +155,9 @@ def test_leading_dimensions_fold_into_m(name, backend):
 @pytest.mark.parametrize("name", ["skinny", "quantized_skinny_mma", "gemm"])
 def test_any_one_misaligned_or_strided_input_gives_the_same_bits(name, backend):
     problem = typical(name, n=64, k=256, dtype="float16")
-    plan = FAMILIES[name].plan(problem.key, draw_point(name, problem, random.Random(0)), backend)
+    plan = FAMILIES[name].plan(
+        problem.compiled, draw_point(name, problem, random.Random(0)), backend
+    )
     x, (weight,), *_ = operands = random_operands(problem, 0)
     (expected,) = plan(operands)
     for changed in (
@@ -170,7 +173,9 @@ def test_an_infinity_stays_in_its_own_row_and_column(name, backend):
     problem = typical(name, epilogue=Epilogue(activation="relu"))
     x, (weight,), *_ = random_operands(problem, 0)
     x[-1, -1], weight.values[-1, -1] = np.nan, np.inf
-    plan = FAMILIES[name].plan(problem.key, draw_point(name, problem, random.Random(0)), backend)
+    plan = FAMILIES[name].plan(
+        problem.compiled, draw_point(name, problem, random.Random(0)), backend
+    )
     y = reference.to_float64(plan(Operands(x, (weight,)))[0])
     assert np.isfinite(y[:-1, :-1]).all()
     assert np.isnan(y[-1]).all()
@@ -179,7 +184,7 @@ def test_an_infinity_stays_in_its_own_row_and_column(name, backend):
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
 def test_an_activation_over_its_whole_range(activation, backend):
     inputs = mx.concatenate([mx.linspace(-9, 9, 500), mx.array([-3e38, -200.0, 0.0, 200.0, 3e38])])
-    problem = Problem(1, inputs.size, 1, "float32", epilogue=Epilogue(activation=activation))
+    problem = Matmul(1, inputs.size, 1, "float32", epilogue=Epilogue(activation=activation))
     operands = Operands(mx.ones((1, 1)), (Weight(inputs[:, None]),))
     plan = FAMILIES["gemv"].plan(problem, draw_point("gemv", problem, random.Random(0)), backend)
     found = reference.to_float64(plan(operands)[0])
@@ -192,7 +197,7 @@ def test_every_scale_of_a_floating_format_decodes_exactly(mode, backend):
     # The codes left out are NaN, or overflow float32, or are denormals that Apple GPUs flush.
     stored = [s for s in range(256) if s & 127 != 127] if mode == "nvfp4" else range(12, 244)
     scales = mx.array(list(stored), mx.uint8)[:, None]
-    problem = Problem(1, scales.size, packing.group_size, "float32", quantization=packing)
+    problem = Matmul(1, scales.size, packing.group_size, "float32", quantization=packing)
     words = mx.full((scales.size, problem.k * packing.bits // 32), 0x01010101, mx.uint32)
     operands = Operands(mx.ones((1, problem.k)), (Weight(words, scales),))
     params = draw_point("quantized_gemv", problem, random.Random(0))
@@ -203,7 +208,7 @@ def test_every_scale_of_a_floating_format_decodes_exactly(mode, backend):
 @pytest.mark.parametrize("bk", FAMILIES["extended"].space["bk"])
 @pytest.mark.parametrize("signs", ["mixed", "positive"])
 def test_extended_precision_at_depth_4096(bk, signs, backend):
-    problem = Problem(8, 8, 4096, "float32", precision="extended")
+    problem = Matmul(8, 8, 4096, "float32", precision="extended")
     x, (weight,), _, x_low = random_operands(problem, 0)
     if signs == "positive":
         x, weight = mx.abs(x), weight._replace(values=mx.abs(weight.values))
@@ -226,7 +231,10 @@ def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
     params = staged.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
     for m in (17, 24, 31, 32):
         case = replace(problem, m=m)
-        plan, operands = FAMILIES["gemm"].plan(case.key, params, counting), random_operands(case, m)
+        plan, operands = (
+            FAMILIES["gemm"].plan(case.compiled, params, counting),
+            random_operands(case, m),
+        )
         assert_matches_float64(case, operands, plan(operands))
     assert len(built) == 1
     with pytest.raises(AutotuneError, match="M of 17 to 32 was given M=33"):

@@ -8,23 +8,24 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.operands import random_operands
-from autotune.problem import STOCK, Problem, Quantization
-from autotune.regions.ceilings import Ceilings
-from autotune.results import Status
-from autotune.runtime import dispatch
-from autotune.runtime.wrappers import tuned_matmul, tuned_quantized_matmul
-from autotune.search import agenda, selfcheck, tuner
-from autotune.search.lab import Lab
-from autotune.search.rig import Rig
+from autotune.dispatch import dispatcher
+from autotune.dispatch.matmul import tuned_matmul, tuned_quantized_matmul
+from autotune.measure.harness import Harness
+from autotune.measure.session import Session
+from autotune.ops.ceilings import Ceilings
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.operands import random_operands
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import STOCK, Status
+from autotune.search import schedule, selfcheck, tuner
 from autotune.store.database import open_store
 from tests.accuracy import assert_matches_float64
 from tests.metal.sampling import FAMILIES
 
 pytestmark = pytest.mark.metal
 
-DENSE = Problem(4, 37, 264)
-QUANTIZED = Problem(24, 37, 256, "float16", quantization=Quantization())
+DENSE = Matmul(4, 37, 264)
+QUANTIZED = Matmul(24, 37, 256, "float16", quantization=Quantization())
 MADE_UP_US = {STOCK.family: 100.0, "metal_skinny_mma": 50.0, "metal_quantized_gemm": 25.0}
 
 
@@ -38,9 +39,11 @@ def made_up_ceilings(backend):
 
 
 def tune(backend, db, families, *problems):
-    rig = Rig(replace(backend, poison=False), tuple(families), made_up_timer, made_up_ceilings)
-    with Lab(rig) as lab, open_store(db) as store:
-        outcomes = tuner.tune(lab, store, dict.fromkeys(problems, 1), agenda.Effort(trials=4))
+    harness = Harness(
+        replace(backend, poison=False), tuple(families), made_up_timer, made_up_ceilings
+    )
+    with Session(harness) as session, open_store(db) as store:
+        outcomes = tuner.tune(session, store, dict.fromkeys(problems, 1), schedule.Effort(trials=4))
         return {outcome.problem: outcome.winner for outcome in outcomes}, store.trials()
 
 
@@ -48,7 +51,7 @@ def tune(backend, db, families, *problems):
 def dispatching(tmp_path):
     """Leaves dispatch with no winners for the tests that follow."""
     yield
-    dispatch.use(tmp_path / "absent.db")
+    dispatcher.use(tmp_path / "absent.db")
 
 
 def test_search_store_and_dispatch(backend, db, dispatching):
@@ -59,8 +62,8 @@ def test_search_store_and_dispatch(backend, db, dispatching):
     assert winners[DENSE].config.family == "metal_skinny_mma"
     assert winners[QUANTIZED].speedup == pytest.approx(4, rel=0.01)
 
-    dispatch.use(db, backend)
-    before = dispatch.stats()["tuned"]
+    dispatcher.use(db, backend)
+    before = dispatcher.stats()["tuned"]
     x, (w,), *_ = operands = random_operands(DENSE, 1)
     for y in (tuned_matmul(x, w.values, transpose_b=True), tuned_matmul(x, w.values.T)):
         assert_matches_float64(DENSE, operands, [y])
@@ -68,7 +71,7 @@ def test_search_store_and_dispatch(backend, db, dispatching):
     other = replace(QUANTIZED, m=19)
     x, (w,), *_ = operands = random_operands(other, 1)
     assert_matches_float64(other, operands, [tuned_quantized_matmul(x, *w[:3])])
-    assert dispatch.stats()["tuned"] == before + 3
+    assert dispatcher.stats()["tuned"] == before + 3
 
 
 def plan_of_bad_source(problem, params, backend):
@@ -89,7 +92,7 @@ def test_source_that_does_not_compile_is_a_failed_trial(backend, db):
     ids=["two families", "every family"],
 )
 def test_the_selfcheck_passes(names, backend):
-    with Lab(Rig(backend, tuple(map(FAMILIES.get, names)))) as lab:
-        checks = list(selfcheck.run(lab))
+    with Session(Harness(backend, tuple(map(FAMILIES.get, names)))) as session:
+        checks = list(selfcheck.run(session))
     assert [check for check in checks if check.result != "ok"] == []
     assert {check.family for check in checks} == {f"metal_{name}" for name in names}

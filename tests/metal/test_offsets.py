@@ -8,7 +8,8 @@ import pytest
 
 from autotune.backends import metal, sources
 from autotune.families.metal import launch, rules
-from autotune.problem import Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
 from tests.metal.sampling import FAMILIES, draw_point
 
 pytestmark = pytest.mark.metal
@@ -30,7 +31,7 @@ found[3] = autotune::partial_origin(operands, tile);
     ("layout", "packing"), [("nt", None), ("tn", None), ("nt", Quantization(3, 32))]
 )
 def test_the_last_tile_of_the_largest_problem(layout, packing, backend, monkeypatch):
-    problem = Problem(2**14, SIDE, SIDE, "float32", layout, packing, BATCH)
+    problem = Matmul(2**14, SIDE, SIDE, "float32", layout, packing, BATCH)
     name = "quantized_gemm" if packing else "gemm"
     params = draw_point(name, problem, random.Random(0))
     kernels = []

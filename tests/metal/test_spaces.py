@@ -9,8 +9,10 @@ import pytest
 
 from autotune.families import legality, registry
 from autotune.families.metal import staged, steel_headers
-from autotune.problem import ITEM_BYTES, LAYOUTS, Config, Epilogue, Problem, Quantization
-from autotune.regions.classifier import classify
+from autotune.ops.formats import ITEM_BYTES, Quantization
+from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
+from autotune.ops.matmul.regions import classify
+from autotune.results import Config
 from tests.metal.device import described
 from tests.metal.sampling import FAMILIES, typical
 from tests.quantized_cases import FORMATS
@@ -38,7 +40,7 @@ SWIGLU = {"group": (7168, 7168), "epilogue": Epilogue(activation="swiglu")}
 def legal_seeds(name, problem):
     """Only those that the store would take back, which checks them against the space."""
     family = FAMILIES[name]
-    for params in family.seeds(problem.key, BACKEND):
+    for params in family.seeds(problem.compiled, BACKEND):
         registry.resolve(Config.of(family.name, params), "metal")
         if not legality.objection(family, problem, params, BACKEND):
             yield params
@@ -56,13 +58,13 @@ def admits(name, problem, tile):
 def test_a_family_is_small_and_reaches_a_child_process(name):
     family = FAMILIES[name]
     assert prod(map(len, family.space.values())) <= 20_000
-    assert registry.digest(pickle.loads(pickle.dumps(family))) == registry.digest(family)
+    assert vars(pickle.loads(pickle.dumps(family))) == vars(family)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ITEM_BYTES)
 def test_the_gemm_spaces_span_other_libraries_tiles(dtype, layout):
-    problem = Problem(2048, 4096, 4096, dtype, layout)
+    problem = Matmul(2048, 4096, 4096, dtype, layout)
     tiles = MLX_TILES + FLASH_ATTENTION_TILES + LLAMA_CPP_TILES
     assert [tile for tile in tiles if not admits("gemm", problem, tile)] == []
     assert [tile for tile in MLX_TILES if not admits("mlx_steel", problem, tile)] == []
@@ -70,21 +72,21 @@ def test_the_gemm_spaces_span_other_libraries_tiles(dtype, layout):
 
 def test_the_other_spaces_span_other_libraries_tiles():
     for tile in [(bm, bn, 16, 2, 2) for bm in (16, 32) for bn in (16, 32)]:
-        assert admits("split_k", Problem(64, 64, 16384), tile)
+        assert admits("split_k", Matmul(64, 64, 16384), tile)
     for tile in [(8, 64, 32, 1, 2), (16, 32, 32, 2, 2), (32, 32, 32, 2, 2), (128, 32, 64, 4, 1)]:
-        assert admits("quantized_gemm", Problem(512, 4096, 4096, quantization=Quantization()), tile)
+        assert admits("quantized_gemm", Matmul(512, 4096, 4096, quantization=Quantization()), tile)
 
 
 @pytest.mark.parametrize("m", [1, 2, 3, 5, 8, 9, 16, 17, 48, 512, 4096])
 def test_each_family_of_a_model_product_has_a_modest_legal_seed(m):
-    base = Problem(m, 14336, 4096)
+    base = Matmul(m, 14336, 4096)
     problems = [replace(base, dtype=d, layout=a) for d in ITEM_BYTES for a in LAYOUTS]
     problems += [replace(base, quantization=packing) for packing in FORMATS]
     problems += [replace(base, **SWIGLU), replace(base, **SWIGLU, quantization=Quantization())]
-    problems += [Problem(m, 64, 16384), replace(base, dtype="float32", precision="extended")]
+    problems += [Matmul(m, 64, 16384), replace(base, dtype="float32", precision="extended")]
     for problem in problems:
         region = classify(problem.m, problem.n, problem.k)
-        serving = [n for n, f in FAMILIES.items() if not f.refusal(problem.key, BACKEND)]
+        serving = [n for n, f in FAMILIES.items() if not f.refusal(problem.compiled, BACKEND)]
         assert serving, problem
         for name in (name for name in serving if region in FAMILIES[name].regions):
             seeds = list(legal_seeds(name, problem))
@@ -116,7 +118,7 @@ def test_a_refusal_names_what_is_not_covered(name, changes, words):
 
 
 def test_a_point_over_the_hardware_limits_is_illegal():
-    problem, family = Problem(512, 512, 512, "float32"), FAMILIES["gemm"]
+    problem, family = Matmul(512, 512, 512, "float32"), FAMILIES["gemm"]
     params = staged.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
     assert "threadgroup memory" in family.objection(problem, params, BACKEND)
     narrow = replace(BACKEND, limits=replace(BACKEND.limits, threads=256))

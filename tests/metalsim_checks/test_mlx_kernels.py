@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from autotune.problem import cdiv
-from autotune.search.reference import to_float64
+from autotune.ops.accuracy import to_float64
+from autotune.ops.problem import cdiv
 from tests.accuracy import LIMITS, offset_view
 from tests.metalsim import SimulatorError, SimulatorWarning, metal_kernel
 from tests.metalsim.preamble import header

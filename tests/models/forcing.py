@@ -4,11 +4,12 @@ import json
 
 import mlx.core as mx
 
-from autotune import backends, expression
+from autotune import backends
 from autotune.families import registry
 from autotune.families.family import Family
-from autotune.regions.classifier import Region
-from autotune.runtime import recording
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.regions import Region
+from autotune.patching import recording
 from autotune.workloads import models
 from tests import winners
 
@@ -71,7 +72,7 @@ def _plan(problem, params, backend):
 
 
 # It covers every problem, groups included, with the results of stock MLX.
-PLAIN = Family("plain", frozenset(Region), {}, _refusal, _plan)
+PLAIN = Family("plain", frozenset(Region), {}, _refusal, _plan, operation="matmul")
 
 
 def force_plain(db, monkeypatch, problems):

@@ -10,12 +10,12 @@ import pytest
 import autotune
 from autotune import backends
 from autotune.families import legality, registry
-from autotune.problem import Epilogue, Problem
-from autotune.runtime import layouts, recording
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.patching import layouts, recording
 from tests import winners
 from tests.models.forcing import counted, force_plain
 
-ROWS = Problem(4, 32, 64, "float32")
+ROWS = Matmul(4, 32, 64, "float32")
 COLUMNS = replace(ROWS, layout="nn")
 
 
@@ -98,7 +98,7 @@ def test_training_soon_stops_probing_and_inference_resumes(db, monkeypatch, prob
 
 @pytest.mark.gpu
 def test_a_transposed_weight_is_never_copied(db):
-    problem = Problem(1, 3072, 768, "float32", "nn", epilogue=Epilogue(bias=True))
+    problem = Matmul(1, 3072, 768, "float32", "nn", epilogue=Epilogue(bias=True))
     backend = backends.current()
     family = registry.for_backend("cuda")["cuda_gemv_nn"]
     point = next(legality.legal_points(family, problem, backend))

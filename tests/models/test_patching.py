@@ -15,17 +15,18 @@ import pytest
 from mlx.utils import tree_flatten
 
 import autotune
-from autotune.problem import Epilogue, Problem, Quantization
-from autotune.runtime import identity, layers
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.patching import layers, weight_routes
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import environment
 from tests.models.forcing import counted, force_plain
 
 Q4 = Quantization()
-DENSE = Problem(4, 32, 64, "float32")
-BIASED = Problem(4, 32, 64, "float32", epilogue=Epilogue(bias=True))
-PACKED = Problem(4, 32, 64, "float32", quantization=Q4)
+DENSE = Matmul(4, 32, 64, "float32")
+BIASED = Matmul(4, 32, 64, "float32", epilogue=Epilogue(bias=True))
+PACKED = Matmul(4, 32, 64, "float32", quantization=Q4)
 PLACES = {
     "@": (mx.array, "__matmul__"),
     "matmul": (mx, "matmul"),
@@ -63,7 +64,7 @@ def x():
 
 @pytest.fixture
 def tuned(db, monkeypatch):
-    mxfp4 = Problem(4, 32, 64, "float32", quantization=Quantization(4, 32, "mxfp4"))
+    mxfp4 = Matmul(4, 32, 64, "float32", quantization=Quantization(4, 32, "mxfp4"))
     force_plain(db, monkeypatch, [DENSE, BIASED, PACKED, mxfp4])
 
 
@@ -80,7 +81,7 @@ def test_only_operations_with_a_winner_are_replaced(db, monkeypatch):
     assert replaced() == set()
     force_plain(db, monkeypatch, [PACKED])
     assert replaced() == {"quantized_matmul", "QuantizedLinear", "QuantizedEmbedding"}
-    force_plain(db, monkeypatch, [BIASED, Problem(1, 8, 8)])
+    force_plain(db, monkeypatch, [BIASED, Matmul(1, 8, 8)])
     autotune.patch()
     assert replaced() == set(PLACES)
     monkeypatch.setenv("MLX_AUTOTUNE_DISABLE", "1")
@@ -227,7 +228,7 @@ def test_nothing_is_stored_in_a_layer_or_kept_alive(tuned, x):
     weight = weakref.ref(layer.weight)
     del layer, y
     gc.collect()
-    assert weight() is None and not identity.routes
+    assert weight() is None and not weight_routes.routes
 
 
 def test_reload_reaches_a_layer_that_has_run(tuned, db, x):

@@ -8,15 +8,16 @@ import venv
 
 import pytest
 
-from autotune.problem import Problem, Quantization
-from autotune.runtime import launched, summary
-from autotune.runtime.dispatch import Tally
+from autotune.dispatch.dispatcher import Tally
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
+from autotune.patching import run, summary
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import COMMAND, cli, environment
 from tests.models.forcing import folder
 
-SMALL = Problem(4, 32, 64, "float16")
+SMALL = Matmul(4, 32, 64, "float16")
 PROGRAM = """
 import mlx.core as mx, mlx.nn as nn
 layer = nn.Linear(64, 32, bias=False)
@@ -55,7 +56,7 @@ def test_each_form_is_patched_and_keeps_its_arguments_and_status(db, tmp_path, f
     result = cli("run", *options, "--", *command, "--db", "a b", cwd=tmp_path, input="in")
     assert (result.returncode, result.stdout) == (7, "['--db', 'a b'] in\n")
     assert "2 of 3 products ran tuned" in result.stderr and "1 x 3x32x64 float16" in result.stderr
-    assert read_workload(tmp_path / "calls.json") == {SMALL: 2, Problem(3, 32, 64, "float16"): 1}
+    assert read_workload(tmp_path / "calls.json") == {SMALL: 2, Matmul(3, 32, 64, "float16"): 1}
 
 
 def test_a_signal_ends_the_program_itself_and_leaves_the_recording(tmp_path):
@@ -91,7 +92,7 @@ def test_a_python_that_leaves_mlx_alone_sees_nothing(tmp_path):
     )
     for interpreter in (sys.executable, tmp_path / "bare/bin/python"):
         env = environment(tmp_path)
-        env["PYTHONPATH"] = f"{launched._STARTUP}:{env['PYTHONPATH']}"
+        env["PYTHONPATH"] = f"{run._STARTUP}:{env['PYTHONPATH']}"
         result = subprocess.run([interpreter, "-c", code], env=env, capture_output=True, text=True)
         assert (result.stdout, result.stderr) == ("True []\n", "")
 
@@ -121,7 +122,7 @@ def test_a_followed_program_saves_its_calls_and_takes_up_new_winners(db, tmp_pat
         "while not autotune.stats()['tuned']: layer(x); time.sleep(0.05)"
     )
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    env = launched.environment(launched.Settings((str(path),), follow=True))
+    env = run.environment(run.Settings((str(path),), follow=True))
     with subprocess.Popen([sys.executable, "-c", code], env=env) as process:
         try:
             wait_for(lambda: "calls" in path.read_text())
@@ -160,7 +161,7 @@ def test_bad_input_is_one_line(arguments, cause):
 
 def test_the_summary_ranks_by_calls_times_cost_and_sets_apart_what_tuning_cannot_help(db):
     winners.force(db, SMALL)
-    large, frequent = Problem(1, 4096, 4096), Problem(1, 64, 64, quantization=Quantization())
+    large, frequent = Matmul(1, 4096, 4096), Matmul(1, 64, 64, quantization=Quantization())
     counts = {frequent: Tally(0, 1000), large: Tally(0, 2), SMALL: Tally(0, 5), "odd": Tally(0, 3)}
     lines = [line.strip() for line in summary.lines(counts, fuse=True)]
     assert lines[0] == "0 of 1,010 products ran tuned"
@@ -170,7 +171,7 @@ def test_the_summary_ranks_by_calls_times_cost_and_sets_apart_what_tuning_cannot
 
 
 def test_the_summary_says_that_a_fused_form_with_no_winner_ran_unfused():
-    fused = Problem(4, 32, 64, "float16", group=(16, 16))
+    fused = Matmul(4, 32, 64, "float16", group=(16, 16))
     lines = summary.lines({SMALL: Tally(2, 0), fused: Tally(0, 1)}, fuse=True)
     assert lines[0] == "2 of 2 products ran tuned"
     assert lines[2].strip() == f"1 x {fused} (ran unfused)"

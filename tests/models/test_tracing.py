@@ -10,7 +10,7 @@ import pytest
 
 from autotune.cli import selection
 from autotune.errors import AutotuneError
-from autotune.problem import Quantization
+from autotune.ops.formats import Quantization
 from autotune.workloads import models, presets, tracing
 from tests.models import forcing
 from tests.models.commands import ROOT, data

@@ -6,11 +6,13 @@ import pytest
 from matplotlib.figure import Figure
 
 from autotune import backends
+from autotune.backends.device import Device, Environment
 from autotune.cli.reporting import report
 from autotune.errors import AutotuneError
-from autotune.problem import LARGEST_SIZE, Problem
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import LARGEST_SIZE
 from autotune.report import drawing, summary
-from autotune.results import Device, Environment, State, Status
+from autotune.results import State, Status
 from autotune.store.database import open_store
 from tests.browser import visit
 from tests.store.samples import TRIALS, WINNERS, trial, winner
@@ -57,8 +59,8 @@ def test_only_a_page_is_overwritten(tmp_path):
 
 
 def test_several_devices_in_one_file_that_asks_for_nothing(written):
-    sweep = [made_up(Problem(m, 64, 128), "upcast") for m in (1, 4, 100)]
-    stale = replace(made_up(Problem(2, 8, 8), "upcast"), environment=Environment("0.1"))
+    sweep = [made_up(Matmul(m, 64, 128), "upcast") for m in (1, 4, 100)]
+    stale = replace(made_up(Matmul(2, 8, 8), "upcast"), environment=Environment("0.1"))
     source = written([*WINNERS, *sweep, stale], TRIALS).read_text()
     page = Page(source)
     assert page.text.index("this machine") < page.text.rindex("Test CPU")
@@ -72,8 +74,8 @@ def test_several_devices_in_one_file_that_asks_for_nothing(written):
 def test_time_saved(written, tmp_path):
     workload = tmp_path / "calls.csv"
     workload.write_text("m,n,k,calls\n100,8,8,1000\n120,8,8,500\n1,8,8,7\n2,8,8,3\n")
-    unconfirmed = replace(made_up(Problem(2, 8, 8), "upcast"), state=State.UNCONFIRMED)
-    file = written([made_up(Problem(128, 8, 8), "upcast"), unconfirmed], workload=str(workload))
+    unconfirmed = replace(made_up(Matmul(2, 8, 8), "upcast"), state=State.UNCONFIRMED)
+    file = written([made_up(Matmul(128, 8, 8), "upcast"), unconfirmed], workload=str(workload))
     text = Page(file.read_text()).text
     assert "1,500 of the workload's 1,510 calls" in text
     assert "30.0 ms with stock MLX, and 15.0 ms less" in text
@@ -88,7 +90,7 @@ def test_failures_are_grouped_under_the_newest():
 def test_text_stays_text_in_a_browser(written):
     origin = {"device": Device("cpu", HOSTILE, HOSTILE, 1), "environment": Environment(HOSTILE)}
     failed = trial(status=Status.CRASH, detail=HOSTILE, **origin)
-    file = written([winner(**origin), winner(Problem(8, 256, 1024), **origin)], [failed])
+    file = written([winner(**origin), winner(Matmul(8, 256, 1024), **origin)], [failed])
     dom, console = visit(file.as_uri())
     page = Page(dom)
     assert page.text.count(HOSTILE) == 4
@@ -110,7 +112,7 @@ def test_a_plots_label_stays_text():
 def test_any_figure_that_import_allows_can_be_drawn(written):
     names = ("speedup", "low", "high", "stock_us", "tuned_us", "floor_us")
     extremes = [
-        winner(Problem(m, LARGEST_SIZE, 1), **dict.fromkeys(names, value))
+        winner(Matmul(m, LARGEST_SIZE, 1), **dict.fromkeys(names, value))
         for m, value in ((1, 0.0), (2, 5e-324), (LARGEST_SIZE, 1.7e308))
     ]
     assert Page(written(extremes).read_text()).tags.count("svg") == 4
@@ -118,7 +120,7 @@ def test_any_figure_that_import_allows_can_be_drawn(written):
 
 @pytest.mark.slow
 def test_thousands_of_entries(written):
-    many = [winner(Problem(m, 64 * n, 4096)) for m in range(1, 17) for n in range(1, 401)]
+    many = [winner(Matmul(m, 64 * n, 4096)) for m in range(1, 17) for n in range(1, 401)]
     source = written(many).read_text()
     assert "32 of 400 weight shapes" in source and "The first 5,000 are listed" in source
     assert len(source) < 4 * 2**20

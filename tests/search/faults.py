@@ -11,19 +11,21 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from autotune import backends, expression
+from autotune import backends
 from autotune.backends.backend import CompileError
 from autotune.families import registry
 from autotune.families.family import Family
-from autotune.problem import STOCK, Problem
-from autotune.regions.ceilings import Ceilings
-from autotune.search import agenda, tuner
-from autotune.search.lab import Lab
-from autotune.search.rig import Rig
+from autotune.measure.harness import Harness
+from autotune.measure.session import Session
+from autotune.ops.ceilings import Ceilings
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import STOCK
+from autotune.search import schedule, tuner
 from autotune.store.database import open_store
 
-PROBLEM = Problem(4, 48, 512, "float16")
-REAL = registry.for_backend("cpu")
+PROBLEM = Matmul(4, 48, 512, "float16")
+REAL = registry.serving("cpu", "matmul")
 FAULTS = ("none", "crash", "hang", "memory", "killed", "wrong", "nan", "raise", "compile")
 
 
@@ -32,7 +34,8 @@ def covers_all(problem, backend):
 
 
 def faulty_plan(problem, params, backend):
-    fault = FAULTS[params["fault"]]
+    # A plan is also traced for its digest, in the parent, where no kernel runs.
+    fault = "none" if backend.simulated else FAULTS[params["fault"]]
     if fault == "crash":
         ctypes.string_at(0)
     elif fault == "hang":
@@ -60,7 +63,7 @@ def faulty_plan(problem, params, backend):
 
 def faulty(*faults):
     space = {"fault": tuple(map(FAULTS.index, faults))}
-    return Family("faulty", frozenset(), space, covers_all, faulty_plan)
+    return Family("faulty", frozenset(), space, covers_all, faulty_plan, operation="matmul")
 
 
 @dataclass(frozen=True)
@@ -104,20 +107,22 @@ def slow_launches(backend):
     return replace(fixed_ceilings(backend), launch_us=50.0)
 
 
-def rig(timer, *families, **changes):
+def harness(timer, *families, **changes):
     backend = backends.current()
-    made = Rig(backend, families or tuple(REAL.values()), timer, fixed_ceilings)
+    made = Harness(backend, families or tuple(REAL.values()), timer, fixed_ceilings)
     return replace(made, **changes)
 
 
-def tune(rig, problems=(PROBLEM,), **effort):
-    with Lab(rig) as lab, open_store() as store:
-        return list(tuner.tune(lab, store, dict.fromkeys(problems, 1), agenda.Effort(**effort)))
+def tune(harness, problems=(PROBLEM,), **effort):
+    with Session(harness) as session, open_store() as store:
+        return list(
+            tuner.tune(session, store, dict.fromkeys(problems, 1), schedule.Effort(**effort))
+        )
 
 
 def stored():
     with open_store(create=False) as store:
-        return store.winners(), store.trials()
+        return store.entries(), store.trials()
 
 
 def ones(problem):

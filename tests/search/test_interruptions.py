@@ -30,9 +30,9 @@ main()
 """
 
 
-def start(rig, shape="4x48x512", setup="", **environment):
+def start(harness, shape="4x48x512", setup="", **environment):
     return subprocess.Popen(
-        [sys.executable, "-c", PROGRAM.format(rig=rig, shape=shape, setup=setup)],
+        [sys.executable, "-c", PROGRAM.format(harness=harness, shape=shape, setup=setup)],
         cwd=ROOT,
         env=os.environ | environment,
         stdout=subprocess.PIPE,
@@ -80,7 +80,7 @@ def test_a_stopped_run_resumes_without_repeating_a_trial(tmp_path, number, after
     finished = stored()[1]
     assert len(finished) >= min(after - 1, 9)
 
-    [outcome] = faults.tune(faults.rig(Script({"upcast": 50.0})))
+    [outcome] = faults.tune(faults.harness(Script({"upcast": 50.0})))
     trials = stored()[1]
     assert outcome.winner.config.family == "upcast"
     assert trials[: len(finished)] == finished
@@ -98,7 +98,7 @@ def test_a_hung_child_does_not_outlive_a_killed_parent(tmp_path):
 
 
 def test_a_full_disk_is_one_line_and_loses_nothing(db):
-    faults.tune(faults.rig(Script({}), faults.REAL["upcast"]))
+    faults.tune(faults.harness(Script({}), faults.REAL["upcast"]))
     before = stored()
     setup = f"""
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -112,15 +112,15 @@ resource.setrlimit(resource.RLIMIT_FSIZE, ({db.stat().st_size},) * 2)
     assert not children(process.pid)
     saved = stored()[1]
     assert saved[:1] == before[1]
-    faults.tune(faults.rig(Script({"upcast": 50.0})), [saved[-1].problem])
+    faults.tune(faults.harness(Script({"upcast": 50.0})), [saved[-1].problem])
     assert len({(t.problem, t.config) for t in stored()[1]}) == len(stored()[1])
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_tuners_share_a_database_and_never_time_at_once(tmp_path, db, count):
     log = tmp_path / "timed"
-    rig = f"Script({{'upcast': 50.0}}, pause=0.1, log=Path('{log}'))"
-    processes = [start(rig, f"4x{48 + index}x512") for index in range(count)]
+    harness = f"Script({{'upcast': 50.0}}, pause=0.1, log=Path('{log}'))"
+    processes = [start(harness, f"4x{48 + index}x512") for index in range(count)]
     reader = "import autotune\nfor _ in range(300): autotune.reload()"
     readers = subprocess.run([sys.executable, "-W", "error", "-c", reader], capture_output=True)
     assert (readers.returncode, readers.stderr) == (0, b"")

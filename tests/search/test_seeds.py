@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from autotune.families import legality, registry
-from autotune.problem import STOCK
+from autotune.results import STOCK
 from autotune.search import hints
 from autotune.store.database import open_store
 from tests.cuda.cards import A100, H100

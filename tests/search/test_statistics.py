@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from autotune.search import racing, statistics
-from autotune.search.statistics import Verdict
+from autotune.measure import comparing, statistics
+from autotune.measure.statistics import Decision
 
 RUNS = 300
 
@@ -22,29 +22,29 @@ def verdicts(gain, noise, spikes=0.0, drift=0.0):
 
         return sample
 
-    races = (racing.race(sampler(100), sampler(100 / gain), 60) for _ in range(RUNS))
+    races = (comparing.race(sampler(100), sampler(100 / gain), 60) for _ in range(RUNS))
     return Counter(race.verdict for race in races)
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.3, 0.8])
 @pytest.mark.parametrize(("spikes", "drift"), [(0, 0), (0.2, 0.05)])
 def test_a_copy_of_stock_rarely_wins(noise, spikes, drift):
-    assert verdicts(1.0, noise, spikes, drift)[Verdict.WIN] < 0.05 * RUNS
+    assert verdicts(1.0, noise, spikes, drift)[Decision.WIN] < 0.05 * RUNS
 
 
 def test_heavy_noise_gives_no_verdict_either_way():
-    assert verdicts(1.0, 0.8)[Verdict.NOISY] > 0.9 * RUNS
-    assert verdicts(1.2, 0.5)[Verdict.STOCK] < 0.02 * RUNS
+    assert verdicts(1.0, 0.8)[Decision.NOISY] > 0.9 * RUNS
+    assert verdicts(1.2, 0.5)[Decision.STOCK] < 0.02 * RUNS
 
 
 def test_a_quiet_machine_decides():
-    assert verdicts(1.0, 0.02) == {Verdict.STOCK: RUNS}
-    assert verdicts(1.1, 0.02) == {Verdict.WIN: RUNS}
+    assert verdicts(1.0, 0.02) == {Decision.STOCK: RUNS}
+    assert verdicts(1.1, 0.02) == {Decision.WIN: RUNS}
 
 
 def test_a_large_difference_shows_through_noise():
-    assert verdicts(3.0, 0.3, spikes=0.1) == {Verdict.WIN: RUNS}
-    assert verdicts(0.3, 0.3, spikes=0.1) == {Verdict.STOCK: RUNS}
+    assert verdicts(3.0, 0.3, spikes=0.1) == {Decision.WIN: RUNS}
+    assert verdicts(0.3, 0.3, spikes=0.1) == {Decision.STOCK: RUNS}
 
 
 @pytest.mark.parametrize("count", [6, 9, 17, 33])

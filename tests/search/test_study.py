@@ -5,7 +5,8 @@ import pytest
 from autotune.backends import cpu
 from autotune.families import legality
 from autotune.families.family import Family
-from autotune.problem import Config, Problem
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import Config
 from autotune.search.study import Study
 from benchmarks import replay
 from tests.search.faults import covers_all
@@ -18,8 +19,16 @@ def too_large(problem, params, backend):
 
 
 def study(*hints):
-    family = Family("grid", frozenset(), {"a": SIZES, "b": SIZES}, covers_all, None, too_large)
-    return Study([family], Problem(4, 8, 8), cpu.detect(), hints)
+    family = Family(
+        "grid",
+        frozenset(),
+        {"a": SIZES, "b": SIZES},
+        covers_all,
+        None,
+        too_large,
+        operation="matmul",
+    )
+    return Study([family], Matmul(4, 8, 8), cpu.detect(), hints)
 
 
 def test_every_legal_point_is_offered_once_and_no_other():

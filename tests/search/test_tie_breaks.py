@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.problem import STOCK, Config, Epilogue
-from autotune.search import links
-from autotune.search.statistics import Verdict
-from autotune.search.workbench import Workbench
-from tests.search.faults import PROBLEM, faulty, rig
+from autotune.measure import dependency
+from autotune.measure.measurer import Measurer
+from autotune.measure.statistics import Decision
+from autotune.ops.matmul.problem import Epilogue
+from autotune.results import STOCK, Config
+from tests.search.faults import PROBLEM, faulty, harness
 
 FUSED = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
 GROUP = replace(PROBLEM, group=(32, 16))
@@ -17,12 +18,12 @@ GROUP = replace(PROBLEM, group=(32, 16))
 @pytest.mark.parametrize(
     ("problem", "compiled", "on_device", "uncompiled", "verdict"),
     [
-        (FUSED, 100.0, 50.0, 100.0, Verdict.WIN),
-        (FUSED, 100.0, 100.0, 100.0, Verdict.STOCK),
-        (FUSED, 115.0, 50.0, 100.0, Verdict.STOCK),
-        (GROUP, 115.0, 50.0, 80.0, Verdict.WIN),
-        (GROUP, 115.0, 50.0, 115.0, Verdict.STOCK),
-        (PROBLEM, 100.0, 50.0, 100.0, Verdict.STOCK),
+        (FUSED, 100.0, 50.0, 100.0, Decision.WIN),
+        (FUSED, 100.0, 100.0, 100.0, Decision.STOCK),
+        (FUSED, 115.0, 50.0, 100.0, Decision.STOCK),
+        (GROUP, 115.0, 50.0, 80.0, Decision.WIN),
+        (GROUP, 115.0, 50.0, 115.0, Decision.STOCK),
+        (PROBLEM, 100.0, 50.0, 100.0, Decision.STOCK),
     ],
 )
 def test_the_verdict(monkeypatch, problem, compiled, on_device, uncompiled, verdict):
@@ -31,8 +32,8 @@ def test_the_verdict(monkeypatch, problem, compiled, on_device, uncompiled, verd
         ours = on_device if contender.on_device else host
         return lambda: 100.0 if contender.config == STOCK else ours
 
-    monkeypatch.setattr(links, "has_clock", lambda backend: True)
-    bench = Workbench(rig(timer, faulty("none")))
+    monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
+    bench = Measurer(harness(timer, faulty("none")))
     result = bench.confirm(problem, Config.of("faulty", {"fault": 0}), [], 1.0)
     assert result.verdict is verdict
-    assert verdict is not Verdict.WIN or result.race.gain.low == 2.0
+    assert verdict is not Decision.WIN or result.race.gain.low == 2.0

@@ -6,22 +6,23 @@ import mlx.core as mx
 import pytest
 
 from autotune import backends
-from autotune.problem import STOCK, Problem
-from autotune.regions import ceilings
-from autotune.runtime import guard
-from autotune.search import links, stage, timing
+from autotune.measure import dependency, inputs, timing
+from autotune.ops import ceilings
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import STOCK
 
-PROBLEM = Problem(3, 65, 131, "float16")
+PROBLEM = Matmul(3, 65, 131, "float16")
 
 
 def test_weights_rotate_past_the_cache_and_each_call_takes_the_last_link():
     backend = backends.current()
     limits = replace(backend.limits, cache_bytes=4 * PROBLEM.weight_bytes)
-    staged, seen = stage.build(PROBLEM, replace(backend, limits=limits)), []
+    staged, seen = inputs.build(PROBLEM, replace(backend, limits=limits)), []
 
     def call(x, w):
         seen.append((x, w))
-        return guard.stock_call(PROBLEM)(x, w)
+        return expression.stock_call(PROBLEM)(x, w)
 
     sample = timing.chain_timer(staged, timing.Contender(STOCK, call, compiled=False))
     assert all(sample() > 0 for _ in range(12))
@@ -32,7 +33,7 @@ def test_weights_rotate_past_the_cache_and_each_call_takes_the_last_link():
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_compiled_link_returns_x_and_needs_every_output(count):
-    link, x = links.for_backend(backends.current()), mx.arange(393).reshape(3, 131) / 7
+    link, x = dependency.for_backend(backends.current()), mx.arange(393).reshape(3, 131) / 7
     outputs = [mx.ones((3, 5)) * index for index in range(count)]
     assert mx.array_equal(mx.compile(link)(x, outputs), x)
     for index in range(count):
@@ -44,7 +45,7 @@ def test_a_compiled_link_returns_x_and_needs_every_output(count):
 
 def test_a_shape_is_bound_by_launch_memory_or_compute():
     limits = ceilings.Ceilings(bandwidth=3e12, flops=7e14, launch_us=4.0)
-    shapes = [Problem(1, 64, 64), Problem(4, 4096, 4096), Problem(4096, 4096, 4096)]
+    shapes = [Matmul(1, 64, 64), Matmul(4, 4096, 4096), Matmul(4096, 4096, 4096)]
     assert [limits.bound(problem) for problem in shapes] == ["launch", "memory", "compute"]
     assert [limits.bound(shapes[0], time_us) for time_us in (9.0, 500.0)] == ["launch", "memory"]
     assert limits.floor_us(shapes[1]) == pytest.approx(2 * (4096**2 + 8 * 4096) / 3e6)
@@ -52,6 +53,6 @@ def test_a_shape_is_bound_by_launch_memory_or_compute():
 
 @pytest.mark.gpu
 def test_the_device_clock_gives_a_time():
-    staged = stage.build(PROBLEM, backends.current())
-    contender = timing.Contender(STOCK, guard.stock_call(PROBLEM), on_device=True)
+    staged = inputs.build(PROBLEM, backends.current())
+    contender = timing.Contender(STOCK, expression.stock_call(PROBLEM), on_device=True)
     assert 0 < timing.chain_timer(staged, contender)() < 1e9

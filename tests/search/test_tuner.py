@@ -6,17 +6,18 @@ import pytest
 
 import autotune
 from autotune import AutotuneError, backends
-from autotune.problem import STOCK, Config, Epilogue, Problem, Quantization
-from autotune.results import State, Status
-from autotune.search import agenda, deciding, hints
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.results import STOCK, Config, State, Status
+from autotune.search import confirming, hints, schedule
 from tests import winners
-from tests.runtime.forcing import counting
+from tests.dispatch.forcing import counting
 from tests.search import faults
-from tests.search.faults import PROBLEM, REAL, Script, faulty, rig, stored, tune
+from tests.search.faults import PROBLEM, REAL, Script, faulty, harness, stored, tune
 
 
 def test_the_fastest_candidate_is_confirmed_stored_and_dispatched():
-    [outcome] = tune(rig(Script({"upcast": 60.0, "split_k parts=4": 40.0}, noise=0.01)))
+    [outcome] = tune(harness(Script({"upcast": 60.0, "split_k parts=4": 40.0}, noise=0.01)))
     [winner], trials = stored()
     assert winner == outcome.winner
     assert (winner.config, winner.state) == (Config.of("split_k", {"parts": 4}), State.CONFIRMED)
@@ -32,22 +33,22 @@ def test_the_fastest_candidate_is_confirmed_stored_and_dispatched():
 
 @pytest.mark.parametrize("time_us", [150.0, 100.0, 98.0])
 def test_without_a_clear_gain_stock_is_stored(time_us):
-    [outcome] = tune(rig(Script({"upcast": time_us}, noise=0.002), REAL["upcast"]))
+    [outcome] = tune(harness(Script({"upcast": time_us}, noise=0.002), REAL["upcast"]))
     assert (outcome.winner.config, outcome.winner.speedup) == (STOCK, 1.0)
     assert stored()[0] == [outcome.winner]
 
 
 def test_a_problem_with_no_candidate_is_stored_as_stock():
-    [outcome] = tune(rig(Script({}), REAL["upcast"]), [replace(PROBLEM, dtype="float32")])
+    [outcome] = tune(harness(Script({}), REAL["upcast"]), [replace(PROBLEM, dtype="float32")])
     assert outcome.winner.config == STOCK
 
 
 def test_a_noisy_machine_stores_nothing_and_says_so():
     # Alternating times give a wide interval however the samples fall.
-    [outcome] = tune(rig(faults.erratic, REAL["upcast"]))
-    assert (outcome.winner, outcome.note) == (None, deciding.NOISY)
+    [outcome] = tune(harness(faults.erratic, REAL["upcast"]))
+    assert (outcome.winner, outcome.note) == (None, confirming.NOISY)
     assert stored()[0] == []
-    [outcome] = tune(rig(Script({"upcast": 50.0}), REAL["upcast"]))
+    [outcome] = tune(harness(Script({"upcast": 50.0}), REAL["upcast"]))
     assert outcome.winner.config.family == "upcast"
     assert len(stored()[1]) == 1
 
@@ -55,20 +56,20 @@ def test_a_noisy_machine_stores_nothing_and_says_so():
 @pytest.mark.parametrize("slow_m", [33, 64])
 def test_a_range_winner_must_win_at_both_ends(slow_m):
     script = Script({"upcast": 50.0}, at_m=(slow_m, 120.0))
-    [outcome] = tune(rig(script, REAL["upcast"]), [replace(PROBLEM, m=40)])
+    [outcome] = tune(harness(script, REAL["upcast"]), [replace(PROBLEM, m=40)])
     assert outcome.winner.config == STOCK
     assert f"M={slow_m}" in outcome.note
 
 
 def test_a_winner_may_not_lose_when_it_is_called_uncompiled():
-    [outcome] = tune(rig(Script({"upcast": 90.0}, uncompiled=30.0), REAL["upcast"]))
+    [outcome] = tune(harness(Script({"upcast": 90.0}, uncompiled=30.0), REAL["upcast"]))
     assert outcome.winner.config == STOCK
     assert "host" in outcome.note
 
 
 def test_a_fused_winner_must_beat_the_winners_of_its_parts():
     fused = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
-    part, whole = tune(rig(faults.unfused_is_as_fast, REAL["upcast"]), [fused])
+    part, whole = tune(harness(faults.unfused_is_as_fast, REAL["upcast"]), [fused])
     assert (part.problem, part.winner.config.family) == (PROBLEM, "upcast")
     assert (whole.problem, whole.winner.config) == (fused, STOCK)
     assert "unfused" in whole.note
@@ -87,7 +88,7 @@ def test_a_fused_winner_must_beat_the_winners_of_its_parts():
 def test_a_bad_candidate_costs_one_trial_and_is_not_tried_again(planted):
     script = Script({"faulty": 10.0, "upcast": 50.0})
     seconds = 8.0 if "hang" in planted else 60.0
-    made = rig(script, faulty(*planted), REAL["upcast"], trial_seconds=seconds)
+    made = harness(script, faulty(*planted), REAL["upcast"], trial_seconds=seconds)
     [outcome] = tune(made)
     assert outcome.winner.config.family == "upcast"
     trials = {faults.FAULTS[t.config.params["fault"]]: t for t in stored()[1] if t.config.items}
@@ -101,13 +102,13 @@ def test_a_bad_candidate_costs_one_trial_and_is_not_tried_again(planted):
 def test_a_time_under_the_memory_floor_is_a_fault():
     backend = backends.current()
     small_cache = replace(backend, limits=replace(backend.limits, cache_bytes=2**16))
-    [outcome] = tune(rig(Script({"upcast": 0.5}), REAL["upcast"], backend=small_cache))
+    [outcome] = tune(harness(Script({"upcast": 0.5}), REAL["upcast"], backend=small_cache))
     assert outcome.winner.config == STOCK
     assert [trial.status for trial in stored()[1]] == [Status.UNDER_FLOOR]
 
 
 def test_a_tuned_problem_is_not_searched_again_until_asked():
-    made = rig(Script({"upcast": 50.0}), REAL["upcast"], REAL["swap"])
+    made = harness(Script({"upcast": 50.0}), REAL["upcast"], REAL["swap"])
     [first], [second] = tune(made), tune(made)
     assert (second.winner, second.note) == (first.winner, "already tuned")
     assert len(stored()[1]) == 3
@@ -117,7 +118,7 @@ def test_a_tuned_problem_is_not_searched_again_until_asked():
 
 def test_a_short_budget_goes_to_the_heaviest_problem_and_a_later_run_finishes():
     light, heavy = PROBLEM, replace(PROBLEM, n=480)
-    made = rig(Script({"upcast": 50.0}), REAL["upcast"], REAL["swap"])
+    made = harness(Script({"upcast": 50.0}), REAL["upcast"], REAL["swap"])
     first, second = tune(made, [light, heavy], budget=1e-3)
     assert (first.problem, second.problem) == (heavy, light)
     assert first.winner is not None
@@ -128,36 +129,36 @@ def test_a_short_budget_goes_to_the_heaviest_problem_and_a_later_run_finishes():
 
 
 def test_a_search_that_was_cut_short_does_not_store_that_stock_is_best():
-    made = rig(Script({"swap": 50.0}), REAL["upcast"], REAL["swap"])
+    made = harness(Script({"swap": 50.0}), REAL["upcast"], REAL["swap"])
     [hurried] = tune(made, budget=1e-3)
-    assert (hurried.winner, hurried.note, stored()[0]) == (None, deciding.HURRIED, [])
+    assert (hurried.winner, hurried.note, stored()[0]) == (None, confirming.HURRIED, [])
     assert tune(made)[0].winner.config.family == "swap"
 
 
 def test_the_schedule_weighs_calls_and_merges_a_range():
     rare, common = replace(PROBLEM, n=480), PROBLEM
     low, high = replace(PROBLEM, m=40), replace(PROBLEM, m=60)
-    assert list(agenda.schedule({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
+    assert list(schedule.schedule({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
 
 
 def test_a_shipped_winner_is_only_confirmed(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
-    [outcome] = tune(rig(Script({"split_k": 50.0, "upcast": 10.0})))
+    [outcome] = tune(harness(Script({"split_k": 50.0, "upcast": 10.0})))
     assert [trial.config for trial in stored()[1]] == [outcome.winner.config] == [shipped.config]
 
 
 def test_a_shipped_winner_that_loses_here_starts_the_search(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
-    [outcome] = tune(rig(Script({"upcast": 10.0})))
+    [outcome] = tune(harness(Script({"upcast": 10.0})))
     assert outcome.winner.config.family == "upcast"
 
 
 def test_a_shipped_winner_that_loses_to_slow_launches_starts_no_search(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
-    [outcome] = tune(rig(Script({}), ceilings=faults.slow_launches))
+    [outcome] = tune(harness(Script({}), ceilings=faults.slow_launches))
     assert (outcome.winner.config, outcome.winner.bound) == (STOCK, "launch")
     assert len(stored()[1]) == 1
 
@@ -166,13 +167,13 @@ def test_where_stock_was_shipped_only_a_neighbours_winner_is_tried(monkeypatch):
     neighbour = winners.made_up(replace(PROBLEM, m=8), "split_k", parts=2)
     shipped = winners.made_up(PROBLEM), neighbour
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: shipped)
-    [outcome] = tune(rig(Script({})))
+    [outcome] = tune(harness(Script({})))
     assert outcome.winner.config == STOCK
     assert [trial.config for trial in stored()[1]] == [neighbour.config]
 
 
 def test_a_neighbour_lends_its_winner_and_its_hopeless_losers():
-    made = rig(Script({"swap copy_x=0": 50.0, "swap": 60.0}), REAL["upcast"], REAL["swap"])
+    made = harness(Script({"swap copy_x=0": 50.0, "swap": 60.0}), REAL["upcast"], REAL["swap"])
     tune(made)
     tune(made, [replace(PROBLEM, m=5)])
     tried = [str(trial.config) for trial in stored()[1] if trial.problem.m == 5]
@@ -182,7 +183,7 @@ def test_a_neighbour_lends_its_winner_and_its_hopeless_losers():
 
 def test_a_problem_too_big_for_memory_stops_the_run_before_it_starts():
     with pytest.raises(AutotuneError, match="too big for memory"):
-        tune(rig(Script({})), [PROBLEM, Problem(10**6, 10**6, 10**6)])
+        tune(harness(Script({})), [PROBLEM, Matmul(10**6, 10**6, 10**6)])
     assert stored() == ([], [])
 
 
@@ -190,9 +191,9 @@ def test_tune_from_python_with_the_real_timer():
     [entry] = autotune.tune([{"m": 1, "n": 256, "k": 256, "dtype": "fp16", "bits": 4}], budget=20)
     assert (entry["m"], entry["bits"], entry["region"]) == (1, 4, "gemv")
     trials = stored()[1]
-    assert {t.problem for t in trials} == {Problem(1, 256, 256, "float16", "nt", Quantization())}
+    assert {t.problem for t in trials} == {Matmul(1, 256, 256, "float16", "nt", Quantization())}
     assert all(t.status is Status.OK and t.time_us > 0 and t.stock_us > 0 for t in trials)
-    assert (entry["kernel"] is None) == (entry["note"] == deciding.NOISY)
+    assert (entry["kernel"] is None) == (entry["note"] == confirming.NOISY)
 
 
 @pytest.mark.parametrize(

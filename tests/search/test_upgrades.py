@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 
 from autotune import backends
-from autotune.problem import STOCK, Config
-from autotune.results import State, Status
-from autotune.search import adoption, revalidation
-from autotune.search.lab import Lab
+from autotune.measure.session import Session
+from autotune.results import STOCK, Config, State, Status
+from autotune.search import importing, revalidation
 from autotune.store.database import open_store
 from autotune.store.imports import Export
 from tests.search import faults
-from tests.search.faults import PROBLEM, REAL, Script, rig, stored
+from tests.search.faults import PROBLEM, REAL, Script, harness, stored
 from tests.winners import made_up
 
 OLD = replace(backends.current().environment, mlx="0.1")
@@ -22,15 +21,15 @@ BROKEN = replace(REAL["upcast"], plan=faults.wrong_plan)
 
 
 def adopt(*winners, families=()):
-    with Lab(rig(Script({}), *families)) as lab, open_store() as store:
-        return adoption.adopt(lab, store, Export(winners, ()))
+    with Session(harness(Script({}), *families)) as session, open_store() as store:
+        return importing.adopt(session, store, Export(winners, ()))
 
 
 def revalidate(made, *winners):
-    with Lab(made) as lab, open_store() as store:
+    with Session(made) as session, open_store() as store:
         for winner in winners:
-            store.put_winner(winner)
-        return list(revalidation.revalidate(lab, store))
+            store.put_entry(winner)
+        return list(revalidation.revalidate(session, store))
 
 
 def test_only_verified_entries_of_this_device_and_software_are_confirmed():
@@ -60,7 +59,7 @@ def test_an_entry_that_computes_wrongly_here_is_kept_unconfirmed():
 
 def test_a_fresh_import_replaces_a_newer_entry_that_is_stale_here(db):
     with open_store() as store:
-        store.put_winner(replace(made_up(PROBLEM), environment=OLD))
+        store.put_entry(replace(made_up(PROBLEM), environment=OLD))
     assert adopt(UPCAST).confirmed == 1
     assert stored()[0] == [UPCAST]
 
@@ -69,7 +68,7 @@ def test_a_fresh_import_replaces_a_newer_entry_that_is_stale_here(db):
     "change", [{"environment": OLD}, {"source": "0" * 16}, {"state": State.UNCONFIRMED}], ids=str
 )
 def test_revalidate_times_an_entry_again_without_a_search(change):
-    made = rig(Script({"upcast": 25.0, "swap": 5.0}))
+    made = harness(Script({"upcast": 25.0, "swap": 5.0}))
     [outcome] = revalidate(made, replace(UPCAST, **change))
     fresh = outcome.winner
     assert (fresh.config, fresh.speedup, fresh.state) == (UPCAST.config, 4.0, State.CONFIRMED)
@@ -79,12 +78,14 @@ def test_revalidate_times_an_entry_again_without_a_search(change):
 
 
 def test_an_entry_that_stock_has_caught_up_with_becomes_stock():
-    [outcome] = revalidate(rig(Script({"upcast": 110.0})), replace(UPCAST, environment=OLD))
+    [outcome] = revalidate(harness(Script({"upcast": 110.0})), replace(UPCAST, environment=OLD))
     assert outcome.winner.config == STOCK
 
 
 def test_an_entry_that_has_gone_wrong_is_dropped_with_its_cause():
-    [outcome] = revalidate(rig(Script({"upcast": 9.0}), BROKEN), replace(UPCAST, environment=OLD))
+    [outcome] = revalidate(
+        harness(Script({"upcast": 9.0}), BROKEN), replace(UPCAST, environment=OLD)
+    )
     assert outcome.winner.config == STOCK
     assert "wrong" in outcome.note
     assert [trial.status for trial in stored()[1]] == [Status.WRONG]
@@ -92,12 +93,12 @@ def test_an_entry_that_has_gone_wrong_is_dropped_with_its_cause():
 
 def test_an_entry_whose_family_is_gone_is_left_for_tune():
     gone = replace(UPCAST, config=Config.of("retired", {}))
-    [outcome] = revalidate(rig(Script({})), gone)
+    [outcome] = revalidate(harness(Script({})), gone)
     assert "tune it again" in outcome.note
     assert stored()[0] == [gone]
 
 
 def test_a_stale_stock_entry_is_raced_against_its_closest_rival():
-    [first] = faults.tune(rig(Script({"upcast": 101.0}), REAL["upcast"], REAL["swap"]))
-    [second] = revalidate(rig(Script({"upcast": 50.0})), replace(first.winner, environment=OLD))
+    [first] = faults.tune(harness(Script({"upcast": 101.0}), REAL["upcast"], REAL["swap"]))
+    [second] = revalidate(harness(Script({"upcast": 50.0})), replace(first.winner, environment=OLD))
     assert (first.winner.config, second.winner.config) == (STOCK, UPCAST.config)

@@ -4,35 +4,36 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from autotune import backends, expression
-from autotune.operands import random_operands
-from autotune.problem import Epilogue, Problem, Quantization
-from autotune.search import reference, stage, verification
-from autotune.search.verification import WrongResult
+from autotune import backends
+from autotune.measure import inputs
+from autotune.ops.accuracy import WrongResult
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul import expression, reference, verification
+from autotune.ops.matmul.operands import random_operands
+from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.quantized_cases import FORMATS, extreme_operands
 
-LARGE = Problem(40, 700, 64)
+LARGE = Matmul(40, 700, 64)
 
 
 def verify(problem, spoil=lambda outputs, operands: outputs):
     backend = backends.current()
-    staged = stage.build(problem, replace(backend, limits=replace(backend.limits, cache_bytes=1)))
+    staged = inputs.build(problem, replace(backend, limits=replace(backend.limits, cache_bytes=1)))
     outputs = spoil(expression.evaluate(problem, staged.operands), staged.operands)
-    sample = verification.sample_weights(staged)
-    return verification.verify(problem, staged.operands, sample, outputs)
+    return verification.verify(problem, staged.operands, outputs)
 
 
 @pytest.mark.parametrize(
     "problem",
     [
         *(replace(LARGE, layout=layout) for layout in ("nn", "nt", "tn", "tt")),
-        Problem(1, 1, 1, "float16"),
+        Matmul(1, 1, 1, "float16"),
         replace(LARGE, batch=3, epilogue=Epilogue(True, "gelu", True)),
         replace(LARGE, group=(400, 150, 150), epilogue=Epilogue(bias=True)),
         replace(LARGE, group=(350, 350), epilogue=Epilogue(activation="swiglu")),
-        Problem(3, 256, 64, "float32", "nn", Quantization(4, 32)),
-        Problem(3, 201, 48, "float32", quantization=Quantization(4, 16, "nvfp4")),
-        Problem(40, 200, 64, "float32", "nn", precision="extended"),
+        Matmul(3, 256, 64, "float32", "nn", Quantization(4, 32)),
+        Matmul(3, 201, 48, "float32", quantization=Quantization(4, 16, "nvfp4")),
+        Matmul(40, 200, 64, "float32", "nn", precision="extended"),
     ],
     ids=str,
 )
@@ -77,7 +78,7 @@ def test_tf32_accuracy_fails_where_stock_does_not_use_it():
         return [x @ operands.weights[0].values.T]
 
     with pytest.raises(WrongResult, match="relative error"):
-        verify(Problem(1, 700, 64, "float32"), rounded)
+        verify(Matmul(1, 700, 64, "float32"), rounded)
 
 
 def test_partial_sums_in_half_precision_fail():
@@ -86,11 +87,11 @@ def test_partial_sums_in_half_precision_fail():
         return [sum(x[:, k : k + 8] @ w[:, k : k + 8].T for k in range(0, 4096, 8))]
 
     with pytest.raises(WrongResult):
-        verify(Problem(2, 64, 4096), sloppy)
+        verify(Matmul(2, 64, 4096), sloppy)
 
 
 def test_an_extended_result_without_its_low_part_fails():
-    problem = Problem(9, 9, 64, "float32", "nn", precision="extended")
+    problem = Matmul(9, 9, 64, "float32", "nn", precision="extended")
     with pytest.raises(WrongResult):
         verify(problem, lambda outputs, _: [outputs[0], outputs[1] * 0])
 
@@ -98,6 +99,6 @@ def test_an_extended_result_without_its_low_part_fails():
 @pytest.mark.parametrize("packing", FORMATS, ids=str)
 @pytest.mark.parametrize("make", [random_operands, extreme_operands])
 def test_our_decoder_agrees_with_mlx(packing, make):
-    [weight] = make(Problem(1, 6, 256, "float32", quantization=packing), 0).weights
+    [weight] = make(Matmul(1, 6, 256, "float32", quantization=packing), 0).weights
     theirs = mx.dequantize(*weight[:3], dtype=mx.float32, **packing.keywords)
     np.testing.assert_allclose(reference.decode(weight, packing), np.array(theirs), atol=1e-7)

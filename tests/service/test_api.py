@@ -4,13 +4,13 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from autotune.problem import Config, Epilogue, Problem
-from autotune.results import State
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.results import Config, State
 from autotune.service import protocol
 from autotune.service.processes import is_running
 from autotune.store import exports, imports
 from autotune.store.records import device_to_dict, problem_to_dict
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from tests.browser import visit
 from tests.service.running import EASY, EASY_JOB, ENDLESS_JOB, command, on_a_cpu, until
 from tests.store.samples import OTHER, winner
@@ -33,7 +33,7 @@ def test_a_job_is_tuned_shown_and_pulled(service, db):
     assert (again["note"], again["created"]) == ("already tuned", result["created"])
 
     assert "confirmed for this device" in command("pull", service.url)
-    assert tuned in read_winners(db, tuned.device)
+    assert tuned in read_entries(db, tuned.device)
 
     page = service.http.get(f"/?job={number}").text
     assert "Estimated time saved" in page and f'href="?job={number}"' in page
@@ -67,7 +67,7 @@ def test_duplicates_merge_jobs_take_turns_and_cancelling_stops_the_work(service)
 
 def test_a_fused_problem_brings_its_parts(service):
     service.submit(ENDLESS_JOB)
-    fused = Problem(2, 96, 64, group=(64, 32), epilogue=Epilogue(activation="relu"))
+    fused = Matmul(2, 96, 64, group=(64, 32), epilogue=Epilogue(activation="relu"))
     recording = {"format": "mlx-autotune-workload", "version": 1}
     job = service.http.post("/jobs", json=recording | {"problems": [problem_to_dict(fused)]}).json()
     assert (job["state"], job["total"]) == ("queued", 3)
@@ -127,8 +127,8 @@ def test_a_bad_path(service, path, status):
 
 
 def test_uploads_follow_the_rules_of_import(service):
-    good = made_up(Problem(2, 64, 64, "float16"), "upcast")
-    illegal = made_up(Problem(2, 64, 1), "split_k", parts=4)
+    good = made_up(Matmul(2, 64, 64, "float16"), "upcast")
+    illegal = made_up(Matmul(2, 64, 1), "split_k", parts=4)
     foreign = winner(device=OTHER, config=Config("upcast"))
     text = exports.dumps([good, illegal, foreign])
     tag = service.http.get("/winners").headers["ETag"]

@@ -8,10 +8,10 @@ import pytest
 
 from autotune import backends
 from autotune.errors import AutotuneError
-from autotune.problem import Epilogue
+from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Status
-from autotune.search.agenda import Agenda, Effort
-from autotune.search.deciding import NOISY
+from autotune.search.confirming import NOISY
+from autotune.search.schedule import Effort, Schedule
 from autotune.service import cluster
 from autotune.store.database import open_store
 from tests.postgres import free_port
@@ -54,7 +54,7 @@ def test_two_workers_tune_each_problem_once_though_one_is_killed(db):
         assert killed and Counter(outcome.problem for outcome in outcomes) == calls
         assert not any(outcome.failed for outcome in outcomes)
         assert all(outcome.winner or outcome.note == NOISY for outcome in outcomes)
-        assert {*store.winners()} == {outcome.winner for outcome in outcomes} - {None}
+        assert {*store.entries()} == {outcome.winner for outcome in outcomes} - {None}
         timed = Counter((t.problem, t.config) for t in store.trials() if t.status is Status.OK)
         assert {problem for problem, _ in timed} == {*problems} and {*timed.values()} == {1}
 
@@ -114,7 +114,7 @@ def test_no_scheduler_is_one_line(monkeypatch):
 def test_a_fused_problem_is_held_until_its_parts_are_finished(db):
     other = replace(EASY, m=2)
     with open_store(db) as store:
-        agenda = Agenda(store, backends.current(), {FUSED: 100, other: 1}, Effort(budget=100))
+        agenda = Schedule(store, backends.current(), {FUSED: 100, other: 1}, Effort(budget=100))
         assert agenda.ready() == EASY
         assert 40 < agenda.take(EASY).share < 50
         assert (agenda.ready([EASY]), agenda.ready()) == (other, FUSED)

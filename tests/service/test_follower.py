@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from autotune import backends
-from autotune.problem import Problem
-from autotune.results import Environment
+from autotune.backends.device import Environment
+from autotune.ops.matmul.problem import Matmul
 from autotune.service.client import Client
 from autotune.service.following import Follower
 from autotune.service.processes import is_running
@@ -107,7 +107,7 @@ class Recorder(Client):
 
 
 def test_it_sends_what_is_untuned_once_and_says_when_counts_rise(db, tmp_path):
-    tuned, stale, new, huge = (Problem(1, n, 8) for n in (8, 16, 24, 2**21))
+    tuned, stale, new, huge = (Matmul(1, n, 8) for n in (8, 16, 24, 2**21))
     with open_store(db) as store:
         store.merge([made_up(tuned), replace(made_up(stale), environment=Environment("0.1"))])
     client, recording = Recorder(), tmp_path / "recording.json"
@@ -121,7 +121,7 @@ def test_it_sends_what_is_untuned_once_and_says_when_counts_rise(db, tmp_path):
 
 @pytest.mark.parametrize("change", [{}, {"environment": Environment("0.1")}])
 def test_it_writes_only_what_this_machine_can_use(db, tmp_path, change):
-    offered = replace(made_up(Problem(1, 8, 8)), **change)
+    offered = replace(made_up(Matmul(1, 8, 8)), **change)
     Follower(Recorder(offered), tmp_path / "recording.json").fetch()
     with open_store(db, create=False) as store:
-        assert store.winners(backends.current().device) == ([] if change else [offered])
+        assert store.entries(backends.current().device) == ([] if change else [offered])

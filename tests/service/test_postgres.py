@@ -3,9 +3,9 @@ import sys
 import pytest
 
 from autotune import backends, locations
-from autotune.problem import Problem
+from autotune.ops.matmul.problem import Matmul
 from autotune.store.database import open_store
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from tests.postgres import execute
 from tests.service.running import EASY_JOB, command, serving
 from tests.winners import made_up
@@ -14,9 +14,9 @@ SHAPE = ("1x256x256", "--bits", "4", "--dtype", "float16")
 
 
 def test_a_teams_store_is_served_and_pulled(postgres_url, tmp_path, db):
-    known = made_up(Problem(1, 8, 8))
+    known = made_up(Matmul(1, 8, 8))
     with open_store(postgres_url) as store:
-        store.put_winner(known)
+        store.put_entry(known)
     with serving(postgres_url, tmp_path) as service:
         job = service.wait(service.submit({"problems": ["1x8x8"]}), "done")
         assert job["results"][0]["note"] == "already tuned"
@@ -26,7 +26,7 @@ def test_a_teams_store_is_served_and_pulled(postgres_url, tmp_path, db):
         assert broken.status_code == 503 and "tuner:***@" in broken.text
         execute(postgres_url, "CREATE TABLE trials ()")
     said += broken.text + service.log.read_text() + command("pull", "--db", postgres_url)
-    assert read_winners(locations.default_database(), known.device) == [known]
+    assert read_entries(locations.default_database(), known.device) == [known]
     assert "s3cret" not in said and not db.exists()
 
 

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from autotune import backends
-from autotune.problem import Config, Epilogue
-from autotune.results import Status
-from autotune.search.deciding import NOISY, Outcome
-from autotune.service import protocol, spoiling
+from autotune.ops.matmul.problem import Epilogue
+from autotune.results import Config, Status
+from autotune.search.confirming import NOISY, Outcome
+from autotune.service import contention, protocol
 from autotune.service.job_process import JobProcess
 from autotune.service.processes import is_running
 from autotune.service.runner import Runner
@@ -64,8 +64,8 @@ def test_only_this_machines_programs_make_the_device_busy(service):
 def scripted(db, monkeypatch):
     """Runs a job to its end, with each search's findings made up by the next of `steps`."""
     monkeypatch.setattr("autotune.service.runner._POLL_SECONDS", 0.01)
-    monkeypatch.setattr(spoiling, "_FIRST_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(spoiling, "_BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(contention, "_FIRST_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(contention, "_BUSY_SECONDS", 0.05)
     with open_store(db) as store:
         runner = Runner(store, backends.current())
 
@@ -112,14 +112,14 @@ def while_busy(**figures):
 def test_spoiled_timings_are_retried_and_not_stored(scripted):
     job, _, store = scripted(EASY, noisy, while_busy(low=1.05), while_busy(low=1.5))
     assert (job.state, job.attempts) == (JobState.DONE, 2)
-    assert [winner.low for winner in store.winners()] == [1.5]
+    assert [winner.low for winner in store.entries()] == [1.5]
     assert [kept.status for kept in store.trials()] == [Status.WRONG]
 
 
 def test_retries_end(scripted, monkeypatch):
-    monkeypatch.setattr(spoiling, "MOST_ATTEMPTS", 2)
+    monkeypatch.setattr(contention, "MOST_ATTEMPTS", 2)
     job, asked, store = scripted(EASY, noisy, noisy)
-    assert (job.state, len(asked), store.winners()) == (JobState.FAILED, 2, [])
+    assert (job.state, len(asked), store.entries()) == (JobState.FAILED, 2, [])
     assert "busy or noisy" in job.note
 
 
@@ -138,12 +138,12 @@ def test_a_silent_services_job_is_taken_over_when_its_lease_ends(scripted):
 
 
 def test_when_a_job_may_start():
-    activity, now = spoiling.Activity(), time.time()
+    activity, now = contention.Activity(), time.time()
     assert activity.allows(now - 1, 9) and not activity.allows(now + 60, 0)
     activity.note()
     assert not activity.allows(now, 0)
     assert activity.allows(now - 60, 2) and not activity.allows(now - 60, 3)
-    assert [spoiling.retry_seconds(count) for count in (1, 2, 3, 9)] == [5, 10, 20, 900]
+    assert [contention.retry_seconds(count) for count in (1, 2, 3, 9)] == [5, 10, 20, 900]
 
 
 def test_old_jobs_are_dropped_and_each_device_has_its_own(db, monkeypatch):

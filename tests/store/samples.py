@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
-from autotune.problem import STOCK, Config, Epilogue, Problem, Quantization
-from autotune.results import Device, Environment, State, Status, Trial, Winner
+from autotune.backends.device import Device, Environment
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.results import STOCK, Config, Entry, State, Status, Trial
 
 DEVICE = Device("cpu", "Test CPU", "x86_64", 2)
 OTHER = Device("cuda", "Test GPU", "sm_90", 132)
 ENVIRONMENT = Environment("0.32.5", "Linux 6", "580", "on", "off", "openblas")
 SPLIT = Config.of("split_k", {"parts": 4})
-PROBLEM = Problem(4, 256, 1024)
+PROBLEM = Matmul(4, 256, 1024)
 PROBLEMS = [
     PROBLEM,
-    Problem(100, 256, 1024, "float16", "tn", batch=3),
+    Matmul(100, 256, 1024, "float16", "tn", batch=3),
     replace(PROBLEM, quantization=Quantization()),
     replace(PROBLEM, quantization=Quantization(4, 32)),
     replace(PROBLEM, quantization=Quantization(4, 32, "mxfp4")),
@@ -32,7 +34,7 @@ def day(number):
 
 def winner(problem=PROBLEM, **changes):
     figures = (30.1, 20.0, 1.505, 1.4, 1.6, 1e-3 / 3, 2**33, 11.0, "compute", day(10))
-    made = Winner(DEVICE, ENVIRONMENT, problem, SPLIT, "0123abcd", State.CONFIRMED, *figures)
+    made = Entry(DEVICE, ENVIRONMENT, problem, SPLIT, "0123abcd", State.CONFIRMED, *figures)
     return replace(made, **changes)
 
 

@@ -9,8 +9,8 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from autotune.errors import AutotuneError
-from autotune.problem import STOCK, Problem
-from autotune.results import State, Status
+from autotune.ops.matmul.problem import Matmul
+from autotune.results import STOCK, State, Status
 from autotune.store import fields, migrations, rows
 from autotune.store.database import MergeReport, open_store, supersedes
 from autotune.store.models import Base
@@ -35,28 +35,28 @@ def test_migrations_and_models_agree(store):
 
 def test_everything_comes_back_after_reopening(store, location):
     for entry in WINNERS:
-        store.put_winner(entry)
+        store.put_entry(entry)
     for attempt in reversed(TRIALS):
         store.add_trial(attempt)
     with open_store(location, create=False) as again:
-        assert again.winners() == sorted(WINNERS, key=rows.winner_order)
+        assert again.entries() == sorted(WINNERS, key=rows.winner_order)
         assert again.trials() == TRIALS
-        assert [again.winner(DEVICE, problem).problem for problem in PROBLEMS] == PROBLEMS
-        assert set(again.winners(OTHER)) == set(WINNERS[-2:])
-        assert again.winner(replace(DEVICE, cores=3), PROBLEM) is None
+        assert [again.entry(DEVICE, problem).problem for problem in PROBLEMS] == PROBLEMS
+        assert set(again.entries(OTHER)) == set(WINNERS[-2:])
+        assert again.entry(replace(DEVICE, cores=3), PROBLEM) is None
         assert again.trials(OTHER) == TRIALS[-1:]
         assert again.trials(problem=PROBLEM) == [TRIALS[0], TRIALS[-1]]
 
 
 def test_a_range_of_m_has_one_winner_which_keeps_its_own_m(store):
-    store.put_winner(winner(Problem(100, 8, 8)))
-    older = winner(Problem(65, 8, 8), config=STOCK, state=State.STALE, created=day(1))
-    store.put_winner(older)
-    store.add_trial(trial(Problem(100, 8, 8)))
-    assert store.winners() == [older]
-    found = [store.winner(DEVICE, Problem(m, 8, 8)) for m in (64, 65, 128, 129)]
+    store.put_entry(winner(Matmul(100, 8, 8)))
+    older = winner(Matmul(65, 8, 8), config=STOCK, state=State.STALE, created=day(1))
+    store.put_entry(older)
+    store.add_trial(trial(Matmul(100, 8, 8)))
+    assert store.entries() == [older]
+    found = [store.entry(DEVICE, Matmul(m, 8, 8)) for m in (64, 65, 128, 129)]
     assert found == [None, older, older, None]
-    assert [len(store.trials(DEVICE, Problem(m, 8, 8))) for m in (64, 65, 128)] == [0, 1, 1]
+    assert [len(store.trials(DEVICE, Matmul(m, 8, 8))) for m in (64, 65, 128)] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("error", [math.nan, math.inf])
@@ -71,8 +71,8 @@ def test_a_trial_is_kept_whatever_its_failure_printed(store, error):
 
 def test_text_stays_text(store):
     odd = winner(device=replace(DEVICE, name="x'); DROP TABLE winners; -- %s :name"))
-    store.put_winner(odd)
-    assert store.winners(odd.device) == [odd]
+    store.put_entry(odd)
+    assert store.entries(odd.device) == [odd]
 
 
 def test_merge_reports_what_it_did_and_can_be_repeated(store):
@@ -86,7 +86,7 @@ def test_merge_reports_what_it_did_and_can_be_repeated(store):
     report = store.merge(incoming, TRIALS[:3] * 2)
     assert str(report) == "winners: 1 added, 1 replaced, 1 kept; trials: 1 added"
     assert store.merge(incoming, TRIALS[:3]) == MergeReport(kept=3)
-    assert set(store.winners()) == {incoming[0], winner(b), incoming[2]}
+    assert set(store.entries()) == {incoming[0], winner(b), incoming[2]}
     assert store.trials() == TRIALS[:3]
 
 
@@ -94,10 +94,10 @@ def test_merge_reports_what_it_did_and_can_be_repeated(store):
     "bad", [{"winners": [winner(high=math.inf)]}, {"trials": [trial(source="\0")]}]
 )
 def test_merge_is_all_or_nothing(store, bad):
-    many = [winner(Problem(1, n, 8)) for n in range(1, 1000)]
+    many = [winner(Matmul(1, n, 8)) for n in range(1, 1000)]
     with pytest.raises(AutotuneError, match="cannot store the result for 4x256x1024"):
         store.merge(many + bad.get("winners", []), TRIALS + bad.get("trials", []))
-    assert (store.winners(), store.trials()) == ([], [])
+    assert (store.entries(), store.trials()) == ([], [])
 
 
 def test_the_merge_rule_is_one_order():
@@ -114,14 +114,14 @@ def test_the_merge_rule_is_one_order():
 
 def test_duplicates_within_one_merge_follow_the_rule(store):
     store.merge([winner(created=day(number)) for number in (2, 3, 1)])
-    assert store.winners() == [winner(created=day(3))]
+    assert store.entries() == [winner(created=day(3))]
 
 
 def test_threads_share_a_store(store):
     def work(n):
-        store.add_trial(trial(Problem(1, n, 8)))
-        store.put_winner(winner(Problem(1, n, 8)))
-        return store.winner(DEVICE, Problem(1, n, 8)).problem.n
+        store.add_trial(trial(Matmul(1, n, 8)))
+        store.put_entry(winner(Matmul(1, n, 8)))
+        return store.entry(DEVICE, Matmul(1, n, 8)).problem.n
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(1, 41))) == list(range(1, 41))
@@ -130,13 +130,13 @@ def test_threads_share_a_store(store):
 
 def test_a_reader_of_nothing_is_empty_until_someone_writes(location, db):
     with open_store(location, create=False) as reader:
-        assert (reader.winners(), reader.trials(), reader.winner(DEVICE, PROBLEM)) == ([], [], None)
+        assert (reader.entries(), reader.trials(), reader.entry(DEVICE, PROBLEM)) == ([], [], None)
         with pytest.raises(AutotuneError, match="only for reading"):
-            reader.put_winner(winner())
+            reader.put_entry(winner())
         assert not db.exists()
         with open_store(location) as writer:
-            writer.put_winner(winner())
-        assert reader.winners() == [winner()]
+            writer.put_entry(winner())
+        assert reader.entries() == [winner()]
 
 
 def test_locations(db, tmp_path, monkeypatch):

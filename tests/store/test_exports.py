@@ -10,14 +10,13 @@ from jsonschema import Draft202012Validator
 
 from autotune import locations
 from autotune.errors import AutotuneError
-from autotune.problem import Config
-from autotune.results import State
+from autotune.results import Config, State
 from autotune.store import fields, imports
 from autotune.store.atomic import write_text
 from autotune.store.database import open_store
 from autotune.store.exports import dumps, export
 from autotune.store.imports import loads, read_export
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from tests.store.processes import finish, start
 from tests.store.samples import DEVICE, PROBLEM, TRIALS, WINNERS, winner
 
@@ -39,7 +38,7 @@ def test_export_then_import_is_lossless(filled, location, tmp_path):
 
 def test_trials_can_be_left_out(filled, tmp_path):
     export(filled, tmp_path / "out", format="json", trials=False)
-    assert read_export(tmp_path / "out") == imports.Export(tuple(filled.winners()))
+    assert read_export(tmp_path / "out") == imports.Export(tuple(filled.entries()))
 
 
 def test_the_schema_describes_exports_and_no_more():
@@ -58,13 +57,13 @@ def test_the_schema_describes_exports_and_no_more():
 def test_version_1_files_still_open(db):
     with closing(sqlite3.connect(db)) as connection:
         connection.executescript((FIXTURES / "database-1.sql").read_text(encoding="utf-8"))
-    assert winner() in read_winners(db, DEVICE)
+    assert winner() in read_entries(db, DEVICE)
     with open_store(db) as store:
-        assert (set(store.winners()), store.trials()) == (set(WINNERS), TRIALS)
+        assert (set(store.entries()), store.trials()) == (set(WINNERS), TRIALS)
         # Keys and fingerprints are spelled as they were.
         report = store.merge(WINNERS, TRIALS)
         assert (report.kept, report.trials_added) == (len(WINNERS), 0)
-        assert store.winner(DEVICE, PROBLEM) == winner()
+        assert store.entry(DEVICE, PROBLEM) == winner()
     contents = read_export(FIXTURES / "export-1.json")
     assert (set(contents.winners), list(contents.trials)) == (set(WINNERS), TRIALS)
 
@@ -87,7 +86,7 @@ def test_csv_has_a_row_for_each_winner(filled, tmp_path):
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", 'a;"=1', "a,=1"])
 def test_no_csv_cell_is_a_formula(db, tmp_path, name):
     with open_store(db) as store:
-        store.put_winner(winner(device=replace(DEVICE, name=name), source=name))
+        store.put_entry(winner(device=replace(DEVICE, name=name), source=name))
         export(store, tmp_path / "out.csv")
     for delimiter in ",;":
         lines = (tmp_path / "out.csv").read_text().splitlines()

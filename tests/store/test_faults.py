@@ -13,7 +13,7 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.store.database import open_store
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from tests.store.processes import finish, start
 from tests.store.samples import DEVICE, PROBLEMS, TRIALS, WINNERS, trial
 
@@ -41,8 +41,8 @@ DAMAGE = {
 }
 READERS = {
     "writer": lambda path: open_store(path),
-    "reader": lambda path: open_store(path, create=False).winners(),
-    "snapshot": lambda path: read_winners(path, DEVICE),
+    "reader": lambda path: open_store(path, create=False).entries(),
+    "snapshot": lambda path: read_entries(path, DEVICE),
 }
 
 
@@ -96,7 +96,7 @@ def test_without_the_right_to_write_it_still_reads(filled, db, file_mode, folder
         copy.chmod(file_mode)
         copy.parent.chmod(folder_mode)
         code = """
-            open_store(sys.argv[2]).winners()  # Load every module while they can be read.
+            open_store(sys.argv[2]).entries()  # Load every module while they can be read.
             if os.geteuid() == 0:
                 os.setuid(65534)
             print(len(read_winners(location, DEVICE)))
@@ -127,7 +127,7 @@ def test_eight_writers_create_and_fill_one_store_beside_readers(location):
         seen = 0
         while seen < 9 * 15:
             with open_store(location, create=False) as store:
-                found = read_winners(store.path, DEVICE) if store.path else store.winners()
+                found = read_winners(store.path, DEVICE) if store.path else store.entries()
             assert len(found) >= seen
             seen = len(found)
     """
@@ -145,8 +145,8 @@ def test_eight_writers_create_and_fill_one_store_beside_readers(location):
             process.kill()
     with open_store(location) as store:
         assert len(store.trials()) == 8 * 15 + len(TRIALS)
-        assert len(store.winners()) == 9 * 15
-        assert {w.created[:10] for w in store.winners() if w.problem.m == 2} == {"2026-01-08"}
+        assert len(store.entries()) == 9 * 15
+        assert {w.created[:10] for w in store.entries() if w.problem.m == 2} == {"2026-01-08"}
 
 
 def test_a_kill_in_mid_migration_leaves_an_empty_store(location):
@@ -161,7 +161,7 @@ def test_a_kill_in_mid_migration_leaves_an_empty_store(location):
         open_store(location)
     """
     finish(start(code, location), -signal.SIGKILL)
-    assert open_store(location, create=False).winners() == []
+    assert open_store(location, create=False).entries() == []
     with open_store(location) as store:
         assert store.merge(WINNERS).added == len(WINNERS)
 
@@ -199,7 +199,7 @@ def test_a_kill_at_any_moment_keeps_every_finished_write(db, seed):
     process.kill()
     finished = 1 + len(process.stdout.readlines())
     finish(process, -signal.SIGKILL)
-    winners = read_winners(db, DEVICE)
+    winners = read_entries(db, DEVICE)
     with open_store(db) as store:
         assert len(store.trials()) in (finished, finished + 1)
         assert len(winners) == 3 * len(store.trials())

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.errors import AutotuneError
-from autotune.problem import Config
-from autotune.results import State
+from autotune.results import Config, State
 from autotune.store import fields, imports, rows
 from autotune.store.exports import dumps
 from autotune.store.imports import Export, loads, read_export

@@ -81,7 +81,7 @@ def test_a_server_that_forbids_writing(postgres_url):
     read_only = postgres_url + "?options=-cdefault_transaction_read_only%3Don"
     assert "read-only" in refusal(read_only)
     with open_store(read_only, create=False) as store:
-        assert store.winners() == []
+        assert store.entries() == []
 
 
 def test_a_dropped_connection_is_made_again(postgres_url):

@@ -2,21 +2,21 @@ import sqlite3
 from contextlib import closing
 
 from autotune.store import records, snapshot
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from tests.store.processes import finish, start
 from tests.store.samples import DEVICE, OTHER
 
 
 def test_it_reads_what_the_store_holds(filled, db):
     for device in (DEVICE, OTHER):
-        assert read_winners(db, device) == filled.winners(device) != []
+        assert read_entries(db, device) == filled.entries(device) != []
 
 
 def test_a_missing_or_empty_file_has_no_winners(db):
-    assert read_winners(db, DEVICE) == []
+    assert read_entries(db, DEVICE) == []
     assert not db.exists()
     db.touch()
-    assert read_winners(db, DEVICE) == []
+    assert read_entries(db, DEVICE) == []
     assert db.read_bytes() == b""
 
 

@@ -4,7 +4,8 @@ import os
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.problem import Epilogue, Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.store.database import open_store
 from autotune.store.exports import export
 from autotune.store.recording import write_recording
@@ -14,8 +15,8 @@ from tests.store.samples import PROBLEMS, winner
 
 CLEAN = "m,n,k,dtype,bits,calls\n4,4096,14336,bfloat16,4,1200\n1,32000,4096,float16,,1\n"
 EXPECTED = {
-    Problem(4, 4096, 14336, quantization=Quantization()): 1200,
-    Problem(1, 32000, 4096, "float16"): 1,
+    Matmul(4, 4096, 14336, quantization=Quantization()): 1200,
+    Matmul(1, 32000, 4096, "float16"): 1,
 }
 FIRST = '{"m": 4, "n": 4096, "k": 14336, "bits": 4, "calls": 1200}'
 SECOND = '{"M": "1", "N": 32000.0, "K": 4096, "dtype": "half", "url": "a://b,]"}'
@@ -75,12 +76,12 @@ def test_defaults_fill_only_what_is_absent(read):
     packing = Quantization(8, 32)
     defaults = {"dtype": "fp16", "layout": "nn", "quantization": packing}
     assert read("m,n,k,mode\n1,64,64,\n2,64,64,nvfp4", **defaults) == {
-        Problem(1, 64, 64, "float16", "nn", packing): 1,
-        Problem(2, 64, 64, "float16", "nn", Quantization(4, 16, "nvfp4")): 1,
+        Matmul(1, 64, 64, "float16", "nn", packing): 1,
+        Matmul(2, 64, 64, "float16", "nn", Quantization(4, 16, "nvfp4")): 1,
     }
     assert read("m,n,k,dtype,layout,bits\n1,64,64,fp32,TT,\n2,64,64,,,2", **defaults) == {
-        Problem(1, 64, 64, "float32", "tt"): 1,
-        Problem(2, 64, 64, "float16", "nn", Quantization(2, 32)): 1,
+        Matmul(1, 64, 64, "float32", "tt"): 1,
+        Matmul(2, 64, 64, "float16", "nn", Quantization(2, 32)): 1,
     }
 
 
@@ -111,9 +112,9 @@ GemmTunableOp_c10::complex<float>_NN,nn_8_8_8_ld_8_8_8,Default,0.2
 ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_bias_None
 """
     assert read(text.replace(",", delimiter)) == {
-        Problem(16, 11008, 4096, "bfloat16", "nt"): 2,
-        Problem(8, 1024, 512, "float16", "nn", epilogue=Epilogue(bias=True)): 1,
-        Problem(32, 64, 128, "float32", "tn", batch=12): 1,
+        Matmul(16, 11008, 4096, "bfloat16", "nt"): 2,
+        Matmul(8, 1024, 512, "float16", "nn", epilogue=Epilogue(bias=True)): 1,
+        Matmul(32, 64, 128, "float32", "tn", batch=12): 1,
     }
 
 

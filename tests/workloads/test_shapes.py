@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.problem import Epilogue, Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.workloads.shapes import as_problem, parse_dtype, parse_ms, parse_shape
 
 
@@ -56,7 +57,7 @@ def test_bad_lists_of_m(text):
 
 
 def test_problems_in_every_form():
-    plain = Problem(4, 64, 128)
+    plain = Matmul(4, 64, 128)
     forms = (
         plain,
         "4x64x128",
@@ -66,7 +67,7 @@ def test_problems_in_every_form():
     )
     assert {as_problem(form) for form in forms} == {plain}
     full = {"shape": "4x64x128", "dtype": mx.float16, "mode": "MXFP4", "bias": True, "calls": 9}
-    assert as_problem(full) == Problem(
+    assert as_problem(full) == Matmul(
         4, 64, 128, "float16", "nt", Quantization(4, 32, "mxfp4"), epilogue=Epilogue(bias=True)
     )
 

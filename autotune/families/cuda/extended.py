@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import Problem, cdiv
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/extended.cu"
 _SIDE = 16
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     return launching.refusal(problem, backend, "nn", extended=True)
 
 
@@ -20,17 +21,17 @@ def _shared_bytes(params: Params) -> int:
     return 8 * params["bk"] * (_SIDE * (params["tm"] + params["tn"]) + 1)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     blocks = cdiv(problem.m, _SIDE * params["tm"]) * cdiv(problem.n, _SIDE * params["tn"])
     registers = 40 + 2 * params["tm"] * params["tn"]
     return launching.block_objection(backend, blocks, _SIDE**2, registers, _shared_bytes(params))
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return ({"tm": side, "tn": side, "bk": 16} for side in (4, 2, 1))
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     kernel = launching.build(problem, backend, _SOURCE, params, _SIDE**2, _shared_bytes(params))
     return launching.single_launch(problem, kernel, _SIDE * params["tn"], _SIDE * params["tm"])
 
@@ -44,4 +45,5 @@ FAMILY = Family(
     objection,
     seeds,
     sources=(_SOURCE,),
+    operation="matmul",
 )

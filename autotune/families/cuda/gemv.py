@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import LARGEST_EXACT_M, Problem, cdiv
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
+from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/gemv.cu"
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     # In half precision the tensor cores do eight tokens for the price of one.
     most = LARGEST_EXACT_M if problem.dtype == "float32" else 4
     if problem.m > most:
@@ -23,11 +24,11 @@ def _rows(params: Params) -> int:
     return 2 * params["pairs"] * params["wn"]
 
 
-def _shared_bytes(problem: Problem, params: Params) -> int:
+def _shared_bytes(problem: Matmul, params: Params) -> int:
     return 4 * params["wk"] * problem.m * _rows(params)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     depth = 32 * params["wk"] * params["unroll"] * launching.run_length(problem)
     if params["wk"] * params["unroll"] > 1 and 4 * problem.k < 3 * cdiv(problem.k, depth) * depth:
         return "over a quarter of the lanes' turns along K would be empty"
@@ -41,12 +42,12 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     )
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for wk, wn, unroll in ((4, 1, 2), (1, 4, 4), (2, 2, 1), (1, 4, 1)):
         yield {"pairs": 1 if problem.m == 1 else 2, "wk": wk, "wn": wn, "unroll": unroll}
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     named = {**params, "tokens": problem.m}
     threads, shared = 32 * params["wk"] * params["wn"], _shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
@@ -62,4 +63,5 @@ FAMILY = Family(
     objection,
     seeds,
     sources=(_SOURCE,),
+    operation="matmul",
 )

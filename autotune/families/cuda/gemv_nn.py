@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import LARGEST_EXACT_M, Problem, cdiv
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
+from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/gemv_nn.cu"
 # Two lanes fill a 32-byte sector, the least that memory delivers.
 _LANES = (2, 4, 8, 16, 32)
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > LARGEST_EXACT_M:
         return f"it covers M up to {LARGEST_EXACT_M}"
     if problem.quantization:
@@ -21,15 +22,15 @@ def refusal(problem: Problem, backend: Backend) -> str | None:
     return launching.refusal(problem, backend, "nn")
 
 
-def _columns(problem: Problem, params: Params) -> int:
+def _columns(problem: Matmul, params: Params) -> int:
     return params["lanes"] * launching.run_length(problem)
 
 
-def _shared_bytes(problem: Problem, params: Params) -> int:
+def _shared_bytes(problem: Matmul, params: Params) -> int:
     return 4 * params["warps"] * problem.m * _columns(problem, params)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     depth = 32 * params["warps"] // params["lanes"] * params["unroll"]
     if depth > max(problem.k, 16):
         return "some threads would have no row to read"
@@ -40,7 +41,7 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     )
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # The widest tile that still gives every multiprocessor a block.
     share = problem.n // launching.run_length(problem) // max(1, backend.device.cores * 3 // 4)
     widest = max((lanes for lanes in _LANES if lanes <= share), default=_LANES[0])
@@ -48,7 +49,7 @@ def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
         yield {"lanes": widest, "warps": warps, "unroll": unroll}
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     named = {**params, "tokens": problem.m}
     threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
@@ -64,4 +65,5 @@ FAMILY = Family(
     objection,
     seeds,
     sources=(_SOURCE,),
+    operation="matmul",
 )

@@ -7,8 +7,9 @@ import mlx.core as mx
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.operands import Operands, output_shapes, row_count
-from autotune.problem import LARGEST_SIZE, Problem, cdiv
+from autotune.ops.matmul.operands import Operands, output_shapes, row_count
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import LARGEST_SIZE, cdiv
 
 # Ampere brought bfloat16 and asynchronous copies.
 _LEAST_CAPABILITY = 80
@@ -18,7 +19,7 @@ _REGISTERS = 65536
 _LONGEST_AXIS = 2**30
 
 
-def refusal(problem: Problem, backend: Backend, layout: str, extended: bool = False) -> str | None:
+def refusal(problem: Matmul, backend: Backend, layout: str, extended: bool = False) -> str | None:
     """Why no kernel written for this layout and precision can run the problem."""
     if cuda.capability(backend) < _LEAST_CAPABILITY:
         return "it needs compute capability 8.0 or later"
@@ -37,7 +38,7 @@ def refusal(problem: Problem, backend: Backend, layout: str, extended: bool = Fa
     return None
 
 
-def tensor_core_refusal(problem: Problem, backend: Backend) -> str | None:
+def tensor_core_refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.dtype == "float32" and not problem.extended:
         return "tensor cores would round float32 operands"
     return refusal(problem, backend, "nt")
@@ -63,28 +64,28 @@ def block_objection(
     return None
 
 
-def run_length(problem: Problem) -> int:
+def run_length(problem: Matmul) -> int:
     """Weights that a lane reads at once: RUN in unpack.cuh."""
     if packing := problem.quantization:
         return 16 if packing.bits == 8 or packing.mode == "nvfp4" else 32
     return 16 // problem.item_bytes
 
 
-def weight_bits(problem: Problem) -> int:
+def weight_bits(problem: Matmul) -> int:
     return problem.quantization.bits if problem.quantization else 8 * problem.item_bytes
 
 
-def run_registers(problem: Problem) -> int:
+def run_registers(problem: Matmul) -> int:
     """Registers for one run, with its scale and bias."""
     return run_length(problem) * weight_bits(problem) // 32 + (2 if problem.quantization else 0)
 
 
-def tile_count(problem: Problem, rows: int) -> int:
+def tile_count(problem: Matmul, rows: int) -> int:
     """Tiles of `rows` weight rows that cover the weights. Under SwiGLU a tile spans both."""
     return cdiv(problem.n, rows) if problem.gated else sum(cdiv(n, rows) for n in problem.widths)
 
 
-def constants(problem: Problem, params: Params) -> dict[str, int]:
+def constants(problem: Matmul, params: Params) -> dict[str, int]:
     """M and N are left out, so that one binary serves many shapes."""
     packing, epilogue = problem.quantization, problem.epilogue
     mode = packing.mode if packing else ""
@@ -111,7 +112,7 @@ def constants(problem: Problem, params: Params) -> dict[str, int]:
 
 
 def build(
-    problem: Problem,
+    problem: Matmul,
     backend: Backend,
     file: str,
     params: Mapping[str, int],
@@ -121,7 +122,7 @@ def build(
     return cuda.build(backend, file, constants(problem, params), threads, shared_bytes)
 
 
-def single_launch(problem: Problem, kernel: cuda.Kernel, rows: int, tokens: int) -> Plan:
+def single_launch(problem: Matmul, kernel: cuda.Kernel, rows: int, tokens: int) -> Plan:
     """The plan for a kernel whose blocks each take `rows` weight rows and `tokens` tokens."""
     tiles = tile_count(problem, rows)
 

@@ -6,30 +6,31 @@ from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching, tiling
 from autotune.families.family import Params, Plan
-from autotune.operands import Operands, output_shapes, row_count
-from autotune.problem import Problem, cdiv
+from autotune.ops.matmul.operands import Operands, output_shapes, row_count
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
 
 SOURCE = "cuda/reduce.cu"
 _MOST_THREADS = 256
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     blocks, cores = tiling.blocks(problem, params), backend.device.cores
     if params["splits"] > 1 and (blocks > cores or blocks * params["splits"] > 4 * cores):
         return "the card is full without so many parts"
     return None
 
 
-def _padded_width(problem: Problem, params: Params) -> int:
+def _padded_width(problem: Matmul, params: Params) -> int:
     return launching.tile_count(problem, params["bn"]) * params["bn"]
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     parts = params["splits"] if params["splits"] > 1 else 0
     return 4 * parts * problem.m * _padded_width(problem, params)
 
 
-def plan(problem: Problem, params: Params, backend: Backend, multiply: cuda.Kernel) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend, multiply: cuda.Kernel) -> Plan:
     bn, splits = params["bn"], params["splits"]
     if splits == 1:
         return launching.single_launch(problem, multiply, bn, params["bm"])

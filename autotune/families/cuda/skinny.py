@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import Problem, cdiv
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/skinny.cu"
 # Past four tiles of 8 tokens, re-reading x through L1 costs more than staging it.
@@ -14,13 +15,13 @@ _MOST_TOKENS = 32
 _RESIDENT = (16, 24, 32)
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > _MOST_TOKENS:
         return f"it covers M up to {_MOST_TOKENS}"
     return launching.tensor_core_refusal(problem, backend)
 
 
-def _shared_bytes(problem: Problem, params: Params) -> int:
+def _shared_bytes(problem: Matmul, params: Params) -> int:
     """Each warp leaves 16x8 float32 sums for each of its fragments."""
     return 512 * params["warps"] * params["tiles"] * cdiv(problem.m, 8)
 
@@ -30,7 +31,7 @@ def _resident_blocks(params: Params) -> int:
     return params["resident"] // params["warps"]
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     tiles, warps, unroll = params["tiles"], params["warps"], params["unroll"]
     chunks = cdiv(problem.k, 4 * launching.run_length(problem))
     turns = cdiv(chunks, warps * unroll)
@@ -53,7 +54,7 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return launching.block_objection(backend, blocks, 32 * warps, registers, shared, resident)
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Two designs do well: many warps with one load each, and few warps with many."""
     names = ("tiles", "warps", "unroll", "ahead", "resident", "wide_fetch")
     # With few blocks, only more warps along K can keep enough loads in flight.
@@ -67,7 +68,7 @@ def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
     return (dict(zip(names, point, strict=True)) for point in points)
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     named = {**params, "token_tiles": cdiv(problem.m, 8), "blocks": _resident_blocks(params)}
     threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
@@ -90,4 +91,5 @@ FAMILY = Family(
     objection,
     seeds,
     sources=(_SOURCE,),
+    operation="matmul",
 )

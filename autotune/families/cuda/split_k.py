@@ -6,18 +6,18 @@ from itertools import islice
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching, reducing, tiling
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 _SPLITS = (2, 4, 8, 16, 32)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     reason = reducing.objection(problem, params, backend)
     return reason or tiling.objection(problem, params, backend, params["splits"])
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # The parts that the widest tile needs to fill the card, and fewer with narrower tiles.
     needed = backend.device.cores / tiling.blocks(problem, {"bm": 128, "bn": 128})
     most = max((splits for splits in _SPLITS if splits <= needed), default=2)
@@ -26,7 +26,7 @@ def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
             yield {**tile, "splits": splits}
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return reducing.plan(problem, params, backend, tiling.build(problem, params, backend))
 
 
@@ -47,4 +47,5 @@ FAMILY = Family(
     seeds,
     reducing.scratch_bytes,
     sources=(tiling.SOURCE, reducing.SOURCE),
+    operation="matmul",
 )

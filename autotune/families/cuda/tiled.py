@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching, tiling
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     return tiling.objection(problem, params, backend, splits=1)
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return tiling.seeds(problem, backend, splits=1)
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     kernel = tiling.build(problem, params, backend)
     return launching.single_launch(problem, kernel, params["bn"], params["bm"])
 
@@ -31,4 +31,5 @@ FAMILY = Family(
     objection,
     seeds,
     sources=(tiling.SOURCE,),
+    operation="matmul",
 )

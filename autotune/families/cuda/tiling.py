@@ -7,7 +7,8 @@ from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching
 from autotune.families.family import Params
-from autotune.problem import Problem, cdiv
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
 
 SOURCE = "cuda/tiled.cu"
 SPACE = {
@@ -25,11 +26,11 @@ def threads(params: Params) -> int:
     return 32 * params["wm"] * params["wn"] * params["wk"]
 
 
-def blocks(problem: Problem, params: Params) -> int:
+def blocks(problem: Matmul, params: Params) -> int:
     return launching.tile_count(problem, params["bn"]) * cdiv(problem.m, params["bm"])
 
 
-def buffer_bytes(problem: Problem, params: Params, weight_pitch: int, alignment: int = 128) -> int:
+def buffer_bytes(problem: Matmul, params: Params, weight_pitch: int, alignment: int = 128) -> int:
     """The stages and the ring of scales, as staging.cuh lays them out."""
     bm, bn, bk, stages = (params[name] for name in ("bm", "bn", "bk", "stages"))
     total = stages * alignment * cdiv(2 * bm * bk + bn * weight_pitch, alignment)
@@ -41,13 +42,13 @@ def buffer_bytes(problem: Problem, params: Params, weight_pitch: int, alignment:
     return total
 
 
-def shared_bytes(problem: Problem, params: Params) -> int:
+def shared_bytes(problem: Matmul, params: Params) -> int:
     """The buffers, or the sums of the warps that share K, which reuse them."""
     buffers = buffer_bytes(problem, params, params["bk"] * launching.weight_bits(problem) // 8)
     return max(buffers, 4 * params["bm"] * params["bn"] * params["wk"] if params["wk"] > 1 else 0)
 
 
-def depth_objection(problem: Problem, params: Params, splits: int) -> str | None:
+def depth_objection(problem: Matmul, params: Params, splits: int) -> str | None:
     bk = params["bk"]
     if problem.quantization and bk < problem.quantization.group_size:
         return "a step must hold whole groups"
@@ -58,7 +59,7 @@ def depth_objection(problem: Problem, params: Params, splits: int) -> str | None
     return None
 
 
-def objection(problem: Problem, params: Params, backend: Backend, splits: int) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
     bm, bn, bk, wm, wn, wk = (params[name] for name in ("bm", "bn", "bk", "wm", "wn", "wk"))
     if not min(problem.m // 4, 32) <= bm < max(2 * problem.m, 16) or bm < min(problem.m, 16):
         return "the tile's height does not suit M"
@@ -81,7 +82,7 @@ def objection(problem: Problem, params: Params, backend: Backend, splits: int) -
     )
 
 
-def seeds(problem: Problem, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
+def seeds(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
     """The tiles that fill the card, squarest and largest first, with long steps along K."""
     bm = min(max(8, 1 << (problem.m - 1).bit_length()), 128)
     # Few tokens are bound by memory, where many small blocks balance better than few large.
@@ -103,7 +104,7 @@ def seeds(problem: Problem, backend: Backend, splits: int) -> Iterator[dict[str,
             yield from islice((p for p in fitting if not objection(problem, p, backend, splits)), 1)
 
 
-def build(problem: Problem, params: Params, backend: Backend) -> cuda.Kernel:
+def build(problem: Matmul, params: Params, backend: Backend) -> cuda.Kernel:
     named = {"splits": 1, "threads": threads(params), "copiers": threads(params), **params}
     shared = shared_bytes(problem, params)
     return launching.build(problem, backend, SOURCE, named, threads(params), shared)

@@ -7,8 +7,9 @@ from autotune.backends.backend import Backend
 from autotune.families import legality
 from autotune.families.cuda import launching, reducing, tiling
 from autotune.families.family import Family, Params, Plan
-from autotune.problem import LARGEST_EXACT_M, Problem, cdiv
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
+from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/warpgroup.cu"
 # Later cards replaced these instructions with others.
@@ -20,7 +21,7 @@ _COPIERS = 128
 _WIDEST_PRODUCT = 128
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if cuda.capability(backend) != _HOPPER:
         return "it needs compute capability 9.0"
     if problem.m <= LARGEST_EXACT_M:
@@ -28,7 +29,7 @@ def refusal(problem: Problem, backend: Backend) -> str | None:
     return launching.tensor_core_refusal(problem, backend)
 
 
-def _shared_bytes(problem: Problem, params: Params) -> int:
+def _shared_bytes(problem: Matmul, params: Params) -> int:
     # An odd multiple of 16 bytes puts eight rows of weights in different banks.
     pitch = params["bk"] * launching.weight_bits(problem) // 8 | 16
     return tiling.buffer_bytes(problem, params, pitch, _ALIGNMENT)
@@ -38,7 +39,7 @@ def _threads(params: Params) -> int:
     return 32 * params["wn"] + _COPIERS
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     bm, wn, splits = params["bm"], params["wn"], params["splits"]
     tiles, spare = divmod(params["bn"], 16 * wn)
     if spare or tiles > 2:
@@ -55,14 +56,14 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return launching.block_objection(backend, blocks, _threads(params), 0, shared)
 
 
-def _estimate(problem: Problem, params: Params, backend: Backend) -> float:
+def _estimate(problem: Matmul, params: Params, backend: Backend) -> float:
     """Waves of blocks times a block's work, with its unpacking, copying, start and end."""
     waves = cdiv(tiling.blocks(problem, params) * params["splits"], backend.device.cores)
     depth = problem.k / params["splits"] + (512 if params["splits"] == 1 else 1024)
     return waves * (params["bm"] + 64) * (params["bn"] + 32) * depth
 
 
-def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
     points = sorted(
         legality.legal_points(FAMILY, problem, backend),
@@ -72,7 +73,7 @@ def seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
     return iter(sorted(tiles.values(), key=lambda p: _estimate(problem, p, backend)))
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     threads, shared = _threads(params), _shared_bytes(problem, params)
     named = {**params, "wm": 1, "wk": 1, "threads": threads, "copiers": _COPIERS}
     named["wide"] = min(params["bm"], _WIDEST_PRODUCT)
@@ -99,4 +100,5 @@ FAMILY = Family(
     seeds,
     reducing.scratch_bytes,
     sources=(_SOURCE, reducing.SOURCE),
+    operation="matmul",
 )

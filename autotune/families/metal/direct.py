@@ -10,7 +10,8 @@ Parameters:
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
-from autotune.problem import Problem, cdiv
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
 
 SOURCE = "metal/gemm_direct.metal"
 # Tiles that run together then share both their rows and their columns in the cache.
@@ -23,7 +24,7 @@ def point(bm: int, bn: int, vector: int, simdgroups: int, split: int) -> Params:
     return {"bm": bm, "bn": bn, "vector": vector, "simdgroups": simdgroups, "split": split}
 
 
-def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
     bm, bn, simdgroups, split = params["bm"], params["bn"], params["simdgroups"], params["split"]
     return launch.Tiling(
         SOURCE,
@@ -44,11 +45,11 @@ def _tiling(problem: Problem, params: Params) -> launch.Tiling:
     )
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     bm, bn, vector, split = params["bm"], params["bn"], params["vector"], params["split"]
     if split > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules, staged
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SOURCE = "metal/gemm_extended.metal"
 # The sums are renormalised once for each panel, so a deeper one would lose accuracy.
@@ -25,7 +25,7 @@ _SEEDS = ((32, 32, 16, 2, 4), (64, 64, 8, 4, 4), (16, 16, 16, 2, 2), (8, 8, 16, 
 _MOST_THREADS = 256
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return rules.size_refusal(problem) if problem.extended else "it serves extended precision only"
 
 
@@ -33,7 +33,7 @@ def _threads(params: Params) -> int:
     return params["bm"] * params["bn"] // (params["tm"] * params["tn"])
 
 
-def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
     panels = staged.panel_constants(problem, params, _threads(params), staged.PAD)
     return launch.Tiling(
         SOURCE,
@@ -45,11 +45,11 @@ def _tiling(problem: Problem, params: Params) -> launch.Tiling:
     )
 
 
-def _plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def _objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if not 32 <= _threads(params) <= _MOST_THREADS:
         return f"a threadgroup needs 32 to {_MOST_THREADS} threads"
     if rules.oversized(params["bm"], problem.m, 8) or rules.oversized(params["bn"], problem.n, 8):
@@ -57,7 +57,7 @@ def _objection(problem: Problem, params: Params, backend: Backend) -> str | None
     return rules.limit_objection(_tiling(problem, params), backend)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return (dict(zip(SPACE, values, strict=True)) for values in _SEEDS)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import rules, staged
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SPACE = {
     "bm": (8, 16, 32, 48, 64, 128),
@@ -31,11 +31,11 @@ TILES = (
 )
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return rules.dense_refusal(problem)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # M1 and M2 emulate bfloat16, so converting it once for each panel may pay.
     widen = int(problem.dtype == "bfloat16")
     swizzle = 2 if problem.m >= 512 else 0

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import direct, rules
-from autotune.problem import LARGEST_EXACT_M, Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 
 SPACE = {
     "bm": (16, 32, 64),
@@ -17,13 +17,13 @@ SPACE = {
 }
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.m <= LARGEST_EXACT_M:
         return f"it serves M above {LARGEST_EXACT_M}"
     return rules.standard_refusal(problem) or rules.rows_refusal(problem)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     if problem.quantization:
         yield direct.point(32, 16, 16, 4, 4)
         yield direct.point(32, 8, 32, 4, 1)

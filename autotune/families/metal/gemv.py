@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import launch, registers, rules
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SPACE = {
     "outputs": (1, 2, 4, 8),
@@ -18,13 +18,13 @@ SPACE = {
 }
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > 1 and problem.n > 1:
         return "it serves M of 1 or N of 1"
     return rules.dense_refusal(problem) or rules.rows_refusal(problem)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     load = launch.WIDEST_LOAD_BYTES // problem.item_bytes
     if launch.weight_along_k(problem):
         yield registers.point(4, 32, load, 2, 4, 1)

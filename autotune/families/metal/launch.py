@@ -14,11 +14,13 @@ from typing import Any
 import mlx.core as mx
 
 from autotune.backends import metal, sources
-from autotune.backends.backend import Backend
+from autotune.backends.backend import Backend, Shape
 from autotune.errors import AutotuneError
 from autotune.families.family import Family, Params, Plan
-from autotune.operands import DTYPES, Operands, row_shape
-from autotune.problem import ITEM_BYTES, Problem, cdiv
+from autotune.ops.formats import DTYPES, ITEM_BYTES
+from autotune.ops.matmul.operands import Operands, row_shape
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
 
 BODY = "metal/body.metal"
 PARTIALS = "metal/split_k_reduce.metal"
@@ -57,41 +59,37 @@ class Tiling:
     borrowed: str = ""
 
 
-def x_along_k(problem: Problem) -> bool:
+def x_along_k(problem: Matmul) -> bool:
     """Whether K is the contiguous axis of x. A vector is stored alike either way."""
     return problem.layout[0] == "n" or problem.m == 1
 
 
-def weight_along_k(problem: Problem) -> bool:
+def weight_along_k(problem: Matmul) -> bool:
     return problem.layout[1] == "t" or problem.n == 1
 
 
-def parts(problem: Problem) -> int:
+def parts(problem: Matmul) -> int:
     """How many weights each tile multiplies."""
     return 2 if problem.gated else 1
 
 
-def own_text() -> str:
-    """This module, on which every Metal winner depends as it does on its kernel."""
-    return Path(__file__).read_text(encoding="utf-8")
-
-
 def design(
     files: tuple[str, ...],
-    plan: Callable[[Problem, Params, Backend], Plan],
-    objection: Callable[[Problem, Params, Backend], str | None],
+    plan: Callable[[Matmul, Params, Backend], Plan],
+    objection: Callable[[Matmul, Params, Backend], str | None],
     **others: Any,
 ) -> partial[Family]:
     """Makes families of one kernel, each from its name, regions, space, refusal and seeds."""
-    others = {"borrowed_text": own_text, **others}
-    return partial(Family, plan=plan, objection=objection, sources=(*files, BODY), **others)
+    return partial(
+        Family, plan=plan, objection=objection, sources=(*files, BODY), operation="matmul", **others
+    )
 
 
-def plan(problem: Problem, tiling: Tiling, backend: Backend) -> Plan:
+def plan(problem: Matmul, tiling: Tiling, backend: Backend) -> Plan:
     """One launch, or for a partitioned K one that makes partial sums and one that adds them."""
     inputs, outputs = list(_inputs(problem)), list(_outputs(problem))
     dtype, widths = DTYPES[problem.dtype], problem.output_widths
-    least, most = problem.m_range
+    least, most = problem.size_range
     row_elements = problem.batch * problem.k
 
     def rows_of(x: mx.array) -> int:
@@ -100,7 +98,7 @@ def plan(problem: Problem, tiling: Tiling, backend: Backend) -> Plan:
             raise AutotuneError(f"a kernel for M of {least} to {most} was given M={m}")
         return m
 
-    def shapes_of(x: mx.array) -> list[metal.Shape]:
+    def shapes_of(x: mx.array) -> list[Shape]:
         leading = row_shape(problem, x)
         return [(*leading, width) for width in widths]
 
@@ -129,13 +127,13 @@ def plan(problem: Problem, tiling: Tiling, backend: Backend) -> Plan:
 
 
 def _launch(
-    problem: Problem,
+    problem: Matmul,
     tiling: Tiling,
     backend: Backend,
     inputs: list[Binding],
     outputs: list[Binding],
     dtype: mx.Dtype,
-) -> Callable[[list[mx.array], list[metal.Shape], int], list[mx.array]]:
+) -> Callable[[list[mx.array], list[Shape], int], list[mx.array]]:
     exact = _exact(problem)
     inputs = inputs if exact else [*inputs, ("m", "m")]
     kernel = metal.Kernel(
@@ -149,23 +147,23 @@ def _launch(
     band_rows, band_tiles = tiling.band * tiling.rows, tiling.band * _column_tiles(problem, tiling)
     per_group, layers = tiling.tiles_per_group, problem.batch * tiling.partitions
 
-    def run(arrays: list[mx.array], shapes: list[metal.Shape], m: int) -> list[mx.array]:
+    def run(arrays: list[mx.array], shapes: list[Shape], m: int) -> list[mx.array]:
         groups = cdiv(cdiv(m, band_rows) * band_tiles, per_group)
         return launch(arrays if exact else [*arrays, m], shapes, groups, layers)
 
     return run
 
 
-def _exact(problem: Problem) -> bool:
-    return problem.m_range[0] == problem.m_range[1]
+def _exact(problem: Matmul) -> bool:
+    return problem.size_range[0] == problem.size_range[1]
 
 
-def _column_tiles(problem: Problem, tiling: Tiling) -> int:
+def _column_tiles(problem: Matmul, tiling: Tiling) -> int:
     widths = problem.widths[:1] if problem.gated else problem.widths
     return sum(cdiv(width, tiling.columns) for width in widths)
 
 
-def _inputs(problem: Problem) -> Iterator[Binding]:
+def _inputs(problem: Matmul) -> Iterator[Binding]:
     """In the order of `Operands.arrays`."""
     packing = problem.quantization
     present = {
@@ -184,14 +182,14 @@ def _inputs(problem: Problem) -> Iterator[Binding]:
         yield "x_low", "x_low"
 
 
-def _outputs(problem: Problem) -> Iterator[Binding]:
+def _outputs(problem: Matmul) -> Iterator[Binding]:
     for i in range(1 if problem.gated else len(problem.widths)):
         yield f"out{i}", f"weights[{i}].out"
     if problem.extended:
         yield "out_low", "out_low"
 
 
-def _body(problem: Problem, bindings: list[Binding]) -> str:
+def _body(problem: Matmul, bindings: list[Binding]) -> str:
     known = [(str(width), f"weights[{i}].width") for i, width in enumerate(problem.widths)]
     if _exact(problem):
         known.append((str(problem.m), "m"))
@@ -199,7 +197,7 @@ def _body(problem: Problem, bindings: list[Binding]) -> str:
     return "".join(["autotune::Operands operands = {};\n", *lines, sources.read(BODY)])
 
 
-def _declarations(problem: Problem, tiling: Tiling) -> str:
+def _declarations(problem: Matmul, tiling: Tiling) -> str:
     packing = problem.quantization
     types = {
         "T": _TYPES[problem.dtype],
@@ -215,7 +213,7 @@ def _declarations(problem: Problem, tiling: Tiling) -> str:
     return "\n".join([*lines, "} // namespace autotune\n"])
 
 
-def _constants(problem: Problem, tiling: Tiling) -> dict[str, int]:
+def _constants(problem: Matmul, tiling: Tiling) -> dict[str, int]:
     widest = WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype]
     packing, activation = problem.quantization, problem.epilogue.activation
     constants = {

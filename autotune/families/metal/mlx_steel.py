@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules, staged, steel_headers
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SOURCE = "metal/gemm_steel.metal"
 SPACE = {
@@ -29,13 +29,13 @@ _TILES = (
 )
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.gated:
         return "it multiplies one weight for each tile, and swiglu needs two"
     return rules.dense_refusal(problem) or steel_headers.refusal()
 
 
-def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
     return launch.Tiling(
         SOURCE,
         params["bm"],
@@ -48,11 +48,11 @@ def _tiling(problem: Problem, params: Params) -> launch.Tiling:
     )
 
 
-def _plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def _objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     bk, threads = params["bk"], 32 * params["wm"] * params["wn"]
     panels = (
         (params["bm"], launch.x_along_k(problem)),
@@ -67,14 +67,10 @@ def _objection(problem: Problem, params: Params, backend: Backend) -> str | None
     )
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for tile in _TILES:
         yield staged.point(tile, pad=staged.PAD, swizzle=2 if problem.m >= 512 else 0)
 
 
-def _borrowed_text() -> str:
-    return launch.own_text() + steel_headers.text()
-
-
-_family = launch.design((SOURCE,), _plan, _objection, borrowed_text=_borrowed_text)
+_family = launch.design((SOURCE,), _plan, _objection)
 FAMILY = _family("metal_mlx_steel", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds)

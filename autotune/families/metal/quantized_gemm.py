@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import rules, staged
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SPACE = {
     "bm": (8, 16, 32, 64, 128),
@@ -24,11 +24,11 @@ _FEW_ROWS = ((16, 32, 64, 1, 2), (8, 64, 32, 1, 2), (32, 32, 32, 2, 2))
 _MANY_ROWS = ((64, 64, 32, 2, 2), (128, 32, 64, 4, 1), (64, 32, 32, 2, 2))
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return rules.quantized_refusal(problem) or ("it serves M above 1" if problem.m == 1 else None)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # M1 and M2 emulate bfloat16, and a widened panel is never rounded to it.
     widenings = (1, 0) if problem.dtype == "bfloat16" else (0,)
     tiles = _FEW_ROWS if problem.m <= 64 else _MANY_ROWS

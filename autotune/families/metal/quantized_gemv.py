@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import registers, rules
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SPACE = {
     "outputs": (1, 2, 4, 8),
@@ -18,11 +18,11 @@ SPACE = {
 }
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return rules.quantized_refusal(problem) or ("it serves M of 1" if problem.m > 1 else None)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for vector in (32, 16):
         yield registers.point(4, 32, vector, 1, 4, 1)
         yield registers.point(2, 32, vector, 2, 2, 1)

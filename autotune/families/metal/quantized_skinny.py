@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import quantized_gemv, registers, rules
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SPACE = {**quantized_gemv.SPACE, "passes": (1, 2, 4)}
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return rules.quantized_refusal(problem) or rules.skinny_refusal(problem)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Stock reads and unpacks the weights again for each row at M=2 on M1 and M2."""
     passes = 1 if problem.m <= 8 else 2
     for vector in (16, 32):

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import direct, rules, skinny_mma
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 SPACE = {**skinny_mma.SPACE, "vector": (8, 16, 32)}
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return rules.quantized_refusal(problem) or rules.skinny_refusal(problem)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Stock's kernel of this kind needs N and K to be round and large, and M of 3, 4 or 6."""
     bm = 8 if problem.m <= 8 else 16
     for vector in (16, 32):

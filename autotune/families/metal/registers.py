@@ -13,7 +13,8 @@ Parameters:
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
-from autotune.problem import Problem, cdiv
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
 
 SOURCE = "metal/gemv.metal"
 # Past this many unrolled multiply-adds the loop outgrows the 12 KB instruction cache.
@@ -33,14 +34,14 @@ def point(
     }
 
 
-def _lane_tile(problem: Problem, params: Params) -> tuple[int, int]:
+def _lane_tile(problem: Matmul, params: Params) -> tuple[int, int]:
     """The rows and columns of one lane's sums."""
     if "passes" in params:
         return cdiv(problem.m, params["passes"]), params["outputs"]
     return (params["outputs"], 1) if problem.n == 1 else (1, params["outputs"])
 
 
-def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
     rows, columns = _lane_tile(problem, params)
     tile_columns, simdgroups = 32 // params["lanes"] * columns, params["simdgroups"]
     return launch.Tiling(
@@ -64,11 +65,11 @@ def _tiling(problem: Problem, params: Params) -> launch.Tiling:
     )
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["split"] > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"
     if reason := rules.run_objection(problem, params["vector"]) or _waste(problem, params):
@@ -87,7 +88,7 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return rules.register_objection(registers) or rules.limit_objection(tiling, backend)
 
 
-def _waste(problem: Problem, params: Params) -> str | None:
+def _waste(problem: Matmul, params: Params) -> str | None:
     rows, columns = _lane_tile(problem, params)
     lanes, passes = params["lanes"], params.get("passes", 1)
     if launch.weight_along_k(problem):

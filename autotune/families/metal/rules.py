@@ -4,7 +4,9 @@ from math import gcd
 
 from autotune.backends.backend import Backend
 from autotune.families.metal.launch import Tiling, x_along_k
-from autotune.problem import LARGEST_EXACT_M, Problem, Quantization
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M
 
 # A tile has at most 256 lines, so with this pitch every offset within it fits in 32 bits.
 LONGEST_SIDE = 2**22
@@ -12,19 +14,19 @@ LONGEST_SIDE = 2**22
 DATA_REGISTERS = 104
 
 
-def dense_refusal(problem: Problem) -> str | None:
+def dense_refusal(problem: Matmul) -> str | None:
     if problem.quantization:
         return "it multiplies dense weights, and these are quantized"
     return standard_refusal(problem)
 
 
-def quantized_refusal(problem: Problem) -> str | None:
+def quantized_refusal(problem: Matmul) -> str | None:
     if not problem.quantization:
         return "it multiplies quantized weights, and these are dense"
     return standard_refusal(problem)
 
 
-def standard_refusal(problem: Problem) -> str | None:
+def standard_refusal(problem: Matmul) -> str | None:
     """What no kernel of standard precision covers."""
     if problem.extended:
         return "it does not compute in extended precision"
@@ -35,18 +37,18 @@ def standard_refusal(problem: Problem) -> str | None:
     return size_refusal(problem)
 
 
-def size_refusal(problem: Problem) -> str | None:
+def size_refusal(problem: Matmul) -> str | None:
     if max(problem.m, problem.n, problem.k, problem.batch) > LONGEST_SIDE:
         return f"it needs M, N, K and the batch each to be at most {LONGEST_SIDE}"
     return None
 
 
-def rows_refusal(problem: Problem) -> str | None:
+def rows_refusal(problem: Matmul) -> str | None:
     """For kernels that read x straight from device memory, along its rows."""
     return None if x_along_k(problem) else "it needs a left operand that is not transposed"
 
 
-def skinny_refusal(problem: Problem) -> str | None:
+def skinny_refusal(problem: Matmul) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it serves M of 2 to {LARGEST_EXACT_M}"
     return rows_refusal(problem)
@@ -57,7 +59,7 @@ def shortest_run(packing: Quantization) -> int:
     return 32 // gcd(32, packing.bits)
 
 
-def run_objection(problem: Problem, length: int) -> str | None:
+def run_objection(problem: Matmul, length: int) -> str | None:
     """Whether a lane can read `length` adjacent weights by itself."""
     if packing := problem.quantization:
         if length % shortest_run(packing):
@@ -67,7 +69,7 @@ def run_objection(problem: Problem, length: int) -> str | None:
     return None
 
 
-def weight_registers(problem: Problem, count: int) -> int:
+def weight_registers(problem: Matmul, count: int) -> int:
     """The registers that `count` weights fill as they are stored."""
     packing = problem.quantization
     return count * (packing.bits if packing else 8 * problem.item_bytes) // 32

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
 from autotune.families.metal import rules, staged
-from autotune.problem import Problem, cdiv
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import cdiv
 
 SPACE = {
     "bm": (8, 16, 32, 64),
@@ -22,13 +23,13 @@ _GROUPS_PER_CORE = 8
 _ASSUMED_CORES = 16
 
 
-def _refusal(problem: Problem, backend: Backend) -> str | None:
+def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.k <= min(SPACE["bk"]):
         return "K is too short to split"
     return rules.dense_refusal(problem)
 
 
-def _seeds(problem: Problem, backend: Backend) -> Iterator[Params]:
+def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     wanted = _GROUPS_PER_CORE * (backend.device.cores or _ASSUMED_CORES)
     bm = next((size for size in (8, 16) if problem.m <= size), 32)
     for tile in ((bm, 32, 32, 1, 2), (bm, 16, 16, 1, 2), (2 * bm, 64, 16, 2, 2)):

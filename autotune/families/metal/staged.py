@@ -15,7 +15,9 @@ A family may leave out any of the last five.
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.families.metal import launch, rules
-from autotune.problem import ITEM_BYTES, Problem, cdiv
+from autotune.ops.formats import ITEM_BYTES
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
 
 SOURCE = "metal/gemm_tiled.metal"
 PAD = 16
@@ -31,7 +33,7 @@ def point(tile: Tile, **others: int) -> Params:
     return dict(zip(("bm", "bn", "bk", "wm", "wn"), tile, strict=True)) | others
 
 
-def panel_bytes(problem: Problem, params: Params, item_bytes: int, pad: int) -> int:
+def panel_bytes(problem: Matmul, params: Params, item_bytes: int, pad: int) -> int:
     """The threadgroup memory for one panel of x and one of each part."""
     bk = params["bk"]
 
@@ -42,7 +44,7 @@ def panel_bytes(problem: Problem, params: Params, item_bytes: int, pad: int) -> 
     return panel(params["bm"], launch.x_along_k(problem)) + launch.parts(problem) * weight
 
 
-def panel_constants(problem: Problem, params: Params, threads: int, pad: int) -> dict[str, int]:
+def panel_constants(problem: Matmul, params: Params, threads: int, pad: int) -> dict[str, int]:
     """What block_loader.h needs. A thread's run is the longest that leaves none idle."""
     bk, packing = params["bk"], problem.quantization
     dense = (4, launch.WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype])
@@ -72,15 +74,15 @@ def block_constants(params: Params) -> dict[str, int]:
     }
 
 
-def _partition_depth(problem: Problem, params: Params) -> int:
+def _partition_depth(problem: Matmul, params: Params) -> int:
     return cdiv(cdiv(problem.k, params["bk"]), params["partitions"]) * params["bk"]
 
 
-def _staged_bytes(problem: Problem, params: Params) -> int:
+def _staged_bytes(problem: Matmul, params: Params) -> int:
     return 4 if params["widen"] else problem.item_bytes
 
 
-def _tiling(problem: Problem, params: Params) -> launch.Tiling:
+def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
     simdgroups = params["wm"] * params["wn"]
     return launch.Tiling(
         SOURCE,
@@ -100,16 +102,16 @@ def _tiling(problem: Problem, params: Params) -> launch.Tiling:
     )
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, {**_DEFAULTS, **params}), backend)
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     partitions = params.get("partitions", 1)
     return 4 * partitions * problem.batch * problem.m * problem.n if partitions > 1 else 0
 
 
-def tile_objection(problem: Problem, params: Params) -> str | None:
+def tile_objection(problem: Matmul, params: Params) -> str | None:
     """Why simdgroups cannot, or should not, divide this tile."""
     bm, bn, wm, wn = params["bm"], params["bn"], params["wm"], params["wn"]
     if bm % (8 * wm) or bn % (8 * wn):
@@ -131,7 +133,7 @@ def tile_objection(problem: Problem, params: Params) -> str | None:
     return rules.register_objection(2 * down * across + held)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if reason := tile_objection(problem, params):
         return reason
     params = {**_DEFAULTS, **params}

@@ -2,18 +2,18 @@
 
 import mlx.core as mx
 
-from autotune import expression
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Operands
-from autotune.problem import Problem
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Operands
+from autotune.ops.matmul.problem import Matmul
 
 # One core does about this much in the time of a few GPU launches.
 _MOST_FLOPS = 2**20
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if backend.target == mx.cpu:
         return "the product runs on the CPU already"
     if problem.flops > _MOST_FLOPS:
@@ -21,7 +21,7 @@ def refusal(problem: Problem, backend: Backend) -> str | None:
     return rewriting.refusal(problem, backend)
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     def run(operands: Operands) -> list[mx.array]:
         with mx.stream(mx.cpu):
             return expression.evaluate(problem, operands)
@@ -29,4 +29,4 @@ def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
     return run
 
 
-FAMILY = Family("cpu_stream", frozenset(), {}, refusal, plan)
+FAMILY = Family("cpu_stream", frozenset(), {}, refusal, plan, operation="matmul")

@@ -2,16 +2,17 @@
 
 import mlx.core as mx
 
-from autotune import expression, stock
+from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization is None:
         return "the weight is not quantized"
     if problem.m == 1:
@@ -19,13 +20,13 @@ def refusal(problem: Problem, backend: Backend) -> str | None:
     return rewriting.refusal(problem, backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["upcast"] and problem.dtype == "float32":
         return "the operands are float32 already"
     return None
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     assert problem.quantization is not None
     keywords = problem.quantization.keywords
 
@@ -38,7 +39,7 @@ def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
     return rewriting.plan_from(problem, product)
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     if not params["upcast"]:
         return rewriting.weight_count(problem) * problem.item_bytes
     return rewriting.float32_bytes(problem)
@@ -52,4 +53,5 @@ FAMILY = Family(
     plan,
     objection,
     scratch_bytes=scratch_bytes,
+    operation="matmul",
 )

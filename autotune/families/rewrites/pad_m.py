@@ -2,14 +2,14 @@
 
 import mlx.core as mx
 
-from autotune import expression
+from autotune.backends import chips
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import LARGEST_EXACT_M, Problem
-from autotune.regions import chips, routes
-from autotune.regions.classifier import Region
+from autotune.ops.matmul import expression, stock_kernels
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 
 # MLX's quantized matrix-unit kernels start at 3, 4 or 6 rows on Metal, and its tiled kernels
 # at 8 to 32.
@@ -17,13 +17,13 @@ _ROWS = (3, 4, 6, 8, 16, 32)
 _MOST_GROWTH = 4
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
     return rewriting.recompiling(problem, backend) or rewriting.refusal(problem, backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     # A CPU pays for every padded row, where a GPU's tile may have them for nothing.
     growth = 2 if backend.name == "cpu" else _MOST_GROWTH
     if not problem.m < params["rows"] <= growth * problem.m:
@@ -31,17 +31,17 @@ def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
     return None
 
 
-def seeds(problem: Problem, backend: Backend) -> list[dict[str, int]]:
+def seeds(problem: Matmul, backend: Backend) -> list[dict[str, int]]:
     """On an Apple chip, the least M that reaches MLX's quantized matrix-unit kernel."""
     if backend.name != "metal":
         return []
-    fast = routes.next_quantized_fast_m(
+    fast = stock_kernels.next_quantized_fast_m(
         problem, chips.of_device(backend.device, backend.environment)
     )
     return [{"rows": rows} for rows in _ROWS if fast and rows >= fast][:1]
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     def product(x: mx.array, weight: Weight) -> mx.array:
         widths = [(0, 0)] * (x.ndim - 2) + [(0, params["rows"] - problem.m), (0, 0)]
         return expression.product(problem, mx.pad(x, widths), weight)[..., : problem.m, :]
@@ -49,7 +49,7 @@ def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
     return rewriting.plan_from(problem, product)
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     return problem.batch * params["rows"] * (problem.k + problem.n) * problem.item_bytes
 
 
@@ -62,4 +62,5 @@ FAMILY = Family(
     objection,
     seeds,
     scratch_bytes,
+    operation="matmul",
 )

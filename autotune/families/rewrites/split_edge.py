@@ -2,28 +2,28 @@
 
 import mlx.core as mx
 
-from autotune import expression
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.layout[1] != "t" or problem.batch > 1:
         return "only the rows of one NxK weight can be split without a copy"
     return rewriting.refusal(problem, backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if problem.n < 2 * params["align"] or problem.n % params["align"] == 0:
         return "N has no ragged edge at this alignment"
     return None
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     cut = problem.n - problem.n % params["align"]
 
     def product(x: mx.array, weight: Weight) -> mx.array:
@@ -45,4 +45,5 @@ FAMILY = Family(
     plan,
     objection,
     scratch_bytes=rewriting.output_bytes,
+    operation="matmul",
 )

@@ -6,27 +6,27 @@ from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 # A shallower part no longer hides the cost of starting a product.
 _LEAST_DEPTH = 64
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization or problem.batch > 1:
         return "it needs one dense weight"
     return rewriting.refusal(problem, backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if problem.k % params["parts"] or problem.k // params["parts"] < _LEAST_DEPTH:
         return f"K does not divide into equal parts of {_LEAST_DEPTH} or more"
     return None
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     parts = params["parts"]
 
     def product(x: mx.array, weight: Weight) -> mx.array:
@@ -41,7 +41,7 @@ def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
     return rewriting.plan_from(problem, product)
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     return rewriting.float32_bytes(problem) + 4 * params["parts"] * rewriting.output_count(problem)
 
 
@@ -53,4 +53,5 @@ FAMILY = Family(
     plan,
     objection,
     scratch_bytes=scratch_bytes,
+    operation="matmul",
 )

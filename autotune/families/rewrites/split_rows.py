@@ -2,31 +2,31 @@
 
 import mlx.core as mx
 
-from autotune import expression
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import LARGEST_EXACT_M, Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 
 # Every piece reads the whole weight again.
 _MOST_PIECES = 4
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
     return rewriting.refusal(problem, backend)
 
 
-def objection(problem: Problem, params: Params, backend: Backend) -> str | None:
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if not params["rows"] < problem.m <= params["rows"] * _MOST_PIECES:
         return f"it must make 2 to {_MOST_PIECES} pieces"
     return None
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     rows = params["rows"]
 
     def product(x: mx.array, weight: Weight) -> mx.array:
@@ -44,4 +44,5 @@ FAMILY = Family(
     plan,
     objection,
     scratch_bytes=rewriting.output_bytes,
+    operation="matmul",
 )

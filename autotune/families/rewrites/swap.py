@@ -2,16 +2,17 @@
 
 import mlx.core as mx
 
-from autotune import expression, stock
+from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization:
         return "a quantized weight cannot be the left operand"
     if problem.m == 1 or problem.n == 1:
@@ -19,7 +20,7 @@ def refusal(problem: Problem, backend: Backend) -> str | None:
     return rewriting.refusal(problem, backend)
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     def product(x: mx.array, weight: Weight) -> mx.array:
         right = x.swapaxes(-1, -2)
         if params["copy_x"]:
@@ -31,7 +32,7 @@ def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
     return rewriting.plan_from(problem, product)
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     copied = params["copy_x"] * rewriting.x_count(problem)
     return (copied + rewriting.output_count(problem)) * problem.item_bytes
 
@@ -43,4 +44,5 @@ FAMILY = Family(
     refusal,
     plan,
     scratch_bytes=scratch_bytes,
+    operation="matmul",
 )

@@ -2,33 +2,35 @@
 
 import mlx.core as mx
 
-from autotune import expression
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.operands import Weight
-from autotune.problem import Problem
-from autotune.regions.classifier import Region
+from autotune.ops.matmul import expression
+from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Problem, backend: Backend) -> str | None:
+def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.dtype == "float32":
         return "the operands are float32 already"
     return rewriting.recompiling(problem, backend) or rewriting.refusal(problem, backend)
 
 
-def plan(problem: Problem, params: Params, backend: Backend) -> Plan:
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     def product(x: mx.array, weight: Weight) -> mx.array:
         return expression.product(problem, x.astype(mx.float32), rewriting.in_float32(weight))
 
     return rewriting.plan_from(problem, product)
 
 
-def scratch_bytes(problem: Problem, params: Params) -> int:
+def scratch_bytes(problem: Matmul, params: Params) -> int:
     widened = rewriting.weight_count(problem)
     if packing := problem.quantization:
         widened = 2 * widened // packing.group_size if packing.affine else 0
     return 4 * (rewriting.x_count(problem) + widened + rewriting.output_count(problem))
 
 
-FAMILY = Family("upcast", frozenset(Region), {}, refusal, plan, scratch_bytes=scratch_bytes)
+FAMILY = Family(
+    "upcast", frozenset(Region), {}, refusal, plan, scratch_bytes=scratch_bytes, operation="matmul"
+)

@@ -1,0 +1,1 @@
+"""The dispatcher and its table, the `tuned_` functions, transform rules and `explain`."""

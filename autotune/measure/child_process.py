@@ -1,0 +1,148 @@
+"""The parent's handle on a child process. A crash or a hang there becomes a `Failure` here."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
+
+from autotune.errors import AutotuneError
+from autotune.measure.harness import Harness
+from autotune.measure.measurer import Measurer
+from autotune.results import Status
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_START_SECONDS = 300
+_LONGEST_DETAIL = 400
+# After any other failure the device may be unusable: one bad address ruins a CUDA context.
+_HARMLESS = (Status.COMPILE, Status.UNDER_FLOOR)
+
+
+class Failure(Exception):
+    """A request that did not succeed, as a trial records it."""
+
+    def __init__(self, status: Status, detail: str) -> None:
+        printable = "".join(c if c.isprintable() else " " for c in detail[:_LONGEST_DETAIL])
+        super().__init__(status, printable)
+        self.status, self.detail = status, printable
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.detail}"
+
+
+class ChildProcess:
+    """Starts its child when first needed, and again after each failure that may have harmed it."""
+
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self._child: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
+        self._ready = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @property
+    def running(self) -> bool:
+        return self._child is not None
+
+    def start(self) -> None:
+        """Launch the child without waiting for it. On Linux it dies with the calling thread."""
+        if self._child:
+            return
+        ours, theirs = socket.socketpair()
+        log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
+        # A fresh interpreter: multiprocessing would run the user's script again, and a fork
+        # cannot use the GPU. Its own session keeps Ctrl-C for the parent to handle.
+        code = "from autotune.measure.child_main import main; main()"
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=self._environment(),
+                start_new_session=True,
+            )
+        self._child, self._ready = (process, Connection(ours.detach()), log), False
+
+    def call(
+        self,
+        seconds: float,
+        method: Callable[Concatenate[Measurer, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """Run a method of the child's workbench, for at most `seconds`.
+
+        Raises:
+            Failure: If it raised, crashed or ran out of time.
+        """
+        self.start()
+        if not self._ready:
+            if isinstance(reply := self._exchange(self._harness, _START_SECONDS), Failure):
+                self.stop()
+                raise AutotuneError(f"the tuning process did not start ({reply})")
+            self._ready = True
+        reply = self._exchange((method, arguments, keywords, seconds), seconds)
+        if isinstance(reply, Failure):
+            if reply.status not in _HARMLESS:
+                self.stop()
+            raise reply
+        result: Result = reply
+        return result
+
+    def kill(self) -> None:
+        """End the child, and any compiler that it started. Any thread may call this."""
+        if child := self._child:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child[0].pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
+        if self._child:
+            (process, connection, log), self._child = self._child, None
+            process.wait()
+            connection.close()
+            log.close()
+
+    def _exchange(self, request: object, seconds: float) -> Any:
+        assert self._child is not None
+        process, connection, log = self._child
+        try:
+            connection.send(request)
+            if not connection.poll(seconds):
+                return Failure(Status.TIMEOUT, f"it ran for more than {seconds:.0f} s")
+            return connection.recv()
+        except (EOFError, OSError):
+            code = process.wait()
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LONGEST_DETAIL // 2))
+        last_words = " ".join(log.read().decode(errors="replace").split())
+        if code == -signal.SIGKILL:
+            return Failure(Status.MEMORY, "it was killed, which usually means that memory ran out")
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return Failure(Status.CRASH, f"{cause} {last_words}".strip())
+
+    def _environment(self) -> dict[str, str]:
+        settings = {
+            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            # A search builds many distinct graphs on purpose.
+            "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",
+            # BLAS threads that spin after the reference would be timed along with the candidate.
+            "OPENBLAS_THREAD_TIMEOUT": "4",
+        }
+        if tf32 := self._harness.backend.environment.tf32:
+            settings["MLX_ENABLE_TF32"] = str(int(tf32 == "on"))
+        return os.environ | settings

@@ -1,0 +1,51 @@
+"""The joints of a timed chain: what makes each product wait for the last, and the GPU's clock."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import mlx.core as mx
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.ops.problem import cdiv
+
+# Gives x again, but only once some outputs are computed. `mx.depends` would not order GPU work.
+Link = Callable[[mx.array, Sequence[mx.array]], mx.array]
+
+_THREADS = 256
+_PIECE_BYTES = 16
+
+
+def has_clock(backend: Backend) -> bool:
+    return backend.name == "cuda" and not backend.simulated
+
+
+def for_backend(backend: Backend) -> Link:
+    if has_clock(backend):
+        return lambda x, outputs: _copy_after(backend, x, outputs)
+    # Two elements: the compiler would write a lone scalar into its kernel, and drop the wait.
+    keep = mx.ones(2, mx.bool_)
+    mx.eval(keep)
+
+    def select(x: mx.array, outputs: Sequence[mx.array]) -> mx.array:
+        for y in outputs:
+            x = mx.where(keep[:1], x, y[(slice(1),) * y.ndim])
+        return x
+
+    return select
+
+
+def nanoseconds(backend: Backend, after: mx.array, since: mx.array, size: int) -> mx.array:
+    """The GPU's clock once `after` is computed, less `since[0]`, first among `size` elements."""
+    return _kernel(backend, "cuda/clock.cu", 1)([after, since], [(size,)], mx.uint64, (), (1, 1))[0]
+
+
+def _copy_after(backend: Backend, x: mx.array, outputs: Sequence[mx.array]) -> mx.array:
+    kernel = _kernel(backend, "cuda/link.cu", _THREADS, len(outputs))
+    blocks = cdiv(x.nbytes, _PIECE_BYTES * _THREADS)
+    return kernel([x, *outputs], [x.shape], x.dtype, divmod(x.nbytes, _PIECE_BYTES), (blocks, 1))[0]
+
+
+@cache
+def _kernel(backend: Backend, file: str, threads: int, after: int = 0) -> cuda.Kernel:
+    return cuda.build(backend, file, {"AFTER": after}, threads)

@@ -1,0 +1,83 @@
+"""A problem's arrays on the device, with enough copies of the weights to defeat the cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from autotune.backends.backend import Backend
+from autotune.errors import AutotuneError
+from autotune.ops import registry as operations
+from autotune.ops.operation import Operands
+from autotune.ops.problem import Problem, cdiv
+
+# A weight is evicted once a few caches' worth of others have been read after it.
+_CACHES_ROTATED = 3
+_MOST_COPIES = 96
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each of the `pool` has equal weights in buffers of its own. The first is `operands`."""
+
+    problem: Problem
+    backend: Backend
+    pool: tuple[Operands, ...]
+
+    @property
+    def operands(self) -> Operands:
+        return self.pool[0]
+
+    @property
+    def past_cache(self) -> bool:
+        """Whether every timed call must fetch its weights from memory."""
+        return len(self.pool) * self.problem.weight_bytes >= 2 * self.backend.limits.cache_bytes
+
+    def fresh(self, seed: int) -> Operands:
+        """The same weights with new activations."""
+        operands: Operands = operations.of(self.problem).inputs(self.problem, seed, self.operands)
+        return operands
+
+    def at(self, size: int) -> "Inputs":
+        """The same weights for another size."""
+        return _drawn(self.problem.at(size), self.backend, self.pool, size)
+
+
+def build(problem: Problem, backend: Backend, seed: int = 0) -> Inputs:
+    operation = operations.of(problem)
+    first = operation.inputs(problem, seed, None)
+    mx.eval(first.arrays)
+    # MLX is lazy, so only the copies that the operation takes over are ever made.
+    copies = (
+        operation.unflatten(problem, [_copy(array) for array in first.arrays])
+        for _ in range(_copies(problem, backend) - 1)
+    )
+    return _drawn(problem, backend, (first, *copies), seed)
+
+
+def _drawn(problem: Problem, backend: Backend, weights: Sequence[Operands], seed: int) -> Inputs:
+    inputs = operations.of(problem).inputs
+    pool = tuple(inputs(problem, seed + turn, like) for turn, like in enumerate(weights))
+    # A chain takes its first array from `operands` alone.
+    mx.eval(pool[0].arrays, [operands.arrays[1:] for operands in pool])
+    return Inputs(problem, backend, pool)
+
+
+def check_fits(problem: Problem, backend: Backend) -> None:
+    """Raise unless the problem can be verified and timed in this device's memory."""
+    top = problem.compiled
+    needed = top.tuning_bytes + _copies(top, backend) * top.weight_bytes
+    if needed > backend.limits.memory_bytes:
+        raise AutotuneError(
+            f"{problem} is too big for memory: tuning it needs about {needed / 2**30:,.1f} GiB, "
+            f"and {backend.device.name} has {backend.limits.memory_bytes / 2**30:,.1f} GiB"
+        )
+
+
+def _copies(problem: Problem, backend: Backend) -> int:
+    wanted = cdiv(_CACHES_ROTATED * backend.limits.cache_bytes, problem.weight_bytes)
+    return min(wanted, _MOST_COPIES)
+
+
+def _copy(array: mx.array) -> mx.array:
+    return array + mx.array(0, array.dtype)

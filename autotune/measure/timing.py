@@ -1,0 +1,156 @@
+"""Times a product as a model meets it: in a chain where each call waits for the one before."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import cycle, islice
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.backends.backend import Backend
+from autotune.measure import dependency
+from autotune.measure.inputs import Inputs
+from autotune.ops.operation import Call
+from autotune.ops.problem import cdiv
+from autotune.results import Config
+
+Name = TypeVar("Name")
+# Takes one sample, and returns microseconds per product.
+Sampler = Callable[[], float]
+# All of a call's arrays but the first.
+Weights = Sequence[mx.array]
+Chain = Callable[[mx.array, Sequence[Weights]], mx.array]
+
+# Few distinct lengths, so that MLX finds each chain's graph in its cache.
+_LENGTHS = (1, 4, 16, 48)
+# Several chains make a sample, so that the host prepares one while the device runs another.
+_LEAST_CHAINS = 4
+# The device's clock sees no wait for the host, so a far shorter sample is as good.
+_DEVICE_SHARE = 3
+
+
+class Contender(NamedTuple):
+    """A way to run the inputs' problem.
+
+    Attributes:
+        compiled: Whether the chain is compiled. If not, the host's cost of each call counts too.
+        on_device: Read the device's own clock where there is one. A chain of short products
+            waits on the host, and by the host's clock all fast kernels look alike.
+        seconds: How long a sample should last: far longer than the wait that ends it.
+    """
+
+    config: Config
+    call: Call
+    compiled: bool = True
+    on_device: bool = False
+    seconds: float = 0.004
+
+
+Timer = Callable[[Inputs, Contender], Sampler]
+
+
+def chain_timer(inputs: Inputs, contender: Contender) -> Sampler:
+    """A warm sampler over the inputs' rotating weights. Its times include the chain's link."""
+    pool, link = (
+        cycle([each.arrays[1:] for each in inputs.pool]),
+        dependency.for_backend(inputs.backend),
+    )
+
+    def chain(x: mx.array, weights: Sequence[Weights]) -> mx.array:
+        for group in weights:
+            x = link(x, contender.call(x, *group))
+        return x
+
+    target_us = 1e6 * min(contender.seconds, inputs.backend.limits.batch_seconds)
+    if not contender.compiled or not inputs.problem.traceable:
+        return _by_the_host(inputs, chain, pool, target_us)
+    if contender.on_device and dependency.has_clock(inputs.backend):
+        return _by_the_device(inputs, chain, pool, target_us / _DEVICE_SHARE)
+    return _by_the_host(inputs, stock.compile(chain), pool, target_us)
+
+
+def link_us(backend: Backend) -> float:
+    """The time of a chain's link with no product between, by the host's clock."""
+    link, length, chains = dependency.for_backend(backend), 16, 24
+
+    @stock.compile
+    def chain(x: mx.array) -> mx.array:
+        for _ in range(length):
+            x = link(x, [x])
+        return x
+
+    x = mx.ones((4, 4096 if backend.target == mx.gpu else 64), mx.bfloat16)
+    return median(_run([chain] * chains, x) for _ in range(7)) / (chains * length)
+
+
+def interleave(samplers: Mapping[Name, Sampler], rounds: int) -> dict[Name, list[float]]:
+    """Samples of each, in a new order every round, so that drift and heat favour none."""
+    samples: dict[Name, list[float]] = {name: [] for name in samplers}
+    for _ in range(rounds):
+        for name in random.sample(list(samplers), len(samplers)):
+            samples[name].append(samplers[name]())
+    return samples
+
+
+def _run(steps: Sequence[Callable[[mx.array], mx.array]], x: mx.array) -> float:
+    mx.eval(x)
+    began = time.perf_counter()
+    for step in steps:
+        x = step(x)
+        mx.async_eval(x)
+    mx.eval(x)
+    return (time.perf_counter() - began) * 1e6
+
+
+def _by_the_host(
+    inputs: Inputs, chain: Chain, pool: Iterator[Weights], target_us: float
+) -> Sampler:
+    """The runs that choose how many products make a sample are also the warm-up."""
+
+    def step(weights: Sequence[Weights], x: mx.array) -> mx.array:
+        return chain(x, weights)
+
+    def sample(length: int, chains: int) -> float:
+        steps = [partial(step, list(islice(pool, length))) for _ in range(chains)]
+        return _run(steps, inputs.operands.arrays[0]) / (length * chains)
+
+    length = chains = 1
+    for _ in range(2):
+        # The first run of each length compiles it.
+        sample(length, 1)
+        products = max(1, round(target_us / sample(length, chains)))
+        if products == 1:
+            return partial(sample, 1, 1)
+        length = max((n for n in _LENGTHS if n * _LEAST_CHAINS <= products), default=1)
+        chains = cdiv(products, length)
+    sample(length, 1)
+    return partial(sample, length, chains)
+
+
+def _by_the_device(
+    inputs: Inputs, chain: Chain, pool: Iterator[Weights], target_us: float
+) -> Sampler:
+    """One chain between two readings of the clock. MLX launches them together, as one graph."""
+    backend, link = inputs.backend, dependency.for_backend(inputs.backend)
+
+    @stock.compile
+    def timed(x: mx.array, zero: mx.array, weights: Sequence[Weights]) -> mx.array:
+        # MLX keeps a lone scalar in the host's memory, which only the last reading can afford.
+        began = dependency.nanoseconds(backend, x, zero, size=4)
+        return dependency.nanoseconds(backend, chain(link(x, [began]), weights), began, size=1)
+
+    fixed = inputs.operands.arrays[0], mx.zeros(4, mx.uint64)
+    mx.eval(fixed)
+
+    def sample(length: int) -> float:
+        return float(timed(*fixed, list(islice(pool, length))).item()) / 1e3 / length
+
+    sample(1)
+    estimate = sample(1)
+    length = max((n for n in _LENGTHS if n * estimate <= target_us), default=1)
+    sample(length)
+    return partial(sample, length)

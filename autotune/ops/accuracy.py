@@ -1,0 +1,58 @@
+"""How near to float64 an output must be, for every operation."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.backends.backend import Shape
+
+Matrix = NDArray[np.float64]
+Indices = NDArray[np.int64]
+
+# The relative error in norm that each dtype is allowed.
+LIMITS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+# One element may be this many limits off, relative to its own size plus the typical size.
+ELEMENT_FACTOR = 8
+
+
+class WrongResult(ArithmeticError):
+    """A candidate's output is not what the problem asks for."""
+
+
+def to_float64(array: mx.array) -> Matrix:
+    return np.array(array.astype(mx.float32)).astype(np.float64)
+
+
+def rms(values: Matrix) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def typical_size(wanted: Matrix) -> float:
+    """Operands are drawn so that outputs are of unit size; a few may cancel to almost nothing."""
+    return max(rms(wanted), 1.0 if wanted.size < 16 else 1e-3)
+
+
+def check_shapes(found: Sequence[mx.array], shapes: Sequence[Shape], dtype: mx.Dtype) -> None:
+    given = [tuple(y.shape) for y in found]
+    if given != list(shapes) or any(y.dtype != dtype for y in found):
+        raise WrongResult(f"it returned shapes {given} of {found[0].dtype}")
+
+
+def check_values(found: Matrix, wanted: Matrix, limit: float) -> float:
+    """The relative error in norm. Raises if it is over the limit, or any one element is."""
+    typical = typical_size(wanted)
+    error = rms(found - wanted) / typical
+    if not error <= limit:
+        raise WrongResult(f"its relative error is {error:.2g}, over {limit:.2g}")
+    if np.any(abs(found - wanted) > ELEMENT_FACTOR * limit * (typical + abs(wanted))):
+        raise WrongResult("an element is further from float64 than rounding explains")
+    return error
+
+
+def misaligned(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """The same values, in dense views that start one element into their buffers."""
+    buffers = [mx.pad(array.reshape(-1), (1, 0)) for array in arrays]
+    mx.eval(buffers)
+    return [buffer[1:].reshape(array.shape) for buffer, array in zip(buffers, arrays, strict=True)]

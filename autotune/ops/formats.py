@@ -1,0 +1,69 @@
+"""The dtypes and packed weight formats that are tuned."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import mlx.core as mx
+
+from autotune.ops.problem import check_choice
+
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+DTYPES: dict[str, mx.Dtype] = {name: getattr(mx, name) for name in ITEM_BYTES}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# For each of MLX's modes: its bit widths and its group sizes, defaults first.
+FORMATS = {
+    "affine": ((4, 1, 2, 3, 5, 6, 8), (64, 32, 128)),
+    "mxfp4": ((4,), (32,)),
+    "nvfp4": ((4,), (16,)),
+    "mxfp8": ((8,), (32,)),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """A packed weight format, named as `mx.quantize` names it."""
+
+    bits: int = 4
+    group_size: int = 64
+    mode: str = "affine"
+
+    def __post_init__(self) -> None:
+        check_choice("quantization mode", self.mode, FORMATS)
+        widths, groups = FORMATS[self.mode]
+        check_choice(f"{self.mode} bit width", self.bits, sorted(widths))
+        check_choice(f"{self.mode} group size", self.group_size, sorted(groups))
+
+    @classmethod
+    def of(cls, bits: int | None, group_size: int | None, mode: str = "affine") -> Self:
+        """The format with MLX's defaults for the mode in place of None."""
+        check_choice("quantization mode", mode, FORMATS)
+        widths, groups = FORMATS[mode]
+        return cls(
+            widths[0] if bits is None else bits,
+            groups[0] if group_size is None else group_size,
+            mode,
+        )
+
+    @property
+    def affine(self) -> bool:
+        return self.mode == "affine"
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The keywords that name this format to MLX."""
+        return {"bits": self.bits, "group_size": self.group_size, "mode": self.mode}
+
+    def __str__(self) -> str:
+        return f"q{self.bits}/g{self.group_size}" if self.affine else self.mode
+
+
+def packing_to_record(packing: Quantization | None) -> dict[str, Any]:
+    return packing.keywords if packing else {"bits": None, "group_size": None, "mode": None}
+
+
+def packing_from_record(record: Mapping[str, Any]) -> Quantization | None:
+    bits, group_size, mode = (record.get(name) for name in ("bits", "group_size", "mode"))
+    if bits is None and group_size is None and mode is None:
+        return None
+    return Quantization.of(bits, group_size, "affine" if mode is None else mode)

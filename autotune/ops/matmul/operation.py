@@ -1,0 +1,63 @@
+"""Products, as the rest of the package sees them."""
+
+from dataclasses import replace
+
+from autotune.backends.backend import Backend
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul import calls, expression, operands, stock_kernels, unfused, verification
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.operation import Operation
+
+_Q4 = Quantization(4, 64)
+_FULL, _GATED = Epilogue(True, "gelu", True), Epilogue(activation="swiglu")
+_EXAMPLES = (
+    Matmul(4, 301, 576, "bfloat16", quantization=_Q4),
+    Matmul(1, 301, 576, "bfloat16", quantization=_Q4, group=(201, 50, 50)),
+    Matmul(5, 301, 520, "bfloat16"),
+    Matmul(1, 301, 520, "float16", batch=2),
+    Matmul(
+        3, 302, 528, quantization=Quantization(4, 16, "nvfp4"), group=(151, 151), epilogue=_GATED
+    ),
+    Matmul(1, 302, 520, "float16", group=(151, 151), epilogue=_GATED),
+    Matmul(45, 141, 1088, "float16", quantization=Quantization(8, 32)),
+    Matmul(45, 141, 2056, "bfloat16"),
+    Matmul(3, 141, 512, "float16", quantization=Quantization(3, 32), epilogue=_FULL),
+    Matmul(1, 141, 512, "bfloat16", quantization=Quantization.of(None, None, "mxfp4")),
+    Matmul(3, 141, 515, "float32", "nn", epilogue=_FULL),
+    Matmul(1, 141, 515, "float32", "nn"),
+    Matmul(70, 77, 1027, "float32", "tn"),
+    Matmul(4, 141, 512, "float16"),
+    Matmul(2, 16, 24, "float32"),
+    Matmul(33, 45, 1027, "float32", "nn", precision="extended"),
+)
+# MLX's vector kernels on CUDA, which need no compiling, take fewer rows than this.
+_LEAST_TILED_M = 8
+_TILE_HEIGHTS = (16, 32, 64)
+_ALIGNMENT = 128
+
+
+def _stock_warmup(problem: Matmul, backend: Backend) -> Matmul | None:
+    """On CUDA, MLX builds a tiled quantized kernel for each format and tile height."""
+    tiled = problem.m * problem.batch >= _LEAST_TILED_M or problem.layout != "nt"
+    if backend.name != "cuda" or backend.simulated or not (problem.quantization and tiled):
+        return None
+    m = next((height for height in _TILE_HEIGHTS if problem.m <= height), _TILE_HEIGHTS[-1])
+    n, k = (4 * _ALIGNMENT + size % _ALIGNMENT for size in (problem.widths[0], problem.k))
+    return replace(problem, m=m, n=n, k=k, batch=1, group=(), epilogue=Epilogue(), norm=None)
+
+
+OPERATION = Operation(
+    "matmul",
+    frozenset({"matmul", "addmm", "quantized_matmul", "linear", "extended_matmul"}),
+    Matmul.from_record,
+    operands.unflatten,
+    calls.poses,
+    expression.stock_call,
+    operands.random_operands,
+    verification.verify,
+    _EXAMPLES,
+    hard_cases=verification.near_the_range,
+    assemble=unfused.assemble,
+    stock_kernel=stock_kernels.stock_kernel,
+    stock_warmup=_stock_warmup,
+)

@@ -1,0 +1,293 @@
+"""The frozen value that says what is multiplied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf, log2
+from typing import Any, ClassVar, Self
+
+from autotune.errors import AutotuneError
+from autotune.ops.formats import ITEM_BYTES, Quantization, packing_from_record, packing_to_record
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, classify
+from autotune.ops.problem import Problem, Record, check_choice, check_size, octave
+
+LAYOUTS = ("nt", "nn", "tn", "tt")
+# Each of these joins a group of two: the activation of the first, times the second.
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATES)
+LARGEST_GROUP = 3
+# Every family has the other activations.
+_OPTIONAL = ("gelu_tanh", "geglu", "geglu_tanh")
+FEATURES = frozenset({"norm", *_OPTIONAL})
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue:
+    """What follows the product, in order: a length-N bias, an activation, an MxN residual.
+
+    "gelu" is the exact form, with erf, and "gelu_tanh" the approximation.
+    """
+
+    bias: bool = False
+    activation: str | None = None
+    residual: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("bias flag", self.bias, (False, True))
+        if self.activation is not None:
+            check_choice("activation", self.activation, ACTIVATIONS)
+        check_choice("residual flag", self.residual, (False, True))
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The names of the steps that are present."""
+        named = ("bias" * self.bias, self.activation, "residual" * self.residual)
+        return tuple(step for step in named if step)
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul(Problem):
+    """An MxK by KxN product.
+
+    Attributes:
+        layout: How each operand is stored: "n" as written, "t" transposed. `x @ w.T` is "nt",
+            and so is a quantized product with `transpose=True`.
+        batch: How many independent products, each with its own weight.
+        group: The widths of weights that share the input, adding up to N; empty for one weight.
+        precision: "extended" when every matrix is a (high, low) pair of float32.
+        norm: The epsilon of an RMSNorm that x passes through first, or None.
+    """
+
+    operation: ClassVar[str] = "matmul"
+    size_field: ClassVar[str] = "m"
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bfloat16"
+    layout: str = "nt"
+    quantization: Quantization | None = None
+    batch: int = 1
+    epilogue: Epilogue = Epilogue()
+    group: tuple[int, ...] = ()
+    precision: str = "standard"
+    norm: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("batch", self.batch)):
+            check_size(name, size)
+        check_choice("dtype", self.dtype, ITEM_BYTES)
+        check_choice("layout", self.layout, LAYOUTS)
+        check_choice("precision", self.precision, ("standard", "extended"))
+        self._check_group()
+        self._check_quantization()
+        self._check_norm()
+        if self.extended and (self.dtype != "float32" or self.quantization or not self.plain):
+            raise AutotuneError("extended precision needs a plain, dense float32 product")
+
+    def _check_group(self) -> None:
+        for width in self.group:
+            check_size("a width in a group", width)
+        if self.group and not (2 <= len(self.group) <= LARGEST_GROUP and sum(self.group) == self.n):
+            raise AutotuneError(
+                f"a group needs 2 to {LARGEST_GROUP} widths that add up to N={self.n}, "
+                f"not {len(self.group)} that add up to {sum(self.group)}"
+            )
+        if self.group and (self.layout != "nt" or self.batch > 1 or self.epilogue.residual):
+            raise AutotuneError("a group needs layout nt, no batch and no residual")
+        if self.gated and self.group != (self.n // 2,) * 2:
+            raise AutotuneError(f"{self.epilogue.activation} needs a group of two equal widths")
+
+    def _check_quantization(self) -> None:
+        if self.quantization is None:
+            return
+        if self.layout[0] == "t":
+            raise AutotuneError(f"a quantized product has layout nt or nn, not {self.layout}")
+        name, packed = ("K", self.k) if self.layout == "nt" else ("N", self.n)
+        if packed % self.quantization.group_size:
+            raise AutotuneError(
+                f"{name}={packed} is not a multiple of the group size "
+                f"{self.quantization.group_size}"
+            )
+
+    def _check_norm(self) -> None:
+        if self.norm is None:
+            return
+        if type(self.norm) is not float or not 0 < self.norm < 1:
+            raise AutotuneError(f"norm must be an epsilon between 0 and 1, not {self.norm!r:.80}")
+        if self.layout != "nt" or self.batch > 1:
+            raise AutotuneError("a norm needs layout nt and no batch")
+
+    def to_record(self) -> Record:
+        return {
+            "m": self.m,
+            "n": self.n,
+            "k": self.k,
+            "dtype": self.dtype,
+            "layout": self.layout,
+            **packing_to_record(self.quantization),
+            "batch": self.batch,
+            "op": self.op,
+            "bias": self.epilogue.bias,
+            "activation": self.epilogue.activation,
+            "residual": self.epilogue.residual,
+            "group": list(self.group),
+            "precision": self.precision,
+            **({"norm": self.norm} if self.norm else {}),
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Only m, n and k are needed."""
+        if missing := [name for name in "mnk" if name not in record]:
+            raise AutotuneError(f"{missing[0]} is missing")
+        if type(group := record.get("group", [])) is not list:
+            raise AutotuneError(f"group must be a list of widths, not {group!r:.80}")
+
+        def given(*names: str) -> Record:
+            return {name: record[name] for name in names if name in record}
+
+        problem = cls(
+            **given("m", "n", "k", "dtype", "layout", "batch", "precision", "norm"),
+            quantization=packing_from_record(record),
+            epilogue=Epilogue(**given("bias", "activation", "residual")),
+            group=tuple(group),
+        )
+        if record.get("op") not in (None, problem.op):
+            raise AutotuneError(
+                f"op is {record['op']!r}, but the other fields describe {problem.op}"
+            )
+        return problem
+
+    @property
+    def extended(self) -> bool:
+        return self.precision == "extended"
+
+    @property
+    def gated(self) -> bool:
+        return self.epilogue.activation in GATES
+
+    @property
+    def plain(self) -> bool:
+        """Whether this is one product with nothing before or after it."""
+        return not (self.group or self.epilogue.steps or self.norm)
+
+    @property
+    def op(self) -> str:
+        if self.extended:
+            return "extended_matmul"
+        if self.plain:
+            return "quantized_matmul" if self.quantization else "matmul"
+        one_addend = self.epilogue.steps in (("bias",), ("residual",))
+        alone = not (self.group or self.quantization or self.norm)
+        return "addmm" if one_addend and alone else "linear"
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """N of each weight."""
+        return self.group or (self.n,)
+
+    @property
+    def output_widths(self) -> tuple[int, ...]:
+        """The last dimension of each output."""
+        if self.extended:
+            return (self.n, self.n)
+        return self.widths[:1] if self.gated else self.widths
+
+    @property
+    def size_range(self) -> tuple[int, int]:
+        """Each M up to 16 has a kernel of its own, and then each octave."""
+        return (self.m, self.m) if self.m <= LARGEST_EXACT_M else octave(self.m)
+
+    @property
+    def key(self) -> str:
+        packing = self.quantization
+        fields = (
+            f"{self.batch}x{self.size_range[1]}x{self.n}x{self.k}",
+            self.dtype,
+            self.layout,
+            f"{packing.mode}:{packing.bits}:{packing.group_size}" if packing else "",
+            "+".join(self.epilogue.steps),
+            "+".join(map(str, self.group)),
+            self.precision,
+        )
+        return "/".join((*fields, f"norm:{self.norm!r}") if self.norm else fields)
+
+    @property
+    def region(self) -> str:
+        return classify(self.m, self.n, self.k).value
+
+    @property
+    def features(self) -> frozenset[str]:
+        return FEATURES.intersection((self.epilogue.activation, "norm" if self.norm else None))
+
+    @property
+    def parts(self) -> tuple["Matmul", ...]:
+        """The product of each weight, as MLX would launch it."""
+        if self.op != "linear":
+            return ()
+        epilogue = Epilogue(bias=self.epilogue.bias and self.quantization is None)
+        return tuple(
+            replace(self, n=n, group=(), epilogue=epilogue, norm=None) for n in self.widths
+        )
+
+    @property
+    def traceable(self) -> bool:
+        """An extended product's baseline runs in NumPy."""
+        return not self.extended
+
+    def distance(self, other: Problem) -> float:
+        """The format and layout decide which kernels apply. An epilogue hardly moves the tile."""
+        if not isinstance(other, Matmul) or other._storage != self._storage:
+            return inf
+        sizes = ((self.m, other.m, 1), (self.n, other.n, 2), (self.k, other.k, 2))
+        return sum(weight * abs(log2(a / b)) for a, b, weight in sizes)
+
+    @property
+    def _storage(self) -> tuple[object, ...]:
+        return self.item_bytes, self.layout, self.quantization, self.precision
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype] * (2 if self.extended else 1)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the right-hand operands as stored, scales included."""
+        count, packing = self.batch * self.n * self.k, self.quantization
+        if packing is None:
+            return count * self.item_bytes
+        per_group = 2 * self.item_bytes if packing.affine else 1
+        return count * packing.bits // 8 + count // packing.group_size * per_group
+
+    @property
+    def moved_bytes(self) -> int:
+        """The fewest bytes that any kernel must read and write."""
+        columns = self.n // 2 if self.gated else self.n * (1 + self.epilogue.residual)
+        return self.weight_bytes + self.batch * self.m * (self.k + columns) * self.item_bytes
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def tuning_bytes(self) -> int:
+        # Random values are drawn in float32 from as many random bits; outputs are compared in it.
+        drawn = self.batch * (10 * self.k * (self.n + self.m) + 16 * self.m * self.n)
+        return drawn * (1 + self.extended)
+
+    @property
+    def shape(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def kind(self) -> str:
+        """Everything but the shape, in words."""
+        words = [self.dtype, self.layout, str(self.quantization or "")]
+        words.append(f"batch={self.batch}" if self.batch > 1 else "")
+        words.append("+".join(str(width) for width in self.group))
+        words += [
+            f"norm={self.norm:g}" if self.norm else "",
+            *self.epilogue.steps,
+            "extended" * self.extended,
+        ]
+        return " ".join(word for word in words if word)

@@ -1,0 +1,110 @@
+"""What one operation declares: how its calls are read, made, timed and verified."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import mlx.core as mx
+
+from autotune.backends.backend import Backend
+from autotune.backends.chips import Chip
+from autotune.ops.problem import Problem
+
+# Takes `Operands.arrays`, and returns the outputs.
+Call = Callable[..., Sequence[mx.array]]
+
+
+class Operands(Protocol):
+    """The arrays of one call, under the operation's own names."""
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        """All of them, in a fixed order. A timed chain makes each call's first wait on the last."""
+
+
+P = TypeVar("P", bound=Problem)
+A = TypeVar("A", bound=Operands)
+
+
+class Function(NamedTuple):
+    """A function of MLX that poses an operation's problems, and that `patch()` replaces.
+
+    Attributes:
+        read: Takes the function's arguments, but for `stream`, and gives the problem and its
+            `Operands.arrays`. It raises `AutotuneError` with the reason if the call poses none.
+    """
+
+    module: str
+    name: str
+    read: Callable[..., tuple[Problem, Sequence[mx.array]]]
+
+
+@dataclass(frozen=True, slots=True)
+class StockKernel:
+    """The kernel that stock MLX picks for a problem.
+
+    Attributes:
+        tile: BM, BN and BK; None if the kernel has no tile or its tile is not established.
+        padding: The share of the computed tile area that lies outside the output, from 0 to 1.
+        detail: One sentence for users.
+    """
+
+    name: str
+    tile: tuple[int, int, int] | None
+    padding: float
+    detail: str
+
+    @classmethod
+    def untiled(cls, name: str, detail: str) -> "StockKernel":
+        return cls(name, None, 0.0, detail)
+
+
+def _nothing(*arguments: Any) -> None:
+    return None
+
+
+def _no_cases(problem: Any, operands: Any) -> tuple[()]:
+    return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(Generic[P, A]):
+    """The module `operation` of a folder under `ops` exposes one of these as `OPERATION`.
+
+    Attributes:
+        name: Its folder's name, its problems' `operation`, and what the store keeps.
+        ops: The values of its problems' `op`, by which a record is known to be one of them.
+        from_record: The inverse of `Problem.to_record`. It ignores other keys, and raises
+            `AutotuneError` for a bad or missing value.
+        unflatten: The inverse of `Operands.arrays`.
+        poses: Whether these operands pose this problem, at any size in its range. Kernels trust
+            that, so it checks every shape and dtype.
+        stock_call: The problem in stock MLX: the baseline, the fallback and every transform's rule.
+        inputs: Random operands from a seed, left unevaluated. Given the operands of the same
+            problem at any size, it takes over their `weight_bytes` where it can.
+        verify: The relative error of outputs against float64. It raises `WrongResult`.
+        examples: Small, ragged problems for `selfcheck`, commonest first.
+        hard_cases: More operands to verify a finalist on, by name, made from ordinary ones.
+        from_text: The problem that a word on the command line names, or None if it names none of
+            this operation's. The mapping holds the `dtype` and format that options gave.
+        assemble: A fused problem's call, from one call for each of its `parts`.
+        stock_kernel: MLX's own choice on a back end, or on an Apple chip if one is given.
+        stock_warmup: A tiny problem for which MLX compiles the same slow kernel, if it does.
+        functions: Where programs call it.
+    """
+
+    name: str
+    ops: frozenset[str]
+    from_record: Callable[[Mapping[str, Any]], P]
+    unflatten: Callable[[P, Sequence[mx.array]], A]
+    poses: Callable[[P, A], bool]
+    stock_call: Callable[[P], Call]
+    inputs: Callable[[P, int, A | None], A]
+    verify: Callable[[P, A, Sequence[mx.array]], float]
+    examples: tuple[P, ...]
+    hard_cases: Callable[[P, A], Iterable[tuple[str, A]]] = _no_cases
+    from_text: Callable[[str, Mapping[str, Any]], P | None] = _nothing
+    assemble: Callable[[P, Sequence[Call]], Call] | None = None
+    stock_kernel: Callable[[P, Backend, Chip | None], StockKernel | None] = _nothing
+    stock_warmup: Callable[[P, Backend], P | None] = _nothing
+    functions: tuple[Function, ...] = ()

@@ -1,0 +1,1 @@
+"""Hooks in MLX and its layers, recording, and the start-up hook of `run`."""

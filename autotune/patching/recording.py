@@ -1,0 +1,73 @@
+"""Records which products a program calls, and how often."""
+
+import atexit
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+
+from autotune.dispatch import dispatcher
+from autotune.dispatch.dispatcher import Tally
+from autotune.errors import AutotuneError
+from autotune.ops.problem import Problem
+from autotune.patching import hooks
+from autotune.store.recording import write_recording
+
+Counts = dict[Problem | str, Tally]
+
+
+def meter() -> Callable[[], Counts]:
+    """A function that gives the calls made from now until it is called."""
+    start = dispatcher.counts()
+
+    def read() -> Counts:
+        since = {}
+        for subject, now in dispatcher.counts().items():
+            before = start.get(subject, Tally())
+            if now != before:
+                since[subject] = Tally(now.tuned - before.tuned, now.fallback - before.fallback)
+        return since
+
+    return read
+
+
+def problems(counts: Counts) -> Counter[Problem]:
+    """The calls of each problem, tuned or not."""
+    return Counter({p: t.tuned + t.fallback for p, t in counts.items() if isinstance(p, Problem)})
+
+
+def totals(counts: Counts) -> tuple[int, int]:
+    """Tuned and untuned calls. A fused call with no winner counts only as the calls it became."""
+    whole = (t for s, t in counts.items() if isinstance(s, str) or not s.parts)
+    return sum(t.tuned for t in counts.values()), sum(t.fallback for t in whole)
+
+
+def record(path: str | os.PathLike[str]) -> AbstractContextManager[object]:
+    """Save the shape and call count of every product from now on, for `tune --workload`.
+
+    Use it in a `with` statement, or call it once to record until the process ends. Meanwhile MLX
+    is patched. No data is saved.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise AutotuneError(f"record needs the path of a file, not {type(path).__name__}")
+    file = begin(path)
+    read, process, stack = meter(), os.getpid(), ExitStack()
+
+    @stack.callback
+    def save() -> None:
+        atexit.unregister(stack.close)
+        if os.getpid() == process:
+            write_recording(file, problems(read()))
+
+    stack.enter_context(hooks.counting())
+    atexit.register(stack.close)
+    return stack
+
+
+def begin(path: str | os.PathLike[str]) -> Path:
+    """Start an empty recording, so that a bad path is reported before the work and not after."""
+    file = Path(path).expanduser().absolute()
+    if not (file.is_fifo() or file.is_char_device()):
+        write_recording(file, {})
+    return file

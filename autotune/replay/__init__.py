@@ -1,0 +1,1 @@
+"""Traces a model's decode step once, and replays it."""

@@ -1,1 +1,0 @@
-"""Dispatch, patching, recording and fusing."""

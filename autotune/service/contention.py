@@ -1,0 +1,54 @@
+"""Which timings to distrust because the device was in use, and when to try again."""
+
+import time
+from dataclasses import replace
+
+from autotune.results import Status
+from autotune.search.confirming import NOISY
+from autotune.service.tasks import Findings
+
+MOST_ATTEMPTS = 10
+# A program's counts are written every 2 s and read every second.
+_BUSY_SECONDS = 5.0
+# A program that never pauses must get winners too, but is disturbed only this often for a job.
+_ATTEMPTS_WHILE_BUSY = 3
+_PATIENCE_SECONDS = 8.0
+# Stock ran interleaved under the same load, which may hide a gain but hardly invents one this big.
+_CLEAR_WIN = 1.25
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5.0, 900.0
+# Another program's use of the device cannot cause these.
+_LASTING = (Status.WRONG, Status.COMPILE)
+
+
+class Activity:
+    """When a followed program last used this device."""
+
+    def __init__(self) -> None:
+        self._quiet_from = 0.0
+
+    def note(self) -> None:
+        self._quiet_from = time.time() + _BUSY_SECONDS
+
+    def busy_since(self, moment: float) -> bool:
+        return self._quiet_from > moment
+
+    def allows(self, due: float, attempts: int) -> bool:
+        """Whether a queued job may start now."""
+        now = time.time()
+        if self.busy_since(now):
+            return attempts < _ATTEMPTS_WHILE_BUSY and now >= due + _PATIENCE_SECONDS
+        return now >= due
+
+
+def retry_seconds(attempts: int) -> float:
+    return min(_FIRST_RETRY_SECONDS * 2.0 ** (attempts - 1), _LONGEST_RETRY_SECONDS)
+
+
+def sift(findings: Findings, busy: bool) -> tuple[Findings, bool]:
+    """What can be stored, and whether the problem must be tried again."""
+    noisy = findings.outcome.note == NOISY
+    if not (noisy or busy):
+        return findings, False
+    winner = findings.winner if findings.winner and findings.winner.low >= _CLEAR_WIN else None
+    trials = tuple(trial for trial in findings.trials if trial.status in _LASTING)
+    return replace(findings, winner=winner, trials=trials), winner is None
