@@ -25,7 +25,7 @@ def report(
     # A slip of the arguments must not put the page in place of a workload or an export.
     if not file.lower().endswith((".html", ".htm")):
         raise AutotuneError(f"the report is a web page: end its name in .html, not {file!r}")
-    calls = None if workload is None else read_workload(workload)
+    calls = None if workload is None else read_workload(workload, note=output.note)
     with open_store(create=False) as store:
         output.note_if_missing(store.path)
         atomic.write_text(file, page.render(store, backends.current(), calls))

@@ -84,7 +84,11 @@ def _from_file(kind: Kind, file: str) -> Workload:
     plain = Kind(kind.dtype, kind.layout, kind.bits, kind.group_size, kind.mode)
     typical = plain.problem(1, 128, 128)
     calls = read_workload(
-        file, dtype=typical.dtype, layout=typical.layout, quantization=typical.quantization
+        file,
+        dtype=typical.dtype,
+        layout=typical.layout,
+        quantization=typical.quantization,
+        note=output.note,
     )
     for name in kind.given(*_ATTRIBUTES):
         output.tell(f"Note: --{name} does not apply to {file}; a column `{name}` in it would.")

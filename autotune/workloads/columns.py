@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.store import fields
+from autotune.workloads.omissions import Omissions
 from autotune.workloads.values import clean
 
 # Each row of a file, with its place for messages, such as "line 3".
@@ -15,19 +17,48 @@ Rows = Iterator[tuple[str, Mapping[str, Any]]]
 MOST_LINES = 200_000
 SIZES = ("m", "n", "k", "shape")
 
-_NAMES = {name.replace("_", ""): name for name in (*fields.PROBLEM, "shape", "calls")} | {
-    "datatype": "dtype",
-    "batchsize": "batch",
-    "count": "calls",
-    "mxnxk": "shape",
+_SPELLINGS = {
+    "dtype": "datatype",
+    "batch": "b bs batchsize batchcount batches numbatches nbatch batchdim",
+    "calls": "count ncalls numcalls callcount",
+    "shape": "mxnxk mnk",
+    "bits": "nbits qbits wbits weightbits",
+    "group_size": "qgroupsize gs",
+    "mode": "qmode",
+    "bias": "hasbias usebias",
+    "activation": "act",
+    "layout": "trans transab",
+    "transpose_a": "transa ta at opa atrans atranspose atransposed",
+    # Alone, the word is the argument of mx.quantized_matmul.
+    "transpose_b": "transb tb bt opb btrans btranspose btransposed transpose transposed",
+    "quantization": "quant quantisation",
 }
+_NAMES = {name.replace("_", ""): name for name in (*fields.PROBLEM, *_SPELLINGS)}
+_NAMES |= {spelling: name for name, listed in _SPELLINGS.items() for spelling in listed.split()}
+# Labels, and the results in an export, say nothing about what is computed.
+_HARMLESS = frozenset(
+    ("id", "index", "name", "label", "layer", "note", "notes", "comment", "comments", "region")
+) | {name.replace("_", "") for name in fields.WINNER}
+_NESTING = ("shape", "problem", "quantization", "epilogue")
 _BLANKS = frozenset(("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "none", "null"))
 
 
-@lru_cache(1024)
+@lru_cache(1024, typed=True)
+def _bare(heading: object) -> str:
+    return re.sub(r"\([^()]*\)$|[\s_#*:.-]", "", clean(heading))
+
+
 def name_of(heading: object) -> str | None:
     """The column that a heading such as `Group Size` or `M (rows)` names, if it is one of ours."""
-    return _NAMES.get(re.sub(r"\([^()]*\)$|[\s_#*:.-]", "", clean(heading)))
+    return _NAMES.get(_bare(heading))
+
+
+def names_of(headings: Collection[object]) -> list[str | None]:
+    """The column of each heading. `B` is the batch, unless `A` or another batch is beside it."""
+    names, bare = [name_of(h) for h in headings], [_bare(h) for h in headings]
+    if "b" in bare and ("a" in bare or names.count("batch") > 1):
+        names[bare.index("b")] = None
+    return names
 
 
 def is_complete(names: Collection[str | None]) -> bool:
@@ -35,14 +66,27 @@ def is_complete(names: Collection[str | None]) -> bool:
     return "shape" in names or all(name in names for name in "mnk")
 
 
-def pick(entry: Mapping[Any, Any]) -> dict[str, Any]:
-    """The values of an object's keys that are columns, under our names."""
-    row = {}
-    for key, value in entry.items():
-        if name := name_of(key):
-            if name in row:
-                raise AutotuneError(f"{name} is given twice")
-            row[name] = value
+def omit(heading: object, omitted: Omissions) -> None:
+    """Note a column that is not ours, with the one that it may be a slip for."""
+    if str(heading) not in omitted.columns and _bare(heading) not in _HARMLESS:
+        # Only the first few are named, and a file may have a new key in every entry.
+        few = len(omitted.columns) < 100
+        like = few and get_close_matches(_bare(heading)[:40], _NAMES, n=1, cutoff=0.75)
+        omitted.columns[str(heading)] = _NAMES[like[0]] if like else None
+
+
+def pick(entry: Mapping[Any, Any], omitted: Omissions) -> dict[str, Any]:
+    """The values of an object's keys that are columns, under our names, nested ones included."""
+    row: dict[str, Any] = {}
+    for (key, value), name in zip(entry.items(), names_of(entry), strict=True):
+        found = {name: value} if name else {}
+        if isinstance(value, Mapping) and (name or _bare(key)) in _NESTING:
+            found = pick(value, omitted)
+        elif not name:
+            omit(key, omitted)
+        if twice := found.keys() & row.keys():
+            raise AutotuneError(f"{min(twice)} is given twice")
+        row |= found
     return row
 
 

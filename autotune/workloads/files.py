@@ -1,6 +1,9 @@
 """Reads a workload from a file, whose kind is told by its content."""
 
+import warnings
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from autotune.errors import AutotuneError
@@ -8,6 +11,7 @@ from autotune.ops.formats import Quantization
 from autotune.store import decoding
 from autotune.store.fields import LARGEST_COUNT
 from autotune.workloads import columns, from_csv, from_json, from_tunableop
+from autotune.workloads.omissions import Omissions
 from autotune.workloads.shapes import parse_dtype, problem_of
 from autotune.workloads.values import whole_number
 from autotune.workloads.workload import Workload
@@ -21,32 +25,38 @@ def read_workload(
     dtype: str = "bfloat16",
     layout: str = "nt",
     quantization: Quantization | None = None,
+    note: Callable[[str], None] = warnings.warn,
 ) -> Workload:
     """The problems in a recording, a CSV, JSON or a TunableOp file, with their calls added up.
 
-    The keywords stand in for absent columns.
+    The keywords stand in for absent columns. `note` is told of what was not read.
     """
     defaults = {"dtype": parse_dtype(dtype), "layout": layout}
     defaults |= quantization.keywords if quantization else {}
     calls: Workload = Counter()
+    omitted = Omissions()
     with decoding.within(f"cannot read the workload {path}"):
         text = decoding.decode(decoding.read_bytes(path, MOST_BYTES))
-        for place, row in _rows(text):
+        for place, row in _rows(text, omitted):
             with decoding.within(place):
-                calls[problem_of(row, defaults)] += _calls(row.get("calls"))
+                calls[problem_of(row, defaults, partial(omitted.row, place))] += _calls(
+                    row.get("calls")
+                )
         workload = {problem: count for problem, count in calls.items() if count}
         if not workload:
-            raise AutotuneError("it holds no problem to tune")
+            raise AutotuneError("; ".join(["it holds no problem to tune", *omitted.notes()]))
+    for remark in omitted.notes():
+        note(f"in {path}, {remark}")
     return workload
 
 
-def _rows(text: str) -> columns.Rows:
+def _rows(text: str, omitted: Omissions) -> columns.Rows:
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if from_json.matches(text):
-        return from_json.rows(text)
+        return from_json.rows(text, omitted)
     if text.count("\n") > columns.MOST_LINES:
         raise AutotuneError(f"it has more than the limit of {columns.MOST_LINES:,} lines")
-    return from_tunableop.rows(text) if from_tunableop.matches(text) else from_csv.rows(text)
+    return (from_tunableop if from_tunableop.matches(text) else from_csv).rows(text, omitted)
 
 
 def _calls(cell: object) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from autotune.errors import AutotuneError
 from autotune.workloads import columns
+from autotune.workloads.omissions import Omissions
 from autotune.workloads.values import clean
 
 _DELIMITERS = ",;\t| "
@@ -13,27 +14,56 @@ _HEADER_LINES = 100
 _LONGEST_HEADER = 2**16
 _TOTAL = re.compile(r"(grand |sub)?totals?|sum")
 _THREE_DIGITS = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_SPLIT_NUMBER = re.compile(r"(^|,)[1-9][0-9]{0,2},[0-9]{3}(,|$)")
+_SETTING = re.compile(r"\b(b?f(p|loat)?(16|32)|[2-8][ -]?bits?|int[48]|q[2-8]|(mx|nv)fp[48])\b")
 # A spreadsheet's error, such as #REF!, is no comment.
 _COMMENT = re.compile(r"#(?![a-z/0]+[!?]$|n/a$)|//")
 
 
-def rows(text: str) -> columns.Rows:
+def rows(text: str, omitted: Omissions) -> columns.Rows:
     """The rows under the header. A later header, as in joined files, takes over."""
     lines = text.split("\n")
     start, delimiter = _find_header(lines[:_HEADER_LINES])
+    for number, line in enumerate(lines[:start], 1):
+        _note_remark(f"line {number}", line.split(delimiter), omitted)
     header: dict[str, int] = {}
-    width = 0
+    headings: list[str] = []
     for number, cells in _table(lines[start:], delimiter, start):
+        place = f"line {number}"
         row = {name: cells[at] if at < len(cells) else "" for name, at in header.items()}
-        if not _has_size(row) and columns.is_complete(names := _names(cells)):
-            header, width = _header(number, names), len(names)
-        elif not _is_remark(cells, row, labelled=0 not in header.values()):
-            if any(map(clean, cells[width:])):
-                raise AutotuneError(
-                    f"line {number}: it has {len(cells)} cells under {width} headings; "
-                    "quote any cell that holds the delimiter"
-                )
-            yield f"line {number}", _with_decimal_points(row) if delimiter == "," else row
+        if not _has_size(row) and columns.is_complete(names := columns.names_of(cells)):
+            header, headings = _header(number, names), cells
+        elif _is_remark(cells, row, labelled=0 not in header.values()):
+            if _has_every_size(row):
+                omitted.row(place, "left out, as a total or a comment")
+            else:
+                _note_remark(place, cells, omitted)
+        else:
+            _check_width(place, cells, headings, delimiter)
+            for at, heading in enumerate(headings[: len(cells)]):
+                # A first column with no heading is a table's own numbering.
+                if at not in header.values() and clean(cells[at]) and (at or clean(heading)):
+                    columns.omit(heading.strip() or f"column {at + 1}", omitted)
+            yield place, _with_decimal_points(row) if delimiter == "," else row
+
+
+def _note_remark(place: str, cells: list[str], omitted: Omissions) -> None:
+    """A title or a note such as `all in fp16` sets nothing, though its writer may think so."""
+    if _SETTING.search(clean(" ".join(cells))):
+        omitted.row(place, "a dtype or format in a title or a note is not read; give it a column")
+
+
+def _check_width(place: str, cells: list[str], headings: list[str], delimiter: str) -> None:
+    """A blank cell too many is a stray delimiter, unless an unquoted 14,336 pushed it there."""
+    if len(cells) <= len(headings):
+        return
+    may_be_blank = columns.name_of(headings[-1]) not in columns.SIZES
+    shifted = delimiter == "," and may_be_blank and _SPLIT_NUMBER.search(",".join(cells))
+    if shifted or any(map(clean, cells[len(headings) :])):
+        raise AutotuneError(
+            f"{place}: it has {len(cells)} cells under {len(headings)} headings; "
+            "quote any cell that holds the delimiter"
+        )
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
@@ -43,7 +73,7 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
             found = {}
             for delimiter in delimiters:
                 reader = csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter)
-                names = _names(next(reader, []))
+                names = columns.names_of(next(reader, []))
                 if columns.is_complete(names):
                     found[delimiter] = len(names)
             if found:
@@ -67,10 +97,6 @@ def _table(lines: Iterable[str], delimiter: str, above: int) -> Iterator[tuple[i
         raise AutotuneError(f"line {number}: a quoted cell is not well formed ({error})") from None
 
 
-def _names(cells: list[str]) -> list[str | None]:
-    return [columns.name_of(cell) for cell in cells]
-
-
 def _header(number: int, names: list[str | None]) -> dict[str, int]:
     header = {}
     for index, name in enumerate(names):
@@ -85,13 +111,17 @@ def _has_size(row: dict[str, str]) -> bool:
     return any(clean(row.get(name, ""))[:1].isdigit() for name in columns.SIZES)
 
 
+def _has_every_size(row: dict[str, str]) -> bool:
+    return columns.is_complete([name for name, cell in row.items() if clean(cell)[:1].isdigit()])
+
+
 def _is_remark(cells: list[str], row: dict[str, str], *, labelled: bool) -> bool:
     """Whether a line is blank, a rule, a comment, a total or a note, and so names no product."""
     filled = [text for cell in cells if (text := clean(cell).strip("-:= "))]
     if not filled or _TOTAL.fullmatch(filled[0]):
         return True
-    # Under a column of labels, #1 is a label.
-    if _COMMENT.match(filled[0]) and not (labelled and filled[0][1:].isdigit()):
+    # Under a column of labels, `#1 qkv` is a label.
+    if _COMMENT.match(filled[0]) and not (labelled and filled[0][1:2].isdigit()):
         return bool(clean(cells[0])) or not _has_size(row)
     return not _has_size(row) if len(filled) == 1 else not any(map(clean, row.values()))
 

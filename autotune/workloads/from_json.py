@@ -7,6 +7,7 @@ from typing import Any
 from autotune.errors import AutotuneError
 from autotune.store import decoding, documents, imports, recording
 from autotune.workloads import columns
+from autotune.workloads.omissions import Omissions
 from autotune.workloads.values import clean, whole_number
 
 DEEPEST = 32
@@ -24,16 +25,16 @@ def matches(text: str) -> bool:
     return _START.match(text) is not None
 
 
-def rows(text: str) -> columns.Rows:
+def rows(text: str, omitted: Omissions) -> columns.Rows:
     document = _document(text)
     _check_depth(document)
-    entries = _entries(document) if isinstance(document, dict) else document
+    entries = _entries(document, omitted) if isinstance(document, dict) else document
     if len(entries) > columns.MOST_LINES:
         raise decoding.too_many(columns.MOST_LINES)
     for number, entry in enumerate(entries, 1):
         place = f"problem {number}"
         with decoding.within(place):
-            row = _row(entry)
+            row = _row(entry, omitted)
         yield place, row
 
 
@@ -62,24 +63,25 @@ def _check_depth(document: Any) -> None:
         raise AutotuneError(f"it is nested too deeply, past the limit of {DEEPEST} levels")
 
 
-def _entries(document: dict[str, Any]) -> list[Any]:
+def _entries(document: dict[str, Any], omitted: Omissions) -> list[Any]:
     named = {clean(key): value for key, value in document.items()}
     if newest := _NEWEST.get(clean(named.get("format"))):
         documents.check_version(whole_number("version", named.get("version")), newest)
     lists = [name for name in _LIST_NAMES if name in named]
-    if not lists and columns.is_complete(columns.pick(document)):
+    if not lists and columns.is_complete(columns.pick(document, Omissions())):
         return [document]
     if len(lists) != 1 or not isinstance(named[lists[0]], list):
         raise AutotuneError('it must be a list of problems, or an object with a list "problems"')
     # Passing over "dtype" beside the list would tune the wrong problems without a word.
-    shared = columns.pick(document)
-    return [shared | _row(entry) for entry in named[lists[0]]] if shared else named[lists[0]]
+    beside = {key: value for key, value in document.items() if clean(key) != lists[0]}
+    shared, entries = columns.pick(beside, Omissions() if newest else omitted), named[lists[0]]
+    return [shared | _row(entry, omitted) for entry in entries] if shared else entries
 
 
-def _row(entry: Any) -> dict[str, Any]:
+def _row(entry: Any, omitted: Omissions) -> dict[str, Any]:
     match entry:
         case dict():
-            return columns.pick(entry)
+            return columns.pick(entry, omitted)
         case str():
             return {"shape": entry}
         case [m, n, k]:

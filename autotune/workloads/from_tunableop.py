@@ -5,6 +5,7 @@ import reprlib
 
 from autotune.errors import AutotuneError
 from autotune.workloads import columns
+from autotune.workloads.omissions import Omissions
 
 _START = re.compile(r"^[^\w\n]*(Validator\W+PT_VERSION|\w{1,40}TunableOp_)", re.I | re.M)
 _CALL = re.compile(
@@ -28,19 +29,19 @@ def matches(text: str) -> bool:
     )
 
 
-def rows(text: str) -> columns.Rows:
-    """Validators, notes and products that MLX lacks (double, complex, scaled) are passed over."""
+def rows(text: str, omitted: Omissions) -> columns.Rows:
+    """Each call is a row. Validators and notes are passed over."""
     for number, line in enumerate(text.split("\n"), 1):
         head = line[:_LONGEST_CALL].lower()
         if head.lstrip().startswith("#") or not _SIGN_OF_CALL.search(head):
             continue
         call = _CALL.match(head)
-        if call is None:
-            if "scaledgemm" in head or "complex" in head:
-                continue
+        if call is None and not ("scaledgemm" in head or "complex" in head):
             raise AutotuneError(f"line {number}: {reprlib.repr(line)} is not a TunableOp row")
-        if call["op"] in _OPS and call["dtype"] in _DTYPES:
+        if call and call["op"] in _OPS and call["dtype"] in _DTYPES:
             yield f"line {number}", _row(call)
+        else:
+            omitted.row(f"line {number}", "left out, as MLX has no such product or dtype")
 
 
 def _row(call: re.Match[str]) -> dict[str, object]:

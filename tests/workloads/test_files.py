@@ -54,10 +54,15 @@ SAME = {
 
 
 @pytest.fixture
-def read(tmp_path):
+def notes():
+    return []
+
+
+@pytest.fixture
+def read(tmp_path, notes):
     def read(text, encoding="utf-8", **defaults):
         (tmp_path / "workload").write_bytes(text.encode(encoding))
-        return read_workload(tmp_path / "workload", **defaults)
+        return read_workload(tmp_path / "workload", note=notes.append, **defaults)
 
     return read
 
@@ -85,6 +90,59 @@ def test_defaults_fill_only_what_is_absent(read):
     }
 
 
+@pytest.mark.parametrize(
+    "text, changes",
+    [
+        ("B,M,N,K\n12,4,96,256", {"batch": 12}),
+        ("batch_count,m,n,k\n3,4,96,256", {"batch": 3}),
+        ("m,n,k,transA,transB\n4,96,256,T,N", {"layout": "tn"}),
+        ("m,n,k,transpose\n4,96,256,false", {"layout": "nn"}),
+        ("m,n,k,layout,trans_a\n4,96,256,TT,1", {"layout": "tt"}),
+        ("M,K,N,Bias\n4,256,96,96", {"epilogue": Epilogue(bias=True)}),
+        ("layer,m,n,k\n#1 qkv,4,96,256", {}),
+        (",m,n,k,note\n0,4,96,256,first", {}),
+        ("m,n,k\n4,96,256,", {}),
+        ("m,n,k,quant\n4,96,256,q8/g32", {"quantization": Quantization(8, 32)}),
+        ("m,n,k,quantization\n4,96,256,MXFP4", {"quantization": Quantization(4, 32, "mxfp4")}),
+        (
+            '[{"m": 4, "n": 96, "k": 256, "quantization": {"bits": 4, "group_size": 32}}]',
+            {"quantization": Quantization(4, 32)},
+        ),
+        (
+            '{"epilogue": {"bias": true}, "problems": [{"shape": {"m": 4, "n": 96, "k": 256}}]}',
+            {"epilogue": Epilogue(bias=True)},
+        ),
+    ],
+)
+def test_the_usual_spellings_are_read(read, notes, text, changes):
+    assert read(text) == {Problem(4, 96, 256, **changes): 1}
+    assert notes == []
+
+
+@pytest.mark.parametrize(
+    "text, said",
+    [
+        ("m,n,k,dtpye\n4,96,256,fp16", "'dtpye' (is it dtype?) was not read"),
+        ("m,n,k,A,B\n4,96,256,fp16,int4", "'B' (is it batch?), 'A' were not read"),
+        ("m,n,k,\n4,96,256,4", "'column 4' was not read"),
+        ("layer,m,n,k\nsum,4,128,512\nproj,4,96,256", "line 2: left out"),
+        ("All in 4-bit\nm,n,k\n4,96,256", "line 1: a dtype or format in a title"),
+        ("op,m,n,k\nconv2d,4,96,256", "line 2: read as a plain product"),
+        ("shape,m,n,k\n8x8x8,4,96,256", "line 2: m, n and k were read"),
+        ('[{"m": 4, "n": 96, "k": 256, "weights": {"bits": 4}}]', "'weights'"),
+        ('{"bitz": 4, "problems": ["4x96x256"]}', "'bitz' (is it bits?)"),
+        (
+            "GemmTunableOp_BFloat16_TN,tn_96_4_256\nGemmTunableOp_double_TN,tn_8_8_8",
+            "line 2: left out, as MLX has no such",
+        ),
+    ],
+)
+def test_what_is_not_read_is_named(read, notes, text, said):
+    assert read(text) == {Problem(4, 96, 256): 1}
+    [note] = notes
+    assert said in note
+
+
 def test_a_recording_comes_back_whatever_the_defaults(tmp_path):
     calls = {problem: count for count, problem in enumerate(PROBLEMS, 1)}
     write_recording(tmp_path / "calls", calls)
@@ -93,6 +151,7 @@ def test_a_recording_comes_back_whatever_the_defaults(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.json"])
+@pytest.mark.filterwarnings("error")
 def test_an_export_is_a_workload(db, tmp_path, name):
     with open_store(db) as store:
         store.merge(map(winner, PROBLEMS))
@@ -127,6 +186,10 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_b
         ("PK\3\4", "save it as CSV"),
         ("m,n,k,M\n1,2,3,4", "line 1: two columns are named m"),
         ("title\nm,n,k\n\n4,4,096,8", "line 4: it has 4 cells under 3"),
+        ("m,n,k,note\n4,4096,14,336,", "line 2: it has 5 cells under 4"),
+        ("m,n,k,bias\n4,8,16,16", "line 2: bias must be true, false or the length N"),
+        ("m,n,k,layout,transB\n4,8,8,nn,T", "line 2: layout is given as both"),
+        ("m,n,k,quant\n4,8,8,q4_K_M", "line 2: unknown quantization"),
         ("m,n,k\n4,8,8\n4", "line 3: n must be a whole number, not ''"),
         ("m,n,k\n#REF!,8,8", "line 2: m must be a whole number, not '#REF!'"),
         ("m,n,k\n4.500,8,8", "line 2: m must be a whole number, not 4.5"),
