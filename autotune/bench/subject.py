@@ -51,9 +51,14 @@ class Subject:
         return getattr(getattr(self.model, "args", None), "n_positions", None)
 
 
-def load(name: str, dtype: str | None, packing: Quantization | None) -> Subject:
+def load(
+    name: str,
+    dtype: str | None,
+    packing: Quantization | None,
+    note: models.Note = lambda remark: None,
+) -> Subject:
     mx.random.seed(0)
-    model, real = models.build(name, dtype, packing)
+    model, real = models.build(name, dtype, packing, note)
     weights = [weight for _, weight in tree_flatten(model.parameters())]
     needed, room = sum(w.nbytes for w in weights), backends.current().limits.memory_bytes
     if needed > room:

@@ -118,7 +118,7 @@ def _bench_model(
     records: list[output.Record] = []
     with output.progress_bar() as progress:
         progress(f"loading {name}", 0)
-        loaded = subject.load(name, kind.dtype, kind.quantization)
+        loaded = subject.load(name, kind.dtype, kind.quantization, output.note)
         records += throughput.run(loaded, chosen, ways.choose(fuse), progress, output.note)
     device, weights = backends.current().device, "real" if loaded.real else "random"
     if as_json:

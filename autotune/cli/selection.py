@@ -110,7 +110,9 @@ def traced(kind: Kind, model: str, ms: str | None, fuse: bool) -> Workload:
     from autotune.workloads import models, tracing
 
     rows = None if ms is None else parse_ms(ms)
-    calls, notes = tracing.trace(models.build(model, kind.dtype, kind.quantization)[0], rows, fuse)
+    calls, notes = tracing.trace(
+        models.build(model, kind.dtype, kind.quantization, output.note)[0], rows, fuse
+    )
     for note in notes:
         output.tell(f"Note: {note}.")
     return calls

@@ -1,6 +1,5 @@
 """Finds a model's products by building the graph of its forward step, which is never run."""
 
-import io
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, layouts, recording, weight_routes
-from autotune.workloads import models
+from autotune.workloads import from_headers, models, recurrent
 from autotune.workloads.workload import Workload
 
 # Forward steps at each M in some fifty replies, as assumed: decoding, checking drafts, batches,
@@ -40,6 +39,7 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
     from mlx_lm.models.cache import make_prompt_cache
 
     model.update(tree_map(_hollow, model.parameters()))
+    unfused = hooks.mark(model) if fuse else None
     calls: Counter[Problem] = Counter()
     reasons: set[str] = set()
     tracing = dispatcher.paused("a model is being traced")
@@ -47,12 +47,13 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
         for m, steps in (dict.fromkeys(ms, 1) if ms else STEPS).items():
             read = recording.meter()
             try:
-                logits = model(mx.zeros((1, m), mx.int32), cache=make_prompt_cache(model))
+                with recurrent.traced_once(model) as skipped:
+                    logits = model(mx.zeros((1, m), mx.int32), cache=make_prompt_cache(model))
             except Exception as error:  # An architecture's code may raise anything.
                 cause = f"its step cannot be traced at M={m} ({models.describe(error)})"
                 raise AutotuneError(f"{cause}; {models.RECORD_INSTEAD}") from None
             counts = read()
-            found = recording.problems(counts)
+            found = recording.problems(counts) + skipped
             if not ms and m > _LARGEST_BATCH:
                 found -= Counter({p: 1 for p in found if p.n == logits.shape[-1]})
             calls.update({problem: count * steps for problem, count in found.items()})
@@ -60,14 +61,10 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
     if not calls:
         raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
     notes = [f"left to MLX: {reason}" for reason in sorted(reasons)]
-    return Trace(dict(calls), notes)
+    return Trace(dict(calls), [unfused, *notes] if unfused else notes)
 
 
 def _hollow(weight: mx.array) -> mx.array:
-    """An array of the same kind that takes no memory, even if the model's code evaluates it."""
-    hollow = mx.broadcast_to(mx.zeros((), weight.dtype), weight.shape)
-    graph = io.StringIO()
-    mx.export_to_dot(graph, weight)
-    # A pending transposition is all that shows of a layout before evaluation.
-    weight_routes.notes(hollow).transposed = graph.getvalue().count("Transpose") % 2 == 1
+    hollow = from_headers.hollow(weight.shape, weight.dtype)
+    weight_routes.notes(hollow).transposed = from_headers.is_transposed(weight)
     return hollow

@@ -15,6 +15,7 @@ from tests import winners
 
 TINY = {
     "model_type": "llama",
+    "torch_dtype": "float32",
     "hidden_size": 128,
     "intermediate_size": 192,
     "num_hidden_layers": 2,
