@@ -20,7 +20,6 @@ def running(model: Any, way: str) -> Iterator[None]:
     if way == "stock":
         yield
         return
-    hooks.mark(model, fused=way == "fused")
     hooks.patch()
     try:
         yield

@@ -115,7 +115,7 @@ def test_defaults_fill_only_what_is_absent(read):
     ],
 )
 def test_the_usual_spellings_are_read(read, notes, text, changes):
-    assert read(text) == {Problem(4, 96, 256, **changes): 1}
+    assert read(text) == {Matmul(4, 96, 256, **changes): 1}
     assert notes == []
 
 
@@ -138,7 +138,7 @@ def test_the_usual_spellings_are_read(read, notes, text, changes):
     ],
 )
 def test_what_is_not_read_is_named(read, notes, text, said):
-    assert read(text) == {Problem(4, 96, 256): 1}
+    assert read(text) == {Matmul(4, 96, 256): 1}
     [note] = notes
     assert said in note
 
