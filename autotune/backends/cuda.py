@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,11 @@ def detect() -> Backend:
     )
 
 
+def float_bits(value: float) -> int:
+    """A float32 as the integer that a kernel's constants can hold."""
+    return int.from_bytes(struct.pack(">f", value))
+
+
 def capability(backend: Backend) -> int:
     """The compute capability, as 90 for Hopper."""
     return int(backend.device.architecture.removeprefix("sm_"))
@@ -64,9 +70,11 @@ class Kernel:
         inputs: Sequence[mx.array],
         shapes: Sequence[Shape],
         dtype: mx.Dtype,
-        scalars: Sequence[int],
+        scalars: Sequence[float],
         blocks: tuple[int, int],
+        views: bool = False,
     ) -> list[mx.array]:
+        """With `views`, no input is copied, and the kernel must know their strides."""
         outputs: list[mx.array] = (self.backend.launcher or mx.fast.precompiled_cuda_kernel)(
             name=self.name,
             compiled_source=self.binary,
@@ -80,7 +88,7 @@ class Kernel:
             shared_memory=self.shared_bytes,
             init_value=self.backend.init_value,
             # Kernels get no strides, so a wrongly assumed layout must cost a copy.
-            ensure_row_contiguous=True,
+            ensure_row_contiguous=not views,
         )
         return outputs
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autotune import locations
 
-_INCLUDE = re.compile(r'^#include "([^"]+)"\n', re.MULTILINE)
+_DIRECTIVE = re.compile(r'^#(?:include "([^"]+)"|else|endif)\n', re.MULTILINE)
 
 
 @cache
@@ -22,5 +22,16 @@ def _expand(path: Path, seen: set[Path]) -> str:
     if path in seen:
         return ""
     seen.add(path)
-    text = path.read_text(encoding="ascii").replace("#pragma once\n", "")
-    return _INCLUDE.sub(lambda match: _expand(path.parent / match[1], seen), text)
+    text = path.read_text(encoding="ascii").replace("#pragma once\n", "\n")
+    name = path.relative_to(locations.KERNELS).as_posix()
+
+    def mark(line: int) -> str:
+        """Makes Apple's compiler name this file in its errors."""
+        return f'#line {line} "{name}"\n' if name.startswith("metal/") else ""
+
+    def expand(match: re.Match[str]) -> str:
+        # A mark inside a skipped #if does not count, so another follows its end.
+        written = _expand(path.parent / match[1], seen) if match[1] else match[0]
+        return written + mark(text.count("\n", 0, match.end()) + 1)
+
+    return mark(1) + _DIRECTIVE.sub(expand, text)

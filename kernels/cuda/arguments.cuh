@@ -1,7 +1,7 @@
 // The parameter list that every product kernel takes, and a block's place among the weights.
 //
 // Kernels work on pairs of weight rows. A pair is two neighbouring output columns, or under
-// SwiGLU the gate and up rows of one column, so that one thread ends up holding both.
+// a gate the gate and up rows of one column, so that one thread ends up holding both.
 #pragma once
 #include "unpack.cuh"
 

@@ -12,6 +12,7 @@ FAMILIES = {name: f for name, f in registry.serving("cuda", "matmul").items() if
 Q4 = Quantization(4, 64)
 UNPACKING = ["cuda_gemv", "cuda_skinny", "cuda_tiled", "cuda_warpgroup"]
 FULL = Epilogue(True, "gelu", True)
+_GEGLU = Epilogue(activation="geglu_tanh")
 
 _DEEP = [
     *(Matmul(m, 37, 8256, quantization=Q4) for m in (1, 4, 12)),
@@ -38,6 +39,12 @@ EDGES = [
     Matmul(4, 74, 576, quantization=Q4, group=(37, 37), epilogue=Epilogue(True, "swiglu")),
     Matmul(2, 50, 520, "float16", group=(33, 17)),
     Matmul(35, 66, 520, group=(33, 33), epilogue=Epilogue(activation="swiglu")),
+    Matmul(3, 37, 520, "float16", epilogue=Epilogue(True, "gelu_tanh")),
+    Matmul(2, 38, 520, group=(19, 19), epilogue=Epilogue(activation="geglu")),
+    Matmul(1, 75, 576, quantization=Q4, group=(41, 17, 17), norm=1e-5),
+    Matmul(11, 33, 515, "float16", epilogue=FULL, norm=0.25),
+    Matmul(20, 33, 2051, "bfloat16", norm=0.25),
+    Matmul(4, 74, 4096, "float16", quantization=Q4, group=(37, 37), epilogue=_GEGLU, norm=1e-6),
     Matmul(1, 1, 3, "float32", "nn"),
     Matmul(5, 67, 515, "float16", "nn", epilogue=FULL),
     Matmul(16, 64, 512, "float32", "nn", epilogue=Epilogue(bias=True)),

@@ -64,4 +64,5 @@ FAMILY = Family(
     seeds,
     sources=(_SOURCE,),
     operation="matmul",
+    features=launching.EPILOGUES,
 )

@@ -66,4 +66,5 @@ FAMILY = Family(
     seeds,
     sources=(_SOURCE,),
     operation="matmul",
+    features=launching.EPILOGUES,
 )

@@ -8,7 +8,7 @@ from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
-from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.problem import ACTIVATIONS, FEATURES, GATES, Matmul
 from autotune.ops.problem import LARGEST_SIZE, cdiv
 
 # Ampere brought bfloat16 and asynchronous copies.
@@ -17,6 +17,9 @@ _LEAST_CAPABILITY = 80
 _REGISTERS = 65536
 # Positions along N and K, with a tile's overhang, are 32-bit in the kernels.
 _LONGEST_AXIS = 2**30
+
+# What epilogue.cuh gives every kernel.
+EPILOGUES = FEATURES - {"norm"}
 
 
 def refusal(problem: Matmul, backend: Backend, layout: str, extended: bool = False) -> str | None:
@@ -81,7 +84,7 @@ def run_registers(problem: Matmul) -> int:
 
 
 def tile_count(problem: Matmul, rows: int) -> int:
-    """Tiles of `rows` weight rows that cover the weights. Under SwiGLU a tile spans both."""
+    """Tiles of `rows` weight rows that cover the weights. Under a gate a tile spans both."""
     return cdiv(problem.n, rows) if problem.gated else sum(cdiv(n, rows) for n in problem.widths)
 
 
@@ -89,6 +92,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
     """M and N are left out, so that one binary serves many shapes."""
     packing, epilogue = problem.quantization, problem.epilogue
     mode = packing.mode if packing else ""
+    activation = GATES.get(epilogue.activation or "", epilogue.activation)
     return {
         "BLOCKS": 1,
         "WIDE_FETCH": 0,
@@ -106,7 +110,9 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
         "GATED": problem.gated,
         "WITH_BIAS": epilogue.bias,
         "WITH_RESIDUAL": epilogue.residual,
-        **{name.upper(): epilogue.activation == name for name in ("relu", "gelu", "silu")},
+        "WITH_NORM": problem.norm is not None,
+        "NORM_EPSILON_BITS": cuda.float_bits(problem.norm or 0),
+        **{name.upper(): activation == name for name in ACTIVATIONS if name not in GATES},
         **{name.upper(): value for name, value in params.items()},
     }
 

@@ -22,8 +22,9 @@ def refusal(problem: Matmul, backend: Backend) -> str | None:
 
 
 def _shared_bytes(problem: Matmul, params: Params) -> int:
-    """Each warp leaves 16x8 float32 sums for each of its fragments."""
-    return 512 * params["warps"] * params["tiles"] * cdiv(problem.m, 8)
+    """Each warp leaves 16x8 float32 sums for each of its fragments, and 8 sums of squares."""
+    each = 512 * params["tiles"] + (32 if problem.norm else 0)
+    return each * params["warps"] * cdiv(problem.m, 8)
 
 
 def _resident_blocks(params: Params) -> int:
@@ -92,4 +93,5 @@ FAMILY = Family(
     seeds,
     sources=(_SOURCE,),
     operation="matmul",
+    features=launching.EPILOGUES | {"norm"},
 )

@@ -13,6 +13,7 @@ _FULL, _GATED = Epilogue(True, "gelu", True), Epilogue(activation="swiglu")
 _EXAMPLES = (
     Matmul(4, 301, 576, "bfloat16", quantization=_Q4),
     Matmul(1, 301, 576, "bfloat16", quantization=_Q4, group=(201, 50, 50)),
+    Matmul(2, 302, 576, "float16", quantization=_Q4, group=(151, 151), epilogue=_GATED, norm=1e-5),
     Matmul(5, 301, 520, "bfloat16"),
     Matmul(1, 301, 520, "float16", batch=2),
     Matmul(
