@@ -15,6 +15,9 @@ Indices = NDArray[np.int64]
 LIMITS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 # One element may be this many limits off, relative to its own size plus the typical size.
 ELEMENT_FACTOR = 8
+# However loose stock is, an element that is half a standard deviation off never passes.
+_WIDEST_ELEMENT = 0.1
+_RUNS = 6
 
 
 class WrongResult(ArithmeticError):
@@ -49,6 +52,22 @@ def check_values(found: Matrix, wanted: Matrix, limit: float) -> float:
     if np.any(abs(found - wanted) > ELEMENT_FACTOR * limit * (typical + abs(wanted))):
         raise WrongResult("an element is further from float64 than rounding explains")
     return error
+
+
+def check_against_stock(gap: mx.array, stock: mx.array, typical: float, limit: float) -> None:
+    """Bound every element's gap from stock's, on the device. NaN fails."""
+    slack = min(ELEMENT_FACTOR * limit, _WIDEST_ELEMENT)
+    if not mx.all(mx.abs(gap) <= slack * (typical + mx.abs(stock))).item():
+        raise WrongResult("an element is further from stock's than rounding explains")
+
+
+def spread(size: int, count: int, seed: int) -> Indices:
+    """At most `count` indices below `size`, in a few runs. Two of them lie at the edges."""
+    if size <= count:
+        return np.arange(size)
+    length = count // _RUNS
+    starts = [0, size - length, *np.random.default_rng(seed).integers(0, size - length, _RUNS - 2)]
+    return np.unique(np.add.outer(starts, np.arange(length)))
 
 
 def misaligned(arrays: Sequence[mx.array]) -> list[mx.array]:

@@ -102,6 +102,11 @@ class Problem(ABC):
         """The size of the arrays that timing keeps copies of, so that none is read from cache."""
 
     @property
+    def variants(self) -> int:
+        """How many sets of operands timing draws for each copy, if a call reads only part of one."""
+        return 1
+
+    @property
     def tuning_bytes(self) -> int:
         """The memory that making and verifying its arrays takes, beside those copies."""
         return 8 * self.moved_bytes

@@ -22,6 +22,12 @@ DEVICE void store_pair(const Call& call, const Tile& tile, int token, int pair, 
     sums.y += read_element(tile.sides[1].bias + tile.readable_row(pair, 1));
   }
   float first = activate(sums.x) * (GATED ? sums.y : 1.0f), second = activate(sums.y);
+  if constexpr (CLAMPED) {
+    // gpt-oss's gate. Comparisons, unlike fminf and fmaxf, keep a NaN.
+    const float gate = sums.x > 7.0f ? 7.0f : sums.x;
+    const float up = sums.y > 7.0f ? 7.0f : sums.y < -7.0f ? -7.0f : sums.y;
+    first = gate / (1.0f + expf(-1.702f * gate)) * (up + 1.0f);
+  }
   if constexpr (WITH_RESIDUAL) {
     first += read_element(call.residual + at);
     second += read_element(call.residual + at + two);

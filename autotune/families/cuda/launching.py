@@ -96,6 +96,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
     return {
         "BLOCKS": 1,
         "WIDE_FETCH": 0,
+        "CLAMPED": 0,
         "K": problem.k,
         "FLOAT32": problem.dtype == "float32",
         "BFLOAT16": problem.dtype == "bfloat16",

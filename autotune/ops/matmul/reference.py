@@ -12,7 +12,7 @@ from autotune.ops.matmul.operands import Operands, Weight
 from autotune.ops.matmul.problem import GATES, Matmul
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
+ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
     "relu": lambda y: np.maximum(y, 0),
     "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2,
     "gelu_tanh": lambda y: y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))) / 2,
@@ -98,9 +98,9 @@ def outputs(
         y = x @ (decoded[index] if decoded else weight_columns(problem, weight, indices))
         sums.append(y if weight.bias is None else y + to_float64(pick(weight.bias, indices, -1)))
     if gate := GATES.get(problem.epilogue.activation or ""):
-        return [_ACTIVATIONS[gate](sums[0]) * sums[1]]
+        return [ACTIVATIONS[gate](sums[0]) * sums[1]]
     if problem.epilogue.activation:
-        sums = [_ACTIVATIONS[problem.epilogue.activation](y) for y in sums]
+        sums = [ACTIVATIONS[problem.epilogue.activation](y) for y in sums]
     if operands.residual is not None:
         sums[0] = sums[0] + to_float64(pick(pick(operands.residual, rows, -2), chosen[0], -1))
     return sums

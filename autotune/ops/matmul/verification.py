@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from autotune.ops import accuracy
-from autotune.ops.accuracy import LIMITS, Indices, Matrix, WrongResult
+from autotune.ops.accuracy import LIMITS, Indices, Matrix
 from autotune.ops.matmul import expression, reference
 from autotune.ops.matmul.operands import Operands, Weight, output_shapes
 from autotune.ops.matmul.problem import Matmul
@@ -16,9 +16,7 @@ from autotune.ops.matmul.problem import Matmul
 EXTENDED_LIMIT = 1e-12
 # TF32 keeps 10 bits of each operand.
 _TF32_LIMIT = 2e-3
-# However loose stock is, an element that is half a standard deviation off never passes.
-_WIDEST_ELEMENT = 0.1
-_ROWS, _COLUMNS, _RUNS = 24, 96, 6
+_ROWS, _COLUMNS = 24, 96
 
 
 # A float16 sum may pass 65,504 on its way to a result that does not.
@@ -34,9 +32,9 @@ def verify(problem: Matmul, operands: Operands, found: Sequence[mx.array]) -> fl
     mx.eval(found)
     accuracy.check_shapes(found, output_shapes(problem, operands.x), operands.x.dtype)
     baseline = expression.stock_call(problem)(*operands.arrays)
-    rows = _spread(problem.m, _ROWS, problem.m)
+    rows = accuracy.spread(problem.m, _ROWS, problem.m)
     # Equal widths get equal columns, as the two halves of a gate need.
-    columns = [_spread(width, _COLUMNS, width) for width in problem.widths]
+    columns = [accuracy.spread(width, _COLUMNS, width) for width in problem.widths]
     decoded = [_decoded(problem, *pair) for pair in zip(operands.weights, columns, strict=True)]
     wanted = reference.outputs(problem, operands, rows, columns, decoded)
     ours, theirs = (_sampled(problem, ys, rows, columns) for ys in (found, baseline))
@@ -46,8 +44,11 @@ def verify(problem: Matmul, operands: Operands, found: Sequence[mx.array]) -> fl
         stock_error = accuracy.rms(theirs[index] - want) / typical
         limit = _limit(problem, stock_error)
         errors.append(accuracy.check_values(ours[index], want, limit))
-        slack = min(accuracy.ELEMENT_FACTOR * max(limit, 2 * stock_error), _WIDEST_ELEMENT)
-        _compare_whole(problem, found[index:], baseline[index:], slack, typical)
+        whole = baseline[index].astype(mx.float32)
+        gap = found[index].astype(mx.float32) - whole
+        if problem.extended:
+            gap = gap + (found[1] - baseline[1])
+        accuracy.check_against_stock(gap, whole, typical, max(limit, 2 * stock_error))
     return max(errors)
 
 
@@ -128,22 +129,6 @@ def _limit(problem: Matmul, stock_error: float) -> float:
     return min(2 * stock_error, _TF32_LIMIT) if stock_uses_tf32 else limit
 
 
-def _compare_whole(
-    problem: Matmul,
-    found: Sequence[mx.array],
-    baseline: Sequence[mx.array],
-    slack: float,
-    typical: float,
-) -> None:
-    """Bound every element of the first output by stock's, on the device. NaN fails."""
-    theirs = baseline[0].astype(mx.float32)
-    gap = found[0].astype(mx.float32) - theirs
-    if problem.extended:
-        gap = gap + (found[1] - baseline[1])
-    if not mx.all(mx.abs(gap) <= slack * (typical + mx.abs(theirs))).item():
-        raise WrongResult("an element is further from stock's than rounding explains")
-
-
 def _sampled(
     problem: Matmul, outputs: Sequence[mx.array], rows: Indices, columns: Sequence[Indices]
 ) -> list[Matrix]:
@@ -152,12 +137,3 @@ def _sampled(
         for y, chosen in zip(outputs, cycle(columns))
     ]
     return [parts[0] + parts[1]] if problem.extended else parts
-
-
-def _spread(size: int, count: int, seed: int) -> Indices:
-    """At most `count` indices below `size`, in a few runs. Two of them lie at the edges."""
-    if size <= count:
-        return np.arange(size)
-    length = count // _RUNS
-    starts = [0, size - length, *np.random.default_rng(seed).integers(0, size - length, _RUNS - 2)]
-    return np.unique(np.add.outer(starts, np.arange(length)))
