@@ -38,7 +38,7 @@ _DIAGNOSTIC = re.compile(r"(\S+?:\d+):\d+: (?:fatal )?(error|warning|note): (.*)
 _OWN_FILE = re.compile(r"metal/\S+:\d+")
 
 # Takes the inputs, the outputs' shapes, and how many threadgroups run in each of how many layers.
-Launch = Callable[[Sequence[mx.array | int], Sequence[Shape], int, int], list[mx.array]]
+Launch = Callable[[Sequence[mx.array | float], Sequence[Shape], int, int], list[mx.array]]
 
 
 def detect() -> Backend:
@@ -119,33 +119,37 @@ def error_lines(message: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
-    """The text of a kernel. MLX writes its signature from the names of the inputs and outputs."""
+    """The text of a kernel. MLX writes its signature from the names of the inputs and outputs.
+
+    With `views`, no input is copied or repeated: the body reads their strides, and the caller gives
+    each array at least 8 elements.
+    """
 
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     header: str
     body: str
+    views: bool = False
 
 
 def launcher(backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype) -> Launch:
     """A function that launches `kernel` lazily in groups of `threads`, with outputs of `dtype`.
 
-    In the kernel every array is a row-contiguous `device` pointer and an integer is a value.
+    In the kernel every array is a `device` pointer and a Python number is a value.
     The group's index is the y of its position in the grid, and its layer the z.
     """
     call = _built(backend.launcher or mx.fast.metal_kernel, kernel)
     dtypes = [dtype] * len(kernel.outputs)
     init_value = backend.init_value
+    fewest = 0 if kernel.views else _FEWEST_DEVICE_ELEMENTS
 
     def launch(
-        inputs: Sequence[mx.array | int], shapes: Sequence[Shape], groups: int, layers: int
+        inputs: Sequence[mx.array | float], shapes: Sequence[Shape], groups: int, layers: int
     ) -> list[mx.array]:
         outputs: list[mx.array] = call(
             inputs=[
-                item
-                if isinstance(item, int) or item.size >= _FEWEST_DEVICE_ELEMENTS
-                else _repeated(item)
+                _repeated(item) if isinstance(item, mx.array) and item.size < fewest else item
                 for item in inputs
             ],
             output_shapes=shapes,
@@ -175,5 +179,5 @@ def _built(build: Callable[..., Any], kernel: Kernel) -> Any:
         output_names=list(kernel.outputs),
         source=kernel.body,
         header=kernel.header,
-        ensure_row_contiguous=True,
+        ensure_row_contiguous=not kernel.views,
     )

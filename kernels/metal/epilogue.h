@@ -1,4 +1,4 @@
-// What becomes of a finished sum, in every kernel: bias, activation, residual, one rounding.
+// What becomes of a finished sum, in every kernel: bias, activation, gate, residual, one rounding.
 #pragma once
 #include "tile.h"
 
@@ -18,6 +18,11 @@ METAL_FUNC float gelu(float y) {
   series = fma(series, t, 0.254829592f);
   const float tail = 0.5f * series * t * metal::precise::exp(-z * z);
   return y * (y < 0.0f ? tail : 1.0f - tail);
+}
+
+// 0.5 * (1 + tanh(u)) is the sigmoid of 2 * u, which neither cancels nor gives inf / inf.
+METAL_FUNC float gelu_tanh(float y) {
+  return y / (1.0f + metal::precise::exp(-1.5957691216f * y * fma(0.044715f * y, y, 1.0f)));
 }
 
 // `sums` holds one sum for each part. `row` and `column` count from the tile's corner, and a
@@ -52,10 +57,13 @@ METAL_FUNC void finish(
     y = y < 0.0f ? 0.0f : y;
   } else if (GELU) {
     y = gelu(y);
+  } else if (GELU_TANH) {
+    y = gelu_tanh(y);
   } else if (SILU) {
     y = silu(y);
-  } else if (SWIGLU) {
-    y = silu(y) * biased[PARTS - 1];
+  }
+  if (GATED) {
+    y *= biased[PARTS - 1];
   }
   const long at = output_origin(operands, tile) + (row * width + column);
   if (RESIDUAL) {

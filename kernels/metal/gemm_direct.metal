@@ -3,17 +3,18 @@
 // Neither the order of K nor that of the columns matters to a product, so both are chosen to make
 // each lane's reads contiguous. In the i-th product of a step, position p along a fragment's K
 // stands for k = p * VECTOR + i, and a lane's 2 * ACROSS columns are adjacent in the weight.
-#include "simdgroup_mma.h"
+#include "simdgroup_tile.h"
 #include "split_k.h"
 
 namespace autotune {
 
 constant constexpr int STEP = 8 * VECTOR;
 static_assert(TILE_ROWS == 8 * DOWN && TILE_COLUMNS == 8 * ACROSS, "the fragments cover the tile");
-static_assert(SPLIT == 1 || SIMDGROUPS * PARTS * TILE_SUMS * 4 <= STAGING_BYTES, "the shares fit");
+static_assert(SPLIT == 1 || SHARES * 4 <= STAGING_BYTES, "the shares fit");
 
 template <bool WHOLE>
-METAL_FUNC void add_step(thread Fragments& sums, const thread Factors& factors, int lane, int k) {
+METAL_FUNC void add_step(
+    thread Fragments& sums, thread float* squares, const thread Factors& factors, int lane, int k) {
   const int row = fragment_row(lane);
   const int pair = fragment_column(lane);
   Block<2 * ACROSS> block;
@@ -25,6 +26,10 @@ METAL_FUNC void add_step(thread Fragments& sums, const thread Factors& factors, 
         load<WHOLE>(runs[down][j], factors.x, 8 * down + row, k + (pair + j) * VECTOR + piece);
       }
     }
+    DenseRun<PIECE> gains[2];
+    UNROLLED for (int j = 0; j < (NORM ? 2 : 0); j++) {
+      load<WHOLE>(gains[j], factors.gains, 0, k + (pair + j) * VECTOR + piece);
+    }
     if (!WHOLE) {
       // Guarded loads part the lanes, and a matrix product needs them all.
       simdgroup_barrier(mem_flags::mem_none);
@@ -33,6 +38,11 @@ METAL_FUNC void add_step(thread Fragments& sums, const thread Factors& factors, 
       float2 inputs[DOWN];
       UNROLLED for (int down = 0; down < DOWN; down++) {
         inputs[down] = float2(element<float>(runs[down][0], i), element<float>(runs[down][1], i));
+        if (NORM) {
+          squares[down] = fma(inputs[down].x, inputs[down].x, squares[down]);
+          squares[down] = fma(inputs[down].y, inputs[down].y, squares[down]);
+          inputs[down] *= float2(element<float>(gains[0], i), element<float>(gains[1], i));
+        }
       }
       UNROLLED for (int part = 0; part < PARTS; part++) {
         float2 weights[ACROSS];
@@ -47,26 +57,45 @@ METAL_FUNC void add_step(thread Fragments& sums, const thread Factors& factors, 
   }
 }
 
+METAL_FUNC void scale_row(thread Fragments& sums, int down, float factor) {
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    UNROLLED for (int across = 0; across < ACROSS; across++) {
+      sums.at[part][down][across] *= float2(factor);
+    }
+  }
+}
+
 METAL_FUNC void make_tile(
     const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
   const Tile tile = team_tile(operands, group, simd);
   Fragments sums;
   clear(sums);
+  float squares[DOWN] = {0.0f};
   if (tile.rows > 0) {
     const Factors factors = factors_of(operands, tile);
     int k = simd % SPLIT * STEP;
     if (factors.wide) {
       for (; k + STEP <= K; k += SPLIT * STEP) {
-        add_step<true>(sums, factors, lane, k);
+        add_step<true>(sums, squares, factors, lane, k);
       }
     }
     for (; k < K; k += SPLIT * STEP) {
-      add_step<false>(sums, factors, lane, k);
+      add_step<false>(sums, squares, factors, lane, k);
     }
   }
 
   const int row = fragment_row(lane);
   const int column = fragment_column(lane) * ACROSS;
+  UNROLLED for (int down = 0; down < (NORM ? DOWN : 0); down++) {
+    // The four lanes that hold one row differ in these two bits.
+    squares[down] += simd_shuffle_xor(squares[down], ushort(1));
+    squares[down] += simd_shuffle_xor(squares[down], ushort(8));
+    if (SPLIT == 1) {
+      scale_row(sums, down, inverse_rms(squares[down]));
+    } else if (column == 0) {
+      staging[square_index(simd, 8 * down + row)] = squares[down];
+    }
+  }
   if (SPLIT == 1) {
     finish_fragments<8, 2>(operands, tile, sums, row, column);
     return;

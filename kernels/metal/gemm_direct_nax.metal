@@ -6,7 +6,7 @@
 namespace autotune {
 
 static_assert(TILE_ROWS == 16 * DOWN && TILE_COLUMNS == 32 * ACROSS, "the products cover the tile");
-static_assert(SPLIT == 1 || SIMDGROUPS * PARTS * TILE_SUMS * 4 <= STAGING_BYTES, "the shares fit");
+static_assert(SPLIT == 1 || SHARES * 4 <= STAGING_BYTES, "the shares fit");
 
 METAL_FUNC void make_tile(
     const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {

@@ -1,6 +1,6 @@
 // MLX's own block loader and block MMA, whose headers are compiled before this, at any legal tile
 // and with our epilogue. MLX's entry points cannot serve: they need function constants.
-#include "simdgroup_mma.h"
+#include "simdgroup_tile.h"
 
 namespace autotune {
 

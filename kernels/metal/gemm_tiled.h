@@ -2,7 +2,7 @@
 // each keeps one block of the tile in registers. A threadgroup covers PARTITION_DEPTH of K.
 #pragma once
 #include "block_loader.h"
-#include "simdgroup_mma.h"
+#include "simdgroup_tile.h"
 
 namespace autotune {
 

@@ -7,27 +7,36 @@ namespace autotune {
 constant constexpr int ACROSS = 32 / LANES;
 constant constexpr int STRIDE = SPLIT * LANES * VECTOR;
 static_assert(TILE_COLUMNS == ACROSS * COLUMNS, "the lanes cover the tile");
-static_assert(SIMDGROUPS * PARTS * TILE_SUMS * 4 <= STAGING_BYTES, "the shares fit");
+static_assert(SHARES * 4 <= STAGING_BYTES, "the shares fit");
 
 struct Sums {
   float at[PARTS][TILE_ROWS][COLUMNS];
+  float squares[TILE_ROWS];
 };
 
 // Adds one block's products to `sums`. If FACTORED, it multiplies the bare codes and scales each
 // column's total afterwards, which for one or two rows is less work than scaling every code.
 template <bool WHOLE, int SPAN>
 METAL_FUNC void add_block(
-    thread Sums& sums, const thread Block<SPAN>& block, const thread InputMatrix& x, int k) {
+    thread Sums& sums, const thread Block<SPAN>& block, const thread Factors& factors, int k) {
   Sums unscaled = {};
   float totals[TILE_ROWS] = {0.0f};
   UNROLLED for (int piece = 0; piece < VECTOR; piece += PIECE) {
     DenseRun<PIECE> inputs[TILE_ROWS];
     UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-      load<WHOLE>(inputs[row], x, row, k + piece);
+      load<WHOLE>(inputs[row], factors.x, row, k + piece);
+    }
+    DenseRun<PIECE> gains;
+    if (NORM) {
+      load<WHOLE>(gains, factors.gains, 0, k + piece);
     }
     UNROLLED for (int i = 0; i < PIECE; i++) {
       UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-        const float input = element<float>(inputs[row], i);
+        float input = element<float>(inputs[row], i);
+        if (NORM) {
+          sums.squares[row] = fma(input, input, sums.squares[row]);
+          input *= element<float>(gains, i);
+        }
         totals[row] += input;
         UNROLLED for (int part = 0; part < PARTS; part++) {
           UNROLLED for (int c = 0; c < SPAN; c++) {
@@ -66,7 +75,7 @@ METAL_FUNC int sweep(
       load_block<WHOLE>(blocks[s], factors, column, k + s * STRIDE);
     }
     UNROLLED for (int s = 0; s < STEPS; s++) {
-      add_block<WHOLE>(sums, blocks[s], factors.x, k + s * STRIDE);
+      add_block<WHOLE>(sums, blocks[s], factors, k + s * STRIDE);
     }
   }
   return k;
@@ -112,6 +121,12 @@ METAL_FUNC void make_tile(
           staging[share_index(simd, part, row, column + c)] = sum;
         }
       }
+    }
+  }
+  UNROLLED for (int row = 0; row < (NORM ? TILE_ROWS : 0); row++) {
+    const float squares = sum_over_k(sums.squares[row]);
+    if (lane == 0) {
+      staging[square_index(simd, row)] = squares;
     }
   }
   finish_team(operands, tile, staging, simd, lane);

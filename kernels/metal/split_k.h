@@ -6,6 +6,7 @@
 namespace autotune {
 
 constant constexpr int TILE_SUMS = TILE_ROWS * TILE_COLUMNS;
+constant constexpr int SHARES = SIMDGROUPS * (PARTS * TILE_SUMS + (NORM ? TILE_ROWS : 0));
 
 // The weights that one lane holds: SPAN columns of each part, by VECTOR steps of K.
 template <int SPAN>
@@ -42,6 +43,17 @@ METAL_FUNC int share_index(int simd, int part, int row, int column) {
   return (simd * PARTS + part) * TILE_SUMS + row * TILE_COLUMNS + column;
 }
 
+// With a NORM, x is multiplied by its gains alone, and its squares are summed on the way. Each sum
+// is then scaled by this, so the norm takes no pass of its own.
+METAL_FUNC float inverse_rms(float squares) {
+  return metal::precise::rsqrt(squares / float(K) + EPSILON);
+}
+
+// Where a simdgroup leaves its share of a row's squares.
+METAL_FUNC int square_index(int simd, int row) {
+  return SIMDGROUPS * PARTS * TILE_SUMS + simd * TILE_ROWS + row;
+}
+
 // Adds up the team's shares in a fixed order. Every thread of the threadgroup must call it.
 METAL_FUNC void finish_team(
     const thread Operands& operands,
@@ -58,11 +70,18 @@ METAL_FUNC void finish_team(
   for (int i = member * 32 + lane; i < tile.rows * TILE_COLUMNS; i += SPLIT * 32) {
     const int row = i / TILE_COLUMNS;
     const int column = i % TILE_COLUMNS;
+    float squares = 0.0f;
+    UNROLLED for (int other = 0; other < (NORM ? SPLIT : 0); other++) {
+      squares += shares[square_index(simd - member + other, row)];
+    }
     float sums[PARTS];
     UNROLLED for (int part = 0; part < PARTS; part++) {
       sums[part] = 0.0f;
       UNROLLED for (int other = 0; other < SPLIT; other++) {
         sums[part] += shares[share_index(simd - member + other, part, row, column)];
+      }
+      if (NORM) {
+        sums[part] *= inverse_rms(squares);
       }
     }
     finish(operands, tile, row, column, sums);

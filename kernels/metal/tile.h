@@ -8,8 +8,8 @@
 
 namespace autotune {
 
-// SwiGLU needs the same column of two weights in one thread.
-constant constexpr int PARTS = SWIGLU ? 2 : 1;
+// A gated activation needs the same column of two weights in one thread.
+constant constexpr int PARTS = GATED ? 2 : 1;
 
 // The kernel's body fills in the fields that the problem has, and no others are read.
 struct Weight {
@@ -26,6 +26,7 @@ struct Operands {
   const device T* x;
   const device T* x_low;
   const device T* residual;
+  const device T* gains;
   const device float* partials;
   device float* out_partials;
   device T* out_low;
@@ -91,10 +92,12 @@ using WeightRun = PackedRun<LENGTH>;
 
 METAL_FUNC void aim_weight(thread WeightMatrix& matrix, const thread Tile& tile, int part) {
   const Weight weight = tile.weights[part];
-  const long column = long(tile.batch) * weight.width + tile.column;
-  matrix.words = weight.values + column * (K * BITS / 32);
-  matrix.scales = weight.scales + column * (K / GROUP);
-  matrix.offsets = weight.biases + (AFFINE ? column * (K / GROUP) : long(0));
+  // Packed along N, a tile may begin inside a group, so its first column is kept apart.
+  const long origin = (long(tile.batch) * weight.width + (W_ALONG_K ? tile.column : 0)) * K;
+  matrix.words = weight.values + origin * BITS / 32;
+  matrix.scales = weight.scales + origin / GROUP;
+  matrix.offsets = weight.biases + (AFFINE ? origin / GROUP : long(0));
+  matrix.first = tile.column;
   matrix.count = tile.columns;
   matrix.wide = is_aligned(weight.values, 16);
 }
@@ -109,9 +112,10 @@ METAL_FUNC void aim_weight(thread WeightMatrix& matrix, const thread Tile& tile,
 }
 #endif
 
-// What one tile multiplies.
+// What one tile multiplies. `gains` is the one row of an RMSNorm's weight, if there is a NORM.
 struct Factors {
   InputMatrix x;
+  InputMatrix gains;
   WeightMatrix weights[PARTS];
   bool wide;
 };
@@ -120,6 +124,10 @@ METAL_FUNC Factors factors_of(const thread Operands& operands, const thread Tile
   Factors factors;
   aim<TILE_ROWS>(factors.x, operands.x, operands.m, tile.batch, tile.row, tile.rows);
   factors.wide = factors.x.wide;
+  if (NORM) {
+    aim<TILE_ROWS>(factors.gains, operands.gains, 1, 0, 0, 1);
+    factors.wide = factors.wide && factors.gains.wide;
+  }
   UNROLLED for (int part = 0; part < PARTS; part++) {
     aim_weight(factors.weights[part], tile, part);
     factors.wide = factors.wide && factors.weights[part].wide;

@@ -11,10 +11,10 @@ from autotune.backends.device import Device, Environment
 
 
 def described(cores=16):
-    """A Metal back end to plan and judge for, on any machine. Its device is no real chip."""
+    """A Metal back end to plan and judge for, on any machine. It stands for an M5."""
     return Backend(
-        Device("metal", "Metal simulator", "simulator", cores),
-        Environment(mlx=mx.__version__),
+        Device("metal", "Metal simulator", "applegpu_g17s", cores),
+        Environment(mlx=mx.__version__, os="macOS 26"),
         Limits(2**33, 2**10, metal.SHARED_BYTES, metal.THREADS, metal.BATCH_SECONDS),
     )
 

@@ -6,25 +6,29 @@ from dataclasses import replace
 import mlx.core as mx
 
 from autotune.families import legality, registry
+from autotune.families.metal import nax
 from autotune.ops.formats import ITEM_BYTES
 from autotune.ops.matmul.operands import random_operands
-from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
+from autotune.ops.matmul.problem import ACTIVATIONS, GATES, LAYOUTS, Epilogue, Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
+from tests.metal import device
 from tests.metal.device import described
 from tests.quantized_cases import FORMATS, extreme_operands
 
+# Why this Mac cannot run the NAX families. They are then left out, and test_nax.py says so.
+NO_NAX = nax.refusal(device.backend(), "float16") if mx.metal.is_available() else None
 FAMILIES = {
     name.removeprefix("metal_"): family
     for name, family in registry.serving("metal", "matmul").items()
-    if name.startswith("metal_")
+    if name.startswith("metal_") and not (NO_NAX and "nax" in name)
 }
-QUANTIZED = [*(name for name in FAMILIES if name.startswith("quantized")), "gemm_direct"]
+QUANTIZED = [name for name in FAMILIES if name.startswith(("quantized", "nax", "gemm_direct"))]
 STANDARD = [name for name in FAMILIES if name != "extended"]
 
 
 def rows_for(name):
     """An M that the family serves, and that fills no tile."""
-    return 1 if name.endswith("gemv") else 5 if "skinny" in name else 21
+    return 1 if name.endswith("gemv") else 5 if "skinny" in name or "gemv" in name else 21
 
 
 def typical(name, **changes):
@@ -34,13 +38,15 @@ def typical(name, **changes):
         problem = replace(problem, dtype="float32", precision="extended")
     if name.startswith("quantized"):
         problem = replace(problem, k=320, quantization=FORMATS[7])
+    if name.endswith("_nn"):
+        problem = replace(problem, n=192, k=147, layout="nn")
     return replace(problem, **changes)
 
 
 def draw_point(name, problem, rng, wanted=()):
     """The legal point, among a few drawn at random, that has the most `wanted` (name, value)s."""
     family, backend = FAMILIES[name], described()
-    if family.refusal(problem.compiled, backend):
+    if legality.refusal(family, problem, backend):
         return None
     legal = []
     for _ in range(3000):
@@ -59,7 +65,7 @@ def draw_problem(name, rng):
             problem = _any_problem(name, rng)
         except ValueError:
             continue
-        if not FAMILIES[name].refusal(problem.compiled, described()):
+        if not legality.refusal(FAMILIES[name], problem, described()):
             return problem
 
 
@@ -74,15 +80,18 @@ def _any_problem(name, rng):
         return Matmul(m, n, k, "float32", layout, batch=batch, precision="extended")
     packing = rng.choice((None, rng.choice(FORMATS)))
     if packing:
-        k = packing.group_size * max(1, k // packing.group_size + rng.randint(0, 2))
+        packed = n if layout == "nn" else k
+        packed = packing.group_size * max(1, packed // packing.group_size + rng.randint(0, 2))
         # On the CPU, mx.quantize fails unless a matrix holds a multiple of 32 elements.
-        k += k % 32
-    activation = rng.choice((None, None, None, "relu", "gelu", "silu", "swiglu"))
+        packed += packed % 32
+        n, k = (packed, k) if layout == "nn" else (n, packed)
+    activation = rng.choice((None,) * 5 + ACTIVATIONS)
     group = rng.choice(((), (), (), (n, edge(8, 32)), (edge(1, 16), n, edge(8))))
-    group = (n, n) if activation == "swiglu" else group
+    group = (n, n) if activation in GATES else group
     epilogue = Epilogue(rng.random() < 0.4, activation, rng.random() < 0.3)
     dtype = rng.choice(list(ITEM_BYTES))
-    return Matmul(m, sum(group) or n, k, dtype, layout, packing, batch, epilogue, group)
+    norm = rng.choice((None, 1e-5))
+    return Matmul(m, sum(group) or n, k, dtype, layout, packing, batch, epilogue, group, norm=norm)
 
 
 def check(name, problem, params, backend):

@@ -10,9 +10,9 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.families import legality
-from autotune.families.metal import staged
+from autotune.families.metal import gemv_template, tiled_template
 from autotune.ops.formats import ITEM_BYTES, Quantization
-from autotune.ops.matmul import reference
+from autotune.ops.matmul import reference, verification
 from autotune.ops.matmul.operands import Operands, Weight, random_operands
 from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from tests.accuracy import assert_matches_float64, offset_view
@@ -41,6 +41,9 @@ EPILOGUES = {
     "two weights": {"group": (32, 5)},
     "three weights": {"group": (19, 2, 16), "epilogue": Epilogue(True, "relu")},
     "swiglu": {"n": 42, "group": (21, 21), "epilogue": Epilogue(True, "swiglu")},
+    "gelu_tanh": {"epilogue": Epilogue(True, "gelu_tanh")},
+    "geglu": {"n": 42, "group": (21, 21), "epilogue": Epilogue(False, "geglu")},
+    "geglu_tanh": {"n": 42, "group": (21, 21), "epilogue": Epilogue(True, "geglu_tanh")},
 }
 
 
@@ -58,19 +61,26 @@ def roomy_problems(name):
     """Problems on which the family's largest values are legal, in its every layout and dtype."""
     if name.endswith("gemv"):
         base = typical(name, n=75, k=2112 if name.startswith("quantized") else 1096)
+    elif name.endswith("_nn"):
+        sizes = zip((5, 10, 12, 14, 16), cycle(ITEM_BYTES))
+        return [typical(name, m=m, k=140, dtype=dtype) for m, dtype in sizes]
     elif "skinny" in name:
         base = typical(name, m=11, n=70, k=576 if name.startswith("quantized") else 552)
     elif name == "split_k":
         base = typical(name, m=35, n=40, k=1020)
     elif name == "gemm_direct":
         base = typical(name, m=72, n=40, k=264)
+    elif name.startswith("nax"):
+        base = typical(name, m=72, n=72, k=256 + 136 * ("direct" in name))
     else:
         base = typical(name, m=72, n=72, k=256 if name.startswith("quantized") else 88)
     dtypes = ["float32"] if base.extended else list(ITEM_BYTES)
-    layouts = ["nt"] if base.quantization else LAYOUTS
+    layouts = [base.layout] if base.quantization else LAYOUTS
     cases = [
         replace(base, dtype=dtype, layout=layout) for dtype, layout in product(dtypes, layouts)
     ]
+    if name == "nax_gemm_direct":
+        cases.append(replace(base, k=576, quantization=FORMATS[7]))
     return [case for case in cases if not FAMILIES[name].refusal(case.compiled, described())]
 
 
@@ -117,23 +127,93 @@ def test_every_seed(name, backend):
 def test_every_format_with_negative_scales_and_extreme_codes(names, packing, backend):
     for name in names:
         dtype = ("float16", "bfloat16")[(FORMATS.index(packing) + QUANTIZED.index(name)) % 2]
-        problem = Matmul(rows_for(name), 18, 9 * packing.group_size, dtype, quantization=packing)
+        n, k = 18, 9 * packing.group_size
+        layout, n, k = ("nn", k // 3 * 2, 37) if name.endswith("_nn") else ("nt", n, k)
+        problem = Matmul(rows_for(name), n, k, dtype, layout, packing)
         check_drawn(name, problem, backend)
 
 
 @pytest.mark.parametrize(("names", "kind"), [*pairs(STANDARD, EPILOGUES, quick=3)])
 def test_every_epilogue_and_group(names, kind, backend):
     for name in names:
-        if (name, kind) != ("mlx_steel", "swiglu"):
-            check_drawn(name, typical(name, **EPILOGUES[kind]), backend)
+        changes = EPILOGUES[kind]
+        if name.startswith("nax"):
+            changes = {**changes, "dtype": "float16"}
+        # Only layout nt has groups, and MLX's templates have no gate.
+        if not (
+            (name.endswith("_nn") and "group" in changes) or (name == "mlx_steel" and "glu" in kind)
+        ):
+            check_drawn(name, typical(name, **changes), backend)
+
+
+@pytest.mark.parametrize(
+    ("names", "packing"),
+    [*pairs(["quantized_gemm", *(n for n in FAMILIES if n == "nax_gemm")], FORMATS[2::3], quick=1)],
+)
+def test_a_gemm_with_weights_packed_along_n(names, packing, backend):
+    for name in names:
+        n = max(96, 3 * packing.group_size)
+        check_drawn(name, Matmul(35, n, 75, "float16", "nn", packing, batch=2), backend)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name in STANDARD if "norm" in FAMILIES[name].features and not name.endswith("_nn")],
+)
+def test_a_norm_before_the_product(name, backend):
+    """An epsilon so large that it shows. Each way of sharing K adds the squares up differently."""
+    gated = {"n": 42, "group": (21, 21), "epilogue": Epilogue(True, "geglu_tanh")}
+    k = 1088 if name.startswith("quantized") else 523
+    for split, changes in ((1, {"epilogue": Epilogue(residual=True)}), (2, gated)):
+        problem = typical(name, k=k, dtype="float32", norm=0.25, **changes)
+        params = draw_point(name, problem, random.Random(name), {("split", split)})
+        assert params["split"] == split
+        check(name, problem, params, backend)
+
+
+@pytest.mark.parametrize("name", STANDARD)
+def test_float16_near_its_range(name, backend):
+    """Sums that pass 65,504 before the bias, weights near it, and rows whose squares overflow."""
+    problem = typical(name, dtype="float16", epilogue=Epilogue(bias=True))
+    problems = [problem]
+    if name in QUANTIZED and not problem.quantization:
+        problems.append(replace(problem, k=320, quantization=FORMATS[7]))
+    if "norm" in FAMILIES[name].features and problem.layout == "nt":
+        problems.append(replace(problem, norm=1e-5))
+    for each in problems:
+        plan = FAMILIES[name].plan(each.compiled, draw_point(name, each, random.Random(0)), backend)
+        cases = list(verification.near_the_range(each, random_operands(each, 0)))
+        assert cases
+        for _, operands in cases:
+            assert_matches_float64(each, operands, plan(operands))
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+@pytest.mark.parametrize("name", ["gemv", "skinny"])
+def test_every_length_of_the_tail_of_k(name, layout, backend):
+    """K ends at the first element of a lane's run, just before its last, and a whole run or step
+    past the unrolled loop. Products of small whole numbers are exact, so none can go missing."""
+    params = gemv_template.point(2, 8, 4, 2, 2, 2) | ({"passes": 1} if name == "skinny" else {})
+    for tail in (0, 1, 3, 4, 5, 63, 64, 65, 127):
+        problem = Matmul(rows_for(name), 16, 128 + tail, "float32", layout)
+        assert legality.objection(FAMILIES[name], problem, params, backend) is None
+        x, (weight,), *_ = random_operands(problem, tail)
+        x, w = (mx.ceil(mx.abs(a) * scale) for a, scale in ((x, 2), (weight.values, 30)))
+        plan, (wanted,) = (
+            FAMILIES[name].plan(problem, params, backend),
+            reference.outputs(problem, Operands(x, (Weight(w),))),
+        )
+        for view in (x, offset_view(x)):
+            np.testing.assert_array_equal(plan(Operands(view, (Weight(w),)))[0], wanted)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_inputs_under_eight_elements(name, backend):
-    m = 17 if name == "gemm_direct" else 1 if name.endswith("gemv") else 2
+    m = 17 if name in ("gemm_direct", "nax_gemm") else 1 if name.endswith("gemv") else 2
     k = 64 if name.startswith("quantized") else 17 if name == "split_k" else 3
     epilogue = Epilogue() if name == "extended" else Epilogue(bias=True, residual=True)
-    problem = typical(name, m=m, n=1, k=k, epilogue=epilogue)
+    n, k = (64, 3) if name.endswith("_nn") else (1, k)
+    problem = typical(name, m=m, n=n, k=k, epilogue=epilogue)
     assert min(array.size for array in random_operands(problem, 0).arrays) < 8
     check_drawn(name, problem, backend)
 
@@ -181,7 +261,7 @@ def test_an_infinity_stays_in_its_own_row_and_column(name, backend):
     assert np.isnan(y[-1]).all()
 
 
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 def test_an_activation_over_its_whole_range(activation, backend):
     inputs = mx.concatenate([mx.linspace(-9, 9, 500), mx.array([-3e38, -200.0, 0.0, 200.0, 3e38])])
     problem = Matmul(1, inputs.size, 1, "float32", epilogue=Epilogue(activation=activation))
@@ -209,7 +289,7 @@ def test_every_scale_of_a_floating_format_decodes_exactly(mode, backend):
 @pytest.mark.parametrize("signs", ["mixed", "positive"])
 def test_extended_precision_at_depth_4096(bk, signs, backend):
     problem = Matmul(8, 8, 4096, "float32", precision="extended")
-    x, (weight,), _, x_low = random_operands(problem, 0)
+    x, (weight,), _, x_low, _ = random_operands(problem, 0)
     if signs == "positive":
         x, weight = mx.abs(x), weight._replace(values=mx.abs(weight.values))
     operands = Operands(x, (weight,), x_low=x_low)
@@ -228,7 +308,7 @@ def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
 
     problem, counting = typical("gemm", layout="tn"), replace(backend, launcher=launcher)
     # Whole tiles of a transposed x, whose pitch is M and so is seldom aligned.
-    params = staged.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
+    params = tiled_template.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
     for m in (17, 24, 31, 32):
         case = replace(problem, m=m)
         plan, operands = (

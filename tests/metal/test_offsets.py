@@ -7,14 +7,14 @@ import mlx.core as mx
 import pytest
 
 from autotune.backends import metal, sources
-from autotune.families.metal import launch, rules
+from autotune.families.metal import constraints, launch
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from tests.metal.sampling import FAMILIES, draw_point
 
 pytestmark = pytest.mark.metal
 
-SIDE, BATCH = rules.LONGEST_SIDE, 3
+SIDE, BATCH = constraints.LONGEST_SIDE, 3
 # In place of the kernel's own work: where the last tile of the last product begins.
 PROBE = """
 operands.m = {m};

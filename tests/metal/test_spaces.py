@@ -8,7 +8,7 @@ from math import prod
 import pytest
 
 from autotune.families import legality, registry
-from autotune.families.metal import staged, steel_headers
+from autotune.families.metal import steel_headers, tiled_template
 from autotune.ops.formats import ITEM_BYTES, Quantization
 from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from autotune.ops.matmul.regions import classify
@@ -48,8 +48,8 @@ def legal_seeds(name, problem):
 
 def admits(name, problem, tile):
     family = FAMILIES[name]
-    params = {key: values[0] for key, values in family.space.items()} | staged.point(tile)
-    params |= {"pad": staged.PAD} if "pad" in params else {}
+    params = {key: values[0] for key, values in family.space.items()} | tiled_template.point(tile)
+    params |= {"pad": tiled_template.PAD} if "pad" in params else {}
     registry.resolve(Config.of(family.name, params), "metal")
     return legality.objection(family, problem, params, BACKEND) is None
 
@@ -82,6 +82,7 @@ def test_each_family_of_a_model_product_has_a_modest_legal_seed(m):
     base = Matmul(m, 14336, 4096)
     problems = [replace(base, dtype=d, layout=a) for d in ITEM_BYTES for a in LAYOUTS]
     problems += [replace(base, quantization=packing) for packing in FORMATS]
+    problems += [replace(base, layout="nn", quantization=packing) for packing in FORMATS]
     problems += [replace(base, **SWIGLU), replace(base, **SWIGLU, quantization=Quantization())]
     problems += [Matmul(m, 64, 16384), replace(base, dtype="float32", precision="extended")]
     for problem in problems:
@@ -107,7 +108,8 @@ def test_each_family_of_a_model_product_has_a_modest_legal_seed(m):
         ("split_k", {"k": 16}, "too short"),
         ("quantized_gemv", {"quantization": None}, "these are dense"),
         ("quantized_skinny", {"quantization": Quantization(1)}, "1-bit"),
-        ("quantized_gemm", {"n": 64, "layout": "nn"}, "transpose=False"),
+        ("quantized_skinny", {"n": 64, "layout": "nn"}, "transpose=False"),
+        ("quantized_gemv_nn", {"m": 17}, "M up to 16"),
         ("mlx_steel", {"n": 14336, **SWIGLU}, "swiglu"),
         ("extended", {"precision": "standard"}, "extended precision only"),
     ],
@@ -119,7 +121,7 @@ def test_a_refusal_names_what_is_not_covered(name, changes, words):
 
 def test_a_point_over_the_hardware_limits_is_illegal():
     problem, family = Matmul(512, 512, 512, "float32"), FAMILIES["gemm"]
-    params = staged.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
+    params = tiled_template.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
     assert "threadgroup memory" in family.objection(problem, params, BACKEND)
     narrow = replace(BACKEND, limits=replace(BACKEND.limits, threads=256))
     assert "512 threads" in family.objection(problem, params | {"bk": 16}, narrow)
@@ -138,12 +140,12 @@ def loader_header(tmp_path, monkeypatch):
 
 def test_mlx_steel_drops_out_when_its_headers_change(loader_header):
     family, problem = FAMILIES["mlx_steel"], typical("mlx_steel")
-    source, borrowed = loader_header.read_text(encoding="utf-8"), family.borrowed_text()
+    source, borrowed = loader_header.read_text(encoding="utf-8"), steel_headers.text()
     assert borrowed.isascii()
     loader_header.write_text(f"// A new comment.\n{source}", encoding="utf-8")
     assert family.refusal(problem, BACKEND) is None
     loader_header.write_text(source.replace("load_safe", "load_checked"), encoding="utf-8")
     assert "are not ones tested" in family.refusal(problem, BACKEND)
-    assert family.borrowed_text() != borrowed
+    assert steel_headers.text() != borrowed
     loader_header.unlink()
     assert "without readable steel headers" in family.refusal(problem, BACKEND)

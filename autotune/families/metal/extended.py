@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.families.metal import launch, rules, staged
+from autotune.families.metal import constraints, launch, tiled_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -26,7 +26,11 @@ _MOST_THREADS = 256
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.size_refusal(problem) if problem.extended else "it serves extended precision only"
+    return (
+        constraints.size_refusal(problem)
+        if problem.extended
+        else "it serves extended precision only"
+    )
 
 
 def _threads(params: Params) -> int:
@@ -34,13 +38,13 @@ def _threads(params: Params) -> int:
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
-    panels = staged.panel_constants(problem, params, _threads(params), staged.PAD)
+    panels = tiled_template.panel_constants(problem, params, _threads(params), tiled_template.PAD)
     return launch.Tiling(
         SOURCE,
         params["bm"],
         params["bn"],
         _threads(params) // 32,
-        staging_bytes=2 * staged.panel_bytes(problem, params, 4, staged.PAD),
+        staging_bytes=2 * tiled_template.panel_bytes(problem, params, 4, tiled_template.PAD),
         constants={**panels, "TM": params["tm"], "TN": params["tn"]},
     )
 
@@ -52,14 +56,16 @@ def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
 def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if not 32 <= _threads(params) <= _MOST_THREADS:
         return f"a threadgroup needs 32 to {_MOST_THREADS} threads"
-    if rules.oversized(params["bm"], problem.m, 8) or rules.oversized(params["bn"], problem.n, 8):
+    if constraints.oversized(params["bm"], problem.m, 8) or constraints.oversized(
+        params["bn"], problem.n, 8
+    ):
         return "half of the tile would lie outside the output"
-    return rules.limit_objection(_tiling(problem, params), backend)
+    return constraints.limit_objection(_tiling(problem, params), backend)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return (dict(zip(SPACE, values, strict=True)) for values in _SEEDS)
 
 
-_family = launch.design((SOURCE,), _plan, _objection)
+_family = launch.template((SOURCE,), _plan, _objection)
 FAMILY = _family("metal_extended", frozenset(Region), SPACE, _refusal, seeds=_seeds)

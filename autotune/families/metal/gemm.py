@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import rules, staged
+from autotune.families.metal import constraints, tiled_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -14,7 +14,7 @@ SPACE = {
     "bk": (8, 16, 24, 32, 64),
     "wm": (1, 2, 4),
     "wn": (1, 2, 4),
-    "pad": (0, staged.PAD),
+    "pad": (0, tiled_template.PAD),
     "swizzle": (0, 2),
     "widen": (0, 1),
     "prefetch": (0, 1),
@@ -32,7 +32,7 @@ TILES = (
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.dense_refusal(problem)
+    return constraints.dense_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
@@ -41,8 +41,12 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     swizzle = 2 if problem.m >= 512 else 0
     for tile in TILES:
         if 8 * tile[0] >= min(problem.m, 256):
-            yield staged.point(tile, pad=staged.PAD, swizzle=swizzle, widen=0, prefetch=1)
-    yield staged.point(TILES[0], pad=staged.PAD, swizzle=0, widen=widen, prefetch=0)
+            yield tiled_template.point(
+                tile, pad=tiled_template.PAD, swizzle=swizzle, widen=0, prefetch=1
+            )
+    yield tiled_template.point(TILES[0], pad=tiled_template.PAD, swizzle=0, widen=widen, prefetch=0)
 
 
-FAMILY = staged.family("metal_gemm", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds)
+FAMILY = tiled_template.family(
+    "metal_gemm", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds
+)

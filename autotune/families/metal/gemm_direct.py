@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import direct, rules
+from autotune.families.metal import constraints, direct_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 
@@ -20,20 +20,24 @@ SPACE = {
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.m <= LARGEST_EXACT_M:
         return f"it serves M above {LARGEST_EXACT_M}"
-    return rules.standard_refusal(problem) or rules.rows_refusal(problem)
+    return (
+        constraints.standard_refusal(problem)
+        or constraints.rows_refusal(problem)
+        or constraints.packed_along_k_refusal(problem)
+    )
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     if problem.quantization:
-        yield direct.point(32, 16, 16, 4, 4)
-        yield direct.point(32, 8, 32, 4, 1)
+        yield direct_template.point(32, 16, 16, 4, 4)
+        yield direct_template.point(32, 8, 32, 4, 1)
     else:
         # metal-flash-attention's choice for M3 and later, and the same with wider loads.
-        yield direct.point(32, 32, 1, 1, 1)
-        yield direct.point(32, 32, 4, 4, 1)
-        yield direct.point(32, 16, 4, 8, 8)
+        yield direct_template.point(32, 32, 1, 1, 1)
+        yield direct_template.point(32, 32, 4, 4, 1)
+        yield direct_template.point(32, 16, 4, 8, 8)
 
 
-FAMILY = direct.family(
+FAMILY = direct_template.family(
     "metal_gemm_direct", frozenset({Region.STEEL, Region.SPLIT_K}), SPACE, _refusal, seeds=_seeds
 )

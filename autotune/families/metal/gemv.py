@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import launch, registers, rules
+from autotune.families.metal import constraints, gemv_template, launch
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -21,20 +21,20 @@ SPACE = {
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > 1 and problem.n > 1:
         return "it serves M of 1 or N of 1"
-    return rules.dense_refusal(problem) or rules.rows_refusal(problem)
+    return constraints.dense_refusal(problem) or constraints.rows_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     load = launch.WIDEST_LOAD_BYTES // problem.item_bytes
     if launch.weight_along_k(problem):
-        yield registers.point(4, 32, load, 2, 4, 1)
-        yield registers.point(2, 32, load, 2, 8, 4)
-        yield registers.point(1, 32, load, 1, 8, 8)
-        yield registers.point(1, 32, load, 1, 4, 1)
+        yield gemv_template.point(4, 32, load, 2, 4, 1)
+        yield gemv_template.point(2, 32, load, 2, 8, 4)
+        yield gemv_template.point(1, 32, load, 1, 8, 8)
+        yield gemv_template.point(1, 32, load, 1, 4, 1)
     else:
-        yield registers.point(load, 4, 4, 1, 8, 8)
-        yield registers.point(4, 8, 4, 2, 8, 8)
-        yield registers.point(4, 2, 4, 1, 4, 1)
+        yield gemv_template.point(load, 4, 4, 1, 8, 8)
+        yield gemv_template.point(4, 8, 4, 2, 8, 8)
+        yield gemv_template.point(4, 2, 4, 1, 4, 1)
 
 
-FAMILY = registers.family("metal_gemv", frozenset({Region.GEMV}), SPACE, _refusal, seeds=_seeds)
+FAMILY = gemv_template.family("metal_gemv", frozenset({Region.GEMV}), SPACE, _refusal, seeds=_seeds)

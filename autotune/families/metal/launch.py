@@ -19,12 +19,14 @@ from autotune.errors import AutotuneError
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.formats import DTYPES, ITEM_BYTES
 from autotune.ops.matmul.operands import Operands, row_shape
-from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.problem import FEATURES, GATES, Matmul
 from autotune.ops.problem import cdiv
 
 BODY = "metal/body.metal"
 PARTIALS = "metal/split_k_reduce.metal"
 WIDEST_LOAD_BYTES = 16
+# What epilogue.h gives every kernel.
+ACTIVATIONS = FEATURES - {"norm"}
 _TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t"}
 
 # A kernel parameter's name, and the field of `Operands` in kernels/metal/tile.h that it fills.
@@ -73,13 +75,19 @@ def parts(problem: Matmul) -> int:
     return 2 if problem.gated else 1
 
 
-def design(
+def share_bytes(problem: Matmul, simdgroups: int, rows: int, columns: int) -> int:
+    """The threadgroup memory in which split_k.h adds up each simdgroup's sums, and its squares."""
+    return 4 * simdgroups * rows * (parts(problem) * columns + (problem.norm is not None))
+
+
+def template(
     files: tuple[str, ...],
     plan: Callable[[Matmul, Params, Backend], Plan],
     objection: Callable[[Matmul, Params, Backend], str | None],
     **others: Any,
 ) -> partial[Family]:
     """Makes families of one kernel, each from its name, regions, space, refusal and seeds."""
+    others = {"features": ACTIVATIONS, **others}
     return partial(
         Family, plan=plan, objection=objection, sources=(*files, BODY), operation="matmul", **others
     )
@@ -140,7 +148,7 @@ def _launch(
         name=f"autotune_{Path(tiling.source).stem}",
         inputs=tuple(name for name, _ in inputs),
         outputs=tuple(name for name, _ in outputs),
-        header=tiling.borrowed + _declarations(problem, tiling) + sources.read(tiling.source),
+        header=tiling.borrowed + declarations(problem, tiling) + sources.read(tiling.source),
         body=_body(problem, inputs + outputs),
     )
     launch = metal.launcher(backend, kernel, 32 * tiling.simdgroups, dtype)
@@ -180,6 +188,8 @@ def _inputs(problem: Matmul) -> Iterator[Binding]:
         yield "residual", "residual"
     if problem.extended:
         yield "x_low", "x_low"
+    if problem.norm:
+        yield "gains", "gains"
 
 
 def _outputs(problem: Matmul) -> Iterator[Binding]:
@@ -197,7 +207,8 @@ def _body(problem: Matmul, bindings: list[Binding]) -> str:
     return "".join(["autotune::Operands operands = {};\n", *lines, sources.read(BODY)])
 
 
-def _declarations(problem: Matmul, tiling: Tiling) -> str:
+def declarations(problem: Matmul, tiling: Tiling) -> str:
+    """The types and constants that every file of kernels/metal expects before it."""
     packing = problem.quantization
     types = {
         "T": _TYPES[problem.dtype],
@@ -210,12 +221,14 @@ def _declarations(problem: Matmul, tiling: Tiling) -> str:
     for name, value in {**_constants(problem, tiling), **tiling.constants}.items():
         kind = "bool" if isinstance(value, bool) else "int"
         lines.append(f"constant constexpr {kind} {name} = {str(value).lower()};")
+    lines.append(f"constant constexpr float EPSILON = {problem.norm or 0.0!r}f;")
     return "\n".join([*lines, "} // namespace autotune\n"])
 
 
 def _constants(problem: Matmul, tiling: Tiling) -> dict[str, int]:
     widest = WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype]
-    packing, activation = problem.quantization, problem.epilogue.activation
+    packing, activation = problem.quantization, problem.epilogue.activation or ""
+    activation = GATES.get(activation, activation)
     constants = {
         "N": problem.n,
         "K": problem.k,
@@ -229,7 +242,9 @@ def _constants(problem: Matmul, tiling: Tiling) -> dict[str, int]:
         "AFFINE": packing is not None and packing.affine,
         "BIAS": problem.epilogue.bias,
         "RESIDUAL": problem.epilogue.residual,
-        **{name.upper(): activation == name for name in ("relu", "gelu", "silu", "swiglu")},
+        **{name.upper(): activation == name for name in ("relu", "gelu", "gelu_tanh", "silu")},
+        "GATED": problem.gated,
+        "NORM": problem.norm is not None,
         "TILE_ROWS": tiling.rows,
         "TILE_COLUMNS": tiling.columns,
         "RAGGED_ROWS": not _exact(problem) or problem.m % tiling.rows != 0,

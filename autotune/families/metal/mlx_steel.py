@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.families.metal import launch, rules, staged, steel_headers
+from autotune.families.metal import constraints, launch, steel_headers, tiled_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -15,7 +15,7 @@ SPACE = {
     "bk": (8, 16, 32, 64),
     "wm": (1, 2, 4),
     "wn": (1, 2, 4),
-    "pad": (0, staged.PAD),
+    "pad": (0, tiled_template.PAD),
     "swizzle": (0, 1, 2, 3),
 }
 # Every tile in MLX's own table, of which it tries one, and two larger.
@@ -31,8 +31,10 @@ _TILES = (
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.gated:
-        return "it multiplies one weight for each tile, and swiglu needs two"
-    return rules.dense_refusal(problem) or steel_headers.refusal()
+        return (
+            f"it multiplies one weight for each tile, and {problem.epilogue.activation} needs two"
+        )
+    return constraints.dense_refusal(problem) or steel_headers.refusal()
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
@@ -42,8 +44,14 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
         params["bn"],
         params["wm"] * params["wn"],
         band=1 << params["swizzle"],
-        staging_bytes=staged.panel_bytes(problem, params, problem.item_bytes, params["pad"]),
-        constants={**staged.block_constants(params), "BK": params["bk"], "PAD": params["pad"]},
+        staging_bytes=tiled_template.panel_bytes(
+            problem, params, problem.item_bytes, params["pad"]
+        ),
+        constants={
+            **tiled_template.block_constants(params),
+            "BK": params["bk"],
+            "PAD": params["pad"],
+        },
         borrowed=steel_headers.text(),
     )
 
@@ -62,15 +70,17 @@ def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         lines = outer if along_k else bk
         if not lines <= threads <= outer * bk:
             return "MLX's loader needs each thread to read one part of one line of a panel"
-    return staged.tile_objection(problem, params) or rules.limit_objection(
+    return tiled_template.tile_objection(problem, params) or constraints.limit_objection(
         _tiling(problem, params), backend
     )
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for tile in _TILES:
-        yield staged.point(tile, pad=staged.PAD, swizzle=2 if problem.m >= 512 else 0)
+        yield tiled_template.point(
+            tile, pad=tiled_template.PAD, swizzle=2 if problem.m >= 512 else 0
+        )
 
 
-_family = launch.design((SOURCE,), _plan, _objection)
+_family = launch.template((SOURCE,), _plan, _objection)
 FAMILY = _family("metal_mlx_steel", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import rules, staged
+from autotune.families.metal import constraints, tiled_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -25,7 +25,9 @@ _MANY_ROWS = ((64, 64, 32, 2, 2), (128, 32, 64, 4, 1), (64, 32, 32, 2, 2))
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.quantized_refusal(problem) or ("it serves M above 1" if problem.m == 1 else None)
+    return constraints.quantized_refusal(problem) or (
+        "it serves M above 1" if problem.m == 1 else None
+    )
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
@@ -34,10 +36,10 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     tiles = _FEW_ROWS if problem.m <= 64 else _MANY_ROWS
     for widen in widenings:
         for tile in tiles:
-            yield staged.point(tile, swizzle=0, widen=widen, prefetch=1, partitions=1)
-    yield staged.point(tiles[0], swizzle=0, widen=0, prefetch=1, partitions=4)
+            yield tiled_template.point(tile, swizzle=0, widen=widen, prefetch=1, partitions=1)
+    yield tiled_template.point(tiles[0], swizzle=0, widen=0, prefetch=1, partitions=4)
 
 
-FAMILY = staged.family(
+FAMILY = tiled_template.family(
     "metal_quantized_gemm", frozenset({Region.STEEL, Region.SPLIT_K}), SPACE, _refusal, seeds=_seeds
 )

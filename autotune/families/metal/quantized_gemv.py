@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import registers, rules
+from autotune.families.metal import constraints, gemv_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -19,16 +19,18 @@ SPACE = {
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.quantized_refusal(problem) or ("it serves M of 1" if problem.m > 1 else None)
+    if problem.m > 1:
+        return "it serves M of 1"
+    return constraints.quantized_refusal(problem) or constraints.packed_along_k_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for vector in (32, 16):
-        yield registers.point(4, 32, vector, 1, 4, 1)
-        yield registers.point(2, 32, vector, 2, 2, 1)
-        yield registers.point(1, 32, vector, 1, 4, 4)
+        yield gemv_template.point(4, 32, vector, 1, 4, 1)
+        yield gemv_template.point(2, 32, vector, 2, 2, 1)
+        yield gemv_template.point(1, 32, vector, 1, 4, 4)
 
 
-FAMILY = registers.family(
+FAMILY = gemv_template.family(
     "metal_quantized_gemv", frozenset({Region.GEMV}), SPACE, _refusal, seeds=_seeds
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import quantized_gemv, registers, rules
+from autotune.families.metal import constraints, gemv_template, quantized_gemv
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -12,7 +12,7 @@ SPACE = {**quantized_gemv.SPACE, "passes": (1, 2, 4)}
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.quantized_refusal(problem) or rules.skinny_refusal(problem)
+    return constraints.quantized_refusal(problem) or constraints.skinny_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
@@ -20,9 +20,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     passes = 1 if problem.m <= 8 else 2
     for vector in (16, 32):
         for outputs, lanes, split in ((4, 32, 1), (2, 16, 1), (2, 32, 4)):
-            yield {**registers.point(outputs, lanes, vector, 1, 4, split), "passes": passes}
+            yield {**gemv_template.point(outputs, lanes, vector, 1, 4, split), "passes": passes}
 
 
-FAMILY = registers.family(
+FAMILY = gemv_template.family(
     "metal_quantized_skinny", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import direct, rules, skinny_mma
+from autotune.families.metal import constraints, direct_template, skinny_mma
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -12,18 +12,18 @@ SPACE = {**skinny_mma.SPACE, "vector": (8, 16, 32)}
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.quantized_refusal(problem) or rules.skinny_refusal(problem)
+    return constraints.quantized_refusal(problem) or constraints.skinny_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Stock's kernel of this kind needs N and K to be round and large, and M of 3, 4 or 6."""
     bm = 8 if problem.m <= 8 else 16
     for vector in (16, 32):
-        yield direct.point(bm, 16, vector, 4, 4)
-        yield direct.point(bm, 32, vector, 4, 4)
-        yield direct.point(bm, 8, vector, 2, 1)
+        yield direct_template.point(bm, 16, vector, 4, 4)
+        yield direct_template.point(bm, 32, vector, 4, 4)
+        yield direct_template.point(bm, 8, vector, 2, 1)
 
 
-FAMILY = direct.family(
+FAMILY = direct_template.family(
     "metal_quantized_skinny_mma", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
 )

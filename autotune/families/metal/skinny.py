@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import launch, registers, rules
+from autotune.families.metal import constraints, gemv_template, launch
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -20,7 +20,7 @@ SPACE = {
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.dense_refusal(problem) or rules.skinny_refusal(problem)
+    return constraints.dense_refusal(problem) or constraints.skinny_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
@@ -32,7 +32,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     else:
         points = [(4, 4, 4, 1, 8, 8), (8, 8, 4, 1, 8, 8), (2, 2, 4, 1, 4, 4)]
     for point in points:
-        yield {**registers.point(*point), "passes": 1 if problem.m <= 8 else 2}
+        yield {**gemv_template.point(*point), "passes": 1 if problem.m <= 8 else 2}
 
 
-FAMILY = registers.family("metal_skinny", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds)
+FAMILY = gemv_template.family(
+    "metal_skinny", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+)

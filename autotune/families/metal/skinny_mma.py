@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import direct, rules
+from autotune.families.metal import constraints, direct_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -18,16 +18,16 @@ SPACE = {
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return rules.dense_refusal(problem) or rules.skinny_refusal(problem)
+    return constraints.dense_refusal(problem) or constraints.skinny_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     bm = 8 if problem.m <= 8 else 16
-    yield direct.point(bm, 16, 8, 4, 4)
-    yield direct.point(bm, 32, 4, 8, 8)
-    yield direct.point(bm, 8, 8, 4, 1)
+    yield direct_template.point(bm, 16, 8, 4, 4)
+    yield direct_template.point(bm, 32, 4, 8, 8)
+    yield direct_template.point(bm, 8, 8, 4, 1)
 
 
-FAMILY = direct.family(
+FAMILY = direct_template.family(
     "metal_skinny_mma", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params
-from autotune.families.metal import rules, staged
+from autotune.families.metal import constraints, tiled_template
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import cdiv
@@ -26,7 +26,7 @@ _ASSUMED_CORES = 16
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.k <= min(SPACE["bk"]):
         return "K is too short to split"
-    return rules.dense_refusal(problem)
+    return constraints.dense_refusal(problem)
 
 
 def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
@@ -36,9 +36,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
         tiles = problem.batch * cdiv(problem.m, tile[0]) * cdiv(problem.n, tile[1])
         useful = min(cdiv(wanted, tiles), problem.k // (4 * tile[2]))
         partitions = max((count for count in SPACE["partitions"] if count <= useful), default=2)
-        yield staged.point(tile, prefetch=1, partitions=partitions)
+        yield tiled_template.point(tile, prefetch=1, partitions=partitions)
 
 
-FAMILY = staged.family(
+FAMILY = tiled_template.family(
     "metal_split_k", frozenset({Region.SPLIT_K, Region.SKINNY}), SPACE, _refusal, seeds=_seeds
 )

@@ -32,9 +32,13 @@ def standard_refusal(problem: Matmul) -> str | None:
         return "it does not compute in extended precision"
     if problem.quantization and problem.quantization.bits == 1:
         return "it does not unpack 1-bit weights"
+    return size_refusal(problem)
+
+
+def packed_along_k_refusal(problem: Matmul) -> str | None:
     if problem.quantization and problem.layout != "nt":
         return "it needs weights packed along K (transpose=True), not transpose=False"
-    return size_refusal(problem)
+    return None
 
 
 def size_refusal(problem: Matmul) -> str | None:
@@ -51,7 +55,7 @@ def rows_refusal(problem: Matmul) -> str | None:
 def skinny_refusal(problem: Matmul) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it serves M of 2 to {LARGEST_EXACT_M}"
-    return rows_refusal(problem)
+    return rows_refusal(problem) or packed_along_k_refusal(problem)
 
 
 def shortest_run(packing: Quantization) -> int:

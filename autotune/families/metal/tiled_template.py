@@ -1,4 +1,4 @@
-"""The design that stages panels in threadgroup memory: kernels/metal/gemm_tiled.metal.
+"""A tiled GEMM that stages panels in threadgroup memory: kernels/metal/gemm_tiled.h.
 
 Parameters:
     bm, bn, bk: A threadgroup's tile, and the depth of its panels.
@@ -14,7 +14,7 @@ A family may leave out any of the last five.
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.families.metal import launch, rules
+from autotune.families.metal import constraints, launch
 from autotune.ops.formats import ITEM_BYTES
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import cdiv
@@ -33,22 +33,32 @@ def point(tile: Tile, **others: int) -> Params:
     return dict(zip(("bm", "bn", "bk", "wm", "wn"), tile, strict=True)) | others
 
 
+def _one_panel_bytes(outer: int, bk: int, along_k: bool, item_bytes: int, pad: int) -> int:
+    return outer * bk * item_bytes + (outer if along_k else bk) * pad
+
+
+def weight_panel_bytes(problem: Matmul, params: Params, item_bytes: int, pad: int) -> int:
+    """The threadgroup memory for one panel of each part."""
+    along_k = launch.weight_along_k(problem)
+    panel = _one_panel_bytes(params["bn"], params["bk"], along_k, item_bytes, pad)
+    return launch.parts(problem) * panel
+
+
 def panel_bytes(problem: Matmul, params: Params, item_bytes: int, pad: int) -> int:
-    """The threadgroup memory for one panel of x and one of each part."""
-    bk = params["bk"]
-
-    def panel(outer: int, along_k: bool) -> int:
-        return outer * bk * item_bytes + (outer if along_k else bk) * pad
-
-    weight = panel(params["bn"], launch.weight_along_k(problem))
-    return panel(params["bm"], launch.x_along_k(problem)) + launch.parts(problem) * weight
+    """The same, with a panel of x."""
+    x = _one_panel_bytes(params["bm"], params["bk"], launch.x_along_k(problem), item_bytes, pad)
+    return x + weight_panel_bytes(problem, params, item_bytes, pad)
 
 
 def panel_constants(problem: Matmul, params: Params, threads: int, pad: int) -> dict[str, int]:
     """What block_loader.h needs. A thread's run is the longest that leaves none idle."""
     bk, packing = params["bk"], problem.quantization
     dense = (4, launch.WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype])
-    packed = packing and (max(8, rules.shortest_run(packing)), min(32, packing.group_size))
+    span = bk if launch.weight_along_k(problem) else params["bn"]
+    packed = packing and (
+        max(8, constraints.shortest_run(packing)),
+        min(32, packing.group_size, span),
+    )
 
     def run(outer: int, shortest: int, longest: int) -> int:
         while longest > shortest and outer * bk < longest * threads:
@@ -63,18 +73,18 @@ def panel_constants(problem: Matmul, params: Params, threads: int, pad: int) -> 
     }
 
 
-def block_constants(params: Params) -> dict[str, int]:
-    """The simdgroups of a tile, and the fragments of each."""
+def block_constants(params: Params, rows: int = 8, columns: int = 8) -> dict[str, int]:
+    """The simdgroups of a tile, and the matrix products of `rows` by `columns` in each."""
     wm, wn = params["wm"], params["wn"]
     return {
         "WM": wm,
         "WN": wn,
-        "DOWN": params["bm"] // (8 * wm),
-        "ACROSS": params["bn"] // (8 * wn),
+        "DOWN": params["bm"] // (rows * wm),
+        "ACROSS": params["bn"] // (columns * wn),
     }
 
 
-def _partition_depth(problem: Matmul, params: Params) -> int:
+def partition_depth(problem: Matmul, params: Params) -> int:
     return cdiv(cdiv(problem.k, params["bk"]), params["partitions"]) * params["bk"]
 
 
@@ -97,7 +107,7 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
             **block_constants(params),
             **panel_constants(problem, params, 32 * simdgroups, params["pad"]),
             "PREFETCH": bool(params["prefetch"]),
-            "PARTITION_DEPTH": _partition_depth(problem, params),
+            "PARTITION_DEPTH": partition_depth(problem, params),
         },
     )
 
@@ -111,26 +121,45 @@ def scratch_bytes(problem: Matmul, params: Params) -> int:
     return 4 * partitions * problem.batch * problem.m * problem.n if partitions > 1 else 0
 
 
+def waste_objection(problem: Matmul, params: Params, least_rows: int) -> str | None:
+    """Why a tile, or its partitions, do not suit the problem's size and format."""
+    bm, bn, packing = params["bm"], params["bn"], problem.quantization
+    if packing and problem.layout == "nn" and bn % constraints.shortest_run(packing):
+        return f"{bn} codes of {packing.bits} bits are not whole words"
+    too_tall = constraints.oversized(bm, problem.m, least_rows)
+    if too_tall or constraints.oversized(bn, max(problem.widths), 32):
+        return "half of the tile would lie outside the output"
+    if constraints.oversized(params["bk"], problem.k, 32):
+        return "half of each panel would lie past K"
+    if 1 << params.get("swizzle", 0) > cdiv(problem.m, bm):
+        return "there are too few tiles down to swizzle so far"
+    if (partitions := params.get("partitions", 1)) > 1:
+        if (partitions - 1) * partition_depth(problem, params) >= problem.k:
+            return "K is too short for so many partitions"
+        if (
+            problem.batch * cdiv(problem.m, bm) * cdiv(problem.n, bn) * partitions
+            > 2 * _FILLING_GROUPS
+        ):
+            return "fewer partitions already fill the chip"
+    return None
+
+
 def tile_objection(problem: Matmul, params: Params) -> str | None:
     """Why simdgroups cannot, or should not, divide this tile."""
     bm, bn, wm, wn = params["bm"], params["bn"], params["wm"], params["wn"]
     if bm % (8 * wm) or bn % (8 * wn):
         return "the tile does not divide into 8x8 matrices for each simdgroup"
-    if rules.oversized(bm, problem.m, 8) or rules.oversized(bn, max(problem.widths), 32):
-        return "half of the tile would lie outside the output"
-    if rules.oversized(params["bk"], problem.k, 32):
-        return "half of each panel would lie past K"
-    if 1 << params.get("swizzle", 0) > cdiv(problem.m, bm):
-        return "there are too few tiles down to swizzle so far"
+    if reason := waste_objection(problem, params, 8):
+        return reason
     down, across = bm // (8 * wm), launch.parts(problem) * bn // (8 * wn)
     if down * across == 1 and bm >= 32 and bn >= 32:
         return "one matrix for each simdgroup would reuse nothing that it loads"
     threads = 32 * wm * wn
     carried = bm * params["bk"] * problem.item_bytes // 4
-    carried += rules.weight_registers(problem, launch.parts(problem) * bn * params["bk"])
+    carried += constraints.weight_registers(problem, launch.parts(problem) * bn * params["bk"])
     # Without prefetching, a panel's registers are free again before the fragments need them.
     held = (sum if params.get("prefetch") else max)((carried // threads, 2 * (down + across)))
-    return rules.register_objection(2 * down * across + held)
+    return constraints.register_objection(2 * down * across + held)
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -139,13 +168,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     params = {**_DEFAULTS, **params}
     if params["widen"] and problem.dtype == "float32":
         return "the operands are float32 already"
-    if (partitions := params["partitions"]) > 1:
-        if (partitions - 1) * _partition_depth(problem, params) >= problem.k:
-            return "K is too short for so many partitions"
-        tiles = problem.batch * cdiv(problem.m, params["bm"]) * cdiv(problem.n, params["bn"])
-        if tiles * partitions > 2 * _FILLING_GROUPS:
-            return "fewer partitions already fill the chip"
-    return rules.limit_objection(_tiling(problem, params), backend)
+    return constraints.limit_objection(_tiling(problem, params), backend)
 
 
-family = launch.design((SOURCE, launch.PARTIALS), plan, objection, scratch_bytes=scratch_bytes)
+family = launch.template((SOURCE, launch.PARTIALS), plan, objection, scratch_bytes=scratch_bytes)

@@ -1,4 +1,4 @@
-"""The design that holds a few rows in registers: kernels/metal/gemv.metal.
+"""A GEMV of one or a few rows, held in registers: kernels/metal/gemv.metal.
 
 Parameters:
     outputs: Columns for each lane; rows instead when N is 1.
@@ -7,13 +7,13 @@ Parameters:
     unroll: How many such blocks are loaded before the first is used.
     simdgroups: Simdgroups in a threadgroup.
     split: How many of them share K for one tile.
-    passes: Into how many tiles the rows are divided. Skinny families only.
+    passes: Into how many tiles the rows are divided. A family may leave it out.
 """
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.families.metal import launch, rules
-from autotune.ops.matmul.problem import Matmul
+from autotune.families.metal import constraints, launch
+from autotune.ops.matmul.problem import FEATURES, Matmul
 from autotune.ops.problem import cdiv
 
 SOURCE = "metal/gemv.metal"
@@ -51,7 +51,7 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
         simdgroups,
         tiles_per_group=simdgroups // params["split"],
         band=cdiv(problem.m, rows) if "passes" in params else 1,
-        staging_bytes=4 * simdgroups * launch.parts(problem) * rows * tile_columns,
+        staging_bytes=launch.share_bytes(problem, simdgroups, rows, tile_columns),
         constants={
             "COLUMNS": columns,
             "LANES": params["lanes"],
@@ -60,7 +60,7 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
             "SPLIT": params["split"],
             # How much of each row of x a lane holds at a time.
             "PIECE": min(params["vector"], (16 if rows <= 4 else 8) // problem.item_bytes),
-            "FACTORED": problem.quantization is not None and rows <= 2,
+            "FACTORED": problem.quantization is not None and problem.layout == "nt" and rows <= 2,
         },
     )
 
@@ -72,20 +72,25 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["split"] > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"
-    if reason := rules.run_objection(problem, params["vector"]) or _waste(problem, params):
+    # A run of codes lies along the weight's contiguous axis, and each has its own scale.
+    along_k = launch.weight_along_k(problem)
+    if reason := constraints.run_objection(
+        problem, params["vector" if along_k else "outputs"]
+    ) or _waste(problem, params):
         return reason
     tiling = _tiling(problem, params)
     columns = launch.parts(problem) * tiling.constants["COLUMNS"]
     in_flight = columns * params["vector"] * params["unroll"]
     if tiling.rows * in_flight > _LOOP_PRODUCTS:
         return "the unrolled loop would not fit in the instruction cache"
+    norm, runs = problem.norm is not None, columns if along_k else params["vector"]
     registers = (
-        tiling.rows * columns * (1 + tiling.constants["FACTORED"])
-        + tiling.rows * tiling.constants["PIECE"] * problem.item_bytes // 4
-        + rules.weight_registers(problem, in_flight)
-        + (2 * columns * params["unroll"] if problem.quantization else 0)
+        tiling.rows * (columns * (1 + tiling.constants["FACTORED"]) + norm)
+        + (tiling.rows + norm) * tiling.constants["PIECE"] * problem.item_bytes // 4
+        + constraints.weight_registers(problem, in_flight)
+        + (2 * runs * params["unroll"] if problem.quantization else 0)
     )
-    return rules.register_objection(registers) or rules.limit_objection(tiling, backend)
+    return constraints.register_objection(registers) or constraints.limit_objection(tiling, backend)
 
 
 def _waste(problem: Matmul, params: Params) -> str | None:
@@ -94,11 +99,13 @@ def _waste(problem: Matmul, params: Params) -> str | None:
     if launch.weight_along_k(problem):
         if lanes < 8:
             return "under 8 lanes along a weight's line would use little of each cache line"
-        if lanes < 32 and rules.oversized(32 // lanes * columns, max(problem.widths), 1):
+        if lanes < 32 and constraints.oversized(32 // lanes * columns, max(problem.widths), 1):
             return "half of the lanes would have no column"
     elif lanes > 8:
         return "under 4 lanes along a weight's line would use little of each cache line"
-    if rules.oversized(columns, max(problem.widths), 1) or rules.oversized(rows, problem.m, 1):
+    if constraints.oversized(columns, max(problem.widths), 1) or constraints.oversized(
+        rows, problem.m, 1
+    ):
         return "half of a lane's sums would lie outside the output"
     if passes > 1 and (rows < 2 or cdiv(problem.m, rows) < passes):
         return "there are too few rows for so many passes"
@@ -108,4 +115,4 @@ def _waste(problem: Matmul, params: Params) -> str | None:
     return None
 
 
-family = launch.design((SOURCE,), plan, objection)
+family = launch.template((SOURCE,), plan, objection, features=FEATURES)

@@ -9,8 +9,8 @@ Parameters:
 
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.families.metal import launch, rules
-from autotune.ops.matmul.problem import Matmul
+from autotune.families.metal import constraints, launch
+from autotune.ops.matmul.problem import FEATURES, Matmul
 from autotune.ops.problem import cdiv
 
 SOURCE = "metal/gemm_direct.metal"
@@ -24,19 +24,22 @@ def point(bm: int, bn: int, vector: int, simdgroups: int, split: int) -> Params:
     return {"bm": bm, "bn": bn, "vector": vector, "simdgroups": simdgroups, "split": split}
 
 
-def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
+def tiling(
+    problem: Matmul, params: Params, source: str = SOURCE, product: tuple[int, int] = (8, 8)
+) -> launch.Tiling:
+    """`product` is the rows and columns of one matrix product."""
     bm, bn, simdgroups, split = params["bm"], params["bn"], params["simdgroups"], params["split"]
     return launch.Tiling(
-        SOURCE,
+        source,
         bm,
         bn,
         simdgroups,
         tiles_per_group=simdgroups // split,
         band=min(_BAND, cdiv(problem.m, bm)),
-        staging_bytes=4 * simdgroups * launch.parts(problem) * bm * bn if split > 1 else 0,
+        staging_bytes=launch.share_bytes(problem, simdgroups, bm, bn) if split > 1 else 0,
         constants={
-            "DOWN": bm // 8,
-            "ACROSS": bn // 8,
+            "DOWN": bm // product[0],
+            "ACROSS": bn // product[1],
             "VECTOR": params["vector"],
             "SPLIT": split,
             # How much of each row of x a lane holds at a time.
@@ -46,30 +49,42 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, _tiling(problem, params), backend)
+    return launch.plan(problem, tiling(problem, params), backend)
+
+
+def waste_objection(
+    problem: Matmul, params: Params, product: tuple[int, int], step: int
+) -> str | None:
+    """Why a point does not suit the problem, if a simdgroup takes `step` of K at a time."""
+    if params["split"] > params["simdgroups"]:
+        return "more simdgroups would share K than a threadgroup has"
+    if reason := constraints.run_objection(problem, params["vector"]):
+        return reason
+    sizes = (problem.m, max(problem.widths))
+    if any(map(constraints.oversized, (params["bm"], params["bn"]), sizes, product)):
+        return "half of the tile would lie outside the output"
+    if params["split"] > 1 and step * params["split"] > problem.k:
+        return "K is too short to split so far"
+    return None
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    bm, bn, vector, split = params["bm"], params["bn"], params["vector"], params["split"]
-    if split > params["simdgroups"]:
-        return "more simdgroups would share K than a threadgroup has"
-    if reason := rules.run_objection(problem, vector):
+    vector = params["vector"]
+    if reason := waste_objection(problem, params, (8, 8), 8 * vector):
         return reason
-    if rules.oversized(bm, problem.m, 8) or rules.oversized(bn, max(problem.widths), 8):
-        return "half of the tile would lie outside the output"
-    if split > 1 and 8 * vector * split > problem.k:
-        return "K is too short to split so far"
-    down, across = bm // 8, launch.parts(problem) * bn // 8
+    down, across = params["bm"] // 8, launch.parts(problem) * params["bn"] // 8
     if down * across * vector > _LOOP_PRODUCTS:
         return "the unrolled loop would not fit in the instruction cache"
-    tiling = _tiling(problem, params)
+    tiled = tiling(problem, params)
+    norm = problem.norm is not None
     registers = (
         2 * (down * across + down + across)
-        + 2 * down * tiling.constants["PIECE"] * problem.item_bytes // 4
-        + rules.weight_registers(problem, 2 * across * vector)
+        + 2 * (down + norm) * tiled.constants["PIECE"] * problem.item_bytes // 4
+        + down * norm
+        + constraints.weight_registers(problem, 2 * across * vector)
         + (4 * across if problem.quantization else 0)
     )
-    return rules.register_objection(registers) or rules.limit_objection(tiling, backend)
+    return constraints.register_objection(registers) or constraints.limit_objection(tiled, backend)
 
 
-family = launch.design((SOURCE,), plan, objection)
+family = launch.template((SOURCE,), plan, objection, features=FEATURES)

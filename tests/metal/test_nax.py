@@ -1,0 +1,91 @@
+"""When the matrix units are used: the chip, the system, and the probe of the lane layout."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.families import legality, registry
+from autotune.families.metal import nax
+from autotune.ops.matmul.problem import Matmul
+from tests.metal.device import described
+from tests.metal.sampling import NO_NAX
+from tests.metalsim_checks.harness import OTHER_LANE_LAYOUT
+
+pytestmark = pytest.mark.metal
+
+PROBLEM = Matmul(512, 4096, 4096)
+
+
+def refusals(backend, problem=PROBLEM):
+    names = ("metal_nax_gemm", "metal_nax_gemm_direct")
+    return {legality.refusal(registry.for_backend("metal")[n], problem, backend) for n in names}
+
+
+def mac(architecture, system):
+    backend = described()
+    return replace(
+        backend,
+        device=replace(backend.device, architecture=architecture),
+        environment=replace(backend.environment, os=system),
+    )
+
+
+def test_the_probe_passes(backend):
+    if NO_NAX and "probe" not in NO_NAX:
+        pytest.skip(f"no NAX family is tested on this Mac: {NO_NAX}")
+    assert refusals(backend) == {None}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "system", "reason"),
+    [
+        ("applegpu_g16s", "macOS 26", "it needs the matrix units of an M5 or later"),
+        ("air64_v27", "macOS 26", "it needs the matrix units of an M5 or later"),
+        ("applegpu_g17g", "macOS 15", "it needs macOS 26.2 or later"),
+        ("applegpu_g17g", "macOS 26", None),
+        ("applegpu_g18d", "macOS 27", None),
+    ],
+)
+def test_the_chip_and_the_system(architecture, system, reason):
+    assert refusals(mac(architecture, system)) == {reason}
+
+
+@pytest.mark.parametrize(
+    ("darwin", "reason"),
+    [("25.1.0", "it needs macOS 26.2 or later"), ("25.2.0", "probed"), ("26.0.0", "probed")],
+)
+def test_this_macs_own_system_is_read_from_its_kernel(darwin, reason, monkeypatch):
+    monkeypatch.setattr(nax, "_device_refusal", nax._device_refusal.__wrapped__)
+    monkeypatch.setattr(nax, "_is_this_mac", lambda backend: True)
+    monkeypatch.setattr(nax, "_probe", lambda backend: "probed")
+    monkeypatch.setattr("platform.release", lambda: darwin)
+    # What a Python that was built for an earlier system is told on macOS 26.
+    assert refusals(mac("applegpu_g17s", "macOS 16")) == {reason}
+
+
+def test_float32_is_not_rounded():
+    (reason,) = refusals(described(), replace(PROBLEM, dtype="float32"))
+    assert "would round float32" in reason
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        ("", OTHER_LANE_LAYOUT, "another lane layout"),
+        ("<MetalPerformancePrimitives/", "<Absent/", "file not found"),
+        ("get_left_input_cooperative_tensor", "get_absent", "no member named 'get_absent'"),
+    ],
+    ids=["another layout", "no header", "no getter"],
+)
+def test_the_probe_refuses_a_device_that_differs(before, after, words, backend):
+    if not backend.simulated:
+        pytest.skip("only the simulator can stand for another device")
+    launches = []
+
+    def launcher(header, **keywords):
+        launches.append(keywords["name"])
+        return backend.launcher(header=header.replace(before, after, 1), **keywords)
+
+    (reason,) = refusals(replace(backend, launcher=launcher))
+    assert words in reason
+    assert len(launches) == 1
