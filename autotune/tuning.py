@@ -32,7 +32,7 @@ def tune(
     from autotune.measure.session import Session
     from autotune.search import confirming, schedule, tuner
     from autotune.store.database import open_store
-    from autotune.workloads.shapes import as_problem
+    from autotune.workloads.rows import as_problem
 
     if isinstance(problems, str | Mapping | Problem):
         problems = [problems]

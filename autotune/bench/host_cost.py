@@ -10,7 +10,6 @@ from autotune.measure import timing
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import random_operands
 from autotune.ops.matmul.problem import Matmul
-from autotune.ops.problem import Problem
 
 BASELINE = "x @ w.T"
 _CALLS, _ROUNDS = 500, 15
@@ -22,7 +21,8 @@ def measure(table: Table) -> dict[str, float]:
     operands = random_operands(_UNTUNED, 0)
     x, w = operands.x, operands.weights[0].values
     calls: dict[str, Callable[[], object]] = {BASELINE: lambda: x @ w.T}
-    winners = [c.winner.problem for c in table.choices.values() if c.winner and c.tuned]
+    tuned = (c.winner.problem for c in table.choices.values() if c.winner and c.tuned)
+    winners = [problem for problem in tuned if isinstance(problem, Matmul)]
     for name, packing in (("tuned_matmul", None), ("tuned_quantized_matmul", Quantization())):
         miss = replace(_UNTUNED, quantization=packing)
         while miss.key in table.choices:
@@ -39,7 +39,7 @@ def measure(table: Table) -> dict[str, float]:
     return {name: sorted(taken)[_ROUNDS // 2] for name, taken in samples.items()}
 
 
-def _call(problem: Problem) -> Callable[[], object]:
+def _call(problem: Matmul) -> Callable[[], object]:
     operands = random_operands(problem, 0)
     x, (w, scales, biases, *_) = operands.x, operands.weights[0]
     if (packing := problem.quantization) is None:

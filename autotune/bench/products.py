@@ -10,7 +10,6 @@ from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config
-from autotune.store.records import problem_to_dict
 
 # Long enough for chains of 48 products, and for the wait that ends a sample not to show.
 _SAMPLE_SECONDS = 0.012
@@ -32,11 +31,11 @@ def run(session: Session, table: Table, problems: Sequence[Problem]) -> Iterator
             _, limit = session.prepare(problem)
             race = _compare(session, problem, config, limit, on_device=False)
             device = {}
-            if dependency.has_clock(session.backend) and not problem.extended:
+            if dependency.has_clock(session.backend) and problem.traceable:
                 alone = _compare(session, problem, config, limit, on_device=True)
                 device = {"device_stock_us": alone.baseline_us, "device_us": alone.candidate_us}
         yield {
-            **problem_to_dict(problem),
+            **problem.to_record(),
             "region": problem.region,
             "kernel": config.family,
             "params": config.params,

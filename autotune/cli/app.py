@@ -1,39 +1,60 @@
-"""The list of commands.
+"""The list of commands, and the options that all of them have."""
 
-A command imports what is slow to load (Optuna, SQLAlchemy, mlx-lm) only when it runs.
-"""
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from importlib import import_module
+from keyword import iskeyword
+from typing import Any
 
 import typer
 
-from autotune.cli import (
-    benchmarking,
-    checking,
-    exchanging,
-    inspecting,
-    options,
-    reporting,
-    running,
-    searching,
-    serving,
+from autotune.cli import options
+
+COMMANDS = (
+    *("tune", "explain", "show", "bench", "export", "import", "revalidate"),
+    *("selfcheck", "run", "report", "serve", "pull"),
 )
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_DATABASE = inspect.Parameter("db", _KEYWORD, default=None, annotation=options.Database)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.callback()
 def _root(db: options.Database = None) -> None:
-    """Find the fastest way to run each matrix product on this machine, and use it from MLX."""
+    """Find the fastest kernels for a model on this machine, and use them from MLX."""
 
 
-app.command("tune")(searching.tune)
-app.command("explain")(inspecting.explain)
-app.command("show")(inspecting.show)
-app.command("bench")(benchmarking.bench)
-app.command("export")(exchanging.export)
-app.command("import")(exchanging.import_file)
-app.command("revalidate")(checking.revalidate)
-app.command("selfcheck")(checking.selfcheck)
-app.command("run")(running.run)
-app.command("report")(reporting.report)
-app.command("serve")(serving.serve)
-app.command("pull")(serving.pull)
+def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+    """A parameter that is a dataclass stands for its fields, which are options."""
+    for parameter in inspect.signature(function).parameters.values():
+        if is_dataclass(parameter.annotation) and isinstance(parameter.annotation, type):
+            yield from _parameters(parameter.annotation)
+        else:
+            yield parameter.replace(kind=_KEYWORD)
+
+
+def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
+    arguments = {
+        name: values[name] if name in values else _call(parameter.annotation, values)
+        for name, parameter in inspect.signature(function).parameters.items()
+    }
+    return function(**arguments)
+
+
+def _add(name: str) -> None:
+    own_name = name + "_" * iskeyword(name)
+    function = getattr(import_module(f"autotune.cli.commands.{own_name}"), own_name)
+    parameters = [*_parameters(function), _DATABASE]
+
+    def command(**values: Any) -> None:
+        _call(function, values)
+
+    command.__dict__["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(name, help=function.__doc__)(command)
+
+
+for _name in COMMANDS:
+    _add(_name)

@@ -4,14 +4,13 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from autotune.store.records import problem_from_dict
+from autotune.ops import registry
 
 Record = Mapping[str, Any]
 # Wider than any table: a figure cut short with an ellipsis is of no use.
@@ -28,12 +27,6 @@ def tell(message: str) -> None:
 
 def note(remark: str) -> None:
     tell(f"Note: {remark}.")
-
-
-def note_if_missing(database: Path | None) -> None:
-    """A missing file reads as an empty store, which would hide a slip in its name."""
-    if database and not database.exists():
-        tell(f"Note: there is no database at {database}.")
 
 
 def print_table(
@@ -61,13 +54,13 @@ def print_results(records: Sequence[Record], extra: Sequence[str] = ("note",)) -
 
 
 def _result_row(record: Record) -> list[str]:
-    problem = problem_from_dict(record)
+    problem = registry.from_record(record)
     row = [problem.shape, problem.kind, problem.region]
     if record["kernel"] is None:
         return [*row, *["-"] * 5]
     share = record["floor_us"] / record["tuned_us"] if record["tuned_us"] else 0
     # The floor is that of the tensor cores, which an extended product cannot use.
-    no_share = record["bound"] == "launch" or problem.extended
+    no_share = record["bound"] == "launch" or problem.op == "extended_matmul"
     limit = record["bound"] if no_share else f"{share:.0%} {record['bound']}"
     times = [f"{record[key]:,.1f}" for key in ("stock_us", "tuned_us")]
     return [*row, record["kernel"], *times, f"{record['speedup']:.2f}x", limit]

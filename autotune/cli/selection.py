@@ -1,10 +1,14 @@
-"""From a command's options to the problems that they name."""
+"""The options that name problems, and the problems that they name."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any
 
-from autotune.cli import output
+from typer import Option
+
+from autotune.cli import options, output
 from autotune.errors import AutotuneError
+from autotune.ops import registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.problem import Problem
@@ -15,25 +19,18 @@ from autotune.workloads.values import whole_number
 from autotune.workloads.workload import Workload
 
 _PRESET_MS = "3-6"
-# These have no say in a workload file's problems, nor in a model's.
-_ATTRIBUTES = ("batch", "bias", "activation", "residual", "precision", "group")
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
-    """The options that say everything about a product but its shape. None is not given."""
+class Format:
+    """How the weights are stored. None is not given."""
 
-    dtype: str | None = None
-    layout: str | None = None
-    bits: int | None = None
-    group_size: int | None = None
-    mode: str | None = None
-    batch: int = 1
-    bias: bool = False
-    activation: str | None = None
-    residual: bool = False
-    precision: str = "standard"
-    group: str | None = None
+    dtype: Annotated[str | None, Option(help="bfloat16 (the default), float16 or float32.")] = None
+    bits: Annotated[int | None, Option(help="Bits of each quantized weight.")] = None
+    group_size: Annotated[int | None, Option(help="Weights that share a scale. Default: 64.")] = (
+        None
+    )
+    mode: Annotated[str | None, Option(help="affine, mxfp4, nvfp4 or mxfp8.")] = None
 
     @property
     def quantization(self) -> Quantization | None:
@@ -43,12 +40,40 @@ class Kind:
             return None
         return Quantization.of(self.bits, self.group_size, (self.mode or "affine").lower())
 
-    def given(self, *names: str) -> list[str]:
-        """Those of the named options that are not at their defaults."""
-        return [name for name in names if getattr(self, name) != getattr(Kind(), name)]
+    def build(self, model: str) -> Any:
+        """The model in this format, with nothing evaluated."""
+        from autotune.workloads import models
 
-    def problem(self, m: int, n: int, k: int) -> Problem:
+        return models.build(model, self.dtype, self.quantization, output.note)[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Kind(Format):
+    """Everything about a product but its shape."""
+
+    layout: Annotated[str | None, Option(help="nt (x @ w.T, the default), nn, tn or tt.")] = None
+    batch: Annotated[int, Option(help="Independent products, each with its own weight.")] = 1
+    bias: Annotated[bool, Option("--bias", help="Add a bias, as addmm and nn.Linear do.")] = False
+    activation: Annotated[
+        str | None, Option(help="Then apply relu, gelu or silu; swiglu with --group.")
+    ] = None
+    residual: Annotated[bool, Option("--residual", help="Then add an MxN array.")] = False
+    precision: Annotated[str, Option(help="standard, or extended for extended_matmul.")] = (
+        "standard"
+    )
+    group: Annotated[
+        str | None, Option(metavar="N+N[+N]", help="Widths of weights that share the input.")
+    ] = None
+
+    @property
+    def given(self) -> list[str]:
+        """The options beyond the format that are not at their defaults."""
+        beyond = fields(Kind)[len(fields(Format)) :]
+        return [field.name for field in beyond if getattr(self, field.name) != field.default]
+
+    def product(self, m: int, n: int, k: int) -> Matmul:
         dtype, layout = ("float32", "nn") if self.precision == "extended" else ("bfloat16", "nt")
+        widths = () if self.group is None else self.group.split("+")
         return Matmul(
             m,
             n,
@@ -58,77 +83,86 @@ class Kind:
             self.quantization,
             self.batch,
             Epilogue(self.bias, self.activation, self.residual),
-            ()
-            if self.group is None
-            else tuple(whole_number("--group", n) for n in self.group.split("+")),
+            tuple(whole_number("--group", n) for n in widths),
             self.precision,
         )
 
+    def problem(self, word: str) -> Problem:
+        """The problem that MxNxK names, or another operation's own form."""
+        stored = {"dtype": parse_dtype(self.dtype or "bfloat16")}
+        stored |= self.quantization.keywords if self.quantization else {}
+        if (problem := registry.from_text(word, stored)) is None:
+            return self.product(*parse_shape(word))
+        if self.given:
+            raise AutotuneError(f"--{self.given[0]} is for MxNxK, and does not go with {word}")
+        return problem
 
-def workload(
-    kind: Kind, shapes: list[str] | None, file: str | None, preset: str | None, ms: str | None
-) -> Workload:
-    """Every problem named, with its calls. `ms` takes the place of each problem's own M."""
-    # A bad option is reported even when no shape comes to use it.
-    replace(kind, group=None, activation=None).problem(1, 128, 128)
-    calls = Counter(kind.problem(*parse_shape(shape)) for shape in shapes or ())
-    if file is not None:
-        calls.update(_from_file(kind, file))
-    if preset is not None:
-        for (n, k), count in presets.weights(preset).items():
-            calls.update({kind.problem(m, n, k): count for m in parse_ms(ms or _PRESET_MS)})
-    return dict(calls) if ms is None else _at_each_m(calls, parse_ms(ms))
-
-
-def _from_file(kind: Kind, file: str) -> Workload:
-    plain = Kind(kind.dtype, kind.layout, kind.bits, kind.group_size, kind.mode)
-    typical = plain.problem(1, 128, 128)
-    calls = read_workload(
-        file,
-        dtype=typical.dtype,
-        layout=typical.layout,
-        quantization=typical.quantization,
-        note=output.note,
-    )
-    for name in kind.given(*_ATTRIBUTES):
-        output.tell(f"Note: --{name} does not apply to {file}; a column `{name}` in it would.")
-    return calls
+    def read(self, files: list[str] | None) -> Workload:
+        """The problems in these files. The format and layout stand in for absent columns."""
+        calls: Counter[Problem] = Counter()
+        for file in files or ():
+            usual = Kind(self.dtype, self.bits, self.group_size, self.mode, self.layout)
+            like = usual.product(1, 128, 128)
+            how = {"dtype": like.dtype, "layout": like.layout}
+            calls += read_workload(file, **how, quantization=like.quantization, note=output.note)
+            for name in (name for name in self.given if name != "layout"):
+                output.note(f"--{name} does not apply to {file}; a column `{name}` in it would")
+        return calls
 
 
-def check_model(kind: Kind, model: str | None, fuse: bool) -> None:
-    """Raise for options that make no sense with a model, or without one."""
-    if model is None:
-        if fuse:
-            raise AutotuneError("--fuse needs --model; `run --fuse --record` records fused shapes")
-        return
-    if given := kind.given("layout", *_ATTRIBUTES):
-        raise AutotuneError(f"--{given[0]} does not go with --model, whose layers decide that")
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Any mix of shapes, files, a preset and models."""
 
+    shapes: options.Shapes = None
+    kind: Kind = Kind()
+    files: options.Workloads = None
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="The weight shapes of llama-3-8b or smollm2-135m.")
+    ] = None
+    models: options.Models = None
+    m: Annotated[
+        str | None, Option("--m", metavar="LIST", help="Values of M, such as 1-8,512.")
+    ] = None
 
-def traced(kind: Kind, model: str, ms: str | None, fuse: bool) -> Workload:
-    """The problems of a model's steps."""
-    from autotune.workloads import models, tracing
+    def __post_init__(self) -> None:
+        # A bad option is reported even when no shape comes to use it.
+        replace(self.kind, group=None, activation=None).product(1, 128, 128)
+        if self.models and (given := self.kind.given):
+            raise AutotuneError(f"--{given[0]} does not go with --model, whose layers decide that")
 
-    rows = None if ms is None else parse_ms(ms)
-    calls, notes = tracing.trace(
-        models.build(model, kind.dtype, kind.quantization, output.note)[0], rows, fuse
-    )
-    for note in notes:
-        output.tell(f"Note: {note}.")
-    return calls
+    @property
+    def ms(self) -> list[int] | None:
+        return None if self.m is None else parse_ms(self.m)
 
+    def need_model(self, **given: object) -> None:
+        """Raise if any of these options was given without a model."""
+        for name, value in given.items():
+            if value and not self.models:
+                raise AutotuneError(f"--{name} needs --model")
 
-def starter(kind: Kind, backend: str, ms: str | None) -> Workload:
-    """The built-in set, in whatever kind and at whatever M the options ask for."""
-    calls = presets.starter(backend)
-    if kind != Kind():
-        calls = {kind.problem(p.m, p.n, p.k): count for p, count in calls.items()}
-    return calls if ms is None else _at_each_m(calls, parse_ms(ms))
+    def named(self) -> Workload:
+        """Every problem but the models', with its calls."""
+        calls = Counter(map(self.kind.problem, self.shapes or ()))
+        calls.update(self.kind.read(self.files))
+        if self.preset is not None:
+            for (n, k), count in presets.weights(self.preset).items():
+                ms = self.ms or parse_ms(_PRESET_MS)
+                calls.update({self.kind.product(m, n, k): count for m in ms})
+        return self._at_each_m(calls)
 
+    def starter(self, backend: str) -> Workload:
+        """The built-in set, in whatever kind and at whatever M the options ask for."""
+        products = presets.starter(backend)
+        if self.kind != Kind():
+            products = [self.kind.product(p.m, p.n, p.k) for p in products]
+        return self._at_each_m(dict.fromkeys(products, 1))
 
-def _at_each_m(calls: Workload, ms: list[int]) -> Workload:
-    spread: Workload = Counter()
-    for problem, count in calls.items():
-        for m in ms:
-            spread[replace(problem, m=m)] += count
-    return dict(spread)
+    def _at_each_m(self, calls: Workload) -> Workload:
+        if (ms := self.ms) is None:
+            return dict(calls)
+        spread: Workload = Counter()
+        for problem, count in calls.items():
+            for size in ms if problem.size_field == "m" else [problem.size]:
+                spread[problem.at(size)] += count
+        return dict(spread)

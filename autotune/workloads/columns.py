@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.store import fields
+from autotune.ops import registry
 from autotune.workloads.omissions import Omissions
 from autotune.workloads.values import clean
 
@@ -17,6 +17,11 @@ Rows = Iterator[tuple[str, Mapping[str, Any]]]
 MOST_LINES = 200_000
 SIZES = ("m", "n", "k", "shape")
 
+# Every operation's fields, each with a value that shows its type where an example has one.
+FIELDS: dict[str, Any] = {"norm": 1e-5}
+for _operation in registry.every().values():
+    for _example in _operation.examples:
+        FIELDS |= {k: v for k, v in _example.to_record().items() if FIELDS.get(k) is None}
 _SPELLINGS = {
     "dtype": "datatype",
     "batch": "b bs batchsize batchcount batches numbatches nbatch batchdim",
@@ -33,12 +38,17 @@ _SPELLINGS = {
     "transpose_b": "transb tb bt opb btrans btranspose btransposed transpose transposed",
     "quantization": "quant quantisation",
 }
-_NAMES = {name.replace("_", ""): name for name in (*fields.PROBLEM, *_SPELLINGS)}
+_NAMES = {name.replace("_", ""): name for name in (*FIELDS, *_SPELLINGS)}
 _NAMES |= {spelling: name for name, listed in _SPELLINGS.items() for spelling in listed.split()}
+_RESULTS = (
+    "m_low m_high size_low size_high kernel params source state speedup low high stock_us tuned_us "
+    "floor_us error scratch_bytes bound backend device architecture cores mlx os driver tf32 nax "
+    "blas created"
+)
 # Labels, and the results in an export, say nothing about what is computed.
 _HARMLESS = frozenset(
     ("id", "index", "name", "label", "layer", "note", "notes", "comment", "comments", "region")
-) | {name.replace("_", "") for name in fields.WINNER}
+) | {name.replace("_", "") for name in _RESULTS.split()}
 _NESTING = ("shape", "problem", "quantization", "epilogue")
 _BLANKS = frozenset(("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "none", "null"))
 
@@ -62,8 +72,9 @@ def names_of(headings: Collection[object]) -> list[str | None]:
 
 
 def is_complete(names: Collection[str | None]) -> bool:
-    """Whether these columns are enough to size a product."""
-    return "shape" in names or all(name in names for name in "mnk")
+    """Whether these columns are enough to size a product, or a problem whose `op` is given."""
+    other = "op" in names and sum(type(FIELDS.get(name or "")) is int for name in names) >= 3
+    return other or "shape" in names or all(name in names for name in "mnk")
 
 
 def omit(heading: object, omitted: Omissions) -> None:

@@ -12,7 +12,8 @@ from autotune.store import decoding
 from autotune.store.fields import LARGEST_COUNT
 from autotune.workloads import columns, from_csv, from_json, from_tunableop
 from autotune.workloads.omissions import Omissions
-from autotune.workloads.shapes import parse_dtype, problem_of
+from autotune.workloads.rows import problem_of
+from autotune.workloads.shapes import parse_dtype
 from autotune.workloads.values import whole_number
 from autotune.workloads.workload import Workload
 

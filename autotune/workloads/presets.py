@@ -3,7 +3,6 @@
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
-from autotune.workloads.workload import Workload
 
 # N and K of each distinct weight, with its calls in one forward step.
 PRESETS = {
@@ -33,7 +32,7 @@ def weights(name: str) -> dict[tuple[int, int], int]:
     return PRESETS[name.lower()]
 
 
-def starter(backend: str) -> Workload:
+def starter(backend: str) -> list[Matmul]:
     """A minute's work: a model's layers in 4 bits for one token and four, and some dense ones."""
     layers = weights("smollm2-135m" if backend == "cpu" else "llama-3-8b")
     shapes = [shape for shape in layers if shape[0] <= _LARGEST_STARTER_N]
@@ -42,4 +41,4 @@ def starter(backend: str) -> Workload:
     problems += [Matmul(4, n, k) for n, k in shapes[::2]]
     if backend == "cpu":
         problems.append(Matmul(64, *shapes[2], "float32"))
-    return dict.fromkeys(problems, 1)
+    return problems

@@ -39,7 +39,6 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
     from mlx_lm.models.cache import make_prompt_cache
 
     model.update(tree_map(_hollow, model.parameters()))
-    unfused = hooks.mark(model) if fuse else None
     calls: Counter[Problem] = Counter()
     reasons: set[str] = set()
     tracing = dispatcher.paused("a model is being traced")
@@ -55,13 +54,13 @@ def trace(model: Any, ms: Sequence[int] | None, fuse: bool) -> Trace:
             counts = read()
             found = recording.problems(counts) + skipped
             if not ms and m > _LARGEST_BATCH:
-                found -= Counter({p: 1 for p in found if p.n == logits.shape[-1]})
+                found -= Counter({p: 1 for p in found if getattr(p, "n", 0) == logits.shape[-1]})
             calls.update({problem: count * steps for problem, count in found.items()})
             reasons |= {subject for subject in counts if isinstance(subject, str)}
     if not calls:
         raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
     notes = [f"left to MLX: {reason}" for reason in sorted(reasons)]
-    return Trace(dict(calls), [unfused, *notes] if unfused else notes)
+    return Trace(dict(calls), notes)
 
 
 def _hollow(weight: mx.array) -> mx.array:

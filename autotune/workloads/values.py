@@ -53,6 +53,13 @@ def whole_number(name: str, value: object, *, rounded: bool = False) -> int:
     raise AutotuneError(f"{name} must be a whole number, not {reprlib.repr(value)}")
 
 
+def fraction(name: str, value: object) -> float:
+    try:
+        return float(clean(value).replace(",", "."))
+    except ValueError:
+        raise AutotuneError(f"{name} must be a number, not {reprlib.repr(value)}") from None
+
+
 def flag(name: str, value: object) -> bool:
     try:
         return _FLAGS[clean(value)]

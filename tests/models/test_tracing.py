@@ -49,8 +49,9 @@ def test_an_8b_model_is_traced_without_its_weights():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_tracing_an_8b_model_takes_under_a_gigabyte():
     code = (
-        "from autotune.cli import selection\n"
-        f"selection.traced(selection.Kind(bits=4), {LLAMA_8B!r}, None, True)\n"
+        "from autotune.cli.selection import Format\n"
+        "from autotune.workloads import tracing\n"
+        f"tracing.trace(Format(bits=4).build({LLAMA_8B!r}), None, False)\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 10**6
@@ -130,9 +131,9 @@ def test_a_path_is_never_taken_for_a_hub_name(tmp_path):
 
 def test_options_that_a_model_decides_are_refused():
     with pytest.raises(AutotuneError, match="--layout does not go with --model"):
-        selection.check_model(selection.Kind(layout="nn"), "any", False)
+        selection.Selection(kind=selection.Kind(layout="nn"), models=["any"])
     with pytest.raises(AutotuneError, match="--fuse needs --model"):
-        selection.check_model(selection.Kind(), None, True)
+        selection.Selection().need_model(fuse=True)
 
 
 def test_dry_run_lists_fused_problems_after_their_parts(tmp_path):

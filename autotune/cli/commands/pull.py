@@ -1,4 +1,4 @@
-"""The `serve` and `pull` commands."""
+"""The `pull` command."""
 
 import os
 from typing import Annotated
@@ -6,23 +6,10 @@ from typing import Annotated
 import typer
 
 from autotune import backends, locations
-from autotune.cli import options, output
+from autotune.cli import output
 from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
 from autotune.store.location import is_url
-
-
-def serve(
-    host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs MLX_AUTOTUNE_TOKEN.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8642,
-    db: options.Database = None,
-) -> None:
-    """Tune the workloads that clients submit over HTTP, share the winners, and show the report."""
-    from autotune.service import server
-
-    server.serve(host, port, output.tell)
 
 
 def pull(
@@ -30,7 +17,6 @@ def pull(
         str | None,
         typer.Argument(metavar="[URL]", help="A service or a postgresql:// URL. Default: --db."),
     ] = None,
-    db: options.Database = None,
 ) -> None:
     """Merge this device's winners from a service or a shared database into the local file."""
     from autotune.service import pulling

@@ -1,41 +1,14 @@
-"""The `revalidate` and `selfcheck` commands."""
+"""The `selfcheck` command."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from autotune import backends
-from autotune.cli import options, output, searching
-
-if TYPE_CHECKING:
-    from autotune.search.confirming import Outcome
+from autotune.cli import options, output
 
 
-def revalidate(
-    everything: Annotated[bool, typer.Option("--all", help="Confirmed entries too.")] = False,
-    db: options.Database = None,
-    as_json: options.Json = False,
-) -> None:
-    """Verify and time this device's stale and unconfirmed entries, without a new search."""
-    from autotune.measure import harness
-    from autotune.measure.session import Session
-    from autotune.search import revalidation
-    from autotune.store.database import open_store
-
-    def outcomes() -> Iterable["Outcome"]:
-        with (
-            open_store() as store,
-            output.progress_bar() as progress,
-            Session(harness.for_backend(), progress) as session,
-        ):
-            yield from revalidation.revalidate(session, store, everything)
-
-    searching.report(outcomes(), as_json)
-
-
-def selfcheck(db: options.Database = None, as_json: options.Json = False) -> None:
+def selfcheck(as_json: options.Json = False) -> None:
     """Compile and verify every family on this device. The table is meant for a bug report."""
     from autotune.measure import harness
     from autotune.measure.session import Session

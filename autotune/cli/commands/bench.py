@@ -3,65 +3,53 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import geometric_mean
+from typing import Annotated
+
+from typer import Option
 
 from autotune import backends, locations
 from autotune.bench import jobs
 from autotune.bench.jobs import Job
-from autotune.cli import inspecting, options, output, selection
+from autotune.cli import options, output, stored
+from autotune.cli.selection import Format, Selection
 from autotune.dispatch import dispatcher, explanation
 from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
+from autotune.ops import registry
 from autotune.ops.problem import Problem
 from autotune.store.location import is_url
-from autotune.store.records import problem_from_dict
-from autotune.workloads.shapes import parse_ms
+
+_JOBS_HELP = "With --model: any of decode, verify, batch, prompt and long. long=32768 sets a size."
 
 
 def bench(
-    shapes: options.Shapes = None,
-    dtype: options.Dtype = None,
-    layout: options.Layout = None,
-    bits: options.Bits = None,
-    group_size: options.GroupSize = None,
-    mode: options.Mode = None,
-    batch: options.Batch = 1,
-    bias: options.Bias = False,
-    activation: options.Activation = None,
-    residual: options.Residual = False,
-    precision: options.Precision = "standard",
-    group: options.Group = None,
-    workload: options.Workload = None,
-    preset: options.Preset = None,
-    model: options.Model = None,
-    fuse: options.Fuse = False,
-    m: options.Ms = None,
-    job_list: options.Jobs = None,
-    db: options.Database = None,
+    selection: Selection,
+    job_list: Annotated[str | None, Option("--jobs", metavar="LIST", help=_JOBS_HELP)] = None,
+    fuse: Annotated[
+        bool, Option("--fuse", help="With --model: also force replay, and tuned calls alone.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Time what dispatch would run beside stock MLX. With no shapes, time every stored problem."""
+    """Time a model or some problems beside stock MLX. With neither, time every stored problem."""
+    selection.need_model(fuse=fuse, jobs=job_list is not None)
+    if not selection.models:
+        _bench_problems(list(selection.named()) or _stored_problems(), as_json)
+    elif selection.shapes or selection.files or selection.preset or len(selection.models) > 1:
+        raise AutotuneError("bench --model times one whole model, and takes nothing beside it")
+    else:
+        chosen = jobs.choose(job_list, selection.ms)
+        _bench_model(selection.models[0], selection.kind, chosen, fuse, as_json)
+
+
+def _bench_problems(problems: list[Problem], as_json: bool) -> None:
     from autotune.bench import host_cost, products
     from autotune.measure import harness
     from autotune.measure.child_process import Failure
     from autotune.measure.session import Session
 
-    kind = selection.Kind(
-        dtype, layout, bits, group_size, mode, batch, bias, activation, residual, precision, group
-    )
-    selection.check_model(kind, model, fuse)
-    if model is not None:
-        if shapes or workload or preset:
-            raise AutotuneError("--model times whole steps, and takes no shapes of its own")
-        chosen = jobs.choose(job_list, None if m is None else parse_ms(m))
-        _bench_model(model, kind, chosen, fuse, as_json)
-        return
-    if job_list is not None:
-        raise AutotuneError("--jobs needs --model")
-    problems = list(selection.workload(kind, shapes, workload, preset, m))
-    problems = problems or _stored_problems()
     table = dispatcher.current_table()
-    # Problems that differ only in M share their weights on the device.
-    problems.sort(key=lambda problem: (problem.kind, problem.n, problem.k, problem.m))
+    # Problems that differ only in size share their weights on the device.
+    problems.sort(key=lambda p: (p.kind, p.weight_bytes, p.size))
     with output.progress_bar() as progress, Session(harness.for_backend(), progress) as session:
         try:
             records = list(products.run(session, table, problems))
@@ -89,7 +77,7 @@ def bench(
 
 def _stored_problems() -> list[Problem]:
     """Every problem that dispatch knows. With none, the error says why."""
-    table = inspecting.stored_table(backends.current())
+    table = stored.dispatch_table(backends.current())
     if problems := [choice.winner.problem for choice in table.choices.values() if choice.winner]:
         return problems
     # A table has no back end when its file was not read.
@@ -103,16 +91,14 @@ def _stored_problems() -> list[Problem]:
 def _print_summary(records: Sequence[output.Record]) -> None:
     speedups: dict[str, list[float]] = {}
     for record in records:
-        speedups.setdefault(problem_from_dict(record).kind, []).append(record["speedup"])
+        speedups.setdefault(registry.from_record(record).kind, []).append(record["speedup"])
     for kind, values in speedups.items():
         print(f"{kind}: geometric mean {geometric_mean(values):.2f}x, least {min(values):.2f}x")
     if any(record["bound"] == "launch" for record in records):
         print(f"Where the limit reads launch, {explanation.ADVICE['launch']}.")
 
 
-def _bench_model(
-    name: str, kind: selection.Kind, chosen: list[Job], fuse: bool, as_json: bool
-) -> None:
+def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json: bool) -> None:
     from autotune.bench import subject, throughput, ways
 
     records: list[output.Record] = []

@@ -27,7 +27,6 @@ def run(
         str | None,
         Option(metavar="URL", help="Send untuned shapes to a service, and use what it finds."),
     ] = None,
-    db: options.Database = None,
 ) -> None:
     """Run a Python program with its products routed through the winners, and count them."""
     program = _find(command[0])
