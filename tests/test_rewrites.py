@@ -1,13 +1,15 @@
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
+from autotune import stock
 from autotune.backends import cpu
 from autotune.backends.device import Device
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
-from autotune.ops.matmul.operands import random_operands
+from autotune.ops.matmul.operands import Operands, Weight, random_operands
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
 
@@ -19,6 +21,11 @@ PROBLEMS = [
     Matmul(9, 20, 128, "float16", epilogue=Epilogue(bias=True)),
     Matmul(4, 20, 128, "float32", epilogue=Epilogue(True, "gelu", True)),
     Matmul(6, 24, 128, "bfloat16", "tn", batch=3),
+    Matmul(6, 20, 128, "float32", epilogue=Epilogue(residual=True)),
+    Matmul(3, 20, 128, "float32", "tt", batch=2, epilogue=Epilogue(residual=True)),
+    Matmul(3, 20, 128, "float32", "nn", batch=2, epilogue=Epilogue(bias=True)),
+    Matmul(5, 20, 128, "float32", epilogue=Epilogue(False, "relu", True)),
+    Matmul(5, 20, 128, "float32", quantization=Quantization(), epilogue=Epilogue(True, None, True)),
     Matmul(40, 24, 128, "bfloat16"),
     Matmul(5, 70, 128, "bfloat16", quantization=Quantization(4, 64)),
     Matmul(2, 64, 96, "float32", "nn", Quantization(3, 32)),
@@ -42,6 +49,58 @@ def test_every_legal_point_matches_float64(name):
             assert_matches_float64(problem, operands, plan(offset_operands(problem, operands)))
             tried.add(problem)
     assert tried
+
+
+@pytest.mark.parametrize("addend", ["bias", "residual"])
+@pytest.mark.parametrize("name", ["swap", "pad_m", "split_rows", "split_edge", "split_k", "upcast"])
+def test_a_float16_sum_may_pass_the_range_before_its_addend(name, addend):
+    problem = Matmul(4, 20, 128, "float16", epilogue=Epilogue(**{addend: True}))
+    x, w = mx.full((4, 128), 4, mx.float16), mx.full((20, 128), 137, mx.float16)
+    operands = Operands(x, (Weight(w, bias=mx.full(20, -20_000, mx.float16)),))
+    if addend == "residual":
+        operands = Operands(x, (Weight(w),), mx.full((4, 20), -20_000, mx.float16))
+    points = list(legality.legal_points(REWRITES[name], problem, BACKEND))
+    assert points
+    for params in points:
+        (y,) = REWRITES[name].plan(problem, params, BACKEND)(operands)
+        assert y.tolist() == [[70_144 - 20_000] * 20] * 4
+
+
+@pytest.mark.parametrize("upcast", [0, 1])
+def test_dequantize_takes_float16_weights_near_the_range(upcast):
+    problem = Matmul(2, 8, 64, "float16", quantization=Quantization())
+    # Codes of 0 and 15 in turn, which stand for -60,000 and 60,000.
+    codes, each = mx.full((8, 8), 0xF0F0F0F0, mx.uint32), mx.ones((8, 1), mx.float16)
+    x = mx.tile(mx.array([0, 2**-6], mx.float16), (2, 32))
+    plan = REWRITES["dequantize"].plan(problem, {"upcast": upcast}, BACKEND)
+    (y,) = plan(Operands(x, (Weight(codes, 8000 * each, -60_000 * each),)))
+    assert y.tolist() == [[30_000] * 8] * 2
+
+
+@pytest.mark.parametrize("name", [name for name in REWRITES if name != "cpu_stream"])
+def test_on_cuda_no_product_is_handed_a_misaligned_view(name, monkeypatch):
+    """cuBLAS and MLX's quantized kernels fail on one, or lose the GPU."""
+    cuda = replace(BACKEND, device=replace(BACKEND.device, backend="cuda"))
+    offsets = []
+
+    def address(array):
+        return np.asarray(array.view(mx.uint16)).ctypes.data % 16
+
+    def watched(product):
+        def call(*arrays, **keywords):
+            offsets.extend(address(a) - address(mx.arange(8)) for a in arrays if a is not None)
+            return product(*arrays, **keywords)
+
+        return call
+
+    for function in ("matmul", "addmm", "quantized_matmul"):
+        monkeypatch.setattr(stock, function, watched(getattr(stock, function)))
+    for problem in PROBLEMS:
+        for params in legality.legal_points(REWRITES[name], problem, cuda):
+            operands = random_operands(problem, 1)
+            plan = REWRITES[name].plan(problem.compiled, params, cuda)
+            assert_matches_float64(problem, operands, plan(offset_operands(problem, operands)))
+    assert set(offsets) == ({0} if name in ("dequantize", "split_k", "upcast") else set())
 
 
 def test_leading_dimensions_fold_into_m():

@@ -26,13 +26,23 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     return None
 
 
+def _unpacks_in_float32(problem: Matmul) -> bool:
+    """A scale times a code can be twice the largest weight, which float16 may not hold."""
+    return problem.dtype == "float16" and bool(problem.quantization and problem.quantization.affine)
+
+
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     assert problem.quantization is not None
     keywords = problem.quantization.keywords
 
-    def product(x: mx.array, weight: Weight) -> mx.array:
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         if params["upcast"]:
             x, weight = x.astype(mx.float32), rewriting.in_float32(weight)
+        elif backend.name == "cuda":
+            # cuBLAS fails on a misaligned view, and padding always makes a new array.
+            x = mx.pad(x, 0)
+        if _unpacks_in_float32(problem):
+            weight = rewriting.in_float32(weight)
         dense = mx.dequantize(*weight[:3], dtype=x.dtype, **keywords)
         return stock.matmul(x, expression.oriented(dense, problem.layout[1]))
 
@@ -41,7 +51,8 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
 
 def scratch_bytes(problem: Matmul, params: Params) -> int:
     if not params["upcast"]:
-        return rewriting.weight_count(problem) * problem.item_bytes
+        each = problem.item_bytes + 4 * _unpacks_in_float32(problem)
+        return rewriting.weight_count(problem) * each
     return rewriting.float32_bytes(problem)
 
 

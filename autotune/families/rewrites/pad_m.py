@@ -6,7 +6,7 @@ from autotune.backends import chips
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.ops.matmul import expression, stock_kernels
+from autotune.ops.matmul import stock_kernels
 from autotune.ops.matmul.operands import Weight
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
@@ -20,7 +20,7 @@ _MOST_GROWTH = 4
 def refusal(problem: Matmul, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
-    return rewriting.recompiling(problem, backend) or rewriting.refusal(problem, backend)
+    return rewriting.view_refusal(problem, backend)
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -42,9 +42,11 @@ def seeds(problem: Matmul, backend: Backend) -> list[dict[str, int]]:
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    def product(x: mx.array, weight: Weight) -> mx.array:
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         widths = [(0, 0)] * (x.ndim - 2) + [(0, params["rows"] - problem.m), (0, 0)]
-        return expression.product(problem, mx.pad(x, widths), weight)[..., : problem.m, :]
+        if addend is not None and addend.ndim > 1:
+            addend = mx.pad(addend, widths)
+        return rewriting.multiply(problem, mx.pad(x, widths), weight, addend)[..., : problem.m, :]
 
     return rewriting.plan_from(problem, product)
 

@@ -1,14 +1,19 @@
-"""What every rewrite shares: it replaces the bare product and keeps MLX's own epilogue."""
+"""What every rewrite shares: it replaces one of MLX's products, and keeps what follows it."""
 
 from collections.abc import Callable
 
 import mlx.core as mx
 
+from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul import expression
 from autotune.ops.matmul.operands import Operands, Weight, row_shape
 from autotune.ops.matmul.problem import Matmul
+
+# Takes x, the weight and the addend that stock folds into the product, if there is one. In float16
+# the addend must go in before the sum is rounded, since the sum alone may be out of range.
+Product = Callable[[mx.array, Weight, mx.array | None], mx.array]
 
 
 def refusal(problem: Matmul, backend: Backend) -> str | None:
@@ -17,21 +22,34 @@ def refusal(problem: Matmul, backend: Backend) -> str | None:
     return None
 
 
-def recompiling(problem: Matmul, backend: Backend) -> str | None:
-    """The refusal of a rewrite that would send a quantized product to another of MLX's kernels."""
-    if backend.name == "cuda" and problem.quantization and problem.layout == "nt":
-        return "MLX takes up to a minute to compile each tiled kernel, and ours outrun them"
-    return None
+def view_refusal(problem: Matmul, backend: Backend) -> str | None:
+    """The refusal of a rewrite that passes the caller's own weight to another of MLX's kernels."""
+    if backend.name == "cuda":
+        # Python cannot see where a view starts, and copying a weight would cost more than it gains.
+        return "MLX's CUDA kernels fail on a weight that is a misaligned view"
+    return refusal(problem, backend)
 
 
-def plan_from(problem: Matmul, product: Callable[[mx.array, Weight], mx.array]) -> Plan:
+def multiply(problem: Matmul, x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
+    """Stock's own `Product`."""
+    if addend is None:
+        return expression.product(problem, x, weight)
+    return stock.addmm(addend, x, expression.oriented(weight.values, problem.layout[1]))
+
+
+def plan_from(problem: Matmul, product: Product) -> Plan:
     """A plan around `product`, which is given x as MxK, or with its batch dimensions."""
 
     def run(operands: Operands) -> list[mx.array]:
-        x = expression.left(problem, operands)
+        x, (weight,), addend = expression.left(problem, operands), operands.weights, None
         if problem.batch == 1:
             x = x.reshape(-1, problem.k)
-        y = product(x, operands.weights[0]).reshape(*row_shape(problem, operands.x), problem.n)
+        if weight.bias is not None and not problem.quantization:
+            addend, operands = weight.bias, operands._replace(weights=(weight._replace(bias=None),))
+        elif operands.residual is not None and problem.op == "addmm":
+            addend = operands.residual.reshape(*x.shape[:-1], problem.n)
+            operands = operands._replace(residual=None)
+        y = product(x, weight, addend).reshape(*row_shape(problem, operands.x), problem.n)
         # A product kept in float32 is rounded once, after its epilogue.
         return [expression.finish(problem, [y], operands)[0].astype(operands.x.dtype)]
 

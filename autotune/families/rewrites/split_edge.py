@@ -5,7 +5,6 @@ import mlx.core as mx
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.ops.matmul import expression
 from autotune.ops.matmul.operands import Weight
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
@@ -14,7 +13,7 @@ from autotune.ops.matmul.regions import Region
 def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.layout[1] != "t" or problem.batch > 1:
         return "only the rows of one NxK weight can be split without a copy"
-    return rewriting.refusal(problem, backend)
+    return rewriting.view_refusal(problem, backend)
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -26,12 +25,13 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     cut = problem.n - problem.n % params["align"]
 
-    def product(x: mx.array, weight: Weight) -> mx.array:
-        pieces = [
-            Weight(*(None if part is None else part[rows] for part in weight[:3]))
-            for rows in (slice(cut), slice(cut, None))
-        ]
-        return mx.concatenate([expression.product(problem, x, p) for p in pieces], axis=-1)
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
+        def piece(columns: slice) -> mx.array:
+            rows = Weight(*(None if part is None else part[columns] for part in weight[:3]))
+            share = None if addend is None else addend[..., columns]
+            return rewriting.multiply(problem, x, rows, share)
+
+        return mx.concatenate([piece(slice(cut)), piece(slice(cut, None))], axis=-1)
 
     return rewriting.plan_from(problem, product)
 
@@ -39,7 +39,7 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
 FAMILY = Family(
     "split_edge",
     frozenset(Region),
-    # cuBLAS wants multiples of 8, MLX's Metal tiles 32, and its quantized CUDA GEMM 128.
+    # MLX's vector kernels make 8 outputs at a time, and its tiles are 32 to 128 wide.
     {"align": (8, 32, 128)},
     refusal,
     plan,

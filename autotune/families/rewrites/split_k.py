@@ -17,6 +17,9 @@ _LEAST_DEPTH = 64
 def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization or problem.batch > 1:
         return "it needs one dense weight"
+    if problem.dtype == "float32":
+        # Any other type is converted, which makes an aligned copy.
+        return rewriting.view_refusal(problem, backend)
     return rewriting.refusal(problem, backend)
 
 
@@ -29,14 +32,15 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     parts = params["parts"]
 
-    def product(x: mx.array, weight: Weight) -> mx.array:
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         left = x.astype(mx.float32).reshape(x.shape[0], parts, -1).swapaxes(0, 1)
         right = weight.values.astype(mx.float32)
         if problem.layout[1] == "t":
             right = right.reshape(problem.n, parts, -1).transpose(1, 2, 0)
         else:
             right = right.reshape(parts, -1, problem.n)
-        return stock.matmul(left, right).sum(axis=0)
+        y = stock.matmul(left, right).sum(axis=0)
+        return y if addend is None else y + addend
 
     return rewriting.plan_from(problem, product)
 

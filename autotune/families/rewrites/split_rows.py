@@ -5,7 +5,6 @@ import mlx.core as mx
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.ops.matmul import expression
 from autotune.ops.matmul.operands import Weight
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
@@ -17,7 +16,7 @@ _MOST_PIECES = 4
 def refusal(problem: Matmul, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
-    return rewriting.refusal(problem, backend)
+    return rewriting.view_refusal(problem, backend)
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -27,11 +26,15 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    rows = params["rows"]
+    step = params["rows"]
 
-    def product(x: mx.array, weight: Weight) -> mx.array:
-        pieces = mx.split(x, list(range(rows, problem.m, rows)), axis=-2)
-        return mx.concatenate([expression.product(problem, p, weight) for p in pieces], axis=-2)
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
+        def piece(first: int) -> mx.array:
+            rows = (..., slice(first, first + step), slice(None))
+            share = addend if addend is None or addend.ndim == 1 else addend[rows]
+            return rewriting.multiply(problem, x[rows], weight, share)
+
+        return mx.concatenate([piece(first) for first in range(0, problem.m, step)], axis=-2)
 
     return rewriting.plan_from(problem, product)
 

@@ -17,17 +17,21 @@ def refusal(problem: Matmul, backend: Backend) -> str | None:
         return "a quantized weight cannot be the left operand"
     if problem.m == 1 or problem.n == 1:
         return "MLX runs the same vector product either way round"
-    return rewriting.refusal(problem, backend)
+    return rewriting.view_refusal(problem, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    def product(x: mx.array, weight: Weight) -> mx.array:
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         right = x.swapaxes(-1, -2)
         if params["copy_x"]:
             right = mx.contiguous(right)
         left = expression.oriented(weight.values, problem.layout[1]).swapaxes(-1, -2)
+        if addend is None:
+            y = stock.matmul(left, right)
+        else:
+            y = stock.addmm(mx.atleast_2d(addend).swapaxes(-1, -2), left, right)
         # Left as a transposed view, the output would pass the cost of a copy to its reader.
-        return mx.contiguous(stock.matmul(left, right).swapaxes(-1, -2))
+        return mx.contiguous(y.swapaxes(-1, -2))
 
     return rewriting.plan_from(problem, product)
 

@@ -5,7 +5,6 @@ import mlx.core as mx
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
-from autotune.ops.matmul import expression
 from autotune.ops.matmul.operands import Weight
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
@@ -14,12 +13,18 @@ from autotune.ops.matmul.regions import Region
 def refusal(problem: Matmul, backend: Backend) -> str | None:
     if problem.dtype == "float32":
         return "the operands are float32 already"
-    return rewriting.recompiling(problem, backend) or rewriting.refusal(problem, backend)
+    if problem.quantization:
+        # Only a dense weight is converted, which makes an aligned copy.
+        return rewriting.view_refusal(problem, backend)
+    return rewriting.refusal(problem, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    def product(x: mx.array, weight: Weight) -> mx.array:
-        return expression.product(problem, x.astype(mx.float32), rewriting.in_float32(weight))
+    def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
+        addend = None if addend is None else addend.astype(mx.float32)
+        return rewriting.multiply(
+            problem, x.astype(mx.float32), rewriting.in_float32(weight), addend
+        )
 
     return rewriting.plan_from(problem, product)
 
