@@ -12,8 +12,8 @@ from autotune.backends.device import Environment
 from autotune.ops.problem import Problem
 from autotune.report import drawing, plots, summary
 from autotune.results import now
+from autotune.store.codec import moment
 from autotune.store.database import Store
-from autotune.store.fields import moment
 
 _MOST_PLOTTED_DEVICES = 8
 _UNITS = ((3600e6, "h"), (60e6, "min"), (1e6, "s"), (1e3, "ms"))

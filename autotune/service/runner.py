@@ -19,7 +19,6 @@ from autotune.service.job_process import JobProcess
 from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, Queue
 from autotune.store.records import Record, problem_from_dict
-from autotune.store.rows import problem_key
 
 _POLL_SECONDS = 1.0
 # Another service takes over the job of one that has been silent for this long.
@@ -135,16 +134,16 @@ class Runner:
                 if effort.retune
                 else confirming.current_entry(self.backend, self.store, problem)
             )
-            if kept or problem_key(problem) in results:
+            if kept or problem.key in results:
                 del agenda.waiting[problem]
                 known = Outcome(problem, kept, "already tuned")
-                results.setdefault(problem_key(problem), _result(known))
+                results.setdefault(problem.key, _result(known))
         for problem in list(agenda.waiting):
             self._update(job, results=results)
             # A fused problem must beat its parts' winners, so it waits with them.
             waits = not spoiled.isdisjoint(part.key for part in problem.parts)
             if outcome := None if waits else self._settle(job, agenda, problem):
-                results[problem_key(problem)] = _result(outcome)
+                results[problem.key] = _result(outcome)
             else:
                 spoiled.add(problem.key)
         return results

@@ -13,13 +13,12 @@ from autotune.errors import AutotuneError
 from autotune.ops.problem import LARGEST_SIZE, Problem
 from autotune.search import schedule
 from autotune.service import protocol
-from autotune.store import decoding, fields, recording
+from autotune.store import codec, decoding, recording
 from autotune.store.jobs import Job, JobState
 from autotune.store.records import problem_to_dict
-from autotune.store.rows import problem_key
 from autotune.workloads.shapes import as_problem
 
-Text = Annotated[str, Field(max_length=fields.LONGEST_TEXT, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Field(max_length=codec.LONGEST_TEXT, pattern=r"^[^\x00]*$")]
 
 
 class Body(BaseModel):
@@ -48,8 +47,8 @@ class ChipQuery(Body):
 
     def value(self) -> Device | None:
         given = self.model_dump(exclude_none=True)
-        if given and given.keys() != fields.DEVICE.keys():
-            raise AutotuneError(f"name a device with all of {', '.join(fields.DEVICE)}")
+        if given and given.keys() != set(codec.DEVICE):
+            raise AutotuneError(f"name a device with all of {', '.join(codec.DEVICE)}")
         return Chip(**given).value() if given else None
 
 
@@ -80,7 +79,7 @@ class Submission(Body):
             calls[problem] += count
             by_key[problem.key] += count
         problems = {
-            problem_key(problem): problem_to_dict(problem) | {"calls": by_key[problem.key]}
+            problem.key: problem_to_dict(problem) | {"calls": by_key[problem.key]}
             for problem in schedule.schedule(calls)
         }
         return Job({"budget": self.budget, "trials": self.trials, "retune": self.retune}, problems)
@@ -88,7 +87,9 @@ class Submission(Body):
 
 def _calls(entry: object) -> int:
     count = entry.get("calls", 1) if isinstance(entry, Mapping) else 1
-    fields.check({"calls": count}, fields.CALLS)
+    if type(count) is not int or not 1 <= count <= codec.LARGEST_COUNT:
+        wanted = f"a whole number from 1 to {codec.LARGEST_COUNT}"
+        raise AutotuneError(f"calls must be {wanted}, not {count!r:.80}")
     return count
 
 

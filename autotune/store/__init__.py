@@ -1,1 +1,1 @@
-"""Winners and trials on disk, and their export and import."""
+"""Entries, trials and verdicts on disk, and their export and import."""

@@ -1,38 +1,35 @@
-"""The store: devices, winners and every trial, in a SQLite file or in PostgreSQL."""
+"""The store: entries, verdicts and every trial, in a SQLite file or in PostgreSQL."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeVar
 
-from sqlalchemy import Connection, Engine, Select, delete, insert, inspect, select
-from sqlalchemy.exc import SQLAlchemyError
+import sqlalchemy as sa
+from sqlalchemy import Connection, Engine, delete, select
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from autotune import locations
 from autotune.backends.device import Device
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
-from autotune.results import Entry, Status, Trial
-from autotune.store import engines, rows, sqlite_file
+from autotune.results import Entry, Status, Trial, Verdict
+from autotune.store import engines, rows, schema, sqlite_file, statements, waiting
 from autotune.store.location import is_url, printable
-from autotune.store.merging import MergeReport, supersedes
-from autotune.store.models import DeviceRow, Measurement, TrialRow, WinnerRow
+from autotune.store.merging import MergeReport
+from autotune.store.schema import DEVICES, ENTRIES, TRIALS, VERDICTS
 
-__all__ = ["MergeReport", "Store", "open_store", "supersedes"]
-
-# Rows for one statement: under the 999 variables that every SQLite allows.
-_CHUNK = 900
-
-Query: TypeAlias = "Select[*tuple[Any, ...]]"
+T = TypeVar("T")
 
 
-def open_store(location: str | Path | None = None, *, create: bool = True) -> "Store":
+def open_store(
+    location: str | Path | None = None, *, create: bool = True, reconnect: bool = True
+) -> "Store":
     """The store at a path or a postgresql:// URL; by default, the user's.
 
     With `create` it is made or migrated, and proved writable. Without, it is only for reading,
-    and a missing file is an empty store.
+    and a missing file is an empty store. With `reconnect`, it waits out a server's restart.
     """
     text = str(location or locations.database())
     name = printable(text)
@@ -43,10 +40,14 @@ def open_store(location: str | Path | None = None, *, create: bool = True) -> "S
             path = _expanded(text)
             store = Store(engines.for_file(path, create=create), str(path), path, writable=create)
     try:
-        store._prepare()
+        if create:
+            store.write(_prove_writable)
+        else:
+            store.read("devices", select(DEVICES).limit(0))
     except BaseException:
         store.close()
         raise
+    store.reconnect = reconnect and not store.path
     return store
 
 
@@ -61,6 +62,8 @@ class Store:
     def __init__(self, engine: Engine, location: str, path: Path | None, *, writable: bool) -> None:
         self.location = location
         self.path = path
+        self.reader = rows.Reader(location)
+        self.reconnect = False
         self._engine = engine
         self._writable = writable
 
@@ -80,85 +83,124 @@ class Store:
         self.merge((), [trial])
 
     def trials(self, device: Device | None = None, problem: Problem | None = None) -> list[Trial]:
-        """Trials, oldest first. `problem` matches every M of its range."""
-        with self.reading(_matching(TrialRow, device, problem).order_by(TrialRow.id)) as found:
-            return rows.trials_of(found)
+        """Trials, oldest first. `problem` matches every size in its range."""
+        return self.reader.trials(self.read("trials", statements.matching(TRIALS, device, problem)))
 
     def failures(self) -> list[Trial]:
         """The trials of every device that did not end well, oldest first."""
-        query = _matching(TrialRow, None, None).where(TrialRow.status != Status.OK.value)
-        with self.reading(query) as found:
-            return rows.trials_of(found)
+        query = sa.text(rows.query("trials", f"status != '{Status.OK}'"))
+        return self.reader.trials(self.read("trials", query))
 
-    def put_entry(self, winner: Entry) -> None:
-        """Store `winner` in place of any other for its device and `problem.key`."""
-        with self.writing() as connection:
-            _put_winners(connection, device_id_of(connection, winner.device), [winner])
+    def put_entry(self, entry: Entry) -> None:
+        """Store `entry` in place of any other for its device and `problem.key`."""
+        self.write(lambda connection: statements.put_entries(connection, entry.device, [entry]))
 
     def entry(self, device: Device, problem: Problem) -> Entry | None:
-        with self.reading(_matching(WinnerRow, device, problem)) as found:
-            return next(iter(rows.winners_of(found)), None)
+        found = self.read("winners", statements.matching(ENTRIES, device, problem))
+        return next(iter(self.reader.entries(found)), None)
 
     def entries(self, device: Device | None = None) -> list[Entry]:
-        """Winners in every state, ordered by device, kind, N, K and M."""
-        with self.reading(_matching(WinnerRow, device, None)) as found:
-            return rows.winners_of(found)
+        """Entries in every state, ordered by device, kind and size."""
+        return self.reader.entries(self.read("winners", statements.matching(ENTRIES, device)))
 
-    def merge(self, winners: Iterable[Entry], trials: Iterable[Trial] = ()) -> MergeReport:
-        """Store each winner that `supersedes` the present one, and each new trial; or nothing."""
-        by_device: dict[Device, list[Entry]] = defaultdict(list)
-        for winner in winners:
-            by_device[winner.device].append(winner)
-        counts: Counter[str] = Counter()
-        with self.writing() as connection:
-            for device, incoming in by_device.items():
-                for chunk in _chunks(incoming):
-                    counts += _merge_winners(connection, device_id_of(connection, device), chunk)
-            for batch in _chunks(list(trials)):
-                counts["trials_added"] += _add_trials(connection, batch)
-        return MergeReport(**counts)
+    def put_verdict(self, verdict: Verdict) -> None:
+        """Store `verdict` in place of any other for its device, model and size of step."""
+        self.write(lambda connection: statements.put_verdict(connection, verdict))
 
-    def _prepare(self) -> None:
-        if not self._writable:
-            with self.reading(select(DeviceRow).limit(0)):
-                return
-        with self.writing() as connection:
-            if not _is_set_up(connection):
-                # Importing Alembic takes longer than most commands do.
-                from autotune.store import migrations
+    def verdicts(self, device: Device | None = None) -> list[Verdict]:
+        """Verdicts, ordered by device, name and size of step."""
+        return self.reader.verdicts(self.read("verdicts", statements.matching(VERDICTS, device)))
 
-                migrations.upgrade(connection)
-                return
-            # A write that is taken back proves the right to write, and changes no byte.
-            connection.exec_driver_sql("DELETE FROM alembic_version")
-            connection.rollback()
+    def operations(self) -> set[str]:
+        """The operations that have an entry, whether this release knows them or not."""
+        query = select(ENTRIES.c.operation).distinct()
+        # The column came with the table of verdicts.
+        return {row["operation"] for row in self.read("verdicts", query)}
 
-    @contextmanager
-    def reading(self, query: Query) -> Iterator[Iterable[dict[str, Any]]]:
-        """The query's rows; none from a store that is not set up yet."""
+    def delete(
+        self, entries: Iterable[Entry], verdicts: Iterable[Verdict] = (), *, trials: bool = False
+    ) -> None:
+        """Remove these, and with `trials` every trial of the entries' problems."""
+        by_device, verdicts = statements.by_device(entries), list(verdicts)
+
+        def work(connection: Connection) -> None:
+            for device, chunk in by_device:
+                for table in (ENTRIES, TRIALS) if trials else (ENTRIES,):
+                    connection.execute(
+                        delete(table).where(statements.among(connection, table, device, chunk))
+                    )
+            for verdict in verdicts:
+                connection.execute(
+                    delete(VERDICTS).filter_by(**statements.step(connection, verdict))
+                )
+
+        self.write(work)
+
+    def merge(
+        self,
+        entries: Iterable[Entry],
+        trials: Iterable[Trial] = (),
+        verdicts: Iterable[Verdict] = (),
+    ) -> MergeReport:
+        """Store each entry that `supersedes` ours, each new trial and each later verdict."""
+        by_device, history, verdicts = (
+            statements.by_device(entries),
+            statements.by_device(trials),
+            list(verdicts),
+        )
+
+        def work(connection: Connection) -> MergeReport:
+            counts: Counter[str] = Counter()
+            for device, chunk in by_device:
+                counts += statements.merge_entries(connection, self.reader, device, chunk)
+            for device, batch in history:
+                counts["trials_added"] += statements.add_trials(connection, device, batch)
+            for verdict in verdicts:
+                statements.merge_verdict(connection, self.reader, verdict)
+            return MergeReport(**counts)
+
+        return self.write(work)
+
+    def read(self, table: str, query: sa.Executable) -> list[rows.Row]:
+        """The query's rows; none from a store that lacks the table so far."""
+
+        def work(connection: Connection) -> list[rows.Row]:
+            tables = sa.inspect(connection).get_table_names()
+            rows.revision(tables, connection.exec_driver_sql)
+            return statements.fetch(connection, query) if table in tables else []
+
         with _explained(self.location):
-            if self.path and not sqlite_file.exists(self.path):
-                yield ()
-                return
-            with self._engine.connect() as connection:
-                if not _is_set_up(connection):
-                    yield ()
-                    return
-                # Fetching all at once frees the file for writers while the rows are decoded.
-                found = fetch(connection, query)
-            yield found
+            return [] if self.path and not sqlite_file.exists(self.path) else self._connected(work)
 
-    @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """One transaction, as the only writer."""
+    def write(self, work: Callable[[Connection], T]) -> T:
+        """Do `work` in one transaction, as the only writer. After an outage it is done again."""
         if not self._writable:
             raise AutotuneError(f"the database {self.location} was opened only for reading")
-        with _explained(self.location), self._engine.connect() as connection:
-            engines.lock(connection)
-            # A newer release may have migrated it since it was opened.
-            _is_set_up(connection)
-            yield connection
+
+        def transaction(connection: Connection) -> T:
+            engines.lock(connection, self.location)
+            tables = sa.inspect(connection).get_table_names()
+            if rows.revision(tables, connection.exec_driver_sql) != rows.REVISIONS[-1]:
+                schema.upgrade(connection)
+                connection.commit()
+                return transaction(connection)
+            result = work(connection)
             connection.commit()
+            return result
+
+        with _explained(self.location):
+            return self._connected(transaction)
+
+    def _connected(self, work: Callable[[Connection], T]) -> T:
+        seconds = waiting.RECONNECT_SECONDS if self.reconnect else 0
+        retries = waiting.attempts(seconds, f"the database {self.location} to answer", pause=0.5)
+        while True:
+            try:
+                with self._engine.connect() as connection:
+                    return work(connection)
+            except DBAPIError as error:
+                if not engines.is_outage(error) or next(retries):
+                    raise
 
 
 @contextmanager
@@ -176,78 +218,7 @@ def _expanded(text: str) -> Path:
         raise rows.UnusableError("there is no such home folder") from None
 
 
-def _is_set_up(connection: Connection) -> bool:
-    return rows.is_set_up(inspect(connection).get_table_names(), connection.exec_driver_sql)
-
-
-def _chunks(entries: Sequence[rows.Stored]) -> Iterator[Sequence[rows.Stored]]:
-    return (entries[start : start + _CHUNK] for start in range(0, len(entries), _CHUNK))
-
-
-def fetch(connection: Connection, query: Query) -> Iterator[dict[str, Any]]:
-    result = connection.execute(query)
-    names = list(result.keys())
-    return (dict(zip(names, row, strict=True)) for row in result.all())
-
-
-def _matching(table: type[Measurement], device: Device | None, problem: Problem | None) -> Query:
-    chip = (DeviceRow.backend, DeviceRow.name.label("device"), DeviceRow.architecture)
-    query = select(table, *chip, DeviceRow.cores).join_from(table, DeviceRow)
-    if device:
-        query = query.filter_by(**asdict(device))
-    return query.where(table.problem_key == rows.problem_key(problem)) if problem else query
-
-
-def device_id_of(connection: Connection, device: Device) -> int:
-    columns = asdict(device)
-    found = connection.scalar(select(DeviceRow.id).filter_by(**columns))
-    if found is None:
-        connection.execute(insert(DeviceRow), columns)
-        return device_id_of(connection, device)
-    return found
-
-
-def _put_winners(connection: Connection, device_id: int, winners: Iterable[Entry]) -> None:
-    values = [dict(rows.winner_row(winner), device_id=device_id) for winner in winners]
-    keys = [str(row["problem_key"]) for row in values]
-    connection.execute(delete(WinnerRow).where(*_among(device_id, keys)))
-    connection.execute(insert(WinnerRow), values)
-
-
-def _among(device_id: int, keys: list[str]) -> tuple[Any, ...]:
-    return WinnerRow.device_id == device_id, WinnerRow.problem_key.in_(keys)
-
-
-def _merge_winners(
-    connection: Connection, device_id: int, winners: Sequence[Entry]
-) -> Counter[str]:
-    keys = [rows.problem_key(winner.problem) for winner in winners]
-    query = _matching(WinnerRow, None, None).where(*_among(device_id, keys))
-    best = {rows.problem_key(w.problem): w for w in rows.winners_of(fetch(connection, query))}
-    counts: Counter[str] = Counter()
-    changed = {}
-    for key, winner in zip(keys, winners, strict=True):
-        if supersedes(winner, best.get(key)):
-            counts["replaced" if key in best else "added"] += 1
-            best[key] = changed[key] = winner
-        else:
-            counts["kept"] += 1
-    if changed:
-        _put_winners(connection, device_id, changed.values())
-    return counts
-
-
-def _add_trials(connection: Connection, trials: Sequence[Trial]) -> int:
-    ids: dict[Device, int] = {}
-    new = {}
-    for trial in trials:
-        row = rows.trial_row(trial)
-        if trial.device not in ids:
-            ids[trial.device] = device_id_of(connection, trial.device)
-        new[row["fingerprint"]] = row | {"device_id": ids[trial.device]}
-    known = select(TrialRow.fingerprint).where(TrialRow.fingerprint.in_(list(new)))
-    for fingerprint in connection.scalars(known).all():
-        del new[fingerprint]
-    if new:
-        connection.execute(insert(TrialRow), list(new.values()))
-    return len(new)
+def _prove_writable(connection: Connection) -> None:
+    """A write that is taken back changes no byte."""
+    connection.exec_driver_sql("DELETE FROM alembic_version")
+    connection.rollback()

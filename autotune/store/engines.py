@@ -2,11 +2,12 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, Engine, NullPool, create_engine, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import Connection, Engine, NullPool, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
-from autotune.store import sqlite_file
+from autotune.store import sqlite_file, waiting
 from autotune.store.rows import UnusableError
 
 # The pool logs a traceback for whatever interrupts its closing of a connection, Ctrl-C included,
@@ -14,7 +15,8 @@ from autotune.store.rows import UnusableError
 logging.getLogger("sqlalchemy.pool").addHandler(logging.NullHandler())
 
 _SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
-_CONNECT_SECONDS = "10"
+# libpq's parameters, unless the URL gives them. Keepalives notice a server that has vanished.
+_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "30", "keepalives_interval": "5"}
 _ADVISORY_LOCK = int.from_bytes(b"autotune")
 
 
@@ -37,21 +39,43 @@ def for_url(text: str) -> Engine:
         raise UnusableError("write @ as %40 and ? as %3F in a user name or password")
     try:
         url = make_url(f"postgresql+psycopg://{text.partition('://')[2]}")
-        url = url.set(query={"connect_timeout": _CONNECT_SECONDS, **url.query})
-        return create_engine(url, pool_pre_ping=True)
+        url = url.set(query={**_DEFAULTS, **url.query, "client_encoding": "utf8"})
+        # At a stricter level a writer would not see what was written while it waited its turn.
+        engine = create_engine(url, pool_pre_ping=True, isolation_level="READ COMMITTED")
     except (ArgumentError, ValueError):
         raise UnusableError("the URL is not postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
     except ImportError:
         raise UnusableError(
             "PostgreSQL needs psycopg: install mlx-autotune with the extra `postgres`"
         ) from None
+    event.listen(engine, "connect", _limit_waits)
+    return engine
 
 
-def lock(connection: Connection) -> None:
+def _limit_waits(connection: Any, _: object) -> None:
+    """The server ends a stopped writer's transaction before those behind it give up."""
+    milliseconds = int(waiting.WRITE_SECONDS * 1000)
+    connection.execute(f"SET lock_timeout = {milliseconds}")
+    connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds * 4 // 5}")
+    connection.commit()
+
+
+def is_outage(error: DBAPIError) -> bool:
+    """Whether a server dropped the connection or takes none, so that trying again may work."""
+    unconnected = isinstance(error, OperationalError) and error.statement is None
+    return error.connection_invalidated or unconnected
+
+
+def lock(connection: Connection, location: str) -> None:
     """Wait to be the only writer, until this transaction ends."""
     if connection.dialect.name == "sqlite":
         # Spilling would shut readers out for the rest of a long import, not just its commit.
         connection.exec_driver_sql("PRAGMA cache_spill = OFF")
         connection.exec_driver_sql("BEGIN IMMEDIATE")
-    else:
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
+        return
+    for _ in waiting.attempts(waiting.WRITE_SECONDS, f"another process to unlock {location}"):
+        if connection.exec_driver_sql(
+            f"SELECT pg_try_advisory_xact_lock({_ADVISORY_LOCK})"
+        ).scalar():
+            return
+    raise UnusableError(waiting.LOCKED)

@@ -2,15 +2,17 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import AutotuneError
-from autotune.results import Entry, State, Trial
-from autotune.store import atomic, documents, fields, imports, records, rows, spaces, t4
+from autotune.ops import registry
+from autotune.ops.problem import Record
+from autotune.results import Entry, Status, Trial, Verdict
+from autotune.store import atomic, codec, documents, exchange, rows
+from autotune.store.exchange import dumps as dumps
 
 if TYPE_CHECKING:
     from autotune.store.database import Store
@@ -18,34 +20,39 @@ if TYPE_CHECKING:
 _SUFFIXES = {".t4.json": "t4", "_t4.json": "t4", ".t4": "t4", ".json": "json", ".csv": "csv"}
 FORMATS = ("json", "csv", "t4")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+_T4_HEAD = {"schema_version": "1.0.0", "metadata": {"timeunit": "milliseconds"}}
+_T4_INVALIDITY = {
+    Status.OK: "correct",
+    Status.WRONG: "correctness",
+    Status.COMPILE: "compile",
+    Status.TIMEOUT: "timeout",
+}
 
 
 def export(
     store: "Store", path: str | Path, *, format: str | None = None, trials: bool = True
 ) -> int:
-    """Write the store to `path`, and return how many winners it holds (for T4, how many trials).
+    """Write the store to `path`, and return how many entries it holds (for T4, how many trials).
 
-    JSON holds the winners and, with `trials`, the trials. CSV holds winners, and T4 trials.
+    JSON holds entries, verdicts and, with `trials`, trials. CSV holds entries, and T4 trials.
     """
     chosen = _format(path, format)
     with suppress(OSError, RuntimeError):
         if store.path and Path(path).expanduser().resolve() == store.path.resolve():
             raise AutotuneError(f"cannot write {path}: it is the database")
+    if unknown := sorted(store.operations() - registry.every().keys()):
+        rows.warn(f"the export leaves out {unknown[0]!r}, an operation that this release lacks")
     if chosen == "t4":
         history = store.trials()
-        atomic.write_text(path, t4.pieces(history))
+        atomic.write_text(path, documents.pieces(_T4_HEAD, results=map(_t4_result, history)))
         return len(history)
-    winners = store.entries()
+    entries = store.entries()
     if chosen == "csv":
-        atomic.write_text(path, _csv(winners))
+        atomic.write_text(path, _csv(entries))
     else:
-        atomic.write_text(path, _importable(winners, store.trials() if trials else ()))
-    return len(winners)
-
-
-def dumps(winners: Iterable[Entry], trials: Iterable[Trial] = ()) -> str:
-    """The JSON export of these entries. A winner whose config no longer exists is marked stale."""
-    return "".join(_json(winners, trials))
+        history = store.trials() if trials else []
+        atomic.write_text(path, _importable(entries, history, store.verdicts()))
+    return len(entries)
 
 
 def _format(path: str | Path, named: str | None) -> str:
@@ -64,37 +71,52 @@ def _format(path: str | Path, named: str | None) -> str:
     )
 
 
-def _json(winners: Iterable[Entry], trials: Iterable[Trial]) -> Iterator[str]:
-    return documents.pieces(
-        {"format": imports.FORMAT, "version": imports.VERSION, "spaces": spaces.fingerprint()},
-        winners=map(_winner_record, sorted(winners, key=rows.winner_order)),
-        trials=map(records.trial_to_dict, sorted(trials, key=rows.trial_order)),
-    )
-
-
-def _importable(winners: Sequence[Entry], trials: Sequence[Trial]) -> Iterator[str]:
+def _importable(
+    entries: Sequence[Entry], trials: Sequence[Trial], verdicts: Sequence[Verdict]
+) -> Iterator[str]:
     """A backup that import would refuse is worse than none."""
-    size = 0
-    for piece in _json(winners, trials):
+    size, count = 0, len(entries) + len(trials) + len(verdicts)
+    for piece in exchange.pieces(entries, trials, verdicts):
         size += len(piece)
-        if size > imports.MOST_BYTES or len(winners) + len(trials) > imports.MOST_ENTRIES:
+        if size > exchange.MOST_BYTES or count > exchange.MOST_ENTRIES:
             raise AutotuneError(
                 "the export would pass the limits of import; leave out the trials, or write T4"
             )
         yield piece
 
 
-def _winner_record(winner: Entry) -> records.Record:
-    unknown = spaces.why_unknown(winner.config, winner.device.backend)
-    return records.winner_to_dict(replace(winner, state=State.STALE) if unknown else winner)
+def _t4_result(trial: Trial) -> Record:
+    """A trial in T4 1.0.0, the results format that Kernel Tuner and other autotuners share."""
+    record = codec.trial_to_record(trial)
+    time, stock, error = (record.pop(name) for name in ("time_us", "stock_us", "error"))
+    time, stock = (None if us is None else us / 1000 for us in (time, stock))
+    measured = (("time", time, "ms"), ("stock_time", stock, "ms"), ("error", error, ""))
+    return {
+        "timestamp": record.pop("created"),
+        "configuration": {**record.pop("params"), "kernel": record.pop("kernel")},
+        "times": {"runtimes": [] if time is None else [time]},
+        "invalidity": _T4_INVALIDITY.get(trial.status, "runtime"),
+        "correctness": int(trial.status is Status.OK),
+        "objectives": ["time"],
+        "measurements": [
+            {"name": name, "value": value, "unit": unit}
+            for name, value, unit in measured
+            if value is not None
+        ],
+        "context": record,
+    }
 
 
-def _csv(winners: Iterable[Entry]) -> str:
+def _csv(entries: Sequence[Entry]) -> str:
+    """The columns that only some problems have come last, so that the others never move."""
+    records = list(map(exchange.entry_record, entries))
+    product = registry.from_record(dict.fromkeys("mnk", 1)).to_record()
+    columns = dict.fromkeys((*product, *codec.EntryFields.__struct_fields__))
+    columns |= {name: None for record in records for name in record}
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(fields.WINNER))
+    writer = csv.DictWriter(text, list(columns))
     writer.writeheader()
-    for record in map(_winner_record, winners):
-        writer.writerow({name: _cell(value) for name, value in record.items()})
+    writer.writerows({name: _cell(value) for name, value in record.items()} for record in records)
     return text.getvalue()
 
 

@@ -1,15 +1,15 @@
-"""The rule by which winners from elsewhere join a store."""
+"""The rule by which entries from elsewhere join a store."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
 from autotune.results import Entry, State
-from autotune.store.fields import moment
+from autotune.store.codec import moment
 
 
 @dataclass(frozen=True, slots=True)
 class MergeReport:
-    """What became of the incoming winners. `kept` counts those that changed nothing."""
+    """What became of the incoming entries. `kept` counts those that changed nothing."""
 
     added: int = 0
     replaced: int = 0
@@ -28,5 +28,5 @@ def supersedes(incoming: Entry, existing: Entry | None) -> bool:
     return existing is None or _rank(incoming) > _rank(existing)
 
 
-def _rank(winner: Entry) -> tuple[bool, datetime]:
-    return winner.state is State.CONFIRMED, moment(winner.created)
+def _rank(entry: Entry) -> tuple[bool, datetime]:
+    return entry.state is State.CONFIRMED, moment(entry.created)

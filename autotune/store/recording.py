@@ -5,15 +5,14 @@ from pathlib import Path
 
 from autotune.ops.problem import Problem
 from autotune.store import atomic, documents
-from autotune.store.records import problem_to_dict
 
 FORMAT = "mlx-autotune-workload"
-VERSION = 1
+VERSION = 2
 
 
 def write_recording(path: str | Path, calls: Mapping[Problem, int]) -> None:
     """Write the problems, most called first."""
     ordered = sorted(calls.items(), key=lambda item: (-item[1], str(item[0])))
-    entries = (problem_to_dict(problem) | {"calls": count} for problem, count in ordered)
-    head = {"format": FORMAT, "version": VERSION}
+    entries = (problem.to_record() | {"calls": count} for problem, count in ordered)
+    head = {"format": FORMAT, "version": max(map(documents.least_version, calls), default=1)}
     atomic.write_text(path, documents.pieces(head, problems=entries))

@@ -1,4 +1,4 @@
-"""Winners and trials as database rows, and how to tell our tables from others'.
+"""Results as database rows, and how to tell our tables from others'.
 
 Nothing here needs SQLAlchemy, so dispatch can use it.
 """
@@ -6,99 +6,169 @@ Nothing here needs SQLAlchemy, so dispatch can use it.
 import hashlib
 import json
 import reprlib
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError
-from autotune.ops.problem import Problem
-from autotune.results import Entry, Trial
-from autotune.store import fields, records
-from autotune.store.records import Record
+from autotune.ops import registry
+from autotune.ops.problem import Record
+from autotune.results import Entry, Trial, Verdict
+from autotune.store import codec
 
-# The newest migration in db/migrations.
-REVISION = "0001"
-REVISION_QUERY = "SELECT version_num FROM alembic_version"
+# The migrations in db/migrations. Readers take any of them, and a writer migrates to the last.
+REVISIONS = ("0001", "0002")
 # Every format has these, so that an older release can tell a newer file from a stranger's.
 _OUR_TABLES = {"alembic_version", "devices", "winners", "trials"}
+_OBJECTS = ("params", "rates")
+OF_DEVICE = (
+    "backend = :backend AND devices.name = :device "
+    "AND architecture = :architecture AND cores = :cores"
+)
 
-Stored = TypeVar("Stored", Entry, Trial)
+Row = Mapping[str, Any]
+Value = TypeVar("Value")
 
 
 class UnusableError(Exception):
     """A database that cannot be used. Whoever knows its name turns this into an AutotuneError."""
 
 
-def is_set_up(tables: Collection[str], query: Callable[[str], Iterable[Any]]) -> bool:
-    """Whether a database holds our tables, or nothing yet. Anything else is refused."""
+def revision(tables: Collection[str], execute: Callable[[str], Iterable[Any]]) -> str | None:
+    """The format of a database, or None if it holds nothing yet. Anything else is refused."""
     if not tables:
-        return False
+        return None
     if not _OUR_TABLES.issubset(tables):
         raise UnusableError("it holds another program's tables")
-    found = [row[0] for row in query(REVISION_QUERY)]
+    found = [row[0] for row in execute("SELECT version_num FROM alembic_version")]
     if len(found) != 1:
         raise UnusableError("it is corrupt (its format is not recorded)")
-    if found != [REVISION]:
+    if found[0] not in REVISIONS:
         raise UnusableError(
-            f"its format {reprlib.repr(found[0])} is newer than {REVISION!r}; upgrade mlx-autotune"
+            f"its format {reprlib.repr(found[0])} is newer than {REVISIONS[-1]!r}; "
+            "upgrade mlx-autotune"
         )
-    return True
+    return str(found[0])
 
 
-def problem_key(problem: Problem) -> str:
-    return problem.key
+def query(table: str, *conditions: str) -> str:
+    """SQL for a table's rows with their devices. It names no column that a revision lacks."""
+    return (
+        f"SELECT {table}.*, backend, devices.name AS device, architecture, cores "
+        f"FROM devices JOIN {table} ON {table}.device_id = devices.id "
+        f"WHERE {' AND '.join(conditions) or '1 = 1'}"
+    )
 
 
-def winner_row(winner: Entry) -> Record:
-    """The columns of a winner, but for its device's id."""
-    return _row(winner, records.winner_to_dict(winner), fields.WINNER)
+def entry_row(entry: Entry) -> Record:
+    """The columns of an entry, but for its device's id."""
+    return _measured(entry, codec.entry_to_record(entry), codec.entry_from_record)
 
 
 def trial_row(trial: Trial) -> Record:
-    """The columns of a trial, but for its device's id. Equal trials have one fingerprint."""
-    record = records.trial_to_dict(trial)
+    """Equal trials have one fingerprint."""
+    record = codec.trial_to_record(trial)
     fingerprint = hashlib.sha256(json.dumps(list(record.values())).encode()).hexdigest()[:32]
-    return _row(trial, record, fields.TRIAL) | {"fingerprint": fingerprint}
+    return _measured(trial, record, codec.trial_from_record) | {"fingerprint": fingerprint}
 
 
-def _row(entry: Entry | Trial, record: Record, rules: Mapping[str, fields.Rule]) -> Record:
+def verdict_row(verdict: Verdict) -> Record:
+    return _columns(verdict.name, codec.verdict_to_record(verdict), codec.verdict_from_record)
+
+
+def _measured(result: Entry | Trial, record: Record, read: Callable[[Record], object]) -> Record:
+    problem, posed = result.problem, result.problem.to_record()
+    own = {k: v for k, v in _columns(problem, record, read).items() if k not in posed}
+    named = {"operation": problem.operation, "problem_key": problem.key}
+    return own | named | {"problem": json.dumps(posed)}
+
+
+def _columns(subject: object, record: Record, read: Callable[[Record], object]) -> Record:
+    """What could not be read back is not stored."""
     try:
-        fields.check(record, rules)
+        read(record)
     except AutotuneError as error:
-        raise AutotuneError(f"cannot store the result for {entry.problem}: {error}") from None
-    for name in fields.DEVICE:
-        del record[name]
-    record["problem_key"] = problem_key(entry.problem)
-    record["params"] = json.dumps(record["params"])
-    record["group"] = json.dumps(record["group"])
-    return record
+        raise AutotuneError(f"cannot store the result for {subject}: {error}") from None
+    own = (pair for pair in record.items() if pair[0] not in codec.DEVICE)
+    return {name: json.dumps(value) if name in _OBJECTS else value for name, value in own}
 
 
-def winners_of(rows: Iterable[Mapping[Any, Any]]) -> list[Entry]:
-    """The winners in rows that were joined to their devices, in order."""
-    return sorted((_entry(row, records.winner_from_dict) for row in rows), key=winner_order)
+@dataclass(frozen=True)
+class Reader:
+    """Decodes one database's rows. It leaves out a row that it cannot read, and says so once."""
+
+    location: str
+    _reported: set[tuple[str, int]] = field(default_factory=set)
+
+    def entries(self, rows: Iterable[Row]) -> list[Entry]:
+        found = self.each("winners", rows, lambda row: _decode(row, codec.entry_from_record))
+        return sorted(found, key=entry_order)
+
+    def trials(self, rows: Iterable[Row]) -> list[Trial]:
+        found = self.each("trials", rows, lambda row: _decode(row, codec.trial_from_record))
+        return sorted(found, key=trial_order)
+
+    def verdicts(self, rows: Iterable[Row]) -> list[Verdict]:
+        found = self.each("verdicts", rows, lambda row: codec.verdict_from_record(_parsed(row)))
+        return sorted(found, key=verdict_order)
+
+    def each(self, table: str, rows: Iterable[Row], decode: Callable[[Row], Value]) -> list[Value]:
+        """The rows' values, in the order stored. An unknown operation's rows are passed over."""
+        values, faults = [], []
+        for row in sorted(rows, key=lambda row: row["id"]):
+            if "operation" in row and row["operation"] not in registry.every():
+                continue
+            try:
+                values.append(decode(row))
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
+                if (table, row["id"]) not in self._reported:
+                    self._reported.add((table, row["id"]))
+                    faults.append(f"row {row['id']} of {table} cannot be read ({error})")
+        if faults:
+            rest = f", like {len(faults) - 1} more" if faults[1:] else ""
+            warn(f"in {self.location}, {faults[0]} and is left out{rest}")
+        return values
 
 
-def trials_of(rows: Iterable[Mapping[Any, Any]]) -> list[Trial]:
-    """The trials in rows that were joined to their devices, oldest first."""
-    return sorted((_entry(row, records.trial_from_dict) for row in rows), key=trial_order)
+def warn(message: str) -> None:
+    warnings.warn(f"mlx-autotune: {message}", RuntimeWarning, stacklevel=2)
 
 
-def _entry(row: Mapping[Any, Any], build: Callable[[Record], Stored]) -> Stored:
-    record = dict(row)
-    try:
-        record.update({name: json.loads(record[name]) for name in ("params", "group")})
-        record.update({name: bool(record[name]) for name in ("bias", "residual")})
-        return build(record)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise UnusableError(f"it is corrupt (in one row, {error})") from None
+def _parsed(row: Row) -> Record:
+    return {**row, **{name: json.loads(row[name]) for name in _OBJECTS if name in row}}
 
 
-def winner_order(winner: Entry) -> tuple[Any, ...]:
-    device, problem = winner.device, winner.problem
-    chip = (device.backend, device.name, device.architecture, device.cores)
-    return (*chip, problem.kind, problem.n, problem.k, problem.m)
+def _decode(row: Row, build: Callable[[Record], Any]) -> Any:
+    if "problem" in row:
+        posed = json.loads(row["problem"])
+    else:
+        # Revision 0001 has a column for each field of a product.
+        flags = {name: bool(row[name]) for name in ("bias", "residual")}
+        posed = flags | {"group": json.loads(row["group"])}
+    result = build(_parsed(row) | posed)
+    if result.problem.key != row["problem_key"]:
+        raise AutotuneError("its problem is not the one that it is stored under")
+    return result
+
+
+def _device_order(result: Entry | Verdict) -> tuple[Any, ...]:
+    return tuple(codec.device_to_record(result.device).values())
+
+
+def entry_order(entry: Entry) -> tuple[Any, ...]:
+    """By device and kind, then by the fixed sizes, and last by the one that varies."""
+    problem = entry.problem
+    posed = problem.to_record().items()
+    fixed = [value for name, value in posed if type(value) is int and name != problem.size_field]
+    operation = list(registry.every()).index(problem.operation)
+    return (_device_order(entry), operation, problem.kind, fixed, problem.size)
 
 
 def trial_order(trial: Trial) -> datetime:
-    return fields.moment(trial.created)
+    return codec.moment(trial.created)
+
+
+def verdict_order(verdict: Verdict) -> tuple[Any, ...]:
+    return (_device_order(verdict), verdict.name, verdict.model, verdict.batch, verdict.tokens)

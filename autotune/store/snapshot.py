@@ -1,29 +1,35 @@
-"""One device's winners for dispatch, read with plain sqlite3."""
+"""One device's entries and verdicts for dispatch, read with plain sqlite3."""
 
 import sqlite3
 from pathlib import Path
 
 from autotune.backends.device import Device
-from autotune.results import Entry
-from autotune.store import records, rows, sqlite_file
-
-# Both tables are reached through their indexes, so other devices' rows are never read.
-QUERY = """
-SELECT winners.*, backend, name AS device, architecture, cores
-FROM devices JOIN winners ON winners.device_id = devices.id
-WHERE backend = :backend AND name = :device AND architecture = :architecture AND cores = :cores
-"""
+from autotune.results import Entry, Verdict
+from autotune.store import codec, rows, sqlite_file
 
 
 def read_entries(path: Path, device: Device) -> list[Entry]:
-    """The device's winners in every state; none if the file is missing or still empty."""
+    """The device's entries in every state; none if the file is missing or still empty."""
+    return rows.Reader(str(path)).entries(_rows(path, "winners", device))
 
-    def query(connection: sqlite3.Connection) -> list[dict[str, object]]:
-        found = connection.execute(QUERY, records.device_to_dict(device))
+
+def read_verdicts(path: Path, device: Device) -> list[Verdict]:
+    """The device's verdicts, whatever software they were reached with."""
+    return rows.Reader(str(path)).verdicts(_rows(path, "verdicts", device))
+
+
+def _rows(path: Path, table: str, device: Device) -> list[rows.Row]:
+    def select(connection: sqlite3.Connection) -> list[rows.Row]:
+        if table not in sqlite_file.tables(connection):
+            return []
+        # Both tables are reached through their indexes, so other devices' rows are never read.
+        found = connection.execute(
+            rows.query(table, rows.OF_DEVICE), codec.device_to_record(device)
+        )
         names = [column[0] for column in found.description]
         return [dict(zip(names, row, strict=True)) for row in found]
 
     try:
-        return rows.winners_of(sqlite_file.read(Path(path).expanduser(), query) or ())
+        return sqlite_file.read(Path(path).expanduser(), select) or []
     except sqlite_file.FAULTS as error:
         raise sqlite_file.failure(path, error) from None

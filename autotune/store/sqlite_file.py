@@ -9,16 +9,15 @@ import stat
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError
-from autotune.store import rows
+from autotune.store import rows, waiting
 
-# A reader waits only while a commit is written; a writer may wait for whole imports.
-_READ_SECONDS = 30
-_WRITE_SECONDS = 300
+# SQLite's own wait for a lock is deaf to Ctrl-C, so it is kept short and repeated.
+_BUSY_SECONDS = 0.25
 _CAUSES = {
-    sqlite3.SQLITE_BUSY: "another process has kept it locked",
+    sqlite3.SQLITE_BUSY: waiting.LOCKED,
     sqlite3.SQLITE_CANTOPEN: "it cannot be opened; check its permissions and its folder's",
     sqlite3.SQLITE_CORRUPT: "it is corrupt",
     sqlite3.SQLITE_ERROR: "it is corrupt",
@@ -56,16 +55,51 @@ def exists(path: Path) -> bool:
     return True
 
 
+class _Cursor(sqlite3.Cursor):
+    def execute(self, *arguments: Any) -> Any:
+        connection: Any = self.connection
+        return connection.when_free(super().execute, *arguments)
+
+
+class _Connection(sqlite3.Connection):
+    """Repeats a statement that met a lock. That is safe, as a writer takes its lock first."""
+
+    path: Path
+    patience: float
+
+    def when_free(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        for last in waiting.attempts(self.patience, f"another process to unlock {self.path}"):
+            try:
+                return step(*arguments)
+            except sqlite3.OperationalError as error:
+                if last or getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+        return None
+
+    def cursor(self, factory: Any = _Cursor) -> Any:
+        return super().cursor(factory)
+
+    def execute(self, *arguments: Any) -> Any:
+        return self.cursor().execute(*arguments)
+
+    def commit(self) -> None:
+        self.when_free(super().commit)
+
+
 def connect(path: Path, mode: str) -> sqlite3.Connection:
     """A connection that begins no transaction by itself. `mode` is SQLite's: ro, rw or rwc."""
-    connection = sqlite3.connect(
-        f"{path.absolute().as_uri()}?mode={mode}",
-        uri=True,
-        timeout=_READ_SECONDS if mode == "ro" else _WRITE_SECONDS,
-        isolation_level=None,
-    )
+    uri = f"{path.absolute().as_uri()}?mode={mode}"
+    connection = _Connection(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
+    connection.path = path
+    connection.patience = waiting.WRITE_SECONDS if mode == "rwc" else waiting.READ_SECONDS
+    # Otherwise one row's broken text would fail the whole query.
+    connection.text_factory = lambda data: data.decode(errors="surrogateescape")
     connection.execute("PRAGMA foreign_keys = ON")
     return connection
+
+
+def tables(connection: sqlite3.Connection) -> list[str]:
+    return [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
 
 
 def read(path: Path, query: Callable[[sqlite3.Connection], Result]) -> Result | None:
@@ -83,10 +117,8 @@ def read(path: Path, query: Callable[[sqlite3.Connection], Result]) -> Result | 
 
 def _read(path: Path, mode: str, query: Callable[[sqlite3.Connection], Result]) -> Result | None:
     with closing(connect(path, mode)) as connection:
-        connection.row_factory = sqlite3.Row
         connection.execute("BEGIN")
-        tables = [row["name"] for row in connection.execute("SELECT name FROM sqlite_master")]
-        return query(connection) if rows.is_set_up(tables, connection.execute) else None
+        return query(connection) if rows.revision(tables(connection), connection.execute) else None
 
 
 def check_pages(connection: sqlite3.Connection) -> None:

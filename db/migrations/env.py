@@ -1,4 +1,4 @@
-"""Runs migrations inside the transaction that `autotune.store.migrations` has begun."""
+"""Runs migrations inside the transaction that `autotune.store.schema.upgrade` is given."""
 
 from alembic import context
 

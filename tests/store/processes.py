@@ -9,7 +9,7 @@ PRELUDE = """
 import os, resource, signal, sys
 from autotune.errors import AutotuneError
 from autotune.store.database import open_store
-from autotune.store.snapshot import read_winners
+from autotune.store.snapshot import read_entries
 from tests.store.samples import *
 location = sys.argv[1]
 """

@@ -5,7 +5,7 @@ from dataclasses import replace
 from autotune.backends.device import Device, Environment
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.results import STOCK, Config, Entry, State, Status, Trial
+from autotune.results import STOCK, Config, Entry, State, Status, Trial, Verdict, Way
 
 DEVICE = Device("cpu", "Test CPU", "x86_64", 2)
 OTHER = Device("cuda", "Test GPU", "sm_90", 132)
@@ -41,6 +41,12 @@ def winner(problem=PROBLEM, **changes):
 def trial(problem=PROBLEM, **changes):
     figures = (20.0, 30.1, 1e-3 / 3, "", day(10))
     made = Trial(DEVICE, ENVIRONMENT, problem, SPLIT, "0123abcd", Status.OK, *figures)
+    return replace(made, **changes)
+
+
+def verdict(**changes):
+    rates = ((Way.STOCK, 100.0), (Way.TUNED, 90.0), (Way.REPLAY, 150.0))
+    made = Verdict(DEVICE, ENVIRONMENT, "ab12", "org/model", 1, 1, Way.REPLAY, rates, day(10))
     return replace(made, **changes)
 
 

@@ -8,12 +8,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
-from autotune.results import STOCK, State, Status
-from autotune.store import fields, migrations, rows
-from autotune.store.database import MergeReport, open_store, supersedes
-from autotune.store.models import Base
+from autotune.results import STOCK, State, Status, Way
+from autotune.store import codec, rows, schema
+from autotune.store.database import open_store
+from autotune.store.merging import MergeReport, supersedes
 from tests.store.samples import (
     DEVICE,
     OTHER,
@@ -23,14 +24,16 @@ from tests.store.samples import (
     WINNERS,
     day,
     trial,
+    verdict,
     winner,
 )
 
 
 def test_migrations_and_models_agree(store):
     with store._engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
-    assert ScriptDirectory.from_config(migrations.configuration()).get_heads() == [rows.REVISION]
+        assert compare_metadata(MigrationContext.configure(connection), schema.METADATA) == []
+    scripts = ScriptDirectory(str(locations.DB / "migrations")).walk_revisions()
+    assert tuple(script.revision for script in scripts)[::-1] == rows.REVISIONS
 
 
 def test_everything_comes_back_after_reopening(store, location):
@@ -39,7 +42,7 @@ def test_everything_comes_back_after_reopening(store, location):
     for attempt in reversed(TRIALS):
         store.add_trial(attempt)
     with open_store(location, create=False) as again:
-        assert again.entries() == sorted(WINNERS, key=rows.winner_order)
+        assert again.entries() == sorted(WINNERS, key=rows.entry_order)
         assert again.trials() == TRIALS
         assert [again.entry(DEVICE, problem).problem for problem in PROBLEMS] == PROBLEMS
         assert set(again.entries(OTHER)) == set(WINNERS[-2:])
@@ -66,7 +69,34 @@ def test_a_trial_is_kept_whatever_its_failure_printed(store, error):
     (kept,) = store.trials()
     assert (kept.status, kept.error) == (Status.WRONG, None)
     assert kept.detail.startswith("a\ufffdb\ufffd[0m\ufffd\nxx")
-    assert len(kept.detail) == fields.LONGEST_DETAIL
+    assert len(kept.detail) == codec.LONGEST_DETAIL
+
+
+def test_an_entry_keeps_a_norm_and_the_sizes_that_it_was_verified_for(store):
+    narrow = winner(Matmul(100, 8, 8, norm=1e-6), sizes=(90, 110))
+    store.put_entry(narrow)
+    store.put_entry(winner(Matmul(100, 8, 8)))
+    assert store.entry(DEVICE, narrow.problem) == narrow and len(store.entries()) == 2
+    with pytest.raises(AutotuneError, match="within 65 and 128"):
+        store.put_entry(replace(narrow, sizes=(90, 129)))
+
+
+def test_a_model_has_one_verdict_for_each_size_of_step(store):
+    others = [verdict(tokens=4), verdict(batch=4), verdict(device=OTHER)]
+    older = verdict(way=Way.STOCK, name="renamed", created=day(1))
+    for each in (verdict(), *others, older):
+        store.put_verdict(each)
+    assert set(store.verdicts()) == {older, *others} and store.verdicts(OTHER) == others[2:]
+    store.merge((), (), [verdict(), verdict(created=day(5))])
+    assert store.verdicts(DEVICE) == [verdict(), *others[:2]]
+
+
+def test_delete_removes_only_what_is_named(store):
+    store.merge(WINNERS, TRIALS, [verdict(), verdict(tokens=4)])
+    store.delete(WINNERS[1:2], [verdict()])
+    assert (store.trials(), store.verdicts()) == (TRIALS, [verdict(tokens=4)])
+    store.delete(WINNERS[:1], trials=True)
+    assert (set(store.entries()), store.trials()) == (set(WINNERS[2:]), TRIALS[1:])
 
 
 def test_text_stays_text(store):

@@ -11,14 +11,14 @@ from jsonschema import Draft202012Validator
 from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.results import Config, State
-from autotune.store import fields, imports
+from autotune.store import exchange
 from autotune.store.atomic import write_text
 from autotune.store.database import open_store
-from autotune.store.exports import dumps, export
-from autotune.store.imports import loads, read_export
+from autotune.store.exchange import dumps, loads, read_export
+from autotune.store.exports import export
 from autotune.store.snapshot import read_entries
 from tests.store.processes import finish, start
-from tests.store.samples import DEVICE, PROBLEM, TRIALS, WINNERS, winner
+from tests.store.samples import DEVICE, PROBLEM, TRIALS, WINNERS, verdict, winner
 
 # Written by the first release. Never write them again: add a pair for each new format.
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -38,7 +38,7 @@ def test_export_then_import_is_lossless(filled, location, tmp_path):
 
 def test_trials_can_be_left_out(filled, tmp_path):
     export(filled, tmp_path / "out", format="json", trials=False)
-    assert read_export(tmp_path / "out") == imports.Export(tuple(filled.entries()))
+    assert read_export(tmp_path / "out") == exchange.Export(tuple(filled.entries()))
 
 
 def test_the_schema_describes_exports_and_no_more():
@@ -47,11 +47,25 @@ def test_the_schema_describes_exports_and_no_more():
     document = json.loads(dumps(WINNERS, TRIALS))
     validator.validate(document)
     validator.validate(json.loads(dumps([])))
-    for kind, rules in (("winner", fields.WINNER), ("trial", fields.TRIAL)):
+    for kind in ("winner", "trial"):
         required = SCHEMA["$defs"]["measurement"]["required"] + SCHEMA["$defs"][kind]["required"]
-        assert sorted(required) == sorted(rules) == sorted(document[f"{kind}s"][0])
+        assert sorted(required) == sorted(document[f"{kind}s"][0])
     for change in ({"params": {"parts": "4"}}, {"extra": 1}, {"device": "a\nb"}, {"m": 0}):
         assert not validator.is_valid(document | {"winners": [document["winners"][0] | change]})
+
+
+@pytest.mark.parametrize(
+    "entries, verdicts",
+    [
+        ([winner(replace(PROBLEM, norm=1e-5))], []),
+        ([winner(replace(PROBLEM, m=100), sizes=(90, 100))], []),
+        ([], [verdict()]),
+    ],
+)
+def test_only_what_version_1_cannot_hold_needs_version_2(entries, verdicts):
+    text = dumps(entries, TRIALS, verdicts)
+    assert (json.loads(text)["version"], json.loads(dumps(WINNERS))["version"]) == (2, 1)
+    assert loads(text.encode()) == exchange.Export(*map(tuple, (entries, TRIALS, verdicts)))
 
 
 def test_version_1_files_still_open(db):
@@ -127,7 +141,7 @@ def test_bad_targets(filled, db, tmp_path, monkeypatch):
     ):
         with pytest.raises(AutotuneError, match=cause):
             export(filled, path, format=format)
-    monkeypatch.setattr(imports, "MOST_ENTRIES", len(WINNERS))
+    monkeypatch.setattr(exchange, "MOST_ENTRIES", len(WINNERS))
     with pytest.raises(AutotuneError, match="limits of import"):
         export(filled, tmp_path / "out.json")
     assert list(tmp_path.iterdir()) == [db]

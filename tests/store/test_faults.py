@@ -67,12 +67,44 @@ def test_paths_that_cannot_be_a_database(tmp_path, reader):
             READERS[reader](tmp_path / name)
 
 
-@pytest.mark.parametrize("change", ["params = '['", "dtype = x'ff'", "m = 0", "state = 'best'"])
+SPOILED = [
+    "params = '['",
+    "kernel = x'ff'",
+    "source = CAST(x'ff' AS TEXT)",
+    "state = 'best'",
+    "problem = '[]'",
+    "problem = replace(problem, '256', '0')",
+    "problem = replace(problem, '256', '512')",
+]
+
+
+@pytest.mark.parametrize("change", SPOILED)
 @pytest.mark.parametrize("reader", ["reader", "snapshot"])
-def test_a_spoiled_row_is_corruption(filled, db, change, reader):
+def test_a_spoiled_row_costs_that_row_and_one_warning(filled, db, change, reader):
+    whole = READERS[reader](db)
     sql(db, f"UPDATE winners SET {change} WHERE id = 1")
-    with pytest.raises(AutotuneError, match="corrupt"):
-        READERS[reader](db)
+    with pytest.warns(RuntimeWarning, match="row 1 of winners cannot be read") as caught:
+        assert READERS[reader](db) == [entry for entry in whole if entry != WINNERS[0]]
+    assert len(caught) == 1 and str(caught[0].message).isprintable()
+
+
+def test_a_spoiled_row_is_named_once_and_tuning_replaces_it(filled, db):
+    sql(db, "UPDATE winners SET low = 'x' WHERE id = 1; UPDATE trials SET status = '' WHERE id = 1")
+    with pytest.warns(RuntimeWarning) as caught:
+        for _ in range(2):
+            assert filled.entry(DEVICE, PROBLEMS[0]) is None
+            assert filled.trials() == TRIALS[1:]
+        assert filled.merge(WINNERS).added == 1
+    assert len(caught) == 2 and set(filled.entries()) == set(WINNERS)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_operation_is_passed_over_and_kept(filled, db):
+    sql(db, "UPDATE winners SET operation = 'fft', problem = '{}', problem_key = 'f' WHERE id = 1")
+    assert set(filled.entries()) == set(WINNERS[1:])
+    assert len(read_entries(db, DEVICE)) == len(PROBLEMS) - 1
+    filled.delete(filled.entries())
+    assert filled.operations() == {"fft"}
 
 
 def test_an_open_store_notices_a_newer_format(filled, db):
@@ -99,7 +131,7 @@ def test_without_the_right_to_write_it_still_reads(filled, db, file_mode, folder
             open_store(sys.argv[2]).entries()  # Load every module while they can be read.
             if os.geteuid() == 0:
                 os.setuid(65534)
-            print(len(read_winners(location, DEVICE)))
+            print(len(read_entries(location, DEVICE)))
             print(len(open_store(location, create=False).trials()))
             try:
                 open_store(location)
@@ -118,16 +150,16 @@ def test_eight_writers_create_and_fill_one_store_beside_readers(location):
         print(flush=True), input()
         with open_store(location) as store:
             for n in range(1, 16):
-                store.add_trial(trial(Problem(1, n, k)))
-                store.put_winner(winner(Problem(1, n, k)))
-                store.merge([winner(Problem(2, n, 1), created=day(k))], TRIALS)
+                store.add_trial(trial(Matmul(1, n, k)))
+                store.put_entry(winner(Matmul(1, n, k)))
+                store.merge([winner(Matmul(2, n, 1), created=day(k))], TRIALS)
     """
     reader = """
         print(flush=True), input()
         seen = 0
         while seen < 9 * 15:
             with open_store(location, create=False) as store:
-                found = read_winners(store.path, DEVICE) if store.path else store.entries()
+                found = read_entries(store.path, DEVICE) if store.path else store.entries()
             assert len(found) >= seen
             seen = len(found)
     """
@@ -174,7 +206,7 @@ def test_a_kill_in_mid_commit_is_undone_by_whoever_comes_next(filled, db, reader
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(location) + 8192,) * 2)
-        store.merge(winner(Problem(1, n, 8)) for n in range(1, 2000))
+        store.merge(winner(Matmul(1, n, 8)) for n in range(1, 2000))
     """
     finish(start(code, db), -signal.SIGXFSZ)
     assert db.read_bytes() != before
@@ -189,7 +221,7 @@ def test_a_kill_at_any_moment_keeps_every_finished_write(db, seed):
     code = """
         with open_store(location) as store:
             for k in range(1, 10**6):
-                problems = [Problem(m, 8, k) for m in (1, 2, 3)]
+                problems = [Matmul(m, 8, k) for m in (1, 2, 3)]
                 store.merge(map(winner, problems), [trial(problems[0])])
                 print(k, flush=True)
     """
@@ -208,13 +240,13 @@ def test_a_kill_at_any_moment_keeps_every_finished_write(db, seed):
 @pytest.mark.parametrize("room", [0, 20_000, 100_000])
 def test_a_full_disk_is_one_line_and_loses_nothing(db, room):
     code = """
-        import autotune.store.migrations
+        import alembic.command
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
         stored = 0
         try:
             with open_store(location) as store:
                 while True:
-                    store.add_trial(trial(Problem(1, 8, stored + 1), detail="x" * 2000))
+                    store.add_trial(trial(Matmul(1, 8, stored + 1), detail="x" * 2000))
                     stored += 1
         except AutotuneError as error:
             print(stored, error, sep="\\n")

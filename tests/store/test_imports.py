@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from autotune.errors import AutotuneError
 from autotune.results import Config, State
-from autotune.store import fields, imports, rows
-from autotune.store.exports import dumps
-from autotune.store.imports import Export, loads, read_export
+from autotune.store import exchange, rows
+from autotune.store.exchange import Export, dumps, loads, read_export
 from tests.store.samples import trial, winner
 
 CLEAN = dumps([winner(), winner()], [trial(), trial()])
+KEYS = [key for kind in ("winners", "trials") for key in json.loads(CLEAN)[kind][0]]
 EXPECTED = Export((winner(), winner()), (trial(), trial()))
 UNKNOWN = [
     ({"params": {"parts": 3}}, "parts=3 is outside the space"),
@@ -74,6 +74,13 @@ def test_an_unknown_config_is_never_current(change, cause):
     assert [entry.state for entry in old.winners] == [State.CONFIRMED, State.STALE]
 
 
+def test_an_unknown_operation_is_passed_over_from_version_2():
+    assert "unknown op 'fft'" in refusal(edited("winners", {"op": "fft"}))
+    with pytest.warns(RuntimeWarning, match="passed over 1 .* 'fft'"):
+        contents = loads(edited("winners", {"op": "fft", "points": 8}, version=2))
+    assert contents == replace(EXPECTED, winners=(winner(),))
+
+
 def test_a_trial_of_a_point_that_is_gone_is_history():
     kept = loads(edited("trials", {"params": {"parts": 3}})).trials[1]
     assert kept == replace(trial(), config=Config.of("split_k", {"parts": 3}))
@@ -92,10 +99,10 @@ def test_a_file_saved_again_reads_the_same(encoding):
         ("m,n,k\n1,2,3", "not a JSON export"),
         ("[{}]", "not a JSON export"),
         (CLEAN[:-40], "line 11, column"),
-        (CLEAN.replace('"version": 1', '"version": 2'), "version 2 is newer"),
+        (CLEAN.replace('"version": 1', '"version": 3'), "version 3 is newer"),
         (CLEAN.replace('"winners"', '"winner"'), "'winner' is not part"),
         (CLEAN.replace('"n": 256,', '"n": 256, "m": 5,'), "key 'm' twice"),
-        (CLEAN.replace('"m_high": 4', '"m_high": 8'), "m_high must be 4 and 4"),
+        (CLEAN.replace('"m_high": 4', '"m_high": 8'), "m_high must be within 4 and 4"),
         (CLEAN.replace('"batch": 1,', ""), "winner 1: batch is missing"),
         (CLEAN.replace('"trials": [', '"trials": [7,'), "trial 1: it must be an object"),
         (CLEAN.replace("256", "9" * 5000), "too many digits"),
@@ -113,7 +120,7 @@ def test_a_bad_file_names_its_cause(text, cause):
 def test_files_that_are_not_read(tmp_path):
     huge = tmp_path / "huge.json"
     huge.touch()
-    os.truncate(huge, imports.MOST_BYTES + 1)
+    os.truncate(huge, exchange.MOST_BYTES + 1)
     for path, cause in ((huge, "512 MiB"), (tmp_path, "directory"), (tmp_path / "x", "No such")):
         with pytest.raises(AutotuneError, match=f"cannot import {path}: .*{cause}"):
             read_export(path)
@@ -127,14 +134,12 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(
-    st.sampled_from(["winners", "trials"]), st.sampled_from([*fields.WINNER, *fields.TRIAL]), VALUES
-)
+@given(st.sampled_from(["winners", "trials"]), st.sampled_from(KEYS), VALUES)
 def test_any_value_is_refused_or_can_be_stored_and_exported(kind, name, value):
     contents = None
     with suppress(AutotuneError):
         contents = loads(edited(kind, {name: value}))
     if contents:
-        assert rows.winner_row(contents.winners[1]) and rows.trial_row(contents.trials[1])
+        assert rows.entry_row(contents.winners[1]) and rows.trial_row(contents.trials[1])
         again = loads(dumps(contents.winners, contents.trials).encode())
         assert {*again.winners, *again.trials} == {*contents.winners, *contents.trials}
