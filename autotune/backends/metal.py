@@ -4,7 +4,7 @@ import hashlib
 import platform
 import re
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from autotune.backends import host
 from autotune.backends.backend import Backend, Limits, Shape
 from autotune.backends.device import Device, Environment
 
+TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t"}
 SHARED_BYTES = 32 * 1024
 # An upper bound: a kernel that needs many registers is allowed fewer, and then fails at launch.
 THREADS = 1024
@@ -131,6 +132,15 @@ class Kernel:
     header: str
     body: str
     views: bool = False
+
+
+def declarations(types: Mapping[str, str], constants: Mapping[str, float]) -> str:
+    """The block that tells a file of kernels/metal its problem and parameters."""
+    lines = [f"typedef {meaning} {name};" for name, meaning in types.items()]
+    for name, value in constants.items():
+        literal = f"{value!r}f" if isinstance(value, float) else str(value).lower()
+        lines.append(f"constant constexpr {type(value).__name__} {name} = {literal};")
+    return "\n".join(["namespace autotune {", *lines, "} // namespace autotune\n"])
 
 
 def launcher(backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype) -> Launch:

@@ -1,8 +1,9 @@
 """Compiles and verifies every family on this machine's device, without timing anything."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
 
 from autotune.families import legality
 from autotune.families.family import Family
@@ -13,7 +14,7 @@ from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 from autotune.results import Config
 
-# Each family takes the first few of its operation's examples that it covers.
+# Each family takes this many of its operation's examples, and then those that bring a new feature.
 _PROBLEMS_A_FAMILY = 5
 
 
@@ -33,18 +34,12 @@ class Check:
 
 
 def run(session: Session) -> Iterator[Check]:
-    cases = {
-        f: list(islice(_cases(session, f), _PROBLEMS_A_FAMILY)) for f in session.harness.families
-    }
+    cases = {family: list(_cases(session, family)) for family in session.harness.families}
     session.compilers.compile([case for found in cases.values() for case in found])
     for index, (family, found) in enumerate(cases.items()):
         session.done = index / len(cases)
         if not found:
-            reason = (
-                family.refusal(_examples(family)[0].compiled, session.backend)
-                or "it has no legal point here"
-            )
-            yield Check(family.name, "", {}, "skipped", reason)
+            yield Check(family.name, "", {}, "skipped", _why_skipped(session, family))
         for problem, config in found:
             session.say(f"{family.name}: {problem}")
             try:
@@ -58,15 +53,34 @@ def run(session: Session) -> Iterator[Check]:
 
 
 def _cases(session: Session, family: Family) -> Iterator[tuple[Problem, Config]]:
-    """For each problem that the family covers, its first legal seed or point."""
+    """Examples that the family covers, each with its first legal seed or point."""
+    taken: list[frozenset[str]] = []
     for problem in _examples(family):
-        points = list(legality.legal_points(family, problem, session.backend))
-        # Where stock itself would take minutes to compile, smaller M covers the same kernels.
-        if points and not session.warmup.stand_in(problem):
-            seeds = (
-                seed for seed in family.seeds(problem.compiled, session.backend) if seed in points
-            )
-            yield problem, Config.of(family.name, next(seeds, points[0]))
+        if len(taken) >= _PROBLEMS_A_FAMILY and problem.features <= frozenset().union(*taken):
+            continue
+        # Where stock itself would take minutes to compile, a smaller size covers the same kernels.
+        if legality.refusal(family, problem, session.backend) or session.warmup.stand_in(problem):
+            continue
+        seeds = (
+            seed
+            for seed in family.seeds(problem.compiled, session.backend)
+            if not legality.objection(family, problem, seed, session.backend)
+        )
+        for params in chain(seeds, legality.legal_points(family, problem, session.backend)):
+            taken.append(problem.features)
+            yield problem, Config.of(family.name, params)
+            break
+
+
+def _why_skipped(session: Session, family: Family) -> str:
+    """The commonest reason, since one that is about the device holds for the most examples."""
+    reasons = [legality.refusal(family, problem, session.backend) for problem in _examples(family)]
+    if None not in reasons:
+        return str(Counter(reasons).most_common(1)[0][0])
+    examples = zip(_examples(family), reasons, strict=True)
+    if any(session.warmup.stand_in(problem) for problem, reason in examples if reason is None):
+        return "stock MLX would take minutes to compile its own kernel for the comparison"
+    return "it has no legal point here"
 
 
 def _examples(family: Family) -> tuple[Problem, ...]:

@@ -27,7 +27,6 @@ PARTIALS = "metal/split_k_reduce.metal"
 WIDEST_LOAD_BYTES = 16
 # What epilogue.h gives every kernel.
 ACTIVATIONS = FEATURES - {"norm"}
-_TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t"}
 
 # A kernel parameter's name, and the field of `Operands` in kernels/metal/tile.h that it fills.
 Binding = tuple[str, str]
@@ -211,25 +210,20 @@ def declarations(problem: Matmul, tiling: Tiling) -> str:
     """The types and constants that every file of kernels/metal expects before it."""
     packing = problem.quantization
     types = {
-        "T": _TYPES[problem.dtype],
+        "T": metal.TYPES[problem.dtype],
         "Stored": "uint" if packing else "T",
         "Scale": "uint8_t" if packing and not packing.affine else "T",
         "Staged": "float" if tiling.staged_as_float else "T",
     }
-    lines = [f"#define AUTOTUNE_PACKED {int(bool(packing))}", "namespace autotune {"]
-    lines += [f"typedef {meaning} {name};" for name, meaning in types.items()]
-    for name, value in {**_constants(problem, tiling), **tiling.constants}.items():
-        kind = "bool" if isinstance(value, bool) else "int"
-        lines.append(f"constant constexpr {kind} {name} = {str(value).lower()};")
-    lines.append(f"constant constexpr float EPSILON = {problem.norm or 0.0!r}f;")
-    return "\n".join([*lines, "} // namespace autotune\n"])
+    block = metal.declarations(types, {**_constants(problem, tiling), **tiling.constants})
+    return f"#define AUTOTUNE_PACKED {int(bool(packing))}\n{block}"
 
 
-def _constants(problem: Matmul, tiling: Tiling) -> dict[str, int]:
+def _constants(problem: Matmul, tiling: Tiling) -> dict[str, float]:
     widest = WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype]
     packing, activation = problem.quantization, problem.epilogue.activation or ""
     activation = GATES.get(activation, activation)
-    constants = {
+    constants: dict[str, float] = {
         "N": problem.n,
         "K": problem.k,
         "BATCH": problem.batch,
@@ -245,6 +239,7 @@ def _constants(problem: Matmul, tiling: Tiling) -> dict[str, int]:
         **{name.upper(): activation == name for name in ("relu", "gelu", "gelu_tanh", "silu")},
         "GATED": problem.gated,
         "NORM": problem.norm is not None,
+        "EPSILON": problem.norm or 0.0,
         "TILE_ROWS": tiling.rows,
         "TILE_COLUMNS": tiling.columns,
         "RAGGED_ROWS": not _exact(problem) or problem.m % tiling.rows != 0,

@@ -16,7 +16,6 @@ _FIRST_GENERATION = 17
 # macOS 26.2. An old Python is told a false version of macOS, but never of the kernel.
 _FIRST_DARWIN = (25, 2)
 _FIRST_MACOS = 26
-_PROBE_HEADER = "namespace autotune {\nconstant constexpr int SIMDGROUPS = 1;\n}\n"
 _PROBE_BODY = """
 autotune::probe<half>(a, b, c, results, int(thread_index_in_simdgroup));
 autotune::probe<bfloat16_t>(a, b, c, results + 4 * 512, int(thread_index_in_simdgroup));
@@ -25,9 +24,8 @@ autotune::probe<bfloat16_t>(a, b, c, results + 4 * 512, int(thread_index_in_simd
 
 def refusal(backend: Backend, dtype: str) -> str | None:
     """Why operands of this type cannot go through the matrix units, or None."""
-    if dtype == "float32":
-        return "the matrix units would round float32 operands"
-    return _device_refusal(backend)
+    rounding = "the matrix units would round float32 operands" if dtype == "float32" else None
+    return _device_refusal(backend) or rounding
 
 
 @cache
@@ -55,7 +53,7 @@ def _probe(backend: Backend) -> str | None:
     """Small whole numbers are exact in every type, so the product must be exactly right."""
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-9, 10, (16, n)).astype(np.float32) for n in (16, 32, 32))
-    header = _PROBE_HEADER + sources.read("metal/nax_probe.metal")
+    header = metal.declarations({}, {"SIMDGROUPS": 1}) + sources.read("metal/nax_probe.metal")
     kernel = metal.Kernel("autotune_nax_probe", ("a", "b", "c"), ("results",), header, _PROBE_BODY)
     try:
         launch = metal.launcher(backend, kernel, 32, mx.float32)

@@ -30,9 +30,11 @@ _VECTOR = 8
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
+    if reason := nax.refusal(backend, problem.dtype):
+        return reason
     if problem.m <= LARGEST_EXACT_M:
         return f"it serves M above {LARGEST_EXACT_M}"
-    return constraints.standard_refusal(problem) or nax.refusal(backend, problem.dtype)
+    return constraints.standard_refusal(problem)
 
 
 def tiling(problem: Matmul, params: Params) -> launch.Tiling:

@@ -22,13 +22,11 @@ SPACE = {
 
 
 def _refusal(problem: Matmul, backend: Backend) -> str | None:
+    if reason := nax.refusal(backend, problem.dtype):
+        return reason
     if problem.m == 1:
         return "it serves M above 1"
-    return (
-        constraints.standard_refusal(problem)
-        or constraints.packed_along_k_refusal(problem)
-        or nax.refusal(backend, problem.dtype)
-    )
+    return constraints.standard_refusal(problem) or constraints.packed_along_k_refusal(problem)
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
