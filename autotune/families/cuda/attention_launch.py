@@ -1,0 +1,183 @@
+"""The sizes of kernels/cuda/attention.cu for one config, and the plan that launches it."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+import mlx.core as mx
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.families.family import Params, Plan
+from autotune.ops.attention.operands import Operands
+from autotune.ops.attention.problem import Attention
+from autotune.ops.problem import cdiv
+
+SOURCES = ("cuda/attention.cu", "cuda/attention_join.cu")
+# `Flag` in attention.cu, and `MaskKind` in attention_softmax.cuh.
+_CAUSAL, _WITH_SINKS, _WITH_BOUNDS, _OWN_BOUNDS, _JOINS = 1, 2, 4, 8, 16
+_MASK_KINDS = {None: 0, "boolean": 1, "additive": 2}
+_JOIN_WARPS = 2
+# Views that start one further along each of an array's four axes.
+_NEXT = [(*[slice(None)] * axis, slice(1, None)) for axis in range(4)]
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """What one block holds, under the names that the kernel gives it."""
+
+    problem: Attention
+    params: Params
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.params["row_warps"]
+
+    @property
+    def keys(self) -> int:
+        return self.params["key_warps"] * self.params["warp_keys"]
+
+    @property
+    def value_warps(self) -> int:
+        """The sums of 256 columns fill half of a thread's registers."""
+        return cdiv(self.problem.value_size, 256)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.params["row_warps"] * self.params["key_warps"] * self.value_warps
+
+    @property
+    def part_floats(self) -> int:
+        return 16 * cdiv(self.problem.value_size, 16) + 4
+
+    @property
+    def holds_queries(self) -> bool:
+        return self.problem.head_size <= 128
+
+    @property
+    def registers(self) -> int:
+        problem, packed = self.problem, 0
+        if packing := problem.quantization:
+            runs = self.keys * (problem.head_size + problem.value_size) * packing.bits // 128
+            packed = 6 * cdiv(runs, self.threads)
+        sums, queries = problem.value_size // (2 * self.value_warps), problem.head_size // 4
+        return 64 + sums + queries * self.holds_queries + self.params["warp_keys"] // 2 + packed
+
+    @property
+    def shared_bytes(self) -> int:
+        sizes = self.problem.head_size, self.problem.value_size
+        key_pitch, value_pitch = (32 * cdiv(size, 16) + 16 for size in sizes)
+        tiles = self.params["stages"] * self.keys * (key_pitch + value_pitch)
+        parts = 4 * self.params["key_warps"] * self.rows * self.part_floats
+        return self.rows * key_pitch + max(tiles, parts)
+
+    def teams(self, batch: int, rows: int) -> int:
+        return batch * self.problem.kv_heads * cdiv(self.problem.group * rows, self.rows)
+
+
+def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
+    """One launch, or for two passes a second that joins the splits."""
+    tiling, heads, width = Tiling(problem, params), problem.heads, problem.value_size
+    attend = cuda.build(
+        backend, SOURCES[0], _constants(tiling), tiling.threads, tiling.shared_bytes
+    )
+    join = _join_kernel(problem, backend) if params["passes"] > 1 else None
+    room, tile, part_floats = (
+        params["resident"] * backend.device.cores,
+        tiling.keys,
+        tiling.part_floats,
+    )
+    views, most_splits = not problem.bounded, params["splits"]
+    fixed_flags = _WITH_SINKS * problem.sinks + _WITH_BOUNDS * problem.bounded
+
+    def run(call: Operands) -> list[mx.array]:
+        queries, slots, bounds = call.queries, call.slots, call.bounds
+        batch, _, rows, _ = queries.shape
+        teams = tiling.teams(batch, rows)
+        splits = max(1, min(most_splits, room // teams, cdiv(slots, tile)))
+        joins = join is None or splits == 1
+        flags = fixed_flags + _CAUSAL * call.causal + _JOINS * joins
+        flags += _OWN_BOUNDS * (bounds is not None and bounds.ndim > 1)
+        sizes = (heads, problem.kv_heads, rows, slots)
+        settings = (float(call.scale), call.reach, flags, _MASK_KINDS[problem.mask])
+        inputs = _with_strides(call) if views else _whole(call)
+        # With one row the two layouts are the same, and the transpose can be spared.
+        shape = (batch, heads, 1, width) if rows == 1 else (batch, rows, heads, width)
+        # The kernel's outputs share one dtype, in which a float is two items and a counter four.
+        scratch = (2 * batch * heads * rows * splits * part_floats + 4 * teams,)
+        output, parts = attend(
+            inputs,
+            [shape if joins else (width,), scratch if splits > 1 else (width,)],
+            queries.dtype,
+            (*sizes, *settings, *_mask_strides(call.mask)),
+            (teams, splits),
+            views,
+        )
+        if join and not joins:
+            [output] = join(
+                [parts, parts if call.sinks is None else call.sinks],
+                [shape],
+                queries.dtype,
+                (heads, rows, splits, int(problem.sinks)),
+                (batch * heads * rows, cdiv(width, 32 * _JOIN_WARPS)),
+            )
+        return [output if rows == 1 else output.transpose(0, 2, 1, 3)]
+
+    return run
+
+
+def _whole(call: Operands) -> list[mx.array]:
+    optional = (call.queries if a is None else a for a in (call.mask, call.sinks, call.bounds))
+    return [call.queries, *call.keys, *call.values, *optional]
+
+
+def _with_strides(call: Operands) -> list[mx.array]:
+    """The inputs for STRIDED in attention_cache.cuh. Only the small ones can cost a copy."""
+    queries = mx.contiguous(call.queries)
+    inputs = [queries]
+    for array in (*call.keys, *call.values):
+        inputs.append(array)
+        inputs += [array[on] if n > 1 else array for on, n in zip(_NEXT, array.shape, strict=True)]
+    inputs += [queries if a is None else mx.contiguous(a) for a in (call.mask, call.sinks)]
+    return [*inputs, queries]
+
+
+def _mask_strides(mask: mx.array | None) -> tuple[int, ...]:
+    """Those of a dense mask, broadcast to (batch, heads, rows, slots)."""
+    if mask is None:
+        return (0, 0, 0, 0)
+    sizes = [*reversed(mask.shape), 1, 1, 1, 1][:4]
+    steps = accumulate(sizes, mul, initial=1)
+    return tuple(step * (size > 1) for size, step in zip(sizes, steps, strict=False))[::-1]
+
+
+def _formats(problem: Attention) -> dict[str, int]:
+    bfloat16 = problem.dtype == "bfloat16"
+    return {"FLOAT32": 0, "BFLOAT16": bfloat16, "WIDE_FETCH": 0, "VALUE_SIZE": problem.value_size}
+
+
+def _constants(tiling: Tiling) -> dict[str, int]:
+    problem, params, packing = tiling.problem, tiling.params, tiling.problem.quantization
+    return {
+        **_formats(problem),
+        **{
+            name.upper(): params[name] for name in ("row_warps", "key_warps", "warp_keys", "stages")
+        },
+        "BLOCKS": params["resident"],
+        "VALUE_WARPS": tiling.value_warps,
+        "HOLD_QUERIES": tiling.holds_queries,
+        "HEAD_SIZE": problem.head_size,
+        # A replay passes whole buffers. Any other caller may pass views.
+        "STRIDED": not problem.bounded,
+        # For unpack.cuh.
+        "K": problem.head_size,
+        "BITS": packing.bits if packing else 0,
+        "GROUP_SIZE": packing.group_size if packing else problem.head_size,
+        "AFFINE": packing is not None,
+        "NV": 0,
+    }
+
+
+def _join_kernel(problem: Attention, backend: Backend) -> cuda.Kernel:
+    constants = {**_formats(problem), "BLOCKS": 1, "WARPS": _JOIN_WARPS}
+    return cuda.build(backend, SOURCES[1], constants, 32 * _JOIN_WARPS)

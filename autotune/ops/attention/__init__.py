@@ -1,0 +1,1 @@
+"""Attention for a few query rows against a cache of keys and values."""

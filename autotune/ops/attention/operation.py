@@ -1,0 +1,30 @@
+"""Attention, as the rest of the package sees it."""
+
+from autotune.ops.attention import calls, gates, inputs, operands, stock, verification
+from autotune.ops.attention.problem import Attention
+from autotune.ops.formats import Quantization
+from autotune.ops.operation import Function, Operation
+
+_EXAMPLES = (
+    Attention(8, 2, 128, 333),
+    Attention(8, 1, 64, 301, 3, batch=2, causal=True, window=200, sinks=True, bounded=True),
+    Attention(6, 2, 128, 290, 2, "float16", quantization=Quantization(8, 64), causal=True),
+    Attention(6, 1, 96, 77, 7, "float16", 2, value_size=64, mask="boolean"),
+    Attention(2, 1, 256, 70, quantization=Quantization(4, 64), mask="additive"),
+)
+
+OPERATION = Operation(
+    "attention",
+    frozenset({"attention"}),
+    Attention.from_record,
+    operands.unflatten,
+    calls.poses,
+    stock.stock_call,
+    inputs.random_operands,
+    verification.verify,
+    _EXAMPLES,
+    hard_cases=inputs.hard_cases,
+    from_text=Attention.from_text,
+    stock_kernel=gates.stock_kernel,
+    functions=(Function("mlx.core.fast", "scaled_dot_product_attention", calls.read_call),),
+)

@@ -1,0 +1,84 @@
+"""Attention in stock MLX: the baseline, the fallback, and the rule for every transform."""
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.ops.attention.operands import Operands, unflatten
+from autotune.ops.attention.problem import Attention
+from autotune.ops.operation import Call
+
+
+def stock_call(problem: Attention) -> Call:
+    return lambda *arrays: [attend(unflatten(problem, arrays))]
+
+
+def attend(call: Operands) -> mx.array:
+    """What MLX and mlx-lm would compute. Bounds become a mask, so every slot must be finite."""
+    if len(call.keys) == 3:
+        # On CUDA, mlx-lm's products with a quantized cache have no kernel. Nor can they take sinks.
+        on_cuda = mx.cuda.is_available() and mx.default_device().type == mx.gpu
+        if not on_cuda and call.sinks is None:
+            return _by_quantized_products(call)
+        call = dequantized(call)
+    mask: mx.array | str | None = "causal" if call.causal else call.mask
+    window = call.window or -1
+    if call.bounds is not None or (call.causal and call.mask is not None):
+        mask, window = whole_mask(call), -1
+    arrays = call.queries, call.keys[0], call.values[0]
+    return stock.attention(
+        *arrays, scale=call.scale, window_size=window, mask=mask, sinks=call.sinks
+    )
+
+
+def dequantized(call: Operands) -> Operands:
+    if len(call.keys) == 1:
+        return call
+    keys, values = (mx.dequantize(*cache, **call.packing) for cache in (call.keys, call.values))
+    return call._replace(keys=(keys,), values=(values,))
+
+
+def held_slots(call: Operands) -> tuple[mx.array, mx.array | None]:
+    """How many positions before the last key each slot lies, and whether it holds a key at all."""
+    slots = mx.arange(call.slots)
+    if call.bounds is None:
+        return call.slots - 1 - slots, None
+    bounds = call.bounds.reshape(-1, 1, 1, 3)
+    start, length, oldest = (bounds[..., i : i + 1] for i in range(3))
+    positions = (slots + call.slots - oldest) % call.slots
+    return length - 1 - positions, (positions >= start) & (positions < length)
+
+
+def whole_mask(call: Operands) -> mx.array | None:
+    """One array for the bounds, the causal order, the window and the call's own mask."""
+    ages, seen = held_slots(call)
+    rows = call.queries.shape[2]
+    behind = ages - mx.arange(rows - 1, -1, -1)[:, None]
+    if call.causal and rows > 1:
+        seen = _both(seen, behind >= 0)
+    if call.window:
+        seen = _both(seen, mx.abs(behind) < call.window)
+    if seen is None or call.mask is None:
+        return call.mask if seen is None else seen
+    if call.mask.dtype == mx.bool_:
+        return seen & call.mask
+    return mx.where(seen, call.mask, mx.finfo(call.mask.dtype).min)
+
+
+def _both(seen: mx.array | None, also: mx.array) -> mx.array:
+    return also if seen is None else seen & also
+
+
+def _by_quantized_products(call: Operands) -> mx.array:
+    """mlx-lm's way: two products, in which the heads that share a KV head are a batch axis."""
+    batch, heads, rows, size = call.queries.shape
+    kv_heads = call.keys[0].shape[1]
+    queries = (call.queries * call.scale).reshape(batch, kv_heads, -1, rows, size)
+    keys, values = ([part[:, :, None] for part in cache] for cache in (call.keys, call.values))
+    scores = stock.quantized_matmul(queries, *keys, transpose=True, **call.packing)
+    grouped, scores = scores.shape, scores.reshape(batch, heads, rows, -1)
+    if (mask := whole_mask(call)) is not None:
+        lowest = mx.finfo(scores.dtype).min
+        scores = mx.where(mask, scores, lowest) if mask.dtype == mx.bool_ else scores + mask
+    weights = mx.softmax(scores, axis=-1, precise=True).reshape(grouped)
+    output = stock.quantized_matmul(weights, *values, transpose=False, **call.packing)
+    return output.reshape(batch, heads, rows, -1)

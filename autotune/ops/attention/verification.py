@@ -1,0 +1,99 @@
+"""Checks an output against float64 for one KV head, and against float32 everywhere."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from autotune.ops import accuracy
+from autotune.ops.accuracy import Matrix, WrongResult, to_float64
+from autotune.ops.attention import stock
+from autotune.ops.attention.inputs import filled
+from autotune.ops.attention.operands import Cache, Operands
+from autotune.ops.attention.problem import Attention
+
+# A float32 score is only this exact, relative to its size, and so then is its weight.
+_SCORE_ROUNDING = 1e-6
+# The float32 check looks for misplaced work. It may run in TF32, and so cannot judge rounding.
+_SLACK = 0.1
+# Up to this many elements of cache, every head is checked in float64.
+_SMALL_CACHE = 2**21
+
+
+def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) -> float:
+    """The relative error in norm of a candidate's output for these operands.
+
+    Raises:
+        WrongResult: If it is over the limit, or any one element is.
+    """
+    batch, heads, rows, _ = operands.queries.shape
+    accuracy.check_shapes(found, [(batch, heads, rows, problem.value_size)], operands.queries.dtype)
+    ours = to_float64(found[0]).reshape(batch, problem.kv_heads, -1, rows, problem.value_size)
+    chosen = list(np.ndindex(batch, problem.kv_heads))
+    if len(chosen) * operands.slots * (problem.head_size + problem.value_size) > _SMALL_CACHE:
+        _compare_whole(operands, found[0])
+        chosen = chosen[-1:]
+    wanted, tops = zip(*(reference(operands, *pair) for pair in chosen), strict=True)
+    limit = max(accuracy.LIMITS[problem.dtype], _SCORE_ROUNDING * max(tops))
+    return accuracy.check_values(np.array([ours[pair] for pair in chosen]), np.array(wanted), limit)
+
+
+def reference(call: Operands, sequence: int, kv_head: int) -> tuple[Matrix, float]:
+    """In float64, the output of the heads that share one KV head, and the largest score's size."""
+    batch, heads, rows, _ = call.queries.shape
+    group = heads // call.keys[0].shape[1]
+    own = slice(kv_head * group, (kv_head + 1) * group)
+    start, length, oldest = 0, call.slots, 0
+    if call.bounds is not None:
+        start, length, oldest = np.broadcast_to(np.array(call.bounds), (batch, 3))[sequence]
+    positions = np.arange(max(start, 0), length)
+    slots = (oldest + positions) % call.slots
+    keys, values = (_decoded(call, c, sequence, kv_head) for c in (call.keys, call.values))
+    if len(slots) < call.slots or oldest:
+        keys, values = keys[slots], values[slots]
+    scores = call.scale * (to_float64(call.queries[sequence, own]) @ keys.T)
+    largest = float(abs(scores).max(initial=0.0))
+    behind = np.arange(length - rows, length)[:, None] - positions
+    seen = ((behind >= 0) | (not call.causal)) & (abs(behind) < (call.window or np.inf))
+    if call.mask is not None:
+        whole = mx.broadcast_to(call.mask, (batch, heads, rows, call.slots))
+        mask = to_float64(whole[sequence, own])[..., slots]
+        scores += np.where(mask, 0.0, -np.inf) if call.mask.dtype == mx.bool_ else mask
+    scores = np.where(seen, scores, -np.inf)
+    sinks = -np.inf if call.sinks is None else to_float64(call.sinks[own])[:, None, None]
+    top = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
+    top[np.isneginf(top)] = 0.0
+    weights = np.exp(scores - top)
+    totals = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - top)
+    return weights @ values / np.where(totals == 0, 1.0, totals), largest
+
+
+def _decoded(call: Operands, cache: Cache, sequence: int, kv_head: int) -> Matrix:
+    parts = [part[sequence, kv_head] for part in cache]
+    if len(parts) == 1:
+        return to_float64(parts[0])
+    # NumPy is given a copy: on CUDA, reading a view would move its whole buffer off the device.
+    words, bits = np.array(parts[0] + 0), call.packing["bits"]
+    codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & (2**bits - 1)
+    scales, biases = (to_float64(part)[..., None] for part in parts[1:])
+    groups = codes.reshape(call.slots, scales.shape[1], -1)
+    return (groups * scales + biases).reshape(call.slots, -1)
+
+
+def _compare_whole(call: Operands, found: mx.array) -> None:
+    """Bound every element, on the device. NaN fails."""
+    plain = stock.dequantized(filled(call, 0.0))
+    mask, sinks = stock.whole_mask(call), call.sinks
+    seen = mx.array(True)
+    if mask is not None:
+        seen = mask if mask.dtype == mx.bool_ else mask > mx.finfo(mask.dtype).min
+        # Stock has no one answer for a row that sees nothing.
+        seen = mx.atleast_1d(seen).any(axis=-1, keepdims=True)
+        mask = mask if mask.dtype == mx.bool_ else mask.astype(mx.float32)
+    q, k, v = (a.astype(mx.float32) for a in (call.queries, plain.keys[0], plain.values[0]))
+    sinks = None if sinks is None else sinks.astype(mx.float32)
+    wanted = stock.attend(Operands(q, (k,), (v,), call.scale, mask=mask, sinks=sinks))
+    wanted = mx.where(seen, wanted, 0.0)
+    typical = mx.sqrt(mx.mean(wanted**2, axis=-1, keepdims=True))
+    if not mx.all(mx.abs(found - wanted) <= _SLACK * (typical + mx.abs(wanted)) + 1e-6).item():
+        raise WrongResult("an element is further from stock's than rounding explains")

@@ -1,0 +1,37 @@
+// The instructions that attention needs beside those of the products. All exist from 8.0.
+#pragma once
+#include "hardware.cuh"
+
+// Four 8x8 matrices of halves from shared memory, as `mma` takes them. Lanes 8i to 8i + 7 give
+// the addresses of the rows of matrix i.
+template <bool TRANSPOSED>
+DEVICE void load_matrices(unsigned (&to)[4], const char* row) {
+  const unsigned address = static_cast<unsigned>(__cvta_generic_to_shared(row));
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+DEVICE float exponential(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  return result;
+}
+
+// Reads what another block of this launch wrote, which L1 may not have seen.
+DEVICE float4 read_coherent(const float* from) {
+  float4 result;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(result.x), "=f"(result.y), "=f"(result.z), "=f"(result.w)
+               : "l"(from)
+               : "memory");
+  return result;
+}

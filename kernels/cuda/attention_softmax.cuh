@@ -1,0 +1,145 @@
+// One warp's running softmax: 16 query rows against WARP_KEYS keys of each tile.
+// Lane 4g + t holds rows g and g + 8, its two sides, at keys 2t and 2t + 1 of every eight.
+#pragma once
+#include "attention_cache.cuh"
+#include "attention_parts.cuh"
+
+constexpr int KEY_PITCH = row_pitch(HEAD_SIZE), VALUE_PITCH = row_pitch(VALUE_SIZE);
+// In steps of 16: a query's length, and the columns of the values that one warp sums.
+constexpr int HEAD_STEPS = cdiv(HEAD_SIZE, 16), VALUE_STEPS = PART_SUMS / 16 / VALUE_WARPS;
+
+enum MaskKind { NO_MASK, BOOLEAN_MASK, ADDED_MASK };
+
+// What one query row may see: positions from `begin` to `end`, and its row of a mask.
+struct View {
+  int begin, end;
+  const char* mask;
+};
+
+struct Scoring {
+  View views[2];
+  float scale;
+  int mask_kind, mask_step;
+
+  DEVICE float masked(float score, const View& view, const Span& span, int position) const {
+    if (position < view.begin || position >= view.end) return MINUS_INFINITY;
+    if (mask_kind == NO_MASK) return score;
+    const char* from = view.mask + Offset(span.slot(position)) * mask_step;
+    if (mask_kind == ADDED_MASK) return score + read_element(reinterpret_cast<const Element*>(from));
+    unsigned seen;
+    read_global<1, false>(&seen, from);
+    return seen ? score : MINUS_INFINITY;
+  }
+
+  // Scales and masks the products with the keys from position `first` on.
+  DEVICE void apply(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
+    bool plain = mask_kind == NO_MASK;
+#pragma unroll
+    for (const View& view : views) plain &= first >= view.begin && first + WARP_KEYS <= view.end;
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] *= scale;
+    if (plain) return;
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      const int position = first + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], views[i / 2 % 2], span, position);
+    }
+  }
+};
+
+// A warp's query rows. They stay in shared memory unless HOLD_QUERIES leaves registers for them.
+struct Queries {
+  const char* lane_row;
+  unsigned held[HOLD_QUERIES ? HEAD_STEPS : 1][4];
+
+  DEVICE explicit Queries(const char* rows)
+      : lane_row(rows + threadIdx.x % 16 * KEY_PITCH + threadIdx.x % 32 / 16 * 16) {
+#pragma unroll
+    for (int step = 0; step < HOLD_QUERIES * HEAD_STEPS; ++step) {
+      load_matrices<false>(held[step], lane_row + 32 * step);
+    }
+  }
+
+  DEVICE void multiply(float (&scores)[WARP_KEYS / 8][4], const char* keys) {
+    const int lane = threadIdx.x % 32;
+    keys += (lane / 16 * 8 + lane % 8) * KEY_PITCH + lane / 8 % 2 * 16;
+#pragma unroll
+    for (int step = 0; step < HEAD_STEPS; ++step) {
+      unsigned(&a)[4] = held[HOLD_QUERIES ? step : 0];
+      if constexpr (!HOLD_QUERIES) load_matrices<false>(a, lane_row + 32 * step);
+#pragma unroll
+      for (int j = 0; j < WARP_KEYS / 16; ++j) {
+        unsigned b[4];
+        load_matrices<false>(b, keys + 16 * j * KEY_PITCH + 32 * step);
+        mma(scores[2 * j], a, b[0], b[1]);
+        mma(scores[2 * j + 1], a, b[2], b[3]);
+      }
+    }
+  }
+};
+
+struct Softmax {
+  // Each lane totals its own keys only, until `store`.
+  float tops[2], totals[2], sums[2 * VALUE_STEPS][4];
+
+  // Turns scores into weights, and brings what was summed before to the same top.
+  DEVICE void weigh(float (&scores)[WARP_KEYS / 8][4]) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float top = tops[side];
+#pragma unroll
+      for (const auto& four : scores) top = fmaxf(top, fmaxf(four[2 * side], four[2 * side + 1]));
+      top = fmaxf(top, from_lane_xor(top, 1));
+      top = fmaxf(top, from_lane_xor(top, 2));
+      const float shift = shift_for(top);
+      if (top != tops[side]) {
+        const float factor = exponential(tops[side] - shift);
+        tops[side] = top, totals[side] *= factor;
+#pragma unroll
+        for (auto& four : sums) four[2 * side] *= factor, four[2 * side + 1] *= factor;
+      }
+#pragma unroll
+      for (int i = 0; i < WARP_KEYS / 4; ++i) {
+        float& score = scores[i / 2][2 * side + i % 2];
+        totals[side] += score = exponential(score - shift);
+      }
+    }
+  }
+
+  DEVICE void add(const float (&weights)[WARP_KEYS / 8][4], const char* values) {
+    values += threadIdx.x % 16 * VALUE_PITCH + threadIdx.x % 32 / 16 * 16;
+#pragma unroll
+    for (int j = 0; j < WARP_KEYS / 16; ++j) {
+      unsigned a[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float(&four)[4] = weights[2 * j + i / 2];
+        a[i] = round_to_halves(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+      }
+#pragma unroll
+      for (int step = 0; step < VALUE_STEPS; ++step) {
+        unsigned b[4];
+        load_matrices<true>(b, values + 16 * j * VALUE_PITCH + 32 * step);
+        mma(sums[2 * step], a, b[0], b[1]);
+        mma(sums[2 * step + 1], a, b[2], b[3]);
+      }
+    }
+  }
+
+  // Leaves this warp's columns of 16 parts, the first of which is at `parts`.
+  DEVICE void store(float* parts, int first_column) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float total = totals[side] + from_lane_xor(totals[side], 1);
+      total += from_lane_xor(total, 2);
+      float* part = parts + (8 * side + lane / 4) * PART_FLOATS;
+#pragma unroll
+      for (int j = 0; j < 2 * VALUE_STEPS; ++j) {
+        float* pair = part + first_column + 8 * j + lane % 4 * 2;
+        *reinterpret_cast<float2*>(pair) = {sums[j][2 * side], sums[j][2 * side + 1]};
+      }
+      if (first_column == 0 && lane % 4 == 0) part[PART_SUMS] = tops[side], part[PART_SUMS + 1] = total;
+    }
+  }
+};

@@ -1,0 +1,138 @@
+"""Both attention kernels against float64: on the device where there is one, or else simulated."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from autotune.ops.accuracy import misaligned
+from autotune.ops.attention import inputs
+from autotune.ops.attention.operands import Operands, unflatten
+from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.verification import verify
+from tests.attention import cases
+from tests.cuda import cards
+from tests.metal.conftest import backend as metal_backend  # noqa: F401
+
+PLAIN = Attention(4, 2, 64, 300, 2, batch=2, causal=True)
+BOUNDED = replace(PLAIN, bounded=True)
+PACKED = replace(PLAIN, quantization=cases.Q8)
+
+
+@pytest.fixture(params=[*cards.WHERE, pytest.param("metal", marks=pytest.mark.metal)])
+def backend(request):
+    """It claims cores enough to split the keys of a small problem."""
+    if request.param == "metal":
+        return request.getfixturevalue("metal_backend")
+    found = cards.running(request.param)
+    return replace(found, device=replace(found.device, cores=64))
+
+
+@pytest.mark.parametrize("problem", cases.PROBLEMS, ids=str)
+def test_every_attribute(backend, problem):
+    cases.check(problem, cases.plan(problem, backend, splits=4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", cases.RARER, ids=str)
+def test_rarer_sizes_and_pairings(backend, problem):
+    cases.check(problem, cases.plan(problem, backend))
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+def test_the_hard_cases(backend, splits):
+    problem = Attention(2, 1, 64, 270, 2, causal=True, mask="boolean", bounded=True)
+    cases.check(problem, cases.plan(problem, backend, splits=splits), hard=True)
+
+
+@pytest.mark.slow
+def test_every_value_of_every_parameter(backend):
+    problem = Attention(16, 1, 64, 20_000, 8, causal=True, sinks=True)
+    untried = {(name, v) for name, values in cases.family(backend).space.items() for v in values}
+    points = cases.points(problem, backend)
+    while len(untried & (point := max(points, key=lambda p: len(untried & p.items()))).items()):
+        untried -= point.items()
+        plan = cases.family(backend).plan(problem.compiled, point, backend)
+        cases.check(problem.at(531), plan)
+
+
+def test_a_long_cache_is_joined_by_a_second_launch(backend):
+    problem = Attention(2, 1, 64, 4097, 2, causal=True, sinks=True, bounded=True)
+    wanted = {"passes": 2} if backend.name == "cuda" else {}
+    plan = cases.plan(problem, backend, splits=64, **wanted)
+    for bounds in ([3300, 4090, 500], [0, 2, 0]):
+        call = inputs.among_nan(inputs.random_operands(problem, 0), mx.array(bounds))
+        verify(problem, call, plan(call))
+
+
+def test_one_plan_serves_one_key_and_ragged_counts(backend):
+    problem = Attention(2, 1, 64, 1)
+    plan = cases.plan(problem, backend, splits=4)
+    for keys in (1, 2, 15, 17, 256, 257, 513):
+        cases.check(problem.at(keys), plan)
+
+
+def test_one_key_gives_its_value_exactly(backend):
+    problem = Attention(2, 1, 64, 1)
+    call = inputs.random_operands(problem, 0)
+    [found] = cases.plan(problem, backend, splits=4)(call)
+    assert mx.array_equal(found, mx.broadcast_to(call.values[0], found.shape))
+
+
+def every_other(array, axis):
+    """The same values, in a view that steps over NaN along one axis."""
+    junk = mx.zeros_like(array) if array.dtype == mx.uint32 else mx.full(array.shape, mx.nan)
+    shape = [2 * n if i == axis else n for i, n in enumerate(array.shape)]
+    both = mx.stack([junk.astype(array.dtype), array], axis=axis + 1).reshape(shape)
+    return both[(*[slice(None)] * axis, slice(1, None, 2))]
+
+
+VIEWS = {
+    "sliced": lambda a: every_other(every_other(a, 1), 2),
+    "stepped": lambda a: every_other(a, 3),
+    "heads last": lambda a: mx.contiguous(a.swapaxes(1, 2)).swapaxes(1, 2),
+    "transposed": lambda a: mx.contiguous(a.swapaxes(2, 3)).swapaxes(2, 3),
+    "reversed": lambda a: mx.contiguous(a[::-1, :, ::-1])[::-1, :, ::-1],
+    "broadcast": lambda a: mx.broadcast_to(a[:1, :1], a.shape),
+    "misaligned": lambda a: misaligned([a])[0],
+}
+
+
+@pytest.mark.parametrize("problem", [PLAIN, PACKED], ids=str)
+def test_views_are_read_where_they_lie(backend, problem):
+    plan, problem = cases.plan(problem, backend, splits=4), problem.at(21)
+    for name, view in VIEWS.items():
+        print(name)
+        call = unflatten(problem, [view(a) for a in inputs.random_operands(problem, 1).arrays])
+        verify(problem, call, plan(call))
+
+
+@pytest.mark.parametrize("shape", [(), (21,), (2, 1), (2, 21), (4, 1, 21), (2, 1, 2, 21)])
+def test_masks_broadcast(backend, shape):
+    problem = replace(PLAIN, keys=21, causal=False, mask="additive")
+    mask = mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16)
+    call = inputs.random_operands(problem, 2)._replace(mask=mask)
+    verify(problem, call, cases.plan(problem, backend, splits=1)(call))
+
+
+def test_a_cache_that_mlx_quantized(backend):
+    plain = inputs.random_operands(PLAIN.at(40), 3)
+    keys, values = (tuple(mx.quantize(a, 64, 8)) for a in (*plain.keys, *plain.values))
+    call = Operands(plain.queries / 2, keys, values, plain.scale, causal=True)
+    verify(PACKED, call, cases.plan(PACKED, backend, splits=4)(call))
+
+
+def test_a_row_that_sees_nothing_is_zeros_and_wild_bounds_read_nothing_outside(backend):
+    plan = cases.plan(BOUNDED, backend, splits=4)
+    call = inputs.random_operands(BOUNDED.at(40), 4)
+    [found] = plan(call._replace(bounds=mx.array([[39, 40, 0], [2**31 - 1, -(2**31), -5]])))
+    assert found[0, :, 1].any() and not found[0, :, 0].any() and not found[1].any()
+    [found] = plan(call._replace(bounds=mx.array([-(2**31), 2**31 - 1, 2**31 - 1])))
+    assert mx.isfinite(found).all()
+
+
+def test_a_nan_query_spoils_its_own_row_only(backend):
+    call = inputs.random_operands(PLAIN, 5)
+    call.queries[1, 2, 0, 3] = mx.nan
+    [found] = cases.plan(PLAIN, backend, splits=4)(call)
+    assert mx.isnan(found).sum() == mx.isnan(found[1, 2, 0]).sum() == 64
