@@ -9,7 +9,7 @@ import mlx.core as mx
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
-from autotune.ops.attention.operands import Operands
+from autotune.ops.attention.operands import Operands, as_output, stored_shape
 from autotune.ops.attention.problem import Attention
 from autotune.ops.problem import cdiv
 
@@ -101,8 +101,7 @@ def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
         sizes = (heads, problem.kv_heads, rows, slots)
         settings = (float(call.scale), call.reach, flags, _MASK_KINDS[problem.mask])
         inputs = _with_strides(call) if views else _whole(call)
-        # With one row the two layouts are the same, and the transpose can be spared.
-        shape = (batch, heads, 1, width) if rows == 1 else (batch, rows, heads, width)
+        shape = stored_shape(call, width)
         # The kernel's outputs share one dtype, in which a float is two items and a counter four.
         scratch = (2 * batch * heads * rows * splits * part_floats + 4 * teams,)
         output, parts = attend(
@@ -121,7 +120,7 @@ def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
                 (heads, rows, splits, int(problem.sinks)),
                 (batch * heads * rows, cdiv(width, 32 * _JOIN_WARPS)),
             )
-        return [output if rows == 1 else output.transpose(0, 2, 1, 3)]
+        return as_output(call, output)
 
     return run
 

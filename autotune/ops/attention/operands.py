@@ -66,3 +66,15 @@ def unflatten(problem: Attention, arrays: Sequence[mx.array]) -> Operands:
     return Operands(
         arrays[0], keys, values, problem.scale, problem.causal, problem.window, *optional
     )
+
+
+def stored_shape(call: Operands, value_size: int) -> tuple[int, ...]:
+    """A kernel stores rows before heads, so that a model's transpose and reshape copy nothing."""
+    batch, heads, rows, _ = call.queries.shape
+    # With one row the two orders are the same, and the transpose can be spared.
+    return (batch, heads, 1, value_size) if rows == 1 else (batch, rows, heads, value_size)
+
+
+def as_output(call: Operands, stored: mx.array) -> list[mx.array]:
+    """The view of a `stored_shape` array that has the shape of attention's output."""
+    return [stored if call.queries.shape[2] == 1 else stored.transpose(0, 2, 1, 3)]
