@@ -1,8 +1,15 @@
 """Reading what Metal says when a kernel fails, from messages in the form that a Mac gives them."""
 
+import random
+from dataclasses import replace
+
+import mlx.core as mx
 import pytest
 
+from autotune import locations
 from autotune.backends import metal
+from autotune.ops.matmul.operands import random_operands
+from tests.metal.sampling import FAMILIES, draw_point, typical
 
 pytestmark = pytest.mark.metal
 
@@ -63,3 +70,23 @@ def test_a_minor_update_changes_the_system_build(monkeypatch):
         monkeypatch.setattr("platform.mac_ver", lambda version=version: (version, (), "arm64"))
         builds.add(metal.system_build.__wrapped__())
     assert len(builds) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "file"), [("gelu_tanh(float y)", "epilogue.h"), ("struct Factors {", "tile.h")]
+)
+def test_a_compile_error_names_the_file_and_line_that_hold_it(text, file, backend):
+    """tile.h has an include that a dense kernel skips, which must not shift its lines."""
+
+    def launcher(header, **keywords):
+        build = backend.launcher or mx.fast.metal_kernel
+        return build(header=header.replace(text, f"{text} unknown_word"), **keywords)
+
+    problem = typical("skinny")
+    params = draw_point("skinny", problem, random.Random(0))
+    plan = FAMILIES["skinny"].plan(problem, params, replace(backend, launcher=launcher))
+    with pytest.raises(RuntimeError) as caught:
+        mx.eval(plan(random_operands(problem, 0)))
+    source = (locations.KERNELS / "metal" / file).read_text()
+    line = source.count("\n", 0, source.index(text)) + 1
+    assert metal.error_lines(str(caught.value)).startswith(f"metal/{file}:{line}: error: ")
