@@ -123,7 +123,8 @@ class Kernel:
     """The text of a kernel. MLX writes its signature from the names of the inputs and outputs.
 
     With `views`, no input is copied or repeated: the body reads their strides, and the caller gives
-    each array at least 8 elements.
+    each array at least 8 elements. The inputs named in `any_space` are never repeated either: the
+    body takes them as `constant` pointers too, which MLX makes of arrays under 8 elements.
     """
 
     name: str
@@ -132,6 +133,7 @@ class Kernel:
     header: str
     body: str
     views: bool = False
+    any_space: tuple[str, ...] = ()
 
 
 def declarations(types: Mapping[str, str], constants: Mapping[str, float]) -> str:
@@ -152,15 +154,16 @@ def launcher(backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype) ->
     call = _built(backend.launcher or mx.fast.metal_kernel, kernel)
     dtypes = [dtype] * len(kernel.outputs)
     init_value = backend.init_value
-    fewest = 0 if kernel.views else _FEWEST_DEVICE_ELEMENTS
+    exempt = kernel.inputs if kernel.views else kernel.any_space
+    fewest = [0 if name in exempt else _FEWEST_DEVICE_ELEMENTS for name in kernel.inputs]
 
     def launch(
         inputs: Sequence[mx.array | float], shapes: Sequence[Shape], groups: int, layers: int
     ) -> list[mx.array]:
         outputs: list[mx.array] = call(
             inputs=[
-                _repeated(item) if isinstance(item, mx.array) and item.size < fewest else item
-                for item in inputs
+                _repeated(item) if isinstance(item, mx.array) and item.size < least else item
+                for item, least in zip(inputs, fewest, strict=True)
             ],
             output_shapes=shapes,
             output_dtypes=dtypes,

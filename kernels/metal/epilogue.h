@@ -52,7 +52,13 @@ METAL_FUNC void finish(
     }
   }
   float y = biased[0];
-  if (RELU) {
+  if (CLAMPED) {
+    // gpt-oss's gate. Comparisons, unlike min and max, keep a NaN.
+    const float up = biased[PARTS - 1];
+    y = y > 7.0f ? 7.0f : y;
+    y = y / (1.0f + metal::precise::exp(-1.702f * y));
+    biased[PARTS - 1] = (up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up) + 1.0f;
+  } else if (RELU) {
     // Unlike max, this keeps a NaN, as MLX does.
     y = y < 0.0f ? 0.0f : y;
   } else if (GELU) {

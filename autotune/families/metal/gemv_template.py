@@ -41,7 +41,7 @@ def _lane_tile(problem: Matmul, params: Params) -> tuple[int, int]:
     return (params["outputs"], 1) if problem.n == 1 else (1, params["outputs"])
 
 
-def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
+def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
     rows, columns = _lane_tile(problem, params)
     tile_columns, simdgroups = 32 // params["lanes"] * columns, params["simdgroups"]
     return launch.Tiling(
@@ -66,7 +66,7 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, _tiling(problem, params), backend)
+    return launch.plan(problem, tiling_of(problem, params), backend)
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -78,7 +78,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         problem, params["vector" if along_k else "outputs"]
     ) or _waste(problem, params):
         return reason
-    tiling = _tiling(problem, params)
+    tiling = tiling_of(problem, params)
     columns = launch.parts(problem) * tiling.constants["COLUMNS"]
     in_flight = columns * params["vector"] * params["unroll"]
     if tiling.rows * in_flight > _LOOP_PRODUCTS:

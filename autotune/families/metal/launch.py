@@ -94,7 +94,7 @@ def template(
 
 def plan(problem: Matmul, tiling: Tiling, backend: Backend) -> Plan:
     """One launch, or for a partitioned K one that makes partial sums and one that adds them."""
-    inputs, outputs = list(_inputs(problem)), list(_outputs(problem))
+    inputs, outputs = list(input_bindings(problem)), list(_outputs(problem))
     dtype, widths = DTYPES[problem.dtype], problem.output_widths
     least, most = problem.size_range
     row_elements = problem.batch * problem.k
@@ -151,7 +151,7 @@ def _launch(
         body=_body(problem, inputs + outputs),
     )
     launch = metal.launcher(backend, kernel, 32 * tiling.simdgroups, dtype)
-    band_rows, band_tiles = tiling.band * tiling.rows, tiling.band * _column_tiles(problem, tiling)
+    band_rows, band_tiles = tiling.band * tiling.rows, tiling.band * column_tiles(problem, tiling)
     per_group, layers = tiling.tiles_per_group, problem.batch * tiling.partitions
 
     def run(arrays: list[mx.array], shapes: list[Shape], m: int) -> list[mx.array]:
@@ -165,12 +165,12 @@ def _exact(problem: Matmul) -> bool:
     return problem.size_range[0] == problem.size_range[1]
 
 
-def _column_tiles(problem: Matmul, tiling: Tiling) -> int:
+def column_tiles(problem: Matmul, tiling: Tiling) -> int:
     widths = problem.widths[:1] if problem.gated else problem.widths
     return sum(cdiv(width, tiling.columns) for width in widths)
 
 
-def _inputs(problem: Matmul) -> Iterator[Binding]:
+def input_bindings(problem: Matmul) -> Iterator[Binding]:
     """In the order of `Operands.arrays`."""
     packing = problem.quantization
     present = {
@@ -238,13 +238,14 @@ def _constants(problem: Matmul, tiling: Tiling) -> dict[str, float]:
         "RESIDUAL": problem.epilogue.residual,
         **{name.upper(): activation == name for name in ("relu", "gelu", "gelu_tanh", "silu")},
         "GATED": problem.gated,
+        "CLAMPED": False,
         "NORM": problem.norm is not None,
         "EPSILON": problem.norm or 0.0,
         "TILE_ROWS": tiling.rows,
         "TILE_COLUMNS": tiling.columns,
         "RAGGED_ROWS": not _exact(problem) or problem.m % tiling.rows != 0,
         "RAGGED_COLUMNS": any(width % tiling.columns for width in problem.widths),
-        "COLUMN_TILES": _column_tiles(problem, tiling),
+        "COLUMN_TILES": column_tiles(problem, tiling),
         "BAND": tiling.band,
         "PARTITIONS": tiling.partitions,
         "SIMDGROUPS": tiling.simdgroups,

@@ -92,7 +92,8 @@ def _staged_bytes(problem: Matmul, params: Params) -> int:
     return 4 if params["widen"] else problem.item_bytes
 
 
-def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
+def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
+    params = {**_DEFAULTS, **params}
     simdgroups = params["wm"] * params["wn"]
     return launch.Tiling(
         SOURCE,
@@ -113,7 +114,7 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, _tiling(problem, {**_DEFAULTS, **params}), backend)
+    return launch.plan(problem, tiling_of(problem, params), backend)
 
 
 def scratch_bytes(problem: Matmul, params: Params) -> int:
@@ -168,7 +169,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     params = {**_DEFAULTS, **params}
     if params["widen"] and problem.dtype == "float32":
         return "the operands are float32 already"
-    return constraints.limit_objection(_tiling(problem, params), backend)
+    return constraints.limit_objection(tiling_of(problem, params), backend)
 
 
 family = launch.template((SOURCE, launch.PARTIALS), plan, objection, scratch_bytes=scratch_bytes)
