@@ -15,8 +15,8 @@ constexpr int BATCH_DEPTH = 32;
 // The last batch of one step runs on into the next, unless there is no buffer to spare for that.
 constexpr bool DRAIN = STAGES == 2;
 constexpr int AHEAD = STAGES - 2 + DRAIN;
-// 128 sums need more registers than an even share, so the copiers then give up some of theirs.
-constexpr bool LENDING = TILES * TOKEN_TILES * 4 == 128;
+// Over 64 sums need more registers than an even share, so the copiers then give up some of theirs.
+constexpr bool LENDING = TILES * TOKEN_TILES * 4 > 64;
 constexpr int EVEN_REGISTERS = 65536 / (THREADS * BLOCKS) / 8 * 8, COPIER_REGISTERS = 56;
 constexpr int REGISTERS = EVEN_REGISTERS + (EVEN_REGISTERS - COPIER_REGISTERS) * 4 / WN / 8 * 8;
 

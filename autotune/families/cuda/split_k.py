@@ -48,4 +48,5 @@ FAMILY = Family(
     reducing.scratch_bytes,
     sources=(tiling.SOURCE, reducing.SOURCE),
     operation="matmul",
+    features=launching.EPILOGUES,
 )

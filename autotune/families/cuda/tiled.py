@@ -32,4 +32,5 @@ FAMILY = Family(
     seeds,
     sources=(tiling.SOURCE,),
     operation="matmul",
+    features=launching.EPILOGUES,
 )

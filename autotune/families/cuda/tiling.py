@@ -1,4 +1,4 @@
-"""The rules of staging.cuh, and of tiled.cu, which the tiled and split-K families launch."""
+"""The rules of staging.cuh, and of tiled.cuh, for every family that launches them."""
 
 from collections.abc import Iterator
 from itertools import islice, product
@@ -19,6 +19,14 @@ SPACE = {
     "wn": (1, 2, 4, 8),
     "wk": (1, 2, 4, 8),
     "stages": (2, 3, 4, 6),
+}
+# A stack of weights fills the card by itself, so that few warps need to share K.
+STACKED_SPACE = {
+    **SPACE,
+    "bn": (32, 64, 128, 256),
+    "bk": (64, 128, 256, 512),
+    "wk": (1, 2),
+    "stages": (2, 3, 4),
 }
 
 
@@ -59,10 +67,15 @@ def depth_objection(problem: Matmul, params: Params, splits: int) -> str | None:
     return None
 
 
-def objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
-    bm, bn, bk, wm, wn, wk = (params[name] for name in ("bm", "bn", "bk", "wm", "wn", "wk"))
+def height_objection(problem: Matmul, bm: int) -> str | None:
     if not min(problem.m // 4, 32) <= bm < max(2 * problem.m, 16) or bm < min(problem.m, 16):
         return "the tile's height does not suit M"
+    return None
+
+
+def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
+    """Why a block cannot, or should not, have this shape, however many blocks there are."""
+    bm, bn, bk, wm, wn, wk = (params[name] for name in ("bm", "bn", "bk", "wm", "wn", "wk"))
     rows, tokens, chunks = bn // wn, bm // wm, bk // (4 * launching.run_length(problem))
     if not 16 <= rows <= 64 or (wm > 1 and tokens < 32):
         return "a warp needs 16 to 64 weight rows, and enough tokens to repay unpacking them"
@@ -72,14 +85,19 @@ def objection(problem: Matmul, params: Params, backend: Backend, splits: int) ->
         return "a block needs a warp for each of the four schedulers, and at most 16"
     if reason := depth_objection(problem, params, splits):
         return reason
-    if bn > 32 and 4 * splits * blocks(problem, params) < backend.device.cores:
-        return "three multiprocessors in four would be idle"
     if bn < 32 <= min(bm, problem.n):
         return "so narrow a tile would read x too often"
     registers = 44 + rows * tokens // 32 + rows // 8 * (launching.run_registers(problem) + 4)
     return launching.block_objection(
         backend, blocks(problem, params), threads(params), registers, shared_bytes(problem, params)
     )
+
+
+def objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
+    if params["bn"] > 32 and 4 * splits * blocks(problem, params) < backend.device.cores:
+        return "three multiprocessors in four would be idle"
+    reason = height_objection(problem, params["bm"])
+    return reason or tile_objection(problem, params, backend, splits)
 
 
 def seeds(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
@@ -104,7 +122,18 @@ def seeds(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, 
             yield from islice((p for p in fitting if not objection(problem, p, backend, splits)), 1)
 
 
-def build(problem: Matmul, params: Params, backend: Backend) -> cuda.Kernel:
-    named = {"splits": 1, "threads": threads(params), "copiers": threads(params), **params}
+def stacked_seeds(problem: Matmul, bm: int, backend: Backend) -> Iterator[dict[str, int]]:
+    """Tiles of one height for a stack of weights, whose many blocks leave no need to share K."""
+    for bn, wn, stages in ((128, 4, 3), (128, 8, 3), (64, 4, 3), (128, 4, 2), (64, 4, 2)):
+        tile = {"bm": bm, "bn": bn, "wm": 2 if bm == 128 else 1, "wn": wn, "wk": 1}
+        points = ({**tile, "bk": bk, "stages": stages} for bk in (256, 128, 64)[bm > 16 :])
+        yield from islice((p for p in points if not tile_objection(problem, p, backend, 1)), 1)
+
+
+def constants(params: Params) -> dict[str, int]:
+    return {"splits": 1, "threads": threads(params), "copiers": threads(params), **params}
+
+
+def build(problem: Matmul, params: Params, backend: Backend, source: str = SOURCE) -> cuda.Kernel:
     shared = shared_bytes(problem, params)
-    return launching.build(problem, backend, SOURCE, named, threads(params), shared)
+    return launching.build(problem, backend, source, constants(params), threads(params), shared)

@@ -1,6 +1,7 @@
 """A tiled GEMM on Hopper's asynchronous tensor cores, which unpacks weights while they run."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
@@ -19,17 +20,28 @@ _ALIGNMENT = 1024
 # A warp that copies waits on L1, and would leave its tensor core idle, so four do nothing else.
 _COPIERS = 128
 _WIDEST_PRODUCT = 128
+TILES = {
+    "bm": (64, 128, 256),
+    "bn": (64, 128, 192, 256),
+    "bk": (64, 128, 256),
+    "wn": (4, 8, 12),
+    "stages": (2, 3, 4, 5, 6),
+}
+
+
+def card_refusal(backend: Backend) -> str | None:
+    return None if cuda.capability(backend) == _HOPPER else "it needs compute capability 9.0"
 
 
 def refusal(problem: Matmul, backend: Backend) -> str | None:
-    if cuda.capability(backend) != _HOPPER:
-        return "it needs compute capability 9.0"
+    if reason := card_refusal(backend):
+        return reason
     if problem.m <= LARGEST_EXACT_M:
         return f"its products are 64 tokens wide, too many for M up to {LARGEST_EXACT_M}"
     return launching.tensor_core_refusal(problem, backend)
 
 
-def _shared_bytes(problem: Matmul, params: Params) -> int:
+def shared_bytes(problem: Matmul, params: Params) -> int:
     # An odd multiple of 16 bytes puts eight rows of weights in different banks.
     pitch = params["bk"] * launching.weight_bits(problem) // 8 | 16
     return tiling.buffer_bytes(problem, params, pitch, _ALIGNMENT)
@@ -39,21 +51,30 @@ def _threads(params: Params) -> int:
     return 32 * params["wn"] + _COPIERS
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    bm, wn, splits = params["bm"], params["wn"], params["splits"]
+def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
+    """Why a block cannot have this shape, however many blocks there are."""
+    bm, wn = params["bm"], params["wn"]
     tiles, spare = divmod(params["bn"], 16 * wn)
     if spare or tiles > 2:
         return "each warp takes one or two tiles of 16 weight rows"
     if tiles * bm > (256 if wn <= 8 else 128):
         return "the sums would not fit in the registers"
-    if bm >= max(2 * problem.m, 128):
-        return "the tile's height does not suit M"
-    if reason := reducing.objection(problem, params, backend):
-        return reason
     if reason := tiling.depth_objection(problem, params, splits):
         return reason
-    blocks, shared = tiling.blocks(problem, params), _shared_bytes(problem, params)
+    blocks, shared = tiling.blocks(problem, params), shared_bytes(problem, params)
     return launching.block_objection(backend, blocks, _threads(params), 0, shared)
+
+
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    if params["bm"] >= max(2 * problem.m, 128):
+        return "the tile's height does not suit M"
+    reason = reducing.objection(problem, params, backend)
+    return reason or tile_objection(problem, params, backend, params["splits"])
+
+
+def pipeline_rank(params: Params) -> tuple[int, ...]:
+    """Least for two groups of warps, four stages and steps of 128."""
+    return params["wn"] != 8, abs(params["stages"] - 4), abs(params["bk"] - 128)
 
 
 def _estimate(problem: Matmul, params: Params, backend: Backend) -> float:
@@ -65,35 +86,30 @@ def _estimate(problem: Matmul, params: Params, backend: Backend) -> float:
 
 def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
-    points = sorted(
-        legality.legal_points(FAMILY, problem, backend),
-        key=lambda p: (p["wn"] != 8, abs(p["stages"] - 4), abs(p["bk"] - 128)),
-    )
+    points = sorted(legality.legal_points(FAMILY, problem, backend), key=pipeline_rank)
     tiles = {(p["bm"], p["bn"], p["splits"]): p for p in reversed(points)}
     return iter(sorted(tiles.values(), key=lambda p: _estimate(problem, p, backend)))
 
 
-def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    threads, shared = _threads(params), _shared_bytes(problem, params)
-    named = {**params, "wm": 1, "wk": 1, "threads": threads, "copiers": _COPIERS}
-    named["wide"] = min(params["bm"], _WIDEST_PRODUCT)
+def constants(params: Params) -> dict[str, int]:
+    named = {"splits": 1, **params, "wm": 1, "wk": 1}
+    named |= {"threads": _threads(params), "copiers": _COPIERS}
+    named["wide"] = gcd(params["bm"], _WIDEST_PRODUCT)
     # Two small blocks on a multiprocessor cover each other's waits.
     named["blocks"] = 2 if params["wn"] == 4 else 1
-    kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
+    return named
+
+
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
+    threads, shared = _threads(params), shared_bytes(problem, params)
+    kernel = launching.build(problem, backend, _SOURCE, constants(params), threads, shared)
     return reducing.plan(problem, params, backend, kernel)
 
 
 FAMILY = Family(
     "cuda_warpgroup",
     frozenset({Region.SPLIT_K, Region.STEEL}),
-    {
-        "bm": (64, 128, 256),
-        "bn": (64, 128, 192, 256),
-        "bk": (64, 128, 256),
-        "wn": (4, 8, 12),
-        "stages": (2, 3, 4, 5, 6),
-        "splits": (1, 2, 4, 8),
-    },
+    {**TILES, "splits": (1, 2, 4, 8)},
     refusal,
     plan,
     objection,
@@ -101,4 +117,5 @@ FAMILY = Family(
     reducing.scratch_bytes,
     sources=(_SOURCE, reducing.SOURCE),
     operation="matmul",
+    features=launching.EPILOGUES,
 )

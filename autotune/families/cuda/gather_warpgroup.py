@@ -1,0 +1,65 @@
+"""The GEMM on Hopper's asynchronous tensor cores, over rows that are sorted by expert."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families import legality, segments
+from autotune.families.cuda import gathering, warpgroup
+from autotune.families.family import Family, Params, Plan
+from autotune.ops.experts.problem import GATES, ExpertProduct
+from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import LARGEST_SIZE
+
+_SOURCE = "cuda/gather_warpgroup.cu"
+_LEAST_ROWS_EACH = 8
+
+
+def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+    if reason := warpgroup.card_refusal(backend) or gathering.grouped_refusal(problem, backend):
+        return reason
+    if problem.rows_each < _LEAST_ROWS_EACH:
+        return f"its products are 64 rows wide, and an expert gets under {_LEAST_ROWS_EACH}"
+    return None
+
+
+def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+    reason = segments.height_objection(problem, params["bm"], least=64)
+    return reason or warpgroup.tile_objection(problem.product(params["bm"]), params, backend, 1)
+
+
+def _estimate(problem: ExpertProduct, params: Params) -> float:
+    """All the tiles' work, with their unpacking and copying."""
+    bm, bn = params["bm"], params["bn"]
+    tiles = segments.padded_rows(problem, bm) / bm * gathering.column_tiles(problem, bn)
+    return tiles * (bm + 64) * (bn + 32)
+
+
+def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+    """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
+    points = [p for p in legality.legal_points(FAMILY, problem, backend) if p["persistent"]]
+    points.sort(key=warpgroup.pipeline_rank, reverse=True)
+    tiles = {(p["bm"], p["bn"]): p for p in points}
+    return iter(sorted(tiles.values(), key=lambda p: _estimate(problem, p)))
+
+
+def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
+    named, shared = warpgroup.constants(params), warpgroup.shared_bytes(problem.product(1), params)
+    kernel = gathering.build(problem, backend, _SOURCE, named, named["threads"], shared)
+    # A block that stays copies its next tile while it stores the last.
+    resident = min(named["blocks"], max(1, backend.limits.shared_bytes // (shared + 1024)))
+    blocks = resident * backend.device.cores if params["persistent"] else LARGEST_SIZE
+    return gathering.grouped_plan(problem, params, backend, kernel, blocks)
+
+
+FAMILY = Family(
+    "cuda_gather_warpgroup",
+    frozenset({Region.STEEL}),
+    {**warpgroup.TILES, "bm": (64, 128, 192, 256), "persistent": (0, 1)},
+    refusal,
+    plan,
+    objection,
+    seeds,
+    sources=(_SOURCE, gathering.SEGMENTS),
+    operation="experts",
+    features=frozenset(GATES),
+)

@@ -1,0 +1,88 @@
+"""The rules of streaming.cuh, for the few-token families whose weights are a stack of matrices.
+
+Parameters:
+    tiles: Tiles of 16 weight rows for each warp.
+    warps, wn: Warps that share K, and such teams side by side along N.
+    unroll, ahead: Chunks of K that a warp asks for at once, and whether it does so a step early.
+    resident: Warps that must fit on a multiprocessor, which caps the registers.
+"""
+
+from collections.abc import Iterable
+from itertools import product
+
+from autotune.backends.backend import Backend
+from autotune.families.cuda import launching
+from autotune.families.family import Params
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.problem import cdiv
+
+SPACE = {
+    "tiles": (1, 2, 4),
+    "warps": (1, 2, 3, 4, 6, 8, 12, 16),
+    "wn": (1, 2, 4),
+    "unroll": (1, 2, 4),
+    "ahead": (0, 1),
+    "resident": (16, 32),
+}
+# The second dimension of a grid.
+MOST_MATRICES = 65535
+
+
+def sum_bytes(params: Params, warps: int, token_tiles: int) -> int:
+    """Each of these warps leaves 16x8 float32 sums for each of its fragments."""
+    return 512 * warps * params["tiles"] * token_tiles
+
+
+def _turns(one: Matmul, params: Params) -> tuple[int, int]:
+    """The chunks of K, and how many times each warp asks for its share of them."""
+    chunks = cdiv(one.k, 4 * launching.run_length(one))
+    return chunks, cdiv(chunks, params["warps"] * params["unroll"])
+
+
+def objection(
+    one: Matmul, params: Params, backend: Backend, warps: int, blocks: int, shared: int
+) -> str | None:
+    """`one` is what a block's matrix computes, and `warps` all that the block has."""
+    tiles, unroll = params["tiles"], params["unroll"]
+    chunks, turns = _turns(one, params)
+    if 4 * chunks < 3 * turns * params["warps"] * unroll:
+        return "over a quarter of the warps' turns along K would be empty"
+    if params["ahead"] and turns == 1:
+        return "there is no later step to ask for"
+    if 8 * tiles * params.get("wn", 1) >= max(one.n, 16):
+        return "half of the block would lie past N"
+    if warps > params["resident"]:
+        return "the block has more warps than may be resident"
+    held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(one)
+    registers = 32 + held + tiles * (8 + 4 * cdiv(one.m, 8))
+    resident = params["resident"] // warps
+    return launching.block_objection(backend, blocks, 32 * warps, registers, shared, resident)
+
+
+def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:
+    return {
+        **params,
+        "token_tiles": token_tiles,
+        "blocks": params["resident"] // warps,
+        # A longer step already reads 256 bytes of each row.
+        "wide_fetch": params["unroll"] <= 2,
+    }
+
+
+def seeds(one: Matmul, matrices: int, backend: Backend) -> Iterable[Params]:
+    """Enough warps to fill the card a few times, and no more: each costs a share of the sums."""
+
+    def distance(params: Params) -> tuple[float, ...]:
+        chunks, turns = _turns(one, params)
+        warps = matrices * cdiv(one.n, 16 * params["tiles"]) * params["warps"]
+        fill = warps / (2 * params["resident"] * backend.device.cores)
+        used = chunks / (turns * params["warps"] * params["unroll"])
+        return max(fill, 1 / fill) / used**2, abs(params["warps"] * params["wn"] - 4)
+
+    shapes = ((1, 1, 1, 32), (1, 1, 0, 32), (1, 2, 0, 32), (2, 2, 0, 16), (2, 1, 1, 16))
+    for tiles, unroll, ahead, resident in shapes:
+        named = {"tiles": tiles, "unroll": unroll, "ahead": ahead, "resident": resident}
+        teams = product(SPACE["warps"], SPACE["wn"])
+        points = sorted(({**named, "warps": w, "wn": wn} for w, wn in teams), key=distance)
+        yield from points[:2]
+    yield {"tiles": 1, "warps": 1, "wn": 1, "unroll": 1, "ahead": 0, "resident": 16}

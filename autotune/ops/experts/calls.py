@@ -1,0 +1,143 @@
+"""Reads a call's arrays as an `ExpertProduct`, or says why no kernel may be given them."""
+
+from math import prod
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.errors import AutotuneError
+from autotune.ops.experts.operands import Operands, output_shape
+from autotune.ops.experts.problem import ExpertProduct
+from autotune.ops.formats import DTYPE_NAMES, Quantization
+from autotune.ops.matmul.operands import Weight, weight_shapes
+
+_INDEX_TYPES = (mx.uint32, mx.int32)
+
+
+def read(
+    operands: Operands,
+    packing: Quantization | None = None,
+    promised_sorted: bool = False,
+    activation: str | None = None,
+) -> ExpertProduct:
+    """The problem that these arrays pose. Kernels trust it, so every array is checked.
+
+    Raises:
+        AutotuneError: With the reason, when the call can only be left to MLX.
+    """
+    x, first, indices = operands.x, operands.weights[0], operands.indices
+    if not all(isinstance(a, mx.array) for a in (x, first.values, indices, *operands.arrays)):
+        raise AutotuneError("an operand is not an MLX array")
+    if any(array.size == 0 for array in operands.arrays):
+        raise AutotuneError("an operand is empty")
+    if x.dtype not in DTYPE_NAMES:
+        raise AutotuneError(f"{x.dtype} is not a tuned dtype")
+    if first.values.ndim != 3:
+        raise AutotuneError("the experts' weights are not one stack of matrices")
+    _check_indices(x, indices)
+    combine = 0 if operands.scores is None else (1, *indices.shape)[-1]
+    problem = ExpertProduct(
+        indices.size // (combine or 1),
+        first.values.shape[1],
+        x.shape[-1],
+        first.values.shape[0],
+        DTYPE_NAMES[x.dtype],
+        packing,
+        bool(promised_sorted) and operands.fanout == 1,
+        first.bias is not None,
+        activation,
+        combine,
+        operands.residual is not None,
+    )
+    if len(operands.weights) != problem.stacks or (combine and operands.fanout > 1):
+        raise AutotuneError("a gate needs two stacks, and a weighted sum one row for each choice")
+    if _described(operands) != _needed(problem, operands):
+        raise AutotuneError("the operands' shapes or dtypes do not agree")
+    return problem
+
+
+def poses(problem: ExpertProduct, operands: Operands) -> bool:
+    try:
+        found = read(operands, problem.quantization, problem.sorted, problem.activation)
+    except AutotuneError:
+        return False
+    return found.compiled == problem.compiled
+
+
+def read_gather_qmm(
+    x: mx.array,
+    w: mx.array,
+    /,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    lhs_indices: mx.array | None = None,
+    rhs_indices: mx.array | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    global_scale: mx.array | None = None,
+    *,
+    sorted_indices: bool = False,
+) -> tuple[ExpertProduct, list[mx.array]]:
+    if transpose is not True:
+        raise AutotuneError("expert kernels need weights packed along K (transpose=True)")
+    if global_scale is not None:
+        raise AutotuneError("expert kernels take no global_scale")
+    operands = Operands(x, (Weight(w, scales, biases),), _right_only(lhs_indices, rhs_indices))
+    return read(operands, Quantization.of(bits, group_size, mode), sorted_indices), operands.arrays
+
+
+def read_gather_mm(
+    a: mx.array,
+    b: mx.array,
+    /,
+    lhs_indices: mx.array | None = None,
+    rhs_indices: mx.array | None = None,
+    *,
+    sorted_indices: bool = False,
+) -> tuple[ExpertProduct, list[mx.array]]:
+    """`b` is taken to be a transposed view, whose own transpose is then the stack as stored."""
+    stored = mx.swapaxes(b, -1, -2) if isinstance(b, mx.array) and b.ndim > 1 else b
+    operands = Operands(a, (Weight(stored),), _right_only(lhs_indices, rhs_indices))
+    return read(operands, None, sorted_indices), operands.arrays
+
+
+def _right_only(lhs_indices: Any, rhs_indices: Any) -> mx.array:
+    if lhs_indices is not None or rhs_indices is None:
+        raise AutotuneError("expert kernels need rhs_indices, and no lhs_indices")
+    indices: mx.array = rhs_indices
+    return indices
+
+
+def _check_indices(x: mx.array, indices: mx.array) -> None:
+    if indices.dtype not in _INDEX_TYPES:
+        raise AutotuneError(f"the indices are {indices.dtype}, where a kernel needs 32 bits")
+    if x.ndim < 2 or x.shape[-2] != 1:
+        raise AutotuneError("expert kernels take one row for each index")
+    rank = max(x.ndim - 2, indices.ndim)
+    rows, choices = ((1,) * (rank - len(s)) + tuple(s) for s in (x.shape[:-2], indices.shape))
+    same = next((axis for axis in range(rank) if rows[axis] != choices[axis]), rank)
+    if prod(rows[same:]) != 1:
+        raise AutotuneError("the rows and the indices broadcast along other axes than the last")
+
+
+def _described(operands: Operands) -> list[Any]:
+    arrays = (*(part for w in operands.weights for part in w), operands.scores, operands.residual)
+    return [None if array is None else (tuple(array.shape), array.dtype) for array in arrays]
+
+
+def _needed(problem: ExpertProduct, operands: Operands) -> list[Any]:
+    dtype, packing = operands.x.dtype, problem.quantization
+    affine = packing is not None and packing.affine
+    values, scales = ((problem.experts, *s) for s in weight_shapes(problem.product(1), problem.n))
+    weight = [
+        (values, mx.uint32 if packing else dtype),
+        (scales, dtype if affine else mx.uint8) if packing else None,
+        (scales, dtype) if affine else None,
+        ((problem.experts, problem.n), dtype) if problem.bias else None,
+        None,
+    ]
+    scores = (tuple(operands.indices.shape), dtype) if problem.combine else None
+    residual = (output_shape(problem, operands), dtype) if problem.residual else None
+    return [*weight * problem.stacks, scores, residual]

@@ -1,0 +1,204 @@
+"""The frozen value that says which expert product is computed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf, log2
+from typing import Any, ClassVar, Self
+
+from autotune.errors import AutotuneError
+from autotune.ops.experts import routing
+from autotune.ops.formats import Quantization, packing_from_record, packing_to_record
+from autotune.ops.matmul.problem import GATES as PLAIN_GATES
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import Problem, Record, cdiv, check_choice, check_size, octave
+
+# gpt-oss's gate, with both factors limited to 7: g * sigmoid(1.702 g) * (u + 1).
+CLAMPED = "swiglu_clamped"
+GATES = (*PLAIN_GATES, CLAMPED)
+FEATURES = frozenset({"combine", *GATES})
+# Up to this many rows for each expert, the time goes to reading weights.
+_FEW_ROWS = 8
+_MOST_ROUTINGS = 32
+_SIZES = ("m", "n", "k", "experts")
+_OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertProduct(Problem):
+    """M rows of K, each times the NxK weight of the expert that its index names.
+
+    A choice is one token with one expert that it picked, so M is the tokens times the top-k. How
+    M divides into the two is no part of the problem, and one winner serves every way.
+
+    Attributes:
+        sorted: Whether the caller promises that the indices ascend. Only the speed depends on it.
+        bias: Whether each expert adds a length-N bias of its own.
+        activation: A gate, which joins two stacks of weights that are each N wide.
+        combine: The top-k, if each token's results are added up, times their scores. M is then
+            the tokens. Otherwise 0.
+        residual: Whether an MxN array is added to that sum.
+    """
+
+    operation: ClassVar[str] = "experts"
+    size_field: ClassVar[str] = "m"
+
+    m: int
+    n: int
+    k: int
+    experts: int
+    dtype: str = "bfloat16"
+    quantization: Quantization | None = None
+    sorted: bool = False
+    bias: bool = False
+    activation: str | None = None
+    combine: int = 0
+    residual: bool = False
+
+    def __post_init__(self) -> None:
+        for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("experts", self.experts)):
+            check_size(name, size)
+        for name in ("sorted", "bias", "residual"):
+            check_choice(f"{name} flag", getattr(self, name), (False, True))
+        if self.activation is not None:
+            check_choice("activation of experts", self.activation, GATES)
+        if type(self.combine) is not int or self.combine:
+            check_size("combine", self.combine)
+            if self.sorted or self.activation:
+                raise AutotuneError("combine needs unsorted indices and no activation")
+        elif self.residual:
+            raise AutotuneError("an expert product takes a residual only with combine")
+        # One expert's product checks the dtype and the format.
+        self.product(1)
+
+    def product(self, rows: int) -> Matmul:
+        """What one expert computes for so many rows. A clamped gate is described as SwiGLU."""
+        activation = "swiglu" if self.activation == CLAMPED else self.activation
+        return Matmul(
+            rows,
+            self.stacks * self.n,
+            self.k,
+            self.dtype,
+            quantization=self.quantization,
+            epilogue=Epilogue(self.bias, activation, self.residual),
+            group=(self.n, self.n) if self.activation else (),
+        )
+
+    def to_record(self) -> Record:
+        named = {name: getattr(self, name) for name in (*_SIZES, *_OPTIONS)}
+        return {**named, **packing_to_record(self.quantization), "op": self.op}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Only m, n, k and experts are needed, and a format for `gather_qmm`."""
+        if missing := [name for name in _SIZES if name not in record]:
+            raise AutotuneError(f"{missing[0]} is missing")
+        given = {name: record[name] for name in (*_SIZES, *_OPTIONS) if name in record}
+        problem = cls(**given, quantization=packing_from_record(record))
+        if record.get("op") not in (None, problem.op):
+            needs = "takes no" if problem.quantization else "needs"
+            raise AutotuneError(f"{record['op']!s:.80} {needs} bits, group_size or mode")
+        return problem
+
+    @property
+    def op(self) -> str:
+        return "gather_qmm" if self.quantization else "gather_mm"
+
+    @property
+    def stacks(self) -> int:
+        return 2 if self.activation else 1
+
+    @property
+    def choices(self) -> int:
+        return self.m * (self.combine or 1)
+
+    @property
+    def rows_each(self) -> int:
+        """The rows of one expert, if the routing is even."""
+        return cdiv(self.choices, self.experts)
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """What follows the product, in order."""
+        combine = f"combine={self.combine}" if self.combine else ""
+        named = ("bias" * self.bias, self.activation, combine, "residual" * self.residual)
+        return tuple(step for step in named if step)
+
+    @property
+    def size_range(self) -> tuple[int, int]:
+        return octave(self.m)
+
+    @property
+    def key(self) -> str:
+        packing = self.quantization
+        fields = (
+            f"{self.experts}x{self.size_range[1]}x{self.n}x{self.k}",
+            self.dtype,
+            f"{packing.mode}:{packing.bits}:{packing.group_size}" if packing else "",
+            "sorted" * self.sorted,
+            "+".join(self.steps),
+        )
+        return "/".join(fields)
+
+    @property
+    def shape(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def kind(self) -> str:
+        words = (f"experts={self.experts}", self.dtype, str(self.quantization or ""))
+        return " ".join(word for word in (*words, "sorted" * self.sorted, *self.steps) if word)
+
+    @property
+    def region(self) -> str:
+        return (Region.SKINNY if self.rows_each <= _FEW_ROWS else Region.STEEL).value
+
+    @property
+    def features(self) -> frozenset[str]:
+        return FEATURES.intersection((self.activation, "combine" if self.combine else None))
+
+    @property
+    def parts(self) -> tuple["ExpertProduct", ...]:
+        """The bare product of each stack."""
+        if not self.steps:
+            return ()
+        bare = replace(self, m=self.choices, bias=False, activation=None, combine=0, residual=False)
+        return (bare,) * self.stacks
+
+    @property
+    def flops(self) -> int:
+        return self.choices * self.product(1).flops
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.experts * self.product(1).weight_bytes
+
+    @property
+    def moved_bytes(self) -> int:
+        """Only the experts that are chosen are read."""
+        one = self.product(1)
+        items = self.choices * self.k + self.m * self.n * (1 + self.residual)
+        touched = routing.touched(self.choices, self.experts)
+        return round(touched * one.weight_bytes) + items * one.item_bytes
+
+    @property
+    def variants(self) -> int:
+        """Enough routings, half of them skewed, for a timed chain to go through every expert."""
+        needed = self.experts / routing.touched(self.choices, self.experts)
+        return min(2 * max(1, round(needed / 2)), _MOST_ROUTINGS)
+
+    @property
+    def tuning_bytes(self) -> int:
+        rows = self.choices * (10 * self.k + 16 * self.stacks * self.n)
+        return self.weight_bytes + rows + self.product(1).tuning_bytes
+
+    def distance(self, other: Problem) -> float:
+        """A tile depends most on the rows that each expert gets."""
+        if not isinstance(other, ExpertProduct) or other._storage != self._storage:
+            return inf
+        ratios = (self.m * other.experts / (other.m * self.experts), self.experts / other.experts)
+        return sum(abs(log2(ratio)) for ratio in (*ratios, self.n / other.n, self.k / other.k))
+
+    @property
+    def _storage(self) -> tuple[object, ...]:
+        return self.dtype == "float32", self.quantization, bool(self.combine)

@@ -1,0 +1,83 @@
+// An expert product for few tokens, in any order. Each chosen expert's weights are read once for
+// every TOKEN_TILES x 8 choices that name it.
+//
+// A block takes one expert and WN x TILES x 16 of its rows. There are at most 32 x ROUNDS choices,
+// and each `fanout` of them share a row of x.
+#include "routing.cuh"
+#include "stack.cuh"
+#include "streaming.cuh"
+
+constexpr int TOKENS = 8 * TOKEN_TILES, WARP_SUMS = TILES * TOKEN_TILES * 32;
+
+struct Shared {
+  float4 sums[WARPS > 1 ? WN * WARPS * WARP_SUMS : 1];
+  int expert, count;
+  unsigned short choices[32 * ROUNDS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the sums and the list must be provided");
+
+// This lane's row of x in each token tile, or null.
+struct ChosenRows {
+  const char* rows[TOKEN_TILES];
+
+  template <int WIDTH>
+  DEVICE Words<16> read(int j, Offset byte, int present) const {
+    return load<16, WIDTH>(rows[j] + byte, rows[j] ? present : 0);
+  }
+};
+
+// One warp lists the choices of this block's expert. With fewer choices than experts, the grid has
+// a slot for each choice instead, and the first to name an expert does all its work.
+DEVICE void list_choices(Shared& shared, const unsigned* indices, int m, int experts) {
+  const int lane = threadIdx.x, slot = blockIdx.y;
+  int named[ROUNDS];
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round)
+    named[round] = 32 * round + lane < m ? expert_at(indices, 32 * round + lane, experts) : -1;
+  const int expert = m < experts ? expert_at(indices, slot, experts) : slot;
+  int count = 0;
+  bool taken = false;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const int choice = 32 * round + lane;
+    const bool ours = named[round] == expert;
+    const unsigned lanes = lanes_where(ours);
+    if (ours) shared.choices[count + __popc(lanes & ((1u << lane) - 1))] = choice;
+    count += __popc(lanes);
+    taken = taken || (ours && choice < slot);
+  }
+  if (m < experts && lanes_where(taken)) count = 0;
+  if (lane == 0) shared.expert = expert, shared.count = count;
+}
+
+KERNEL(32 * WARPS * WN)
+KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fanout) {
+  Call call = {};
+  TAKE_SIZES;
+  TAKE_OPERANDS;
+  TAKE_EPILOGUE;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  if (threadIdx.x < 32) list_choices(shared, indices, m, experts);
+  __syncthreads();
+  const int count = shared.count, part = threadIdx.x / 32 % WARPS, team = threadIdx.x / 32 / WARPS;
+  const bool aligned = stacks_aligned(call);
+  call = with_expert(call, shared.expert);
+  const Tile tile = find_tile(call, blockIdx.x * WN + team, 8 * TILES);
+#pragma unroll 1
+  for (int first = 0; first < count; first += TOKENS) {
+    ChosenRows rows;
+#pragma unroll
+    for (int j = 0; j < TOKEN_TILES; ++j) {
+      const int place = first + 8 * j + threadIdx.x % 32 / 4;
+      rows.rows[j] = place < count ? x + shared.choices[place] / unsigned(fanout) * X_ROW_BYTES : nullptr;
+    }
+    float sums[TILES][TOKEN_TILES][4] = {};
+    accumulate(sums, rows, tile, part, aligned);
+    if (WARPS > 1 && first) __syncthreads();
+    gather_sums<WARPS>(sums, part, shared.sums + (WARPS > 1 ? team * WARPS * WARP_SUMS : 0),
+                       [&](int token, int pair, float2 total) {
+                         if (first + token < count)
+                           store_pair(call, tile, shared.choices[first + token], pair, total);
+                       });
+  }
+}

@@ -1,0 +1,136 @@
+"""The CUDA families of expert products: on the GPU where there is one, otherwise emulated."""
+
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from autotune.families import legality, registry
+from autotune.families.cuda import gathering, launching
+from autotune.ops.experts import reference
+from autotune.ops.experts.operands import random_operands
+from autotune.ops.experts.problem import ExpertProduct
+from autotune.ops.matmul.problem import Matmul
+from tests.cuda import cards
+from tests.experts import cases
+from tests.experts.cases import MXFP4, Q4
+from tests.quantized_cases import FORMATS
+
+FAMILIES = {name: f for name, f in registry.serving("cuda", "experts").items() if f.sources}
+GROUPED = ["cuda_gather_tiled", "cuda_gather_warpgroup"]
+every_family = pytest.mark.parametrize("name", FAMILIES)
+everywhere = pytest.mark.parametrize("where", cards.WHERE)
+DEEP = [
+    ExpertProduct(17, 70, 6144, 2, quantization=Q4),
+    ExpertProduct(1, 20, 3072, 2, quantization=Q4, combine=2),
+    ExpertProduct(9, 20, 1088, 3, quantization=Q4, sorted=True),
+    ExpertProduct(70, 70, 576, 2, quantization=Q4, sorted=True),
+    ExpertProduct(9, 20, 136, 3, sorted=True),
+]
+
+
+def running(where, name):
+    return cards.running(where, name.replace("gather_", ""))
+
+
+@everywhere
+@every_family
+def test_edge_sizes_and_hard_routings(where, name):
+    backend = running(where, name)
+    chosen = cases.one_point_each(FAMILIES[name], cases.EDGES, backend)
+    cases.check(FAMILIES[name], backend, chosen, hard=True)
+
+
+@pytest.mark.slow
+@everywhere
+@every_family
+def test_every_value_of_every_parameter(where, name):
+    backend = running(where, name)
+    cases.check(FAMILIES[name], backend, cases.every_value(FAMILIES[name], DEEP, backend))
+
+
+@pytest.mark.slow
+@everywhere
+@pytest.mark.parametrize("packing", [*FORMATS[:18:4], *FORMATS[-3:]], ids=str)
+def test_each_expert_is_found_in_every_format(where, packing):
+    """An odd N and an odd number of groups leave later experts at the least alignment."""
+    problem = ExpertProduct(20, 19, 5 * packing.group_size, 3, quantization=packing, sorted=True)
+    for family in (FAMILIES["cuda_gather_skinny"], FAMILIES["cuda_gather_tiled"]):
+        backend = running(where, family.name)
+        cases.check(family, backend, cases.one_point_each(family, [problem], backend))
+
+
+@everywhere
+@pytest.mark.parametrize(("m", "threads"), [(1, 32), (1025, 32), (5000, 64), (33000, 1024)])
+def test_segments_are_the_runs_cut_at_the_height(where, m, threads):
+    rng, experts, height = np.random.default_rng(m), 40, 24
+    indices = np.sort(rng.geometric(0.1, m)).astype(np.uint32)
+    indices[rng.integers(0, m, 9)] = 3
+    clamped, starts = np.minimum(indices, experts - 1), [0]
+    for row in range(1, m):
+        if clamped[row] != clamped[row - 1] or row - starts[-1] == height:
+            starts.append(row)
+    named, backend = {"threads": threads, "height": height}, cards.running(where)
+    cut = launching.build(Matmul(1, 1, 1), backend, gathering.SEGMENTS, named, threads, 4 * threads)
+    [table] = cut([mx.array(indices)], [(m + 2, 2)], mx.uint32, (m, experts), (1, 1))
+    wanted = [[len(starts), 0], *([row, int(clamped[row])] for row in starts), [m, 0]]
+    assert table[: len(wanted)].tolist() == wanted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GROUPED)
+@pytest.mark.parametrize("m", [32769, 70001])
+def test_more_than_32768_rows(name, m):
+    problem, backend = (
+        ExpertProduct(m, 70, 192, 9, quantization=Q4, sorted=True),
+        running("gpu", name),
+    )
+    chosen = cases.one_point_each(FAMILIES[name], [problem], backend)
+    cases.check(FAMILIES[name], backend, chosen, hard=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda_gather_skinny", *GROUPED])
+def test_an_expert_that_starts_past_4_gib(name):
+    problem, backend = ExpertProduct(1024, 4096, 8192, 66, sorted=True), running("gpu", name)
+    [(_, params)] = cases.one_point_each(FAMILIES[name], [problem], backend)
+    operands = random_operands(problem, 0)
+    [y] = FAMILIES[name].plan(problem, params, backend)(operands)
+    rows, columns = np.arange(1000, 1024), np.arange(4080, 4096)
+    assert operands.indices[-1].item() == 65
+    wanted = reference.outputs(problem, operands, rows, columns)
+    np.testing.assert_allclose(reference.sample(y, rows, columns), wanted, atol=0.03)
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["cuda_gather_skinny", *GROUPED])
+def test_a_nan_in_one_row_reaches_no_other(where, name):
+    problem, backend = cases.EDGES[4], running(where, name)
+    [(_, params)] = cases.one_point_each(FAMILIES[name], [problem], backend)
+    operands = random_operands(problem, 0)
+    operands.x[1, 0, 0] = float("nan")
+    [y] = FAMILIES[name].plan(problem.compiled, params, backend)(operands)
+    assert mx.isnan(y).sum(axis=(1, 2)).tolist() == [0, problem.n] + [0] * (problem.m - 2)
+
+
+@cards.needs_linux
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("cuda_gather_skinny", ExpertProduct(8, 768, 2048, 128, quantization=Q4)),
+        ("cuda_gather_skinny", ExpertProduct(4, 2880, 2880, 32, quantization=MXFP4)),
+        ("cuda_gather_combine", ExpertProduct(1, 2048, 512, 512, quantization=Q4, combine=10)),
+        ("cuda_gather_tiled", ExpertProduct(1024, 2048, 768, 128, quantization=Q4, sorted=True)),
+        ("cuda_gather_warpgroup", ExpertProduct(16384, 768, 2048, 128, sorted=True)),
+    ],
+)
+def test_real_shapes_have_seeds_that_compile(name, problem, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_AUTOTUNE_CACHE", str(tmp_path))
+    family, card = FAMILIES[name], cards.H100 if "warpgroup" in name else cards.RTX_4090
+    legal = (
+        p for p in family.seeds(problem, card) if not legality.objection(family, problem, p, card)
+    )
+    first, _ = islice(legal, 2)
+    family.plan(problem, first, card)
+    assert list(tmp_path.rglob("*.cubin"))
