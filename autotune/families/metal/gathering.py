@@ -1,0 +1,97 @@
+"""Joins an expert product, the tiling of one expert's product, and a kernel file into a plan."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from autotune.backends import metal, sources
+from autotune.backends.backend import Backend
+from autotune.families import segments
+from autotune.families.family import Plan
+from autotune.families.metal import constraints, launch
+from autotune.ops.experts.operands import Operands, output_shape
+from autotune.ops.experts.problem import CLAMPED, ExpertProduct
+from autotune.ops.formats import DTYPES
+from autotune.ops.problem import cdiv
+
+SEGMENTS = "metal/segments.metal"
+# Every pipeline can have this many, whatever registers it needs.
+_SEGMENT_SIMDGROUPS = 8
+# The table's count and end, and room to be a `device` pointer.
+_SPARE_ENTRIES = 4
+_BODY = """
+threadgroup float4 staging[autotune::STAGING_BYTES / 16];
+autotune::make_tiles(
+    operands,
+    {},
+    (threadgroup float*)staging,
+    threadgroup_position_in_grid,
+    int(simdgroup_index_in_threadgroup % uint(autotune::SIMDGROUPS)),
+    int(thread_index_in_simdgroup % 32u));
+"""
+_SEGMENT_BODY = """
+threadgroup int values[autotune::THREADS];
+autotune::cut_segments(indices, table, m, values, int(thread_index_in_threadgroup));
+"""
+
+
+def refusal(problem: ExpertProduct) -> str | None:
+    return constraints.standard_refusal(problem.product(problem.choices))
+
+
+def launcher(
+    problem: ExpertProduct, tiling: launch.Tiling, backend: Backend, extras: tuple[str, ...]
+) -> tuple[metal.Launch, int]:
+    """The launch, and its threadgroups for each layer. `extras` name the last inputs."""
+    one = problem.product(1)
+    constants = {
+        "EXPERTS": problem.experts,
+        "TOP_K": problem.combine,
+        "CLAMPED": problem.activation == CLAMPED,
+        "EXPERT_BIAS": problem.bias,
+        "BIAS": problem.bias and not problem.combine,
+        "RAGGED_ROWS": tiling.rows > 1,
+    }
+    tiling = replace(tiling, constants={**tiling.constants, **constants})
+    inputs = list(launch.input_bindings(one))
+    widths = [(str(problem.n), f"weights[{i}].width") for i in range(problem.stacks)]
+    bindings = [*inputs, *widths, ("out", "weights[0].out")]
+    lines = [f"operands.{slot} = {value};\n" for value, slot in bindings]
+    kernel = metal.Kernel(
+        name=f"autotune_{Path(tiling.source).stem}",
+        inputs=(*(name for name, _ in inputs), *extras),
+        outputs=("out",),
+        header=launch.declarations(one, tiling) + sources.read(tiling.source),
+        body="".join(
+            ["autotune::Operands operands = {};\n", *lines, _BODY.format(", ".join(extras))]
+        ),
+        any_space=("indices", "scores"),
+    )
+    run = metal.launcher(backend, kernel, 32 * tiling.simdgroups, DTYPES[problem.dtype])
+    return run, cdiv(launch.column_tiles(one, tiling), tiling.tiles_per_group)
+
+
+def as_pointers(operands: Operands) -> list[mx.array]:
+    """The flat arrays. MLX would pass one with no dimensions by value."""
+    return [array if array.ndim else array.reshape(1) for array in operands.arrays]
+
+
+def grouped_plan(problem: ExpertProduct, tiling: launch.Tiling, backend: Backend) -> Plan:
+    """One launch cuts the rows up by expert, and a second multiplies the pieces."""
+    simdgroups = min(cdiv(problem.m, 32 * 32), _SEGMENT_SIMDGROUPS)
+    constants = {"SIMDGROUPS": simdgroups, "HEIGHT": tiling.rows, "EXPERTS": problem.experts}
+    constants["SPARE_ENTRIES"] = _SPARE_ENTRIES
+    header = metal.declarations({}, constants) + sources.read(SEGMENTS)
+    kernel = metal.Kernel("autotune_segments", ("indices", "m"), ("table",), header, _SEGMENT_BODY)
+    cut = metal.launcher(backend, kernel, 32 * simdgroups, mx.uint32)
+    multiply, groups = launcher(problem, tiling, backend, ("table", "layers"))
+
+    def run(operands: Operands) -> list[mx.array]:
+        *factors, indices = operands.arrays
+        m = indices.size
+        table = cut([indices, m], [(m + _SPARE_ENTRIES, 2)], 1, 1)
+        layers, shape = segments.most(problem, m, tiling.rows), output_shape(problem, operands)
+        return multiply([*factors, *table, layers], [shape], groups, layers)
+
+    return run
