@@ -26,6 +26,9 @@ def _refusal(problem: Matmul, backend: Backend) -> str | None:
         return reason
     if problem.m == 1:
         return "it serves M above 1"
+    packing = problem.quantization
+    if problem.gated and packing and constraints.shortest_run(packing) == 32:
+        return f"two weights of {packing.bits} bits would not fit in a lane's registers"
     return constraints.standard_refusal(problem) or constraints.packed_along_k_refusal(problem)
 
 
