@@ -1,6 +1,9 @@
 """Decode attention on the tensor cores, with the keys split over the card."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from math import log2
 
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
@@ -12,6 +15,16 @@ from autotune.ops.problem import cdiv
 
 # Up to here a step waits on the host, for which a second launch costs more than it saves.
 ONE_LAUNCH_KEYS = 4096
+# The parameters that are compiled in. The others cost no compiling to try.
+_BLOCKS = {
+    "row_warps": (1, 2, 4, 8),
+    "key_warps": (1, 2, 4, 8),
+    "value_warps": (1, 2, 4),
+    "warp_keys": (16, 32, 64),
+    "stages": (1, 2, 3, 4),
+    "resident": (1, 2, 3, 4),
+}
+_SEEDS = 6
 _SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 # A multiprocessor keeps this much shared memory for each block's own use.
 _RESERVED_BYTES = 1024
@@ -36,7 +49,12 @@ def objection(problem: Attention, params: Params, backend: Backend) -> str | Non
     packed, splits = problem.group * problem.rows, params["splits"]
     if params["row_warps"] > 1 and tiling.rows >= 2 * packed:
         return "half of the warps would have no rows"
-    if tiling.rows < min(packed, 64) and problem.keys > ONE_LAUNCH_KEYS and tiling.value_warps == 1:
+    columns = 16 * cdiv(problem.value_size, 16)
+    if tiling.value_warps > 1 and (
+        columns % (16 * tiling.value_warps) or columns < 96 * tiling.value_warps
+    ):
+        return "warps that share the columns each repeat the scores, and would save few registers"
+    if tiling.rows < min(packed, 64, 16384 // columns) and problem.keys > ONE_LAUNCH_KEYS:
         return "a long cache would be read again for each block of rows"
     if tiling.threads < 128:
         return "too few threads to keep a multiprocessor's loads in flight"
@@ -53,24 +71,26 @@ def objection(problem: Attention, params: Params, backend: Backend) -> str | Non
 
 
 def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
-    """All of a KV head's rows in one block, and as many splits as fill the card."""
+    """The likeliest blocks, each with as many splits as fill the card."""
     long = problem.keys > ONE_LAUNCH_KEYS
-    tall = next((n for n in (1, 2, 4) if 16 * n >= problem.group * problem.rows), 8)
-    stages = (1,) if problem.quantization else (2, 3)
-    for row_warps in dict.fromkeys((tall, max(tall // 2, 1), 1) if long else (1, tall)):
-        for warps, warp_keys, resident in (
-            (4, 16, 2),
-            (8, 16, 1),
-            (4, 32, 2),
-            (8, 32, 1),
-            (2, 16, 1),
-        ):
-            for depth in stages:
-                point = {"row_warps": row_warps, "key_warps": cdiv(warps, row_warps)}
-                point |= {"warp_keys": warp_keys, "stages": depth, "resident": resident}
-                points = ({**point, "splits": n, "passes": 1 + (long and n > 1)} for n in _SPLITS)
-                legal = [p for p in points if not objection(problem, p, backend)]
-                yield from [p for p in legal if long or p["splits"] <= 16][-1:]
+    blocks = (dict(zip(_BLOCKS, values, strict=True)) for values in product(*_BLOCKS.values()))
+    legal = [b for b in blocks if not objection(problem, {**b, "splits": 1, "passes": 1}, backend)]
+    for block in sorted(legal, key=partial(_doubt, problem))[:_SEEDS]:
+        for splits in reversed(_SPLITS):
+            point = {**block, "splits": splits, "passes": 1 + (long and splits > 1)}
+            if (long or splits <= 16) and not objection(problem, point, backend):
+                yield point
+                break
+
+
+def _doubt(problem: Attention, block: Params) -> float:
+    """In doublings, how far a block is from keeping the memory busy with little repeated work."""
+    tiling = Tiling(problem, block)
+    rows = min(max(problem.group * problem.rows, 16), 128) if problem.keys > ONE_LAUNCH_KEYS else 16
+    in_flight = block["resident"] * tiling.shared_bytes
+    ratios = (tiling.rows / rows, in_flight / 2**17, block["resident"] * tiling.threads / 256)
+    unpipelined = block["stages"] == 1 and not problem.quantization
+    return sum(abs(log2(ratio)) for ratio in ratios) + unpipelined + log2(block["value_warps"])
 
 
 def scratch_bytes(problem: Attention, params: Params) -> int:
@@ -80,15 +100,7 @@ def scratch_bytes(problem: Attention, params: Params) -> int:
 FAMILY = Family(
     "cuda_attention",
     frozenset({"attention"}),
-    {
-        "row_warps": (1, 2, 4, 8),
-        "key_warps": (1, 2, 4, 8),
-        "warp_keys": (16, 32, 64),
-        "stages": (1, 2, 3, 4),
-        "resident": (1, 2, 3, 4),
-        "splits": _SPLITS,
-        "passes": (1, 2),
-    },
+    {**_BLOCKS, "splits": _SPLITS, "passes": (1, 2)},
     refusal,
     attention_launch.plan,
     objection,

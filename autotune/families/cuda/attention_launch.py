@@ -39,8 +39,7 @@ class Tiling:
 
     @property
     def value_warps(self) -> int:
-        """The sums of 256 columns fill half of a thread's registers."""
-        return cdiv(self.problem.value_size, 256)
+        return self.params["value_warps"]
 
     @property
     def threads(self) -> int:

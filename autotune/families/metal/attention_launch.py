@@ -14,7 +14,6 @@ from autotune.ops.formats import DTYPES, ITEM_BYTES
 from autotune.ops.problem import cdiv
 
 SOURCES = ("metal/attention.metal", "metal/attention_body.metal", "metal/attention_join.metal")
-_TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t"}
 # MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
 _FEWEST_ITEMS = 8
 
@@ -164,14 +163,6 @@ def _join_kernel(problem: Attention) -> metal.Kernel:
 def _declarations(
     problem: Attention, types: Mapping[str, str], constants: Mapping[str, int]
 ) -> str:
-    lines = [f"#define AUTOTUNE_PACKED {int(bool(problem.quantization))}", "namespace autotune {"]
-    types = {"T": _TYPES[problem.dtype], **types}
-    lines += [f"typedef {meaning} {name};" for name, meaning in types.items()]
-    for name, value in {
-        "HEADS": problem.heads,
-        "VALUE_SIZE": problem.value_size,
-        **constants,
-    }.items():
-        kind = "bool" if isinstance(value, bool) else "int"
-        lines.append(f"constant constexpr {kind} {name} = {str(value).lower()};")
-    return "\n".join([*lines, "} // namespace autotune\n"])
+    sizes = {"HEADS": problem.heads, "VALUE_SIZE": problem.value_size}
+    block = metal.declarations({"T": metal.TYPES[problem.dtype], **types}, {**sizes, **constants})
+    return f"#define AUTOTUNE_PACKED {int(bool(problem.quantization))}\n{block}"

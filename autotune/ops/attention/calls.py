@@ -27,13 +27,44 @@ def operands_of(
         raise AutotuneError("force_fused asks for MLX's own kernel")
     if type(window_size) is not int or not (window_size == -1 or 0 < window_size <= LARGEST_SIZE):
         raise AutotuneError("window_size is neither -1 nor a positive whole number")
-    causal = isinstance(mask, str) and mask == "causal"
-    window = max(window_size, 0)
-    return Operands(q, (k,), (v,), scale, causal, window, None if causal else mask, sinks)
+    return _masked(q, (k,), (v,), scale, max(window_size, 0), mask, sinks)
+
+
+def quantized_operands_of(
+    queries: Any,
+    q_keys: Any,
+    q_values: Any,
+    scale: Any,
+    mask: Any,
+    group_size: Any = 64,
+    bits: Any = 8,
+) -> Operands:
+    """From the arguments of mlx-lm's `quantized_scaled_dot_product_attention`."""
+    call = _masked(queries, tuple(q_keys), tuple(q_values), scale, 0, mask, None)
+    try:
+        if len(call.values) == 3 and call.packing == {"bits": bits, "group_size": group_size}:
+            return call
+    except (AttributeError, IndexError, ValueError, ZeroDivisionError):
+        pass
+    raise AutotuneError("the cache is not packed as bits and group_size say")
+
+
+def _masked(
+    queries: Any, keys: Cache, values: Cache, scale: Any, window: int, mask: Any, sinks: Any
+) -> Operands:
+    if type(scale) not in (float, int):
+        raise AutotuneError("the scale is not a Python number")
+    causal = type(mask) is str and mask == "causal"
+    return Operands(queries, keys, values, scale, causal, window, None if causal else mask, sinks)
 
 
 def read_call(*arguments: Any, **keywords: Any) -> tuple[Attention, list[mx.array]]:
     operands = operands_of(*arguments, **keywords)
+    return read(operands), operands.arrays
+
+
+def read_quantized_call(*arguments: Any, **keywords: Any) -> tuple[Attention, list[mx.array]]:
+    operands = quantized_operands_of(*arguments, **keywords)
     return read(operands), operands.arrays
 
 
@@ -89,7 +120,7 @@ def poses(problem: Attention, operands: Operands) -> bool:
         return False
 
 
-def mask_fits(mask: mx.array, scores: tuple[int, ...]) -> bool:
+def _mask_fits(mask: mx.array, scores: tuple[int, ...]) -> bool:
     """Whether a mask broadcasts to the shape of the scores."""
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
     return mask.ndim <= len(scores) and all(own in (1, wanted) for own, wanted in pairs)
@@ -99,7 +130,7 @@ def _mask_kind(operands: Operands) -> str | None:
     mask, queries = operands.mask, operands.queries
     if mask is None:
         return None
-    if not mask_fits(mask, (*queries.shape[:3], operands.slots)) or mask.size > LARGEST_SIZE:
+    if not _mask_fits(mask, (*queries.shape[:3], operands.slots)) or mask.size > LARGEST_SIZE:
         raise AutotuneError("the mask does not broadcast to the scores, or is too large")
     if mask.dtype not in (mx.bool_, queries.dtype):
         raise AutotuneError(f"the dtypes are mixed: the mask is {mask.dtype}, not {queries.dtype}")

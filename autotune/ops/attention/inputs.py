@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import mlx.core as mx
 
@@ -92,14 +93,17 @@ def hard_cases(problem: Attention, operands: Operands) -> Iterator[tuple[str, Op
 
 
 def _pointed(call: Operands) -> Operands:
-    """Each query singles out one key: some at the two ends of the cache, and some between."""
-    batch, heads, rows, size = call.queries.shape
-    packed = heads // call.keys[0].shape[1] * rows
-    last, window = call.slots - 1, min(call.window or call.slots, call.slots)
-    edges = [last, 0, last - window + 1, last - 1, last - window, last // 2]
-    chosen = [(edges[i] if i < len(edges) else i * 7919) % call.slots for i in range(packed)]
-    keys = dequantized(call).keys[0][:, :, mx.array(chosen)].reshape(batch, heads, rows, size)
-    return call._replace(queries=keys * (_SHARPNESS / (abs(call.scale) * size**0.5)))
+    """Each query singles out one key, most of them on either side of the edges of what it sees."""
+    _, heads, rows, size = call.queries.shape
+    window, keys = call.window or call.slots, dequantized(call).keys[0]
+    chosen = []
+    for head, row in product(range(heads), range(rows)):
+        own = call.slots - rows + row
+        choices = (own, own - window, own + 1, own - window + 1, 0, head * 7919 % call.slots)
+        chosen.append(min(max(choices[(head + row) % len(choices)], 0), call.slots - 1))
+    places = mx.array(chosen).reshape(1, keys.shape[1], -1, 1)
+    queries = mx.take_along_axis(keys, places, axis=2).reshape(call.queries.shape)
+    return call._replace(queries=queries * (_SHARPNESS / (abs(call.scale) * size**0.5)))
 
 
 def _first_row_masked(call: Operands) -> Operands:

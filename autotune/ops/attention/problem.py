@@ -129,9 +129,14 @@ class Attention(Problem):
         return self.heads // self.kv_heads
 
     @property
-    def tokens(self) -> int:
+    def step_tokens(self) -> int:
         """Those of the model step that poses it."""
         return self.batch * self.rows
+
+    @property
+    def settings(self) -> tuple[float, int]:
+        """What changes its result, though neither its key nor its arrays show it."""
+        return self.scale, self.window
 
     @property
     def row_range(self) -> tuple[int, int]:

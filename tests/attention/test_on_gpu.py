@@ -1,0 +1,90 @@
+"""What only a real GPU can show: blocks that truly race, memory use, and NVIDIA's sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from autotune import backends
+from autotune.ops.attention import inputs
+from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.verification import verify
+from tests.attention import cases
+
+pytestmark = pytest.mark.gpu
+LLAMA = Attention(32, 8, 128, 4000, 4, causal=True)
+
+
+def test_the_last_block_joins_alike_whichever_it_is():
+    """The launches are independent, so they overlap, and each is given recycled memory."""
+    plan = cases.plan(LLAMA, backends.current(), splits=16, passes=1)
+    calls = [inputs.random_operands(LLAMA.at(keys), keys) for keys in (4000, 1100, 2777)]
+    firsts = [plan(call)[0] for call in calls]
+    for call, first in zip(calls, firsts, strict=True):
+        verify(LLAMA, call, [first])
+    for _ in range(20):
+        same = [mx.array_equal(plan(calls[i % 3])[0], firsts[i % 3]) for i in range(30)]
+        assert mx.stack(same).all()
+
+
+@pytest.mark.parametrize("packing", [None, cases.Q8], ids=str)
+def test_slices_of_a_cache_are_not_copied(packing):
+    problem = replace(LLAMA, keys=16000, quantization=packing)
+    plan, call = (
+        cases.plan(problem, backends.current(), splits=8),
+        inputs.random_operands(problem, 0),
+    )
+    mx.eval(call.arrays)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(plan(call))
+    assert mx.get_peak_memory() - before < problem.weight_bytes / 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bounded", [False, True])
+def test_offsets_past_2_to_the_32(bounded):
+    problem = Attention(8, 8, 128, 2**18, batch=9, bounded=bounded)
+    one = inputs.random_operands(replace(problem, batch=1), 0)
+    zeros = mx.zeros((8, *one.keys[0].shape[1:]), mx.bfloat16)
+    keys, values = (mx.concatenate([zeros, *cache]) for cache in (one.keys, one.values))
+    queries = mx.repeat(one.queries, 9, axis=0)
+    bounds = one.bounds[0] if bounded else None
+    call = one._replace(queries=queries, keys=(keys,), values=(values,), bounds=bounds)
+    [found] = cases.plan(problem, backends.current(), splits=2)(call)
+    verify(problem, one, [found[8:]])
+
+
+def launch_ragged_cases():
+    backend = backends.current()
+    chosen = [(problem, {"splits": 4}) for problem in cases.PROBLEMS]
+    chosen.append((Attention(4, 1, 128, 4097, 2, sinks=True), {"splits": 16, "passes": 2}))
+    for problem, wanted in chosen:
+        # Made on the CPU, so that the sanitizer spends its time on our kernels.
+        with mx.stream(mx.cpu):
+            call = inputs.random_operands(problem, 0)
+            mx.eval(call.arrays)
+        mx.eval(cases.plan(problem, backend, **wanted)(call))
+    print(f"launched {len(chosen)}")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    program = "from tests.attention.test_on_gpu import *; launch_ragged_cases()"
+    options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+    result = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, "-c", program],
+        env=os.environ | {"MLX_USE_CUDA_GRAPHS": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-1000:]
+    assert "launched" in result.stdout
+    assert " 0 errors" in result.stdout or "(0 errors" in result.stdout
