@@ -73,10 +73,10 @@ constant constexpr int PANELS_SIZE = InputPanel::SIZE + PARTS * WeightPanel::SIZ
 
 template <bool WHOLE>
 METAL_FUNC void load_panels(
-    thread Panels& panels, const thread Factors& factors, int worker, int k) {
-  load_panel<WHOLE>(panels.x, factors.x, worker, k);
+    thread Panels& panels, const thread TileViews& views, int worker, int k) {
+  load_panel<WHOLE>(panels.x, views.x, worker, k);
   UNROLLED for (int part = 0; part < PARTS; part++) {
-    load_panel<WHOLE>(panels.weights[part], factors.weights[part], worker, k);
+    load_panel<WHOLE>(panels.weights[part], views.weights[part], worker, k);
   }
 }
 

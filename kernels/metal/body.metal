@@ -1,7 +1,7 @@
 // The end of every kernel's body, after `operands` is filled in. MLX adds an attribute to the
 // signature wherever its name occurs in the body, comments included, so keep this file bare.
 threadgroup float4 staging[autotune::STAGING_BYTES / 16];
-autotune::make_tile(
+autotune::compute_tile(
     operands,
     (threadgroup float*)staging,
     threadgroup_position_in_grid,

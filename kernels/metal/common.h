@@ -2,7 +2,7 @@
 // (autotune/families/metal/launch.py). The namespace keeps our names from Metal's and MLX's.
 #pragma once
 
-// Each kernel file defines `make_tile`, which body.metal calls. In all of them `simd` is the
+// Each kernel file defines `compute_tile`, which body.metal calls. In all of them `simd` is the
 // simdgroup's index in its threadgroup, and `lane` the thread's index in its simdgroup.
 
 // An array stays in registers only if every index into it is known when compiling.

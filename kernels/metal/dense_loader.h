@@ -23,7 +23,7 @@ struct DenseRun {
 
 // Points `matrix` at outer positions `first` to `first + count` of `size`.
 template <int TILE, bool ALONG_K, bool RAGGED, int WIDEST>
-METAL_FUNC void aim(
+METAL_FUNC void view_dense(
     thread DenseMatrix<ALONG_K, RAGGED, WIDEST>& matrix,
     const device T* values,
     int size,

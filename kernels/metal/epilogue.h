@@ -27,7 +27,7 @@ METAL_FUNC float gelu_tanh(float y) {
 
 // `sums` holds one sum for each part. `row` and `column` count from the tile's corner, and a
 // position outside the output is dropped.
-METAL_FUNC void finish(
+METAL_FUNC void epilogue(
     const thread Operands& operands,
     const thread Tile& tile,
     int row,

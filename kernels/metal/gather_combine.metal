@@ -8,7 +8,7 @@ namespace autotune {
 static_assert(!BIAS, "each expert's bias is added before its score, and not by `finish`");
 
 template <typename Indices, typename Scores>
-METAL_FUNC void make_tiles(
+METAL_FUNC void compute_tiles(
     const thread Operands& stacks,
     Indices indices,
     Scores scores,
@@ -22,7 +22,7 @@ METAL_FUNC void make_tiles(
   Sums totals = {};
   for (int choice = token * TOP_K; choice < (token + 1) * TOP_K; choice++) {
     const Operands own = with_expert(stacks, expert_at(indices, choice), choice, token, 1);
-    const Tile tile = team_tile(own, place, simd);
+    const Tile tile = split_k_tile(own, place, simd);
     const Sums sums = lane_sums(own, tile, simd, lane);
     const float score = static_cast<float>(scores[choice]);
     UNROLLED for (int c = 0; c < COLUMNS; c++) {
@@ -35,8 +35,8 @@ METAL_FUNC void make_tiles(
     }
   }
   const Operands own = with_expert(stacks, 0, 0, token, 1);
-  const Tile tile = team_tile(own, place, simd);
-  finish_lanes(own, tile, totals, staging, simd, lane);
+  const Tile tile = split_k_tile(own, place, simd);
+  reduce_lanes(own, tile, totals, staging, simd, lane);
 }
 
 } // namespace autotune

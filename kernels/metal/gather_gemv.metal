@@ -6,7 +6,7 @@
 namespace autotune {
 
 template <typename Indices>
-METAL_FUNC void make_tiles(
+METAL_FUNC void compute_tiles(
     const thread Operands& stacks,
     Indices indices,
     int fanout,
@@ -16,9 +16,9 @@ METAL_FUNC void make_tiles(
     int lane) {
   const int choice = int(group.z);
   const Operands own = with_expert(stacks, expert_at(indices, choice), choice / fanout, choice, 1);
-  const Tile tile = team_tile(own, uint3(0u, group.y, 0u), simd);
+  const Tile tile = split_k_tile(own, uint3(0u, group.y, 0u), simd);
   const Sums sums = lane_sums(own, tile, simd, lane);
-  finish_lanes(own, tile, sums, staging, simd, lane);
+  reduce_lanes(own, tile, sums, staging, simd, lane);
 }
 
 } // namespace autotune

@@ -10,25 +10,25 @@ namespace autotune {
 
 constant constexpr int STEP = 8 * VECTOR;
 static_assert(TILE_ROWS == 8 * DOWN && TILE_COLUMNS == 8 * ACROSS, "the fragments cover the tile");
-static_assert(SPLIT == 1 || SHARES * 4 <= STAGING_BYTES, "the shares fit");
+static_assert(SPLIT == 1 || PARTIAL_SUMS * 4 <= STAGING_BYTES, "the partials fit");
 
 template <bool WHOLE>
 METAL_FUNC void add_step(
-    thread Fragments& sums, thread float* squares, const thread Factors& factors, int lane, int k) {
+    thread Fragments& sums, thread float* squares, const thread TileViews& views, int lane, int k) {
   const int row = fragment_row(lane);
   const int pair = fragment_column(lane);
   Block<2 * ACROSS> block;
-  load_block<WHOLE>(block, factors, pair * ACROSS, k + row * VECTOR);
+  load_block<WHOLE>(block, views, pair * ACROSS, k + row * VECTOR);
   UNROLLED for (int piece = 0; piece < VECTOR; piece += PIECE) {
     DenseRun<PIECE> runs[DOWN][2];
     UNROLLED for (int down = 0; down < DOWN; down++) {
       UNROLLED for (int j = 0; j < 2; j++) {
-        load<WHOLE>(runs[down][j], factors.x, 8 * down + row, k + (pair + j) * VECTOR + piece);
+        load<WHOLE>(runs[down][j], views.x, 8 * down + row, k + (pair + j) * VECTOR + piece);
       }
     }
-    DenseRun<PIECE> gains[2];
+    DenseRun<PIECE> norm_weight[2];
     UNROLLED for (int j = 0; j < (NORM ? 2 : 0); j++) {
-      load<WHOLE>(gains[j], factors.gains, 0, k + (pair + j) * VECTOR + piece);
+      load<WHOLE>(norm_weight[j], views.norm_weight, 0, k + (pair + j) * VECTOR + piece);
     }
     if (!WHOLE) {
       // Guarded loads part the lanes, and a matrix product needs them all.
@@ -41,7 +41,8 @@ METAL_FUNC void add_step(
         if (NORM) {
           squares[down] = fma(inputs[down].x, inputs[down].x, squares[down]);
           squares[down] = fma(inputs[down].y, inputs[down].y, squares[down]);
-          inputs[down] *= float2(element<float>(gains[0], i), element<float>(gains[1], i));
+          inputs[down] *=
+              float2(element<float>(norm_weight[0], i), element<float>(norm_weight[1], i));
         }
       }
       UNROLLED for (int part = 0; part < PARTS; part++) {
@@ -65,22 +66,22 @@ METAL_FUNC void scale_row(thread Fragments& sums, int down, float factor) {
   }
 }
 
-METAL_FUNC void make_tile(
+METAL_FUNC void compute_tile(
     const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
-  const Tile tile = team_tile(operands, group, simd);
+  const Tile tile = split_k_tile(operands, group, simd);
   Fragments sums;
   clear(sums);
   float squares[DOWN] = {0.0f};
   if (tile.rows > 0) {
-    const Factors factors = factors_of(operands, tile);
+    const TileViews views = tile_views(operands, tile);
     int k = simd % SPLIT * STEP;
-    if (factors.wide) {
+    if (views.wide) {
       for (; k + STEP <= K; k += SPLIT * STEP) {
-        add_step<true>(sums, squares, factors, lane, k);
+        add_step<true>(sums, squares, views, lane, k);
       }
     }
     for (; k < K; k += SPLIT * STEP) {
-      add_step<false>(sums, squares, factors, lane, k);
+      add_step<false>(sums, squares, views, lane, k);
     }
   }
 
@@ -97,18 +98,18 @@ METAL_FUNC void make_tile(
     }
   }
   if (SPLIT == 1) {
-    finish_fragments<8, 2>(operands, tile, sums, row, column);
+    store_fragments<8, 2>(operands, tile, sums, row, column);
     return;
   }
   UNROLLED for (int part = 0; part < PARTS; part++) {
     UNROLLED for (int down = 0; down < DOWN; down++) {
       UNROLLED for (int c = 0; c < 2 * ACROSS; c++) {
-        staging[share_index(simd, part, 8 * down + row, column + c)] =
+        staging[partial_index(simd, part, 8 * down + row, column + c)] =
             sums.at[part][down][c / 2][c % 2];
       }
     }
   }
-  finish_team(operands, tile, staging, simd, lane);
+  split_k_reduce(operands, tile, staging, simd, lane);
 }
 
 } // namespace autotune

@@ -42,16 +42,17 @@ METAL_FUNC Pair pair_at(const threadgroup float* staging, int index) {
   return pair;
 }
 
-METAL_FUNC void make_tile(
+METAL_FUNC void compute_tile(
     const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
-  const Tile tile = locate(operands, group.y, group.z);
+  const Tile tile = tile_at(operands, group.y, group.z);
   if (tile.rows <= 0) {
     return;
   }
-  const Factors highs = factors_of(operands, tile);
-  Factors lows;
-  aim<TILE_ROWS>(lows.x, operands.x_low, operands.m, tile.batch, tile.row, tile.rows);
-  aim<TILE_COLUMNS>(lows.weights[0], tile.weights[0].low, N, tile.batch, tile.column, tile.columns);
+  const TileViews highs = tile_views(operands, tile);
+  TileViews lows;
+  view_dense<TILE_ROWS>(lows.x, operands.x_low, operands.m, tile.batch, tile.row, tile.rows);
+  view_dense<TILE_COLUMNS>(
+      lows.weights[0], tile.weights[0].low, N, tile.batch, tile.column, tile.columns);
   const bool wide = highs.wide && lows.x.wide && lows.weights[0].wide;
   const int worker = 32 * simd + lane;
   const int first_row = worker / THREADS_ACROSS;

@@ -29,17 +29,17 @@ METAL_FUNC void stage(thread Loader& loader, int outer, int depth) {
   loader.next();
 }
 
-METAL_FUNC void make_tile(
+METAL_FUNC void compute_tile(
     const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
-  const Tile tile = locate(operands, group.y, group.z);
+  const Tile tile = tile_at(operands, group.y, group.z);
   if (tile.rows <= 0) {
     return;
   }
-  const Factors factors = factors_of(operands, tile);
+  const TileViews views = tile_views(operands, tile);
   threadgroup T* inputs = (threadgroup T*)staging;
   threadgroup T* weights = inputs + X_LINES * X_PITCH;
-  InputLoader x(factors.x.values, factors.x.pitch, inputs, simd, lane);
-  WeightLoader w(factors.weights[0].values, factors.weights[0].pitch, weights, simd, lane);
+  InputLoader x(views.x.values, views.x.pitch, inputs, simd, lane);
+  WeightLoader w(views.weights[0].values, views.weights[0].pitch, weights, simd, lane);
   Multiplier multiplier(simd, lane);
 
   for (int k = 0; k < K; k += BK) {
@@ -57,7 +57,7 @@ METAL_FUNC void make_tile(
       sums.at[0][down][across] = multiplier.Ctile.frag_at(short(down), short(across));
     }
   }
-  finish_fragments<8 * WM, 8 * WN>(operands, tile, sums, multiplier.sm, multiplier.sn);
+  store_fragments<8 * WM, 8 * WN>(operands, tile, sums, multiplier.sm, multiplier.sn);
 }
 
 } // namespace autotune

@@ -46,9 +46,9 @@ METAL_FUNC void multiply_panels(
 // Multiplies the panels from `k` to `end`, of which there must be one. With AHEAD, the next panels
 // travel while these are multiplied, at the price of the registers that they fill.
 template <bool WHOLE, bool AHEAD>
-METAL_FUNC void sweep(
+METAL_FUNC void k_loop(
     thread Fragments& sums,
-    const thread Factors& factors,
+    const thread TileViews& views,
     threadgroup Staged* staged,
     int simd,
     int lane,
@@ -61,18 +61,18 @@ METAL_FUNC void sweep(
       (weight_index(0, fragment_row(lane), first_column(simd, lane)) - weight_index(0, 0, 0));
   Panels panels;
   if (AHEAD) {
-    load_panels<WHOLE>(panels, factors, worker, k);
+    load_panels<WHOLE>(panels, views, worker, k);
   }
   for (; k < end; k += BK) {
     if (!AHEAD) {
-      load_panels<WHOLE>(panels, factors, worker, k);
+      load_panels<WHOLE>(panels, views, worker, k);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     store_panels(panels, staged, worker);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (AHEAD) {
       // The last panels are loaded twice, which keeps the loop free of branches.
-      load_panels<WHOLE>(panels, factors, worker, min(k + BK, end - BK));
+      load_panels<WHOLE>(panels, views, worker, min(k + BK, end - BK));
     }
     multiply_panels(sums, inputs, weights);
   }
@@ -82,24 +82,24 @@ METAL_FUNC void sweep(
 METAL_FUNC void multiply_tile(
     const thread Operands& operands,
     const thread Tile& tile,
-    const thread Factors& factors,
+    const thread TileViews& views,
     threadgroup float* staging,
     int simd,
     int lane) {
   threadgroup Staged* staged = (threadgroup Staged*)staging;
   const int first = tile.partition * PARTITION_DEPTH;
   const int end = min(first + PARTITION_DEPTH, int(K));
-  const int whole_end = factors.wide ? end - end % BK : first;
+  const int whole_end = views.wide ? end - end % BK : first;
 
   Fragments sums;
   clear(sums);
   if (first < whole_end) {
-    sweep<true, PREFETCH>(sums, factors, staged, simd, lane, first, whole_end);
+    k_loop<true, PREFETCH>(sums, views, staged, simd, lane, first, whole_end);
   }
   if (whole_end < end) {
-    sweep<false, false>(sums, factors, staged, simd, lane, whole_end, end);
+    k_loop<false, false>(sums, views, staged, simd, lane, whole_end, end);
   }
-  finish_fragments<8, 8>(
+  store_fragments<8, 8>(
       operands, tile, sums, first_row(simd, lane), first_column(simd, lane));
 }
 

@@ -30,9 +30,9 @@ METAL_FUNC void load(
 
 template <bool WHOLE>
 METAL_FUNC void load_weights(
-    thread WeightPanel* panels, const thread Factors& factors, int worker, int k) {
+    thread WeightPanel* panels, const thread TileViews& views, int worker, int k) {
   UNROLLED for (int part = 0; part < PARTS; part++) {
-    load_panel<WHOLE>(panels[part], factors.weights[part], worker, k);
+    load_panel<WHOLE>(panels[part], views.weights[part], worker, k);
   }
 }
 
@@ -47,9 +47,9 @@ METAL_FUNC int block_column(int simd) {
 // Multiplies the panels from `k` to `end`, of which there must be one. With AHEAD, the next panels
 // travel while these are multiplied, at the price of the registers that they fill.
 template <bool WHOLE, bool AHEAD>
-METAL_FUNC void sweep(
+METAL_FUNC void k_loop(
     thread NaxSums& sums,
-    const thread Factors& factors,
+    const thread TileViews& views,
     threadgroup T* staged,
     int simd,
     int lane,
@@ -64,11 +64,11 @@ METAL_FUNC void sweep(
   }
   WeightPanel panels[PARTS];
   if (AHEAD) {
-    load_weights<WHOLE>(panels, factors, worker, k);
+    load_weights<WHOLE>(panels, views, worker, k);
   }
   for (; k < end; k += BK) {
     if (!AHEAD) {
-      load_weights<WHOLE>(panels, factors, worker, k);
+      load_weights<WHOLE>(panels, views, worker, k);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     UNROLLED for (int part = 0; part < PARTS; part++) {
@@ -77,13 +77,13 @@ METAL_FUNC void sweep(
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (AHEAD) {
       // The last panels are loaded twice, which keeps the loop free of branches.
-      load_weights<WHOLE>(panels, factors, worker, min(k + BK, end - BK));
+      load_weights<WHOLE>(panels, views, worker, min(k + BK, end - BK));
     }
     // A block below the last row only helps to stage.
-    if (!RAGGED_ROWS || row < factors.x.count) {
+    if (!RAGGED_ROWS || row < views.x.count) {
       // Unrolled, every step's loads would be hoisted, and would not fit in registers.
       _Pragma("clang loop unroll(disable)") for (int step = 0; step < BK; step += STEP) {
-        add_step<WHOLE, DenseRun>(sums, factors.x, weights, lane, row, column, k + step, step);
+        add_step<WHOLE, DenseRun>(sums, views.x, weights, lane, row, column, k + step, step);
       }
     }
   }
@@ -93,23 +93,23 @@ METAL_FUNC void sweep(
 METAL_FUNC void multiply_tile(
     const thread Operands& operands,
     const thread Tile& tile,
-    const thread Factors& factors,
+    const thread TileViews& views,
     threadgroup float* staging,
     int simd,
     int lane) {
   threadgroup T* staged = (threadgroup T*)staging;
   const int first = tile.partition * PARTITION_DEPTH;
   const int end = min(first + PARTITION_DEPTH, int(K));
-  const int whole_end = factors.wide ? end - end % BK : first;
+  const int whole_end = views.wide ? end - end % BK : first;
 
   NaxSums sums = {};
   if (first < whole_end) {
-    sweep<true, PREFETCH>(sums, factors, staged, simd, lane, first, whole_end);
+    k_loop<true, PREFETCH>(sums, views, staged, simd, lane, first, whole_end);
   }
   if (whole_end < end) {
-    sweep<false, false>(sums, factors, staged, simd, lane, whole_end, end);
+    k_loop<false, false>(sums, views, staged, simd, lane, whole_end, end);
   }
-  finish_block(operands, tile, sums, lane, block_row(simd), block_column(simd));
+  store_block(operands, tile, sums, lane, block_row(simd), block_column(simd));
 }
 
 } // namespace autotune

@@ -8,7 +8,7 @@ namespace autotune {
 constant constexpr int ACROSS = 32 / LANES;
 constant constexpr int STRIDE = SPLIT * LANES * VECTOR;
 static_assert(TILE_COLUMNS == ACROSS * COLUMNS, "the lanes cover the tile");
-static_assert(SHARES * 4 <= STAGING_BYTES, "the shares fit");
+static_assert(PARTIAL_SUMS * 4 <= STAGING_BYTES, "the partials fit");
 
 struct Sums {
   float at[PARTS][TILE_ROWS][COLUMNS];
@@ -19,24 +19,24 @@ struct Sums {
 // column's total afterwards, which for one or two rows is less work than scaling every code.
 template <bool WHOLE, int SPAN>
 METAL_FUNC void add_block(
-    thread Sums& sums, const thread Block<SPAN>& block, const thread Factors& factors, int k) {
+    thread Sums& sums, const thread Block<SPAN>& block, const thread TileViews& views, int k) {
   Sums unscaled = {};
   float totals[TILE_ROWS] = {0.0f};
   UNROLLED for (int piece = 0; piece < VECTOR; piece += PIECE) {
     DenseRun<PIECE> inputs[TILE_ROWS];
     UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
-      load<WHOLE>(inputs[row], factors.x, row, k + piece);
+      load<WHOLE>(inputs[row], views.x, row, k + piece);
     }
-    DenseRun<PIECE> gains;
+    DenseRun<PIECE> norm_weight;
     if (NORM) {
-      load<WHOLE>(gains, factors.gains, 0, k + piece);
+      load<WHOLE>(norm_weight, views.norm_weight, 0, k + piece);
     }
     UNROLLED for (int i = 0; i < PIECE; i++) {
       UNROLLED for (int row = 0; row < TILE_ROWS; row++) {
         float input = element<float>(inputs[row], i);
         if (NORM) {
           sums.squares[row] = fma(input, input, sums.squares[row]);
-          input *= element<float>(gains, i);
+          input *= element<float>(norm_weight, i);
         }
         totals[row] += input;
         UNROLLED for (int part = 0; part < PARTS; part++) {
@@ -68,15 +68,15 @@ METAL_FUNC void add_block(
 // Takes STEPS blocks at a time while the last of them starts at or before `last`, and returns the
 // first k left over. All their loads are issued before any is used, to hide the memory's latency.
 template <bool WHOLE, int STEPS>
-METAL_FUNC int sweep(
-    thread Sums& sums, const thread Factors& factors, int column, int k, int last) {
+METAL_FUNC int k_loop(
+    thread Sums& sums, const thread TileViews& views, int column, int k, int last) {
   for (; k + (STEPS - 1) * STRIDE <= last; k += STEPS * STRIDE) {
     Block<COLUMNS> blocks[STEPS];
     UNROLLED for (int s = 0; s < STEPS; s++) {
-      load_block<WHOLE>(blocks[s], factors, column, k + s * STRIDE);
+      load_block<WHOLE>(blocks[s], views, column, k + s * STRIDE);
     }
     UNROLLED for (int s = 0; s < STEPS; s++) {
-      add_block<WHOLE>(sums, blocks[s], factors, k + s * STRIDE);
+      add_block<WHOLE>(sums, blocks[s], views, k + s * STRIDE);
     }
   }
   return k;
@@ -108,21 +108,21 @@ METAL_FUNC Sums lane_sums(
   const int column = column_of(lane);
   Sums sums = {};
   if (tile.rows > 0) {
-    const Factors factors = factors_of(operands, tile);
+    const TileViews views = tile_views(operands, tile);
     int k = (simd % SPLIT * LANES + turn_of(lane)) * VECTOR;
-    if (factors.wide) {
-      k = sweep<true, UNROLL>(sums, factors, column, k, K - VECTOR);
+    if (views.wide) {
+      k = k_loop<true, UNROLL>(sums, views, column, k, K - VECTOR);
       if (UNROLL > 1 && K % (UNROLL * STRIDE) != 0) {
-        k = sweep<true, 1>(sums, factors, column, k, K - VECTOR);
+        k = k_loop<true, 1>(sums, views, column, k, K - VECTOR);
       }
     }
-    sweep<false, 1>(sums, factors, column, k, K - 1);
+    k_loop<false, 1>(sums, views, column, k, K - 1);
   }
   return sums;
 }
 
 // Adds up the lanes' shares, and stores the tile. Every thread of the threadgroup must call it.
-METAL_FUNC void finish_lanes(
+METAL_FUNC void reduce_lanes(
     const thread Operands& operands,
     const thread Tile& tile,
     const thread Sums& sums,
@@ -137,7 +137,7 @@ METAL_FUNC void finish_lanes(
       UNROLLED for (int c = 0; c < COLUMNS; c++) {
         const float sum = sum_over_k(sums.at[part][row][c]);
         if (turn == 0) {
-          staging[share_index(simd, part, row, column + c)] = sum;
+          staging[partial_index(simd, part, row, column + c)] = sum;
         }
       }
     }
@@ -148,7 +148,7 @@ METAL_FUNC void finish_lanes(
       staging[square_index(simd, row)] = squares;
     }
   }
-  finish_team(operands, tile, staging, simd, lane);
+  split_k_reduce(operands, tile, staging, simd, lane);
 }
 
 } // namespace autotune

@@ -5,7 +5,7 @@
 
 namespace autotune {
 
-METAL_FUNC void make_tiles(
+METAL_FUNC void compute_tiles(
     const thread Operands& stacks,
     const device uint* table,
     int layers,
@@ -18,8 +18,8 @@ METAL_FUNC void make_tiles(
     const device uint* entry = table + 2 * (1 + segment);
     const int first = int(entry[0]);
     const Operands own = with_expert(stacks, int(entry[1]), first, first, int(entry[2]) - first);
-    const Tile tile = locate(own, group.y, 0u);
-    multiply_tile(own, tile, factors_of(own, tile), staging, simd, lane);
+    const Tile tile = tile_at(own, group.y, 0u);
+    multiply_tile(own, tile, tile_views(own, tile), staging, simd, lane);
   }
 }
 

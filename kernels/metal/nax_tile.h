@@ -96,7 +96,7 @@ METAL_FUNC void add_step(
   }
 }
 
-METAL_FUNC void finish_block(
+METAL_FUNC void store_block(
     const thread Operands& operands,
     const thread Tile& tile,
     const thread NaxSums& sums,
@@ -110,7 +110,7 @@ METAL_FUNC void finish_block(
         parts[part] = sums.at[part][down][c / 16][c % 16];
       }
       const int across = c / 16 * 32 + sum_column(lane, c % 16);
-      finish(operands, tile, row + 16 * down + sum_row(lane, c % 16), column + across, parts);
+      epilogue(operands, tile, row + 16 * down + sum_row(lane, c % 16), column + across, parts);
     }
   }
 }

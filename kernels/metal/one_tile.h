@@ -3,11 +3,11 @@
 
 namespace autotune {
 
-METAL_FUNC void make_tile(
+METAL_FUNC void compute_tile(
     const thread Operands& operands, threadgroup float* staging, uint3 group, int simd, int lane) {
-  const Tile tile = locate(operands, group.y, group.z);
+  const Tile tile = tile_at(operands, group.y, group.z);
   if (tile.rows > 0) {
-    multiply_tile(operands, tile, factors_of(operands, tile), staging, simd, lane);
+    multiply_tile(operands, tile, tile_views(operands, tile), staging, simd, lane);
   }
 }
 

@@ -33,7 +33,7 @@ METAL_FUNC void multiply_add(
 
 // This lane's first sum is at (row, column) of the tile, and its fragments lie the steps apart.
 template <int ROW_STEP, int COLUMN_STEP>
-METAL_FUNC void finish_fragments(
+METAL_FUNC void store_fragments(
     const thread Operands& operands,
     const thread Tile& tile,
     const thread Fragments& sums,
@@ -45,7 +45,7 @@ METAL_FUNC void finish_fragments(
       UNROLLED for (int part = 0; part < PARTS; part++) {
         parts[part] = sums.at[part][down][c / 2][c % 2];
       }
-      finish(operands, tile, row + down * ROW_STEP, column + c / 2 * COLUMN_STEP + c % 2, parts);
+      epilogue(operands, tile, row + down * ROW_STEP, column + c / 2 * COLUMN_STEP + c % 2, parts);
     }
   }
 }

@@ -6,9 +6,9 @@ namespace autotune {
 
 static_assert(TILE_ROWS == SIMDGROUPS && TILE_COLUMNS == 32, "the threads cover the tile");
 
-METAL_FUNC void make_tile(
+METAL_FUNC void compute_tile(
     const thread Operands& operands, threadgroup float*, uint3 group, int simd, int lane) {
-  const Tile tile = locate(operands, group.y, group.z);
+  const Tile tile = tile_at(operands, group.y, group.z);
   if (simd >= tile.rows || lane >= tile.columns) {
     return;
   }
@@ -22,7 +22,7 @@ METAL_FUNC void make_tile(
       sums[part] += first[i * layer + part * tile.weights[0].width];
     }
   }
-  finish(operands, tile, simd, lane, sums);
+  epilogue(operands, tile, simd, lane, sums);
 }
 
 } // namespace autotune

@@ -26,7 +26,7 @@ struct Operands {
   const device T* x;
   const device T* x_low;
   const device T* residual;
-  const device T* gains;
+  const device T* norm_weight;
   const device float* partials;
   device float* out_partials;
   device T* out_low;
@@ -49,7 +49,7 @@ struct Tile {
 
 // Consecutive indices walk down a band of BAND tiles before moving right, so tiles that run
 // together share their columns of the weight in the cache.
-METAL_FUNC Tile locate(const thread Operands& operands, uint index, uint layer) {
+METAL_FUNC Tile tile_at(const thread Operands& operands, uint index, uint layer) {
   Tile tile;
   tile.batch = int(layer / uint(PARTITIONS));
   tile.partition = int(layer % uint(PARTITIONS));
@@ -90,7 +90,7 @@ typedef PackedMatrix WeightMatrix;
 template <int LENGTH>
 using WeightRun = PackedRun<LENGTH>;
 
-METAL_FUNC void aim_weight(thread WeightMatrix& matrix, const thread Tile& tile, int part) {
+METAL_FUNC void view_weight(thread WeightMatrix& matrix, const thread Tile& tile, int part) {
   const Weight weight = tile.weights[part];
   // Packed along N, a tile may begin inside a group, so its first column is kept apart.
   const long origin = (long(tile.batch) * weight.width + (W_ALONG_K ? tile.column : 0)) * K;
@@ -106,33 +106,34 @@ typedef DenseMatrix<W_ALONG_K, RAGGED_COLUMNS, W_WIDEST> WeightMatrix;
 template <int LENGTH>
 using WeightRun = DenseRun<LENGTH>;
 
-METAL_FUNC void aim_weight(thread WeightMatrix& matrix, const thread Tile& tile, int part) {
+METAL_FUNC void view_weight(thread WeightMatrix& matrix, const thread Tile& tile, int part) {
   const Weight weight = tile.weights[part];
-  aim<TILE_COLUMNS>(matrix, weight.values, weight.width, tile.batch, tile.column, tile.columns);
+  view_dense<TILE_COLUMNS>(
+      matrix, weight.values, weight.width, tile.batch, tile.column, tile.columns);
 }
 #endif
 
-// What one tile multiplies. `gains` is the one row of an RMSNorm's weight, if there is a NORM.
-struct Factors {
+// What one tile multiplies. `norm_weight` has one row, and is set only if there is a NORM.
+struct TileViews {
   InputMatrix x;
-  InputMatrix gains;
+  InputMatrix norm_weight;
   WeightMatrix weights[PARTS];
   bool wide;
 };
 
-METAL_FUNC Factors factors_of(const thread Operands& operands, const thread Tile& tile) {
-  Factors factors;
-  aim<TILE_ROWS>(factors.x, operands.x, operands.m, tile.batch, tile.row, tile.rows);
-  factors.wide = factors.x.wide;
+METAL_FUNC TileViews tile_views(const thread Operands& operands, const thread Tile& tile) {
+  TileViews views;
+  view_dense<TILE_ROWS>(views.x, operands.x, operands.m, tile.batch, tile.row, tile.rows);
+  views.wide = views.x.wide;
   if (NORM) {
-    aim<TILE_ROWS>(factors.gains, operands.gains, 1, 0, 0, 1);
-    factors.wide = factors.wide && factors.gains.wide;
+    view_dense<TILE_ROWS>(views.norm_weight, operands.norm_weight, 1, 0, 0, 1);
+    views.wide = views.wide && views.norm_weight.wide;
   }
   UNROLLED for (int part = 0; part < PARTS; part++) {
-    aim_weight(factors.weights[part], tile, part);
-    factors.wide = factors.wide && factors.weights[part].wide;
+    view_weight(views.weights[part], tile, part);
+    views.wide = views.wide && views.weights[part].wide;
   }
-  return factors;
+  return views;
 }
 
 // Where a tile begins in an output of its weight's width.

@@ -73,7 +73,7 @@ def test_a_minor_update_changes_the_system_build(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "file"), [("gelu_tanh(float y)", "epilogue.h"), ("struct Factors {", "tile.h")]
+    ("text", "file"), [("gelu_tanh(float y)", "epilogue.h"), ("struct TileViews {", "tile.h")]
 )
 def test_a_compile_error_names_the_file_and_line_that_hold_it(text, file, backend):
     """tile.h has an include that a dense kernel skips, which must not shift its lines."""

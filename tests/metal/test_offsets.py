@@ -18,10 +18,10 @@ SIDE, BATCH = constraints.LONGEST_SIDE, 3
 # In place of the kernel's own work: where the last tile of the last product begins.
 PROBE = """
 operands.m = {m};
-const autotune::Tile tile = autotune::locate(operands, {index}u, {layer}u);
-const autotune::Factors factors = autotune::factors_of(operands, tile);
-found[0] = long(factors.x.values - x);
-found[1] = long(factors.weights[0].{stored} - values0);
+const autotune::Tile tile = autotune::tile_at(operands, {index}u, {layer}u);
+const autotune::TileViews views = autotune::tile_views(operands, tile);
+found[0] = long(views.x.values - x);
+found[1] = long(views.weights[0].{stored} - values0);
 found[2] = autotune::output_origin(operands, tile);
 found[3] = autotune::partial_origin(operands, tile);
 """

@@ -24,7 +24,7 @@ def point(bm: int, bn: int, vector: int, simdgroups: int, split: int) -> Params:
     return {"bm": bm, "bn": bn, "vector": vector, "simdgroups": simdgroups, "split": split}
 
 
-def tiling(
+def tiling_of(
     problem: Matmul, params: Params, source: str = SOURCE, product: tuple[int, int] = (8, 8)
 ) -> launch.Tiling:
     """`product` is the rows and columns of one matrix product."""
@@ -49,7 +49,7 @@ def tiling(
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, tiling(problem, params), backend)
+    return launch.plan(problem, tiling_of(problem, params), backend)
 
 
 def waste_objection(
@@ -75,16 +75,16 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     down, across = params["bm"] // 8, launch.parts(problem) * params["bn"] // 8
     if down * across * vector > _LOOP_PRODUCTS:
         return "the unrolled loop would not fit in the instruction cache"
-    tiled = tiling(problem, params)
+    tiling = tiling_of(problem, params)
     norm = problem.norm is not None
     registers = (
         2 * (down * across + down + across)
-        + 2 * (down + norm) * tiled.constants["PIECE"] * problem.item_bytes // 4
+        + 2 * (down + norm) * tiling.constants["PIECE"] * problem.item_bytes // 4
         + down * norm
         + constraints.weight_registers(problem, 2 * across * vector)
         + (4 * across if problem.quantization else 0)
     )
-    return constraints.register_objection(registers) or constraints.limit_objection(tiled, backend)
+    return constraints.register_objection(registers) or constraints.limit_objection(tiling, backend)
 
 
 family = launch.template((SOURCE,), plan, objection, features=FEATURES)

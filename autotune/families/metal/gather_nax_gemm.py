@@ -36,7 +36,7 @@ def _seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
 
 
 def _plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
-    tiling = nax_gemm.tiling(problem.product(params["bm"]), {**params, **_FIXED})
+    tiling = nax_gemm.tiling_of(problem.product(params["bm"]), {**params, **_FIXED})
     return gathering.grouped_plan(problem, replace(tiling, source=_SOURCE), backend)
 
 

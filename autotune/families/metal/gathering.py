@@ -22,7 +22,7 @@ _SEGMENT_SIMDGROUPS = 8
 _SPARE_ENTRIES = 4
 _BODY = """
 threadgroup float4 staging[autotune::STAGING_BYTES / 16];
-autotune::make_tiles(
+autotune::compute_tiles(
     operands,
     {},
     (threadgroup float*)staging,

@@ -188,7 +188,7 @@ def input_bindings(problem: Matmul) -> Iterator[Binding]:
     if problem.extended:
         yield "x_low", "x_low"
     if problem.norm:
-        yield "gains", "gains"
+        yield "norm_weight", "norm_weight"
 
 
 def _outputs(problem: Matmul) -> Iterator[Binding]:

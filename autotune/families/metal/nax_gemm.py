@@ -37,7 +37,7 @@ def _refusal(problem: Matmul, backend: Backend) -> str | None:
     return constraints.standard_refusal(problem)
 
 
-def tiling(problem: Matmul, params: Params) -> launch.Tiling:
+def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
     bm, bn, wm, wn = params["bm"], params["bn"], params["wm"], params["wn"]
     panel = tiled_template.weight_panel_bytes(problem, params, 2, tiled_template.PAD)
     return launch.Tiling(
@@ -59,7 +59,7 @@ def tiling(problem: Matmul, params: Params) -> launch.Tiling:
 
 
 def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, tiling(problem, params), backend)
+    return launch.plan(problem, tiling_of(problem, params), backend)
 
 
 def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -73,7 +73,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     return (
         tiled_template.waste_objection(problem, params, 16)
         or constraints.register_objection(16 * down * across + held)
-        or constraints.limit_objection(tiling(problem, params), backend)
+        or constraints.limit_objection(tiling_of(problem, params), backend)
     )
 
 

@@ -33,7 +33,7 @@ def _refusal(problem: Matmul, backend: Backend) -> str | None:
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
-    return direct_template.tiling(problem, params, SOURCE, (16, 32))
+    return direct_template.tiling_of(problem, params, SOURCE, (16, 32))
 
 
 def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
