@@ -30,7 +30,7 @@ def tune(
     """
     from autotune.measure import harness
     from autotune.measure.session import Session
-    from autotune.search import confirming, schedule, tuner
+    from autotune.search import outcome, schedule, tuner
     from autotune.store.database import open_store
     from autotune.workloads.rows import as_problem
 
@@ -42,6 +42,6 @@ def tune(
     effort = schedule.Effort(budget, trials, retune)
     try:
         with Session(harness.for_backend()) as session, open_store() as store:
-            return list(map(confirming.as_record, tuner.tune(session, store, workload, effort)))
+            return list(map(outcome.as_record, tuner.tune(session, store, workload, effort)))
     finally:
         dispatcher.reload()

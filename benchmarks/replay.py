@@ -17,7 +17,7 @@ from autotune.families import registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from autotune.search.study import Study
-from autotune.search.tuner import BATCH
+from autotune.search.problem_search import AHEAD as BATCH
 from autotune.workloads.shapes import parse_shape
 
 SWEEPS = sorted((Path(__file__).parent / "sweeps").glob("*.csv"))

@@ -31,9 +31,9 @@ def main(shape: str, path: str, bits: str = "") -> None:
         rows.writerow(["config", "time_us"])
         for config in configs:
             with session.device():
-                stock_us, limit = session.prepare(problem)
-                result = session.worker.call(
-                    limit, Measurer.trial, problem, config, stock_us, session.ceilings
+                _, limit = session.prepare(problem)
+                result = session.call(
+                    limit, Measurer.trial, problem, config, 1.0, session.ceilings
                 )
             rows.writerow([config, f"{result.time_us:.2f}"])
         print(f"{len(configs)} configs of {problem} on {session.backend.device}")

@@ -55,4 +55,4 @@ def _compare(
     session: Session, problem: Problem, config: Config, limit: float, on_device: bool
 ) -> Race:
     how = {"seconds": _SAMPLE_SECONDS, "on_device": on_device}
-    return session.worker.call(_ROUNDS * limit, Measurer.compare, problem, config, _ROUNDS, **how)
+    return session.call(_ROUNDS * limit, Measurer.compare, problem, config, _ROUNDS, **how)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from autotune.cli import output
 
 if TYPE_CHECKING:
-    from autotune.search.confirming import Outcome
+    from autotune.search.outcome import Outcome
 
 FAILED, INTERRUPTED = 1, 130
 
 
 def report(outcomes: Iterable["Outcome"], as_json: bool) -> int:
     """The exit status. An error that ends the search is raised after the results are printed."""
-    from autotune.search.confirming import as_record
+    from autotune.search.outcome import as_record
 
     reached, status = [], 0
     try:

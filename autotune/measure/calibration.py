@@ -24,8 +24,7 @@ def _bandwidth(backend: Backend) -> float:
     on_gpu = backend.target == mx.gpu
     size = backend.limits.cache_bytes * (_CACHES_COPIED if on_gpu else 2)
     values = mx.ones(min(size, backend.limits.memory_bytes // 32) // 4)
-    repeats = 16 if on_gpu else 2
-    return 2 * values.nbytes / _best_seconds(mx.negative, values, repeats)
+    return 2 * values.nbytes / _best_seconds(backend, mx.negative, values, 16 if on_gpu else 2)
 
 
 def _flops(backend: Backend) -> float:
@@ -36,10 +35,16 @@ def _flops(backend: Backend) -> float:
     # A small Apple GPU would spend longer on the large size than the watchdog allows.
     size = _GPU_SIZE if backend.name == "cuda" else _GPU_SIZE // 2
     matrix = mx.random.normal((size, size), scale=size**-0.5).astype(mx.float16)
-    return 2 * size**3 / _best_seconds(lambda y: stock.matmul(y, matrix.T), matrix, 8)
+    return 2 * size**3 / _best_seconds(backend, lambda y: stock.matmul(y, matrix.T), matrix, 8)
 
 
-def _best_seconds(step: Callable[[mx.array], mx.array], start: mx.array, repeats: int) -> float:
+def _best_seconds(
+    backend: Backend, step: Callable[[mx.array], mx.array], start: mx.array, most_repeats: int
+) -> float:
+    """One step's time, in a chain that is no longer than one submission may be."""
+    once = _fastest(lambda: mx.eval(step(start)), runs=2)
+    repeats = max(1, int(min(most_repeats, backend.limits.batch_seconds / once)))
+
     def run() -> None:
         values = start
         for _ in range(repeats):
@@ -49,10 +54,10 @@ def _best_seconds(step: Callable[[mx.array], mx.array], start: mx.array, repeats
     return _fastest(run) / repeats
 
 
-def _fastest(run: Callable[[], object]) -> float:
+def _fastest(run: Callable[[], object], runs: int = 5) -> float:
     """A ceiling is the best that was seen: noise only ever slows a run."""
     times = []
-    for _ in range(5):
+    for _ in range(runs):
         began = time.perf_counter()
         run()
         times.append(time.perf_counter() - began)

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 
 import mlx.core as mx
 
+from autotune.backends import metal
 from autotune.backends.backend import CompileError
 from autotune.measure.child_process import Failure
 from autotune.measure.measurer import Measurer, UnderFloor
@@ -60,10 +61,11 @@ def main() -> None:
 
 
 def _failure(error: Exception) -> Failure:
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = str(error).strip() or type(error).__name__
     by_kind = (status for kind, status in _KINDS.items() if isinstance(error, kind))
     by_sign = (status for status, signs in _SIGNS.items() if any(s in text.lower() for s in signs))
-    return Failure(next(by_kind, None) or next(by_sign, Status.ERROR), text)
+    status = next(by_kind, None) or next(by_sign, Status.ERROR)
+    return Failure(status, metal.error_lines(text), metal.is_machine_fault(text))
 
 
 def _follow(parent: int) -> None:

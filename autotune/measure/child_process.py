@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 
+from autotune.backends import metal
 from autotune.errors import AutotuneError
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
@@ -27,12 +28,12 @@ _HARMLESS = (Status.COMPILE, Status.UNDER_FLOOR)
 
 
 class Failure(Exception):
-    """A request that did not succeed, as a trial records it."""
+    """A request that did not succeed. A `transient` one is the machine's fault, not its own."""
 
-    def __init__(self, status: Status, detail: str) -> None:
+    def __init__(self, status: Status, detail: str, transient: bool = False) -> None:
         printable = "".join(c if c.isprintable() else " " for c in detail[:_LONGEST_DETAIL])
-        super().__init__(status, printable)
-        self.status, self.detail = status, printable
+        super().__init__(status, printable, transient)
+        self.status, self.detail, self.transient = status, printable, transient
 
     def __str__(self) -> str:
         return f"{self.status}: {self.detail}"
@@ -43,7 +44,7 @@ class ChildProcess:
 
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
-        self._child: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
+        self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
         self._ready = False
 
     def __enter__(self) -> Self:
@@ -54,11 +55,11 @@ class ChildProcess:
 
     @property
     def running(self) -> bool:
-        return self._child is not None
+        return self._running is not None
 
     def start(self) -> None:
         """Launch the child without waiting for it. On Linux it dies with the calling thread."""
-        if self._child:
+        if self._running:
             return
         ours, theirs = socket.socketpair()
         log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop)
@@ -75,7 +76,15 @@ class ChildProcess:
                 env=self._environment(),
                 start_new_session=True,
             )
-        self._child, self._ready = (process, Connection(ours.detach()), log), False
+        self._running, self._ready = (process, Connection(ours.detach()), log), False
+
+    def wait_until_ready(self) -> None:
+        self.start()
+        if not self._ready:
+            if isinstance(reply := self._exchange(self._harness, _START_SECONDS), Failure):
+                self.stop()
+                raise AutotuneError(f"the tuning process did not start ({reply})")
+            self._ready = True
 
     def call(
         self,
@@ -85,20 +94,15 @@ class ChildProcess:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        """Run a method of the child's workbench, for at most `seconds`.
+        """Run a method of the child's measurer, for at most `seconds`.
 
         Raises:
             Failure: If it raised, crashed or ran out of time.
         """
-        self.start()
-        if not self._ready:
-            if isinstance(reply := self._exchange(self._harness, _START_SECONDS), Failure):
-                self.stop()
-                raise AutotuneError(f"the tuning process did not start ({reply})")
-            self._ready = True
+        self.wait_until_ready()
         reply = self._exchange((method, arguments, keywords, seconds), seconds)
         if isinstance(reply, Failure):
-            if reply.status not in _HARMLESS:
+            if reply.transient or reply.status not in _HARMLESS:
                 self.stop()
             raise reply
         result: Result = reply
@@ -106,21 +110,21 @@ class ChildProcess:
 
     def kill(self) -> None:
         """End the child, and any compiler that it started. Any thread may call this."""
-        if child := self._child:
+        if running := self._running:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child[0].pid, signal.SIGKILL)
+                os.killpg(running[0].pid, signal.SIGKILL)
 
     def stop(self) -> None:
         self.kill()
-        if self._child:
-            (process, connection, log), self._child = self._child, None
+        if self._running:
+            (process, connection, log), self._running = self._running, None
             process.wait()
             connection.close()
             log.close()
 
     def _exchange(self, request: object, seconds: float) -> Any:
-        assert self._child is not None
-        process, connection, log = self._child
+        assert self._running is not None
+        process, connection, log = self._running
         try:
             connection.send(request)
             if not connection.poll(seconds):
@@ -133,7 +137,9 @@ class ChildProcess:
         if code == -signal.SIGKILL:
             return Failure(Status.MEMORY, "it was killed, which usually means that memory ran out")
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Failure(Status.CRASH, f"{cause} {last_words}".strip())
+        # MLX aborts when a command buffer fails where no call is waiting for it.
+        transient = metal.is_machine_fault(last_words)
+        return Failure(Status.CRASH, f"{cause} {last_words}".strip(), transient)
 
     def _environment(self) -> dict[str, str]:
         settings = {

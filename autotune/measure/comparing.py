@@ -1,4 +1,4 @@
-"""Races a candidate against a baseline, beside a control, until there is a verdict."""
+"""Races a candidate against a baseline, beside a control, until there is a decision."""
 
 import time
 from dataclasses import dataclass
@@ -7,28 +7,42 @@ from statistics import median
 from autotune.measure import statistics, timing
 from autotune.measure.statistics import Decision, Interval
 
-# The verdict is looked at only after these rounds: each further look is a chance of a false one.
-_LOOKS = (9, 17, 33, 65)
+# The race is judged only after these rounds: each further look is a chance of a false decision.
+LOOKS = (9, 17, 33, 65)
+# A gain of this much in every one of the first rounds is not noise, and needs no control.
+_LANDSLIDE = 1.3
 
 
 @dataclass(frozen=True, slots=True)
 class Race:
-    """`gain` is the baseline's time over the candidate's; `control` the baseline's over its own."""
+    """`gain` is the baseline's time over the candidate's."""
 
-    verdict: Decision
+    decision: Decision
     baseline_us: float
     candidate_us: float
     gain: Interval
-    control: Interval
+
+
+def landslide(baseline: timing.Sampler, candidate: timing.Sampler) -> Race | None:
+    """A win, if the fewest rounds leave no doubt of it. It stops at the first that does."""
+    theirs: list[float] = []
+    ours: list[float] = []
+    for _ in range(statistics.LEAST_ROUNDS):
+        taken = timing.interleave({"baseline": baseline, "candidate": candidate}, 1)
+        theirs += taken["baseline"]
+        ours += taken["candidate"]
+        if theirs[-1] < _LANDSLIDE * ours[-1]:
+            return None
+    return Race(Decision.WIN, median(theirs), median(ours), statistics.ratio(theirs, ours))
 
 
 def race(
     baseline: timing.Sampler,
     candidate: timing.Sampler,
     seconds: float,
-    looks: tuple[int, ...] = _LOOKS,
+    looks: tuple[int, ...] = LOOKS,
 ) -> Race:
-    """Sample until a verdict, or until `seconds` have passed and an interval can be given."""
+    """Sample until a decision, or until `seconds` have passed and an interval can be given."""
     samplers = {"baseline": baseline, "control": baseline, "candidate": candidate}
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     deadline = time.monotonic() + seconds
@@ -42,6 +56,5 @@ def race(
             continue
         gain = statistics.ratio(samples["baseline"], samples["candidate"])
         control = statistics.ratio(samples["baseline"], samples["control"])
-        if verdict := statistics.judge(gain, control, last=late or rounds == looks[-1]):
-            times = median(samples["baseline"]), median(samples["candidate"])
-            return Race(verdict, *times, gain, control)
+        if decision := statistics.judge(gain, control, last=late or rounds == looks[-1]):
+            return Race(decision, median(samples["baseline"]), median(samples["candidate"]), gain)

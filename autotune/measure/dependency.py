@@ -1,4 +1,4 @@
-"""The joints of a timed chain: what makes each product wait for the last, and the GPU's clock."""
+"""The joints of a timed chain: what makes each call wait for the last, and the GPU's clock."""
 
 from collections.abc import Callable, Sequence
 from functools import cache

@@ -21,7 +21,7 @@ class Harness:
     Attributes:
         timer: Gives a sampler of one contender's time. Replays and simulators bring their own.
         ceilings: Measures the device's bandwidth, arithmetic rate and launch cost.
-        trial_seconds: The least time allowed to a trial; slow products are given more.
+        trial_seconds: The least time allowed to a trial; slow problems are given more.
     """
 
     backend: Backend
@@ -38,6 +38,6 @@ class Harness:
 
 
 def for_backend(backend: Backend | None = None) -> Harness:
-    """The rig with all of a back end's families; by default, this machine's."""
+    """The harness with all of a back end's families; by default, this machine's."""
     backend = backend or backends.current()
     return Harness(backend, tuple(registry.for_backend(backend.name).values()))

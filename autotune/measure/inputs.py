@@ -18,11 +18,12 @@ _MOST_COPIES = 96
 
 @dataclass(frozen=True)
 class Inputs:
-    """Each of the `pool` has equal weights in buffers of its own. The first is `operands`."""
+    """The `pool` goes round `copies` of equal weights, each in buffers of its own."""
 
     problem: Problem
     backend: Backend
     pool: tuple[Operands, ...]
+    copies: int
 
     @property
     def operands(self) -> Operands:
@@ -31,7 +32,7 @@ class Inputs:
     @property
     def past_cache(self) -> bool:
         """Whether every timed call must fetch its weights from memory."""
-        return len(self.pool) * self.problem.weight_bytes >= 2 * self.backend.limits.cache_bytes
+        return self.copies * self.problem.weight_bytes >= 2 * self.backend.limits.cache_bytes
 
     def fresh(self, seed: int) -> Operands:
         """The same weights with new activations."""
@@ -40,7 +41,11 @@ class Inputs:
 
     def at(self, size: int) -> "Inputs":
         """The same weights for another size."""
-        return _drawn(self.problem.at(size), self.backend, self.pool, size)
+        problem = self.problem.at(size)
+        if problem.weight_bytes != self.problem.weight_bytes:
+            # As with a cache of keys, these grow with the size, and so do the copies needed.
+            return build(problem, self.backend, size)
+        return _drawn(problem, self.backend, self.pool[: self.copies], size)
 
 
 def build(problem: Problem, backend: Backend, seed: int = 0) -> Inputs:
@@ -55,23 +60,30 @@ def build(problem: Problem, backend: Backend, seed: int = 0) -> Inputs:
     return _drawn(problem, backend, (first, *copies), seed)
 
 
-def _drawn(problem: Problem, backend: Backend, weights: Sequence[Operands], seed: int) -> Inputs:
-    inputs = operations.of(problem).inputs
-    pool = tuple(inputs(problem, seed + turn, like) for turn, like in enumerate(weights))
+def _drawn(problem: Problem, backend: Backend, copies: Sequence[Operands], seed: int) -> Inputs:
+    draw, count = operations.of(problem).inputs, len(copies)
+    turns = range(min(count * problem.variants, _MOST_COPIES))
+    pool = tuple(draw(problem, seed + turn, copies[turn % count]) for turn in turns)
     # A chain takes its first array from `operands` alone.
     mx.eval(pool[0].arrays, [operands.arrays[1:] for operands in pool])
-    return Inputs(problem, backend, pool)
+    return Inputs(problem, backend, pool, count)
+
+
+def why_too_big(problem: Problem, backend: Backend) -> str | None:
+    """Why the problem cannot be verified and timed in this device's memory, or None."""
+    top = problem.compiled
+    needed = top.tuning_bytes + _copies(top, backend) * top.weight_bytes
+    if needed <= backend.limits.memory_bytes:
+        return None
+    return (
+        f"too big for memory: tuning it needs about {needed / 2**30:,.1f} GiB, "
+        f"and {backend.device.name} has {backend.limits.memory_bytes / 2**30:,.1f} GiB"
+    )
 
 
 def check_fits(problem: Problem, backend: Backend) -> None:
-    """Raise unless the problem can be verified and timed in this device's memory."""
-    top = problem.compiled
-    needed = top.tuning_bytes + _copies(top, backend) * top.weight_bytes
-    if needed > backend.limits.memory_bytes:
-        raise AutotuneError(
-            f"{problem} is too big for memory: tuning it needs about {needed / 2**30:,.1f} GiB, "
-            f"and {backend.device.name} has {backend.limits.memory_bytes / 2**30:,.1f} GiB"
-        )
+    if cause := why_too_big(problem, backend):
+        raise AutotuneError(f"{problem} is {cause}")
 
 
 def _copies(problem: Problem, backend: Backend) -> int:

@@ -2,55 +2,108 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
 
+from autotune.errors import AutotuneError
 from autotune.measure.child_process import ChildProcess, Failure
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
 from autotune.ops.problem import Problem
 from autotune.results import Config
 
-_MOST_WORKERS = 16
+Job = tuple[Problem, Config]
+
+_MOST_PROCESSES = 10
+# A timing by the host's clock needs a core for MLX's caller, its scheduler and the driver each.
+_RESERVED_CORES = 4
 
 
 class Compilers:
-    """Processes, since NVRTC is no faster on many threads. Only CUDA has such a cache."""
+    """Processes, since NVRTC is no faster on many threads. Only CUDA has such a cache.
+
+    With cores to spare they work while candidates are timed. Otherwise, timing waits for them.
+    """
 
     def __init__(self, harness: Harness) -> None:
-        wanted = harness.backend.name == "cuda" and not harness.backend.simulated
-        count = min(os.cpu_count() or 1, _MOST_WORKERS) if wanted else 0
-        self._harness, self._workers = harness, [ChildProcess(harness) for _ in range(count)]
+        cores = os.cpu_count() or 1
+        self.available = harness.backend.name == "cuda" and not harness.backend.simulated
+        self._beside_timing = cores >= _RESERVED_CORES + 2
+        self._count = min(cores - _RESERVED_CORES * self._beside_timing, _MOST_PROCESSES)
+        self._harness = harness
+        self._children: list[ChildProcess] = []
+        self._queue: deque[Job] = deque()
+        self._begun: set[Job] = set()
+        self._done: set[Job] = set()
+        self._changed = threading.Condition()
 
-    def compile(self, jobs: Sequence[tuple[Problem, Config]]) -> None:
-        """Return when all are done, so that no compiler competes with a timing."""
-        jobs = [job for job in jobs if self._harness.family(job[1].family).sources]
-        workers = self._workers[: len(jobs)]
-        if len(workers) < 2:
-            return
-        idle: SimpleQueue[ChildProcess] = SimpleQueue()
-        for worker in workers:
-            worker.start()
-            idle.put(worker)
+    def ahead(self, jobs: Iterable[Job]) -> None:
+        """Start on candidates that may be wanted later."""
+        if self._beside_timing:
+            self._submit(jobs, urgent=False)
 
-        def build(job: tuple[Problem, Config]) -> None:
-            worker = idle.get()
-            try:
-                # The trial meets the same failure again, and records it.
-                with contextlib.suppress(Failure):
-                    if worker.running:
-                        worker.call(self._harness.trial_seconds, Measurer.compile, *job)
-            finally:
-                idle.put(worker)
+    def first_ready(self, jobs: Sequence[Job]) -> Job:
+        """Start on all of these, and return the first that needs no more compiling."""
+        if not self._beside_timing:
+            self.compile(jobs)
+        self._submit(jobs, urgent=True)
+        with self._changed:
+            self._changed.wait_for(lambda: any(map(self._is_ready, jobs)))
+            return next(filter(self._is_ready, jobs))
 
-        pool = ThreadPoolExecutor(len(workers))
-        try:
-            list(pool.map(build, jobs))
-        finally:
-            # After Ctrl-C some may still be compiling; they are worth the second that it takes.
-            pool.shutdown(cancel_futures=True)
+    def compile(self, jobs: Sequence[Job]) -> None:
+        """Return when all are done."""
+        self._submit(jobs, urgent=True)
+        with self._changed:
+            self._changed.wait_for(lambda: all(map(self._is_ready, jobs)))
 
     def stop(self) -> None:
-        for worker in self._workers:
-            worker.stop()
+        with self._changed:
+            children, self._children = self._children, []
+            self._queue.clear()
+            self._begun &= self._done
+            self._changed.notify_all()
+        for child in children:
+            child.kill()
+
+    def _is_ready(self, job: Job) -> bool:
+        compiles = self.available and self._harness.family(job[1].family).sources
+        return not compiles or job in self._done
+
+    def _submit(self, jobs: Iterable[Job], urgent: bool) -> None:
+        if not self.available:
+            return
+        wanted = [job for job in jobs if not self._is_ready(job) and job not in self._begun]
+        with self._changed:
+            if urgent:
+                self._queue.extendleft(reversed(wanted))
+            else:
+                self._queue.extend(wanted)
+            while len(self._children) < min(self._count, len(self._queue)):
+                self._children.append(child := ChildProcess(self._harness))
+                threading.Thread(target=self._serve, args=(child,), daemon=True).start()
+            self._changed.notify_all()
+
+    def _serve(self, child: ChildProcess) -> None:
+        with child:
+            while job := self._next(child):
+                try:
+                    # The trial meets the same failure again, and records it.
+                    with contextlib.suppress(Failure, AutotuneError):
+                        child.call(self._harness.trial_seconds, Measurer.compile, *job)
+                finally:
+                    with self._changed:
+                        self._done.add(job)
+                        self._changed.notify_all()
+
+    def _next(self, child: ChildProcess) -> Job | None:
+        """The next job, once there is one, or None after `stop`."""
+        with self._changed:
+            while child in self._children:
+                if not self._queue:
+                    self._changed.wait()
+                elif (job := self._queue.popleft()) not in self._begun:
+                    self._begun.add(job)
+                    return job
+        return None

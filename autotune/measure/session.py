@@ -1,36 +1,43 @@
-"""One run's hold on a device: its lock, its child processes and its measured ceilings."""
+"""One run's hold on a device: its lock, its child processes, its deadline and its ceilings."""
 
-import hashlib
-import os
-import tempfile
+import logging
+import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from pathlib import Path
-from typing import Self
+from functools import cached_property, partial
+from typing import Concatenate, Self
 
-from filelock import FileLock, Timeout
+import mlx.core as mx
 
 from autotune.errors import AutotuneError
-from autotune.measure.child_process import ChildProcess, Failure
+from autotune.measure.child_process import Arguments, ChildProcess, Failure, Result
+from autotune.measure.device_lock import DeviceLock
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
 from autotune.measure.precompiling import Compilers
 from autotune.measure.stock_warmup import StockWarmup
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.problem import Problem
+from autotune.results import Status
 
 # Told what is happening now, and the share of the whole run that is done.
 Progress = Callable[[str, float], None]
 
 _SETUP_SECONDS = 1800.0
-# A trial runs its product some ten times, and a candidate may be several times slower than stock.
-_PRODUCTS_ALLOWED = 60
+# A trial makes its call some ten times, and a candidate may be several times slower than stock.
+_CALLS_ALLOWED = 60
+_ATTEMPTS = 3
+# Less work than this is quick in any kernel.
+_TRIVIAL_FLOPS = 1e8
+
+
+class OutOfTime(Exception):
+    """The deadline came first. That says nothing about the candidate."""
 
 
 def silent(text: str, done: float) -> None:
-    """A `Progress` that shows nothing."""
+    """A `Progress` that shows nothing. Long waits are then logged as warnings."""
 
 
 class Session:
@@ -38,19 +45,22 @@ class Session:
 
     def __init__(self, harness: Harness, progress: Progress = silent) -> None:
         self.harness, self.backend = harness, harness.backend
-        self.worker, self.compilers = ChildProcess(harness), Compilers(harness)
-        self.warmup = StockWarmup(harness)
+        self.child, self.compilers = ChildProcess(harness), Compilers(harness)
+        self.warmup, self.lock = StockWarmup(harness), DeviceLock(harness.backend.device)
         self.done = 0.0
-        self._progress, self._waited = progress, 0.0
-        self._lock = FileLock(_lock_path(harness), mode=0o666)
+        self._progress, self._waited, self._deadline = progress, 0.0, math.inf
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.worker.stop()
+        self.child.stop()
         self.compilers.stop()
         self.warmup.stop()
+
+    @property
+    def worker(self) -> Self:
+        return self
 
     def say(self, text: str) -> None:
         self._progress(text, self.done)
@@ -60,27 +70,61 @@ class Session:
         return time.monotonic() - self._waited
 
     @contextmanager
-    def device(self) -> Iterator[None]:
-        """Keep other tuners off the device: each would spoil the other's timings."""
-        began = time.monotonic()
-        try:
-            self._lock.acquire(timeout=0)
-        except Timeout:
-            self.say("waiting for another tuner to leave the device")
-            self._lock.acquire()
-        self._waited += time.monotonic() - began
-        try:
-            yield
-        finally:
-            self._lock.release()
+    def device(self, seconds: float = math.inf) -> Iterator[None]:
+        """Keep other tuners off the device. After `seconds`, calls raise `OutOfTime`."""
+        began, outer = time.monotonic(), self._deadline
+        with self.lock.held(self._announce):
+            self._waited += time.monotonic() - began
+            self._deadline = min(outer, self.clock() + seconds)
+            try:
+                yield
+            finally:
+                self._deadline = outer
+
+    def call(
+        self,
+        seconds: float,
+        method: Callable[Concatenate[Measurer, Arguments], Result],
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        """Run a method of the child's measurer, and again after a fault of the machine's.
+
+        Raises:
+            Failure: If it raised, crashed or ran for over `seconds`.
+            OutOfTime: If the deadline came first.
+        """
+        attempts = 0
+        while True:
+            attempts += 1
+            if self.clock() < self._deadline:
+                self.child.wait_until_ready()
+            if (left := self._deadline - self.clock()) <= 0:
+                raise OutOfTime
+            try:
+                return self.child.call(min(seconds, left), method, *arguments, **keywords)
+            except Failure as failure:
+                if failure.status is Status.TIMEOUT and left < seconds:
+                    raise OutOfTime from None
+                if not failure.transient or attempts == _ATTEMPTS:
+                    raise
 
     @cached_property
     def ceilings(self) -> Ceilings:
         try:
             with self.device():
-                return self.worker.call(_SETUP_SECONDS, Measurer.ceilings)
+                return self.call(_SETUP_SECONDS, Measurer.ceilings)
         except Failure as failure:
             raise AutotuneError(f"{self.backend.device} cannot be measured ({failure})") from None
+
+    def estimate(self, problem: Problem) -> float:
+        """Stock's seconds for one call, without making one. On a GPU, the least that it can be."""
+        if self.backend.target == mx.gpu or self.backend.simulated:
+            return self.ceilings.floor_us(problem) / 1e6
+        # MLX's CPU kernels are anywhere from once to a hundred times their floor.
+        probe = partial(self.call, _SETUP_SECONDS, Measurer.estimate, problem)
+        return probe() if problem.flops > _TRIVIAL_FLOPS and problem.size > 1 else 0.0
 
     def warm(self, problems: Collection[Problem]) -> None:
         """Have MLX start on the kernels of its own that these problems need."""
@@ -94,26 +138,21 @@ class Session:
         self.warm([problem])
         if self.warmup.busy(problem):
             began = time.monotonic()
-            self.say(
-                f"{problem}: MLX is preparing its own kernel, which the first time takes minutes"
-            )
+            self._announce("MLX is preparing its own kernel, which the first time takes minutes")
             self.warmup.wait(problem)
             self._waited += time.monotonic() - began
 
-    def prepare(self, problem: Problem, seconds: float = _SETUP_SECONDS) -> tuple[float, float]:
-        """Stage the problem. Returns stock's time in microseconds, and a trial's time limit.
+    def prepare(self, problem: Problem) -> tuple[float, float]:
+        """Make the problem's arrays. Returns stock's microseconds, and a trial's time limit.
 
         Raises:
-            Failure: If stock MLX itself cannot run it within `seconds`.
+            Failure: If stock MLX itself cannot run it.
         """
         self.wait_for_stock(problem)
-        stock_us = self.worker.call(min(seconds, _SETUP_SECONDS), Measurer.baseline, problem)
-        return stock_us, max(self.harness.trial_seconds, _PRODUCTS_ALLOWED * stock_us / 1e6)
+        stock_us = self.call(_SETUP_SECONDS, Measurer.baseline, problem)
+        return stock_us, max(self.harness.trial_seconds, _CALLS_ALLOWED * stock_us / 1e6)
 
-
-def _lock_path(harness: Harness) -> Path:
-    """One file for each physical device, whichever user or database the tuner has."""
-    device = harness.backend.device
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] * (device.backend == "cuda")
-    name = hashlib.sha256(f"{device}{card}".encode()).hexdigest()[:16]
-    return Path(tempfile.gettempdir(), f"mlx-autotune-{name}.lock")
+    def _announce(self, wait: str) -> None:
+        if self._progress is silent:
+            logging.getLogger(__name__).warning("mlx-autotune: %s", wait)
+        self.say(wait)

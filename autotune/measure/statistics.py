@@ -45,7 +45,7 @@ def ratio(slower: Sequence[float], faster: Sequence[float]) -> Interval:
 
 
 def judge(gain: Interval, control: Interval, last: bool) -> Decision | None:
-    """The verdict so far, or None to keep sampling. `control` is stock raced against itself."""
+    """The decision so far, or None to keep sampling. `control` is stock raced against itself."""
     if gain.low > max(MARGIN, control.spread):
         return Decision.WIN
     if gain.high * control.spread < _HIDDEN_GAIN and (last or gain.high < MARGIN):

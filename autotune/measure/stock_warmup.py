@@ -24,13 +24,13 @@ class StockWarmup:
         self._harness = harness
         self._pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 3))
         self._jobs: dict[Problem | None, Future[None]] = {}
-        self._workers: list[ChildProcess] = []
+        self._children: list[ChildProcess] = []
 
     def start(self, problems: Iterable[Problem]) -> None:
         for small in map(self.stand_in, problems):
             if small and small not in self._jobs:
-                self._workers.append(worker := ChildProcess(self._harness))
-                self._jobs[small] = self._pool.submit(_run, worker, small)
+                self._children.append(child := ChildProcess(self._harness))
+                self._jobs[small] = self._pool.submit(_run, child, small)
 
     def busy(self, problem: Problem) -> bool:
         job = self._jobs.get(self.stand_in(problem))
@@ -41,15 +41,15 @@ class StockWarmup:
 
     def stop(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.kill()
+        for child in self._children:
+            child.kill()
 
     def stand_in(self, problem: Problem) -> Problem | None:
         """A tiny problem for which MLX picks the same compiled kernel, if it picks one."""
         return operations.of(problem).stock_warmup(problem, self._harness.backend)
 
 
-def _run(worker: ChildProcess, problem: Problem) -> None:
+def _run(child: ChildProcess, problem: Problem) -> None:
     # If stock cannot run this, the problem itself will say so.
-    with worker, contextlib.suppress(Failure, AutotuneError):
-        worker.call(_SECONDS, Measurer.run_stock, problem)
+    with child, contextlib.suppress(Failure, AutotuneError):
+        child.call(_SECONDS, Measurer.run_stock, problem)

@@ -1,8 +1,9 @@
-"""Times a product as a model meets it: in a chain where each call waits for the one before."""
+"""Times a call as a model meets it: in a chain where each call waits for the one before."""
 
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle, islice
 from statistics import median
@@ -12,6 +13,7 @@ import mlx.core as mx
 
 from autotune import stock
 from autotune.backends.backend import Backend
+from autotune.dispatch import transforms
 from autotune.measure import dependency
 from autotune.measure.inputs import Inputs
 from autotune.ops.operation import Call
@@ -19,7 +21,7 @@ from autotune.ops.problem import cdiv
 from autotune.results import Config
 
 Name = TypeVar("Name")
-# Takes one sample, and returns microseconds per product.
+# Takes one sample, and returns microseconds per call.
 Sampler = Callable[[], float]
 # All of a call's arrays but the first.
 Weights = Sequence[mx.array]
@@ -31,6 +33,8 @@ _LENGTHS = (1, 4, 16, 48)
 _LEAST_CHAINS = 4
 # The device's clock sees no wait for the host, so a far shorter sample is as good.
 _DEVICE_SHARE = 3
+# An Apple GPU lowers its clock when it is idle, as it is while Metal compiles.
+_WARM_SECONDS = {"metal": 0.04}
 
 
 class Contender(NamedTuple):
@@ -38,8 +42,9 @@ class Contender(NamedTuple):
 
     Attributes:
         compiled: Whether the chain is compiled. If not, the host's cost of each call counts too.
-        on_device: Read the device's own clock where there is one. A chain of short products
+        on_device: Read the device's own clock where there is one. A chain of short calls
             waits on the host, and by the host's clock all fast kernels look alike.
+        bare: Leave out a plan's gradient rules, as a replayed step does.
         seconds: How long a sample should last: far longer than the wait that ends it.
     """
 
@@ -47,6 +52,7 @@ class Contender(NamedTuple):
     call: Call
     compiled: bool = True
     on_device: bool = False
+    bare: bool = False
     seconds: float = 0.004
 
 
@@ -55,14 +61,13 @@ Timer = Callable[[Inputs, Contender], Sampler]
 
 def chain_timer(inputs: Inputs, contender: Contender) -> Sampler:
     """A warm sampler over the inputs' rotating weights. Its times include the chain's link."""
-    pool, link = (
-        cycle([each.arrays[1:] for each in inputs.pool]),
-        dependency.for_backend(inputs.backend),
-    )
+    pool = cycle([operands.arrays[1:] for operands in inputs.pool])
+    link = dependency.for_backend(inputs.backend)
 
     def chain(x: mx.array, weights: Sequence[Weights]) -> mx.array:
-        for group in weights:
-            x = link(x, contender.call(x, *group))
+        with transforms.bare_plans() if contender.bare else nullcontext():
+            for group in weights:
+                x = link(x, contender.call(x, *group))
         return x
 
     target_us = 1e6 * min(contender.seconds, inputs.backend.limits.batch_seconds)
@@ -74,7 +79,7 @@ def chain_timer(inputs: Inputs, contender: Contender) -> Sampler:
 
 
 def link_us(backend: Backend) -> float:
-    """The time of a chain's link with no product between, by the host's clock."""
+    """The time of a chain's link with no call between, by the host's clock."""
     link, length, chains = dependency.for_backend(backend), 16, 24
 
     @stock.compile
@@ -85,6 +90,13 @@ def link_us(backend: Backend) -> float:
 
     x = mx.ones((4, 4096 if backend.target == mx.gpu else 64), mx.bfloat16)
     return median(_run([chain] * chains, x) for _ in range(7)) / (chains * length)
+
+
+def warm_up(backend: Backend, sampler: Sampler) -> None:
+    """Keep the device busy for long enough that it runs at its full speed."""
+    until = time.monotonic() + _WARM_SECONDS.get(backend.name, 0)
+    while time.monotonic() < until:
+        sampler()
 
 
 def interleave(samplers: Mapping[Name, Sampler], rounds: int) -> dict[Name, list[float]]:
@@ -109,7 +121,7 @@ def _run(steps: Sequence[Callable[[mx.array], mx.array]], x: mx.array) -> float:
 def _by_the_host(
     inputs: Inputs, chain: Chain, pool: Iterator[Weights], target_us: float
 ) -> Sampler:
-    """The runs that choose how many products make a sample are also the warm-up."""
+    """The runs that choose how many calls make a sample are also the warm-up."""
 
     def step(weights: Sequence[Weights], x: mx.array) -> mx.array:
         return chain(x, weights)
@@ -122,11 +134,11 @@ def _by_the_host(
     for _ in range(2):
         # The first run of each length compiles it.
         sample(length, 1)
-        products = max(1, round(target_us / sample(length, chains)))
-        if products == 1:
+        calls = max(1, round(target_us / sample(length, chains)))
+        if calls == 1:
             return partial(sample, 1, 1)
-        length = max((n for n in _LENGTHS if n * _LEAST_CHAINS <= products), default=1)
-        chains = cdiv(products, length)
+        length = max((n for n in _LENGTHS if n * _LEAST_CHAINS <= calls), default=1)
+        chains = cdiv(calls, length)
     sample(length, 1)
     return partial(sample, length, chains)
 

@@ -1,138 +1,163 @@
-"""Turns finalists into a stored result: a winner, "stock is best", or nothing on a noisy run."""
+"""Turns finalists into a result: a winner, "stock is best", or nothing on a noisy run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 
-from autotune.backends.backend import Backend
-from autotune.families import staleness
 from autotune.measure.child_process import Failure
-from autotune.measure.measurer import Confirmation, Measurement, Measurer
+from autotune.measure.confirmation import Confirmation
+from autotune.measure.measurer import Measurement, Measurer
 from autotune.measure.session import Session
 from autotune.measure.statistics import Decision
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry, State, Status, Trial
-from autotune.store.database import Store
-from autotune.store.records import Record, problem_to_dict, winner_to_dict
+from autotune.search.outcome import Outcome, Reason
+from autotune.search.schedule import trusted
 
 # A confirmation verifies up to four times and runs up to five races.
 _TRIALS_IN_A_CONFIRMATION = 10
-NOISY = "the machine is too noisy to tell; nothing was stored"
-HURRIED = "the budget ran out before every family was tried; run this again to go on"
+_MOST_RACED = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """What became of one problem. With no `winner`, `note` says why."""
+class Judge:
+    """Keeps one problem's trials as they end, and says what they come to.
 
-    problem: Problem
-    winner: Entry | None
-    note: str = ""
-    failed: bool = False
-
-
-def as_record(outcome: Outcome) -> Record:
-    """An outcome as plain data. With no result, its `kernel` and `speedup` are None."""
-    problem = outcome.problem
-    blank = {**problem_to_dict(problem), "kernel": None, "speedup": None}
-    region = problem.region
-    entry = winner_to_dict(outcome.winner) if outcome.winner else blank
-    return {**entry, "region": region, "note": outcome.note}
-
-
-def current_entry(backend: Backend, store: Store, problem: Problem) -> Entry | None:
-    """The stored entry, if dispatch would trust it."""
-    winner = store.entry(backend.device, problem)
-    fresh = winner and staleness.state_of(winner, backend) is State.CONFIRMED
-    return winner if fresh else None
-
-
-def record(
-    session: Session, store: Store, problem: Problem, config: Config, result: Measurement | Failure
-) -> None:
-    """Save a trial as it ends."""
-    backend, source = session.backend, session.harness.digest(problem, config)
-    trial = Trial(backend.device, backend.environment, problem, config, source, Status.OK)
-    if isinstance(result, Failure):
-        trial = replace(trial, status=result.status, detail=result.detail)
-    else:
-        trial = replace(trial, time_us=result.time_us, stock_us=result.stock_us, error=result.error)
-    store.add_trial(trial)
-
-
-def decide(
-    session: Session,
-    store: Store,
-    problem: Problem,
-    finalists: Sequence[Config],
-    seconds: float,
-    hurried: bool = False,
-) -> Outcome:
-    """Confirm finalists in order until one wins. Each race may take about `seconds`.
-
-    A `hurried` search has left whole families untried, so it cannot show that stock is best.
+    Attributes:
+        trials: Those of this turn. Each is also handed to `on_trial` as it ends.
     """
-    entries = [current_entry(session.backend, store, part) for part in problem.parts]
-    parts = [entry.config if entry else STOCK for entry in entries]
-    stock_us, limit = session.prepare(problem)
-    limit = _TRIALS_IN_A_CONFIRMATION * limit + 5 * seconds
-    notes, noisy = [], False
-    for config in finalists:
-        session.say(f"{problem}: confirming {config.family}")
-        try:
-            result = session.worker.call(limit, Measurer.confirm, problem, config, parts, seconds)
-        except Failure as failure:
-            record(session, store, problem, config, failure)
-            notes.append(f"{config.family} failed ({failure})")
-            continue
-        if result.verdict is Decision.WIN:
-            return _stored(store, _kernel_winner(session, problem, config, result))
-        stock_us, noisy = result.race.baseline_us, noisy or result.verdict is Decision.NOISY
-        if not result.note:
-            # The fastest finalist did not beat stock, so the slower ones will not.
-            break
-        notes.append(result.note)
-    if noisy or hurried:
-        kept = current_entry(session.backend, store, problem)
-        return Outcome(problem, kept, HURRIED if hurried else NOISY)
-    return _stored(store, _stock_winner(session, problem, stock_us), notes[0] if notes else "")
 
+    def __init__(
+        self,
+        session: Session,
+        problem: Problem,
+        parts: Sequence[Entry | None],
+        on_trial: Callable[[Trial], None] | None = None,
+        earlier: Sequence[Trial] = (),
+    ) -> None:
+        self._session, self._problem, self._parts = session, problem, parts
+        self._on_trial, self._earlier = on_trial, earlier
+        self._confirmations: dict[Config, Confirmation] = {}
+        self._machine_fault: Failure | None = None
+        self.trials: list[Trial] = []
 
-def _stored(store: Store, winner: Entry, note: str = "") -> Outcome:
-    store.put_entry(winner)
-    return Outcome(winner.problem, winner, note)
+    def record(self, config: Config, result: Measurement | Failure) -> None:
+        """A fault of the machine's is no trial, so that the next run tries the config again."""
+        backend, problem = self._session.backend, self._problem
+        source = self._session.harness.digest(problem, config)
+        trial = Trial(backend.device, backend.environment, problem, config, source, Status.OK)
+        if isinstance(result, Measurement):
+            trial = replace(trial, **asdict(result))
+        elif result.transient:
+            self._machine_fault = result
+            return
+        else:
+            trial = replace(trial, status=result.status, detail=result.detail)
+        self.trials.append(trial)
+        if self._on_trial:
+            self._on_trial(trial)
 
+    def decide(
+        self, finalists: Sequence[Config], stock_us: float, limit: float, seconds: float
+    ) -> Outcome:
+        """Confirm finalists in order until one wins. Each race may take about `seconds`."""
+        problem, notes, raced, noisy = self._problem, [], 0, False
+        for config in finalists:
+            try:
+                result = self._confirm(config, limit, seconds)
+            except Failure as failure:
+                self.record(config, failure)
+                notes.append(f"{config.family} failed ({failure})")
+                continue
+            if result.decision is Decision.WIN:
+                winner = self._winner(config, result)
+                return Outcome(problem, Reason.TUNED, entry=winner, new=winner)
+            stock_us, noisy = result.race.baseline_us, noisy or result.decision is Decision.NOISY
+            notes += filter(None, [result.note])
+            raced += 1
+            # With no note, the fastest finalist did not beat stock, so the slower ones will not.
+            if not result.note or raced == _MOST_RACED:
+                break
+        if noisy:
+            return Outcome(problem, Reason.NOISY)
+        if self._machine_fault:
+            return Outcome(problem, Reason.MACHINE_FAULT, self._machine_fault.detail)
+        entry = self._stock(stock_us)
+        note = next(iter(notes), "") or self._failures()
+        return Outcome(problem, Reason.TUNED, note, entry, entry)
 
-def _stock_winner(session: Session, problem: Problem, stock_us: float) -> Entry:
-    return Entry(
-        session.backend.device,
-        session.backend.environment,
-        problem,
-        STOCK,
-        source="",
-        state=State.CONFIRMED,
-        stock_us=stock_us,
-        tuned_us=stock_us,
-        speedup=1.0,
-        low=1.0,
-        high=1.0,
-        floor_us=session.ceilings.floor_us(problem),
-        bound=session.ceilings.bound(problem, stock_us),
-    )
+    def close(self, outcome: Outcome, kept: Entry | None) -> Outcome:
+        """The final outcome. Without a new result, `kept` stands unless it has just failed."""
+        kernels = self._kernel_trials()
+        if kernels and all(trial.status is not Status.OK for trial in kernels):
+            outcome = Outcome(self._problem, Reason.KERNELS_FAILED, self._failures())
+        failed = {trial.config for trial in self.trials if trial.status is not Status.OK}
+        if kept and not outcome.new:
+            if kept.config in failed:
+                outcome = replace(outcome, entry=None, new=replace(kept, state=State.STALE))
+            else:
+                outcome = replace(outcome, entry=kept)
+        return replace(outcome, trials=tuple(self.trials))
 
+    def _kernel_trials(self) -> list[Trial]:
+        """The last trial of each kernel, from this run or an earlier one."""
+        last = {trial.config: trial for trial in (*self._earlier, *self.trials)}
+        family = self._session.harness.family
+        return [trial for config, trial in last.items() if family(config.family).sources]
 
-def _kernel_winner(
-    session: Session, problem: Problem, config: Config, result: Confirmation
-) -> Entry:
-    family, race = session.harness.family(config.family), result.race
-    return replace(
-        _stock_winner(session, problem, race.baseline_us),
-        config=config,
-        source=session.harness.digest(problem, config),
-        tuned_us=race.candidate_us,
-        speedup=race.gain.middle,
-        low=race.gain.low,
-        high=race.gain.high,
-        bound=session.ceilings.bound(problem, race.candidate_us),
-        error=result.error,
-        scratch_bytes=family.scratch_bytes(problem.compiled, config.params),
-    )
+    def _failures(self) -> str:
+        kernels = self._kernel_trials()
+        failed = [trial for trial in kernels if trial.status is not Status.OK]
+        if not failed:
+            return ""
+        counts = Counter(trial.status for trial in failed).most_common()
+        example = next(trial for trial in failed if trial.status is counts[0][0])
+        kinds = ", ".join(f"{count} {status}" for status, count in counts)
+        return (
+            f"{len(failed)} of {len(kernels)} kernels failed ({kinds}); "
+            f"{example.config.family}: {example.detail}"
+        )
+
+    def _confirm(self, config: Config, limit: float, seconds: float) -> Confirmation:
+        session, problem = self._session, self._problem
+        if config not in self._confirmations:
+            entries = (trusted(entry, session.backend) for entry in self._parts)
+            parts = [entry.config if entry else STOCK for entry in entries]
+            session.say(f"{problem}: confirming {config.family}")
+            limit = _TRIALS_IN_A_CONFIRMATION * limit + 5 * seconds
+            result = session.call(limit, Measurer.confirm, problem, config, parts, seconds)
+            self._confirmations[config] = result
+        return self._confirmations[config]
+
+    def _stock(self, stock_us: float) -> Entry:
+        session, problem = self._session, self._problem
+        return Entry(
+            session.backend.device,
+            session.backend.environment,
+            problem,
+            STOCK,
+            source="",
+            state=State.CONFIRMED,
+            stock_us=stock_us,
+            tuned_us=stock_us,
+            speedup=1.0,
+            low=1.0,
+            high=1.0,
+            floor_us=session.ceilings.floor_us(problem),
+            bound=session.ceilings.bound(problem, stock_us),
+        )
+
+    def _winner(self, config: Config, result: Confirmation) -> Entry:
+        session, problem, race = self._session, self._problem, result.race
+        family = session.harness.family(config.family)
+        return replace(
+            self._stock(race.baseline_us),
+            config=config,
+            source=session.harness.digest(problem, config),
+            tuned_us=race.baseline_us / race.gain.middle,
+            speedup=race.gain.middle,
+            low=race.gain.low,
+            high=race.gain.high,
+            bound=session.ceilings.bound(problem, race.candidate_us),
+            error=result.error,
+            scratch_bytes=family.scratch_bytes(problem.compiled, config.params),
+        )

@@ -1,20 +1,23 @@
-"""What neighbouring problems and shipped winners say about where to look first."""
+"""What neighbouring problems, similar chips and shipped winners say about where to look first."""
 
+import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from math import inf
 
 from autotune import locations
-from autotune.backends.device import Device
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Config, Entry
-from autotune.store.database import Store
-from autotune.store.imports import read_export
+from autotune.results import STOCK, Config, Entry, Trial
+from autotune.search import order
+from autotune.search.history import History
+from autotune.store.exchange import read_export
 
 _MOST_HINTS = 6
-_RUNNERS_UP = 4
-# With half or twice the rows, the ranking shifts, but nothing makes up a factor of two.
-_NEAR, _HOPELESS = 1.0, 2.0
+_NEAREST_ENTRIES = 12
+_RUNNERS_UP = 3
+# The ranking shifts within a band, but nothing makes up a factor of two.
+_HOPELESS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +25,17 @@ class Hints:
     """Configs to try first. None is trusted: the study keeps only the legal ones.
 
     Attributes:
+        lent: The winners of the same weights at the next size down and up, or of the parts.
+        others: Those of the nearest problems on this chip and on others, and some runners-up.
         shipped: The shipped result for this very device and problem, which may be stock.
-        distance: Doublings of M to the nearest kernel that won here with the same weights.
-        hopeless: Configs that lost badly at that M, if it is near.
+        lender: The nearest entry in the problem's band, if a search there can serve this one too.
+        hopeless: Configs that lost badly for the lender.
     """
 
-    configs: tuple[Config, ...]
+    lent: tuple[Config, ...] = ()
+    others: tuple[Config, ...] = ()
     shipped: Config | None = None
-    distance: float = inf
+    lender: Entry | None = None
     hopeless: frozenset[Config] = frozenset()
 
 
@@ -39,27 +45,50 @@ def shipped_winners(backend: str) -> tuple[Entry, ...]:
     return tuple(winner for file in files for winner in read_export(file).winners)
 
 
-def gather(problem: Problem, device: Device, store: Store) -> Hints:
-    every = shipped_winners(device.backend)
-    exact = (w.config for w in every if w.device == device and w.problem.key == problem.key)
-    if (shipped := next(exact, None)) and shipped != STOCK:
-        return Hints((shipped,), shipped)
-    seeds = [w for w in every if w.config != STOCK]
-    stored = [w for w in store.entries(device) if w.config != STOCK]
-    alike = [w for w in (*stored, *seeds) if problem.distance(w.problem) < inf]
-    alike.sort(key=lambda winner: problem.distance(winner.problem))
-    configs = [winner.config for winner in alike]
-    others = [w.problem for w in stored if w.problem.key != problem.key]
-    same_weights = [other for other in others if other.same_weights(problem)]
-    nearest = min(same_weights, key=problem.distance, default=None)
-    if nearest is None or problem.distance(nearest) > _NEAR:
-        return Hints(_first(configs), shipped)
-    times = {t.config: t.time_us for t in store.trials(device, nearest) if t.time_us}
-    ranked = sorted(times, key=times.__getitem__)
-    hopeless = frozenset(c for c in ranked if times[c] > _HOPELESS * times[ranked[0]])
-    configs[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
-    return Hints(_first(configs), shipped, problem.distance(nearest), hopeless)
+def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) -> Hints:
+    """`lenders` are the neighbours whose results may stand in for a search."""
+    seeds, key = shipped_winners(history.device.backend), problem.key
+    exact = (e.config for e in seeds if e.device == history.device and e.problem.key == key)
+    neighbours = [entry for entry in history.neighbours(problem) if entry.config != STOCK]
+    below = [entry for entry in neighbours if entry.problem.size < problem.size]
+    above = [entry for entry in neighbours if entry.problem.size > problem.size]
+    parts = [history.entries.get(part.key) for part in problem.parts]
+    lent = _kernels([*_nearest(problem, [*above[:1], *below[:1]]), *filter(None, parts)])
+    others = _kernels(_nearest(problem, [*history.entries.values(), *history.elsewhere, *seeds]))
+    lender = _lender(problem, history, lenders)
+    # A part's kernels do a fused problem's work too, and a winner's runners-up may suit it better.
+    source = lender.problem if lender else max(problem.parts, key=lambda p: p.cost, default=None)
+    shares = _shares(history.trials(source)) if source else {}
+    ranked = sorted(shares, key=shares.__getitem__)
+    hopeless = frozenset(c for c in ranked if lender and shares[c] > _HOPELESS * shares[ranked[0]])
+    others[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
+    first = tuple(dict.fromkeys(others))[:_MOST_HINTS]
+    return Hints(tuple(lent), first, next(exact, None), lender, hopeless)
 
 
-def _first(configs: list[Config]) -> tuple[Config, ...]:
-    return tuple(dict.fromkeys(configs))[:_MOST_HINTS]
+def share_of_stock(trial: Trial) -> float | None:
+    """A trial's time over stock's beside it, which the device's changing speed cancels out of."""
+    return trial.time_us / trial.stock_us if trial.time_us and trial.stock_us else None
+
+
+def _shares(trials: Iterable[Trial]) -> dict[Config, float]:
+    return {trial.config: share for trial in trials if (share := share_of_stock(trial))}
+
+
+def _lender(problem: Problem, history: History, lenders: Iterable[Entry]) -> Entry | None:
+    """Once all of a band have entries, the one with the most trials is the one searched."""
+    band = order.band(problem)
+    mates = [entry for entry in lenders if order.band(entry.problem) == band]
+    own = len(history.trials(problem)) if problem.key in history.entries else -1
+    served = any(len(history.trials(mate.problem)) > own for mate in mates)
+    return mates[0] if served else None
+
+
+def _nearest(problem: Problem, entries: Iterable[Entry]) -> list[Entry]:
+    alike = ((problem.distance(e.problem), e) for e in entries if e.config != STOCK)
+    found = heapq.nsmallest(_NEAREST_ENTRIES, alike, key=lambda pair: pair[0])
+    return [entry for distance, entry in found if distance < inf]
+
+
+def _kernels(entries: Iterable[Entry]) -> list[Config]:
+    return list(dict.fromkeys(entry.config for entry in entries if entry.config != STOCK))

@@ -1,16 +1,19 @@
 """Confirms stored entries again after an upgrade or an import, with no new search."""
 
 from collections.abc import Iterator
+from math import inf
 
 from autotune.errors import AutotuneError
-from autotune.families import legality, registry, staleness
+from autotune.families import legality, registry
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Config, Entry, State
-from autotune.search import confirming
-from autotune.search.confirming import Outcome
+from autotune.results import STOCK, Config, Entry
+from autotune.search import hints
+from autotune.search.confirming import Judge
+from autotune.search.outcome import Outcome
+from autotune.search.schedule import trusted
 from autotune.store.database import Store
 
 _RACE_SECONDS = 5.0
@@ -18,21 +21,24 @@ _RACE_SECONDS = 5.0
 
 def revalidate(session: Session, store: Store, everything: bool = False) -> Iterator[Outcome]:
     """Verify and time this device's stale and unconfirmed entries, or all of them."""
-    due = [
-        winner
-        for winner in store.entries(session.backend.device)
-        if everything or staleness.state_of(winner, session.backend) is not State.CONFIRMED
-    ]
+    backend = session.backend
+    due = [e for e in store.entries(backend.device) if everything or not trusted(e, backend)]
     # A fused entry is raced against the winners of its parts, so those go first.
-    for index, winner in enumerate(sorted(due, key=lambda w: bool(w.problem.parts))):
-        session.done, problem = index / len(due), winner.problem
+    for index, entry in enumerate(sorted(due, key=lambda entry: bool(entry.problem.parts))):
+        session.done, problem = index / len(due), entry.problem
+        parts = [store.entry(backend.device, part) for part in problem.parts]
+        judge = Judge(session, problem, parts)
         try:
-            inputs.check_fits(problem, session.backend)
-            finalists = _finalists(session, store, winner)
+            inputs.check_fits(problem, backend)
+            finalists = _finalists(session, store, entry)
             with session.device():
-                outcome = confirming.decide(session, store, problem, finalists, _RACE_SECONDS)
+                stock_us, limit = session.prepare(problem)
+                outcome = judge.decide(finalists, stock_us, limit, _RACE_SECONDS)
         except (AutotuneError, Failure) as error:
-            outcome = Outcome(problem, None, f"left as it was: {error}", failed=True)
+            yield Outcome.failure(problem, f"left as it was: {error}")
+            continue
+        outcome = judge.close(outcome, trusted(entry, backend))
+        outcome.save(store)
         yield outcome
 
 
@@ -45,12 +51,12 @@ def objection(session: Session, problem: Problem, config: Config) -> str | None:
     return legality.objection(family, problem, config.params, session.backend)
 
 
-def _finalists(session: Session, store: Store, winner: Entry) -> list[Config]:
+def _finalists(session: Session, store: Store, entry: Entry) -> list[Config]:
     """The entry's kernel, or for "stock is best" the candidate that came closest."""
-    if winner.config != STOCK:
-        if cause := objection(session, winner.problem, winner.config):
+    if entry.config != STOCK:
+        if cause := objection(session, entry.problem, entry.config):
             raise AutotuneError(f"{cause}; tune it again")
-        return [winner.config]
-    timed = [t for t in store.trials(winner.device, winner.problem) if t.time_us]
-    configs = [trial.config for trial in sorted(timed, key=lambda t: t.time_us or 0)]
-    return [config for config in configs if not objection(session, winner.problem, config)][:1]
+        return [entry.config]
+    timed = [trial for trial in store.trials(entry.device, entry.problem) if trial.time_us]
+    timed.sort(key=lambda trial: hints.share_of_stock(trial) or inf)
+    return [t.config for t in timed if not objection(session, entry.problem, t.config)][:1]

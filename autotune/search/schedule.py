@@ -2,18 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
+from autotune import results
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
+from autotune.families import staleness
 from autotune.ops.problem import Problem
-from autotune.search import confirming
-from autotune.search.confirming import Outcome
+from autotune.results import Entry, State, Trial
+from autotune.search import hints, order
+from autotune.search.hints import Hints
+from autotune.search.history import History
+from autotune.search.order import Tier
+from autotune.search.order import ordered as schedule
+from autotune.search.outcome import Outcome, Reason
 from autotune.store.database import Store
 
-# With less, a problem would get too few trials to be worth starting; it is better left out.
-_LEAST_SHARE_SECONDS = 2.0
+__all__ = ["Effort", "Schedule", "Turn", "schedule", "trusted"]
+
+# The parts of the budget that go to a search for decoding, to any other, and to a neighbour.
+_DECODING, _SEARCHING, _CONFIRMING = 2.0, 1.0, 0.25
+# However light a problem is, a search with less than this of the heaviest's share finds nothing.
+_LEAST_WEIGHT = 0.4
+_RETRIES = 2
+# No device settles more problems in a second.
+_MOST_A_SECOND = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +37,7 @@ class Effort:
     """How hard to search.
 
     Attributes:
-        budget: Seconds for the whole workload. A confirmation that has begun is finished.
+        budget: Seconds for the whole workload.
         trials: Trials for each problem in spaces too large to enumerate.
         retune: Time candidates again that earlier runs timed. Failures stay excluded.
     """
@@ -39,36 +55,35 @@ class Effort:
             raise AutotuneError(f"trials must be a positive whole number: {self.trials!r}")
 
 
-def schedule(workload: Mapping[Problem, int]) -> dict[Problem, float]:
-    """One problem for each key with its weight, calls times cost, heaviest first.
-
-    The parts of a fused problem come before it, since it has to beat their winners.
-    """
-    chosen: dict[str, Problem] = {}
-    weights: dict[Problem, float] = {}
-    for problem, calls in sorted(workload.items(), key=lambda entry: -entry[1]):
-        first = chosen.setdefault(problem.key, problem)
-        weights[first] = weights.get(first, 0) + calls * problem.cost
-    ordered: dict[Problem, float] = {}
-    for problem in sorted(weights, key=lambda p: -weights[p]):
-        for part in (*problem.parts, problem):
-            first = chosen.setdefault(part.key, part)
-            ordered.setdefault(first, weights.get(first, weights[problem]))
-    return ordered
-
-
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A problem's turn: about `share` seconds, of those `left` for the whole workload."""
+    """A problem's turn, with all that its search needs from the store.
+
+    Attributes:
+        share, left: The seconds that it should take, and those left for the whole workload.
+        stored, parts: The entries of the problem and of each of its parts, stale or not.
+        trials: Its own, from earlier runs.
+        between: Nobody asked for it: it lies between two sizes that were asked for.
+    """
 
     problem: Problem
     effort: Effort
     share: float
     left: float
+    hints: Hints
+    stored: Entry | None
+    parts: tuple[Entry | None, ...]
+    trials: tuple[Trial, ...]
+    between: bool
+
+
+def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
+    """The entry, if dispatch would use it."""
+    return entry if entry and staleness.state_of(entry, backend) is State.CONFIRMED else None
 
 
 class Schedule:
-    """`waiting` is in the order of `schedule`."""
+    """Hands out turns. `waiting` holds each problem's part of the budget, in the order of work."""
 
     def __init__(
         self,
@@ -77,31 +92,122 @@ class Schedule:
         calls: Mapping[Problem, int],
         effort: Effort,
         clock: Callable[[], float] = time.monotonic,
+        between: bool = False,
     ) -> None:
-        self.store, self.backend, self._effort, self._clock = store, backend, effort, clock
-        # The square root: twice the trials do not find twice the gain.
-        self.waiting = {problem: math.sqrt(weight) for problem, weight in schedule(calls).items()}
+        self.backend, self._effort, self._clock = backend, effort, clock
+        self.history = History(store, backend.device)
+        asked = schedule(calls)
+        # To list more problems than the budget can settle would only use it up.
+        most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
+        gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)
+        self._between = frozenset(gaps)
+        self.waiting = self._portions(asked | gaps)
+        self._portions_left = sum(self.waiting.values())
+        self._unfinished = {problem.key for problem in self.waiting}
+        self._retries: Counter[Problem] = Counter()
         self._deadline: float | None = None
+        # A search that is to be done again cannot lean on earlier ones.
+        self._since = results.now() if effort.retune else ""
+
+    def start(self) -> None:
+        """Start the clock, which the first turn does otherwise."""
+        if self._deadline is None:
+            self._deadline = self._clock() + (self._effort.budget or math.inf)
+
+    @property
+    def left(self) -> float:
+        """The seconds that remain of the budget."""
+        if self._deadline is None:
+            return self._effort.budget or math.inf
+        return self._deadline - self._clock()
+
+    def current(self, problem: Problem) -> Entry | None:
+        return trusted(self.history.entries.get(problem.key), self.backend)
 
     def ready(
         self, in_hand: Collection[Problem] = (), held: Callable[[Problem], bool] | None = None
     ) -> Problem | None:
-        """The next problem that is not `held`, and whose parts, which it must beat, are done."""
-        unfinished = {problem.key for problem in (*self.waiting, *in_hand)}
+        """The next problem that is not `held`, and that waits for no other's result.
+
+        A fused problem waits for its parts, which it must beat, and any for a search of its band.
+        """
+        keys, bands = {p.key for p in in_hand}, {order.band(p) for p in in_hand}
         for problem in self.waiting:
-            parts = (part.key for part in problem.parts)
-            if unfinished.isdisjoint(parts) and not (held and held(problem)):
+            waits = any(p.key in keys or p.key in self._unfinished for p in problem.parts)
+            if not (waits or (bands and order.band(problem) in bands) or (held and held(problem))):
                 return problem
         return None
 
+    def drop(self, problem: Problem) -> None:
+        self._portions_left -= self.waiting.pop(problem)
+        self._unfinished.discard(problem.key)
+
     def take(self, problem: Problem, workers: int = 1) -> Turn | Outcome:
-        """The problem's turn, or its outcome when no time is left. The first starts the clock."""
-        portion = min(1.0, workers * self.waiting[problem] / sum(self.waiting.values()))
-        del self.waiting[problem]
-        now = self._clock()
-        self._deadline = self._deadline or now + (self._effort.budget or math.inf)
-        if (left := self._deadline - now) <= 0:
-            kept = confirming.current_entry(self.backend, self.store, problem)
-            return Outcome(problem, kept, "already tuned" if kept else "the budget ran out first")
-        share = max(left * portion, min(left, _LEAST_SHARE_SECONDS))
-        return Turn(problem, self._effort, share, left)
+        """The problem's turn, or its outcome when no time is left."""
+        self.start()
+        portion = min(1.0, workers * self.waiting[problem] / self._portions_left)
+        self.drop(problem)
+        between = problem in self._between
+        if (left := self.left) <= 0:
+            kept = self.current(problem)
+            reason = Reason.ALREADY_TUNED if kept else Reason.UNREACHED
+            return Outcome(problem, reason, entry=kept, between=between)
+        history = self.history
+        history.refresh(problem)
+        return Turn(
+            problem,
+            self._effort,
+            left * portion,
+            left,
+            self.hints(problem),
+            history.entries.get(problem.key),
+            tuple(history.entries.get(part.key) for part in problem.parts),
+            tuple(history.trials(problem)),
+            between,
+        )
+
+    def hints(self, problem: Problem) -> Hints:
+        lenders = (
+            entry
+            for entry in self.history.neighbours(problem)
+            if entry.environment == self.backend.environment and entry.created >= self._since
+        )
+        return hints.gather(problem, self.history, lenders)
+
+    def finish(self, outcome: Outcome, retry: bool = True) -> bool:
+        """Take note of a result. False if it was noisy, and the problem is waiting again."""
+        problem = outcome.problem
+        self.history.add_trials(problem, outcome.trials)
+        if outcome.new:
+            self.history.add(outcome.new)
+        tier = self._tier(problem)
+        noisy = retry and outcome.reason is Reason.NOISY and self.left > 0
+        if not noisy or tier >= Tier.PROMPT or self._retries[problem] == _RETRIES:
+            return True
+        self._retries[problem] += 1
+        # It goes last in its tier, by when the noise may have passed.
+        waiting = [*self.waiting.items(), (problem, _CONFIRMING)]
+        self.waiting = OrderedDict(sorted(waiting, key=lambda item: self._tier(item[0])))
+        self._portions_left += _CONFIRMING
+        self._unfinished.add(problem.key)
+        return False
+
+    def _tier(self, problem: Problem) -> Tier:
+        return Tier.BETWEEN if problem in self._between else order.tier(problem)
+
+    def _portions(self, weights: Mapping[Problem, float]) -> OrderedDict[Problem, float]:
+        """The first problem of each band is searched, and the others confirm what it finds."""
+        heaviest: dict[Tier, float] = defaultdict(lambda: 1.0)
+        for problem, weight in weights.items():
+            heaviest[self._tier(problem)] = max(heaviest[self._tier(problem)], weight)
+        portions: OrderedDict[Problem, float] = OrderedDict()
+        searched: set[Hashable] = set()
+        for problem, weight in weights.items():
+            tier, band = self._tier(problem), order.band(problem)
+            # The square root: twice the trials do not find twice the gain.
+            scale = max(_LEAST_WEIGHT, math.sqrt(weight / heaviest[tier]))
+            search = scale * (_DECODING if tier <= Tier.FOUR_TOKENS else _SEARCHING)
+            served = band in searched and not self._effort.trials
+            portions[problem] = _CONFIRMING if served else search
+            searched.add(band)
+        return portions

@@ -45,7 +45,7 @@ def run(session: Session) -> Iterator[Check]:
             try:
                 with session.device():
                     seconds = 2 * session.harness.trial_seconds
-                    error = session.worker.call(seconds, Measurer.verify, problem, config)
+                    error = session.call(seconds, Measurer.verify, problem, config)
                 result, detail = "ok", f"error {error:.1e}"
             except Failure as failure:
                 result, detail = failure.status.value, failure.detail

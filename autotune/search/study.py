@@ -1,25 +1,49 @@
 """Chooses what to try next: hints, then seeds and small spaces, then Optuna's proposals."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
 from autotune.backends.backend import Backend
 from autotune.families import legality
-from autotune.families.family import Family
+from autotune.families.family import Family, Params
 from autotune.ops.problem import Problem
 from autotune.results import Config
 from autotune.search.sampler import Proposer
 
 # A model of the space cannot repay its trials on so few points.
 _ENUMERATED = 6
+# Listing the legal points of a wider space takes as long as several trials, so it is put off.
+_WIDE = 256
 _SEEDS_IN_REGION, _SEEDS_ELSEWHERE = 4, 2
 # A family whose best is further behind than this is unlikely to catch up by tuning.
 _CONTENDING = 1.2
+# A family that has failed so often, and never run, is broken here.
+_MOST_FAILURES = 3
+
+
+class _Opening(NamedTuple):
+    """What is tried before any proposal.
+
+    Attributes:
+        survey: Each family's best guess, and all of each small space.
+        large: The names of the families whose spaces are not small.
+    """
+
+    queue: list[Config]
+    survey: list[Config]
+    large: list[str]
 
 
 class Study:
-    """Ask and tell over the legal points of every family. No point is offered twice."""
+    """Ask and tell over the legal points of every family. No point is offered twice.
+
+    Attributes:
+        shares: Each tried point's time as a share of stock's, or None for a failure.
+    """
 
     def __init__(
         self,
@@ -30,84 +54,123 @@ class Study:
         excluded: Collection[Config] = (),
         seed: int = 0,
     ) -> None:
-        region = problem.region
+        self._problem, self._backend, self._excluded, self._seed = problem, backend, excluded, seed
+        able = [family for family in families if not legality.refusal(family, problem, backend)]
+        able.sort(key=lambda family: problem.region not in family.regions)
+        self._families = {family.name: family for family in able}
+        self._hints = hints
         self._proposers: dict[str, Proposer] = {}
-        self._legal: set[Config] = set()
-        # Small spaces in full, and for each large one its seeds.
-        enumerated: list[Config] = []
-        openers: list[list[Config]] = []
-        for family in sorted(families, key=lambda f: region not in f.regions):
-            points = list(legality.legal_points(family, problem, backend))
-            configs = [Config.of(family.name, point) for point in points]
-            self._legal.update(configs)
-            seeds = family.seeds(problem.compiled, backend) if points else ()
-            seeded = self._only_legal(Config.of(family.name, point) for point in seeds)
-            if len(points) <= _ENUMERATED:
-                enumerated += [config for config in seeded + configs if config not in excluded]
-            else:
-                self._proposers[family.name] = Proposer(points, seed)
-                count = _SEEDS_IN_REGION if region in family.regions else _SEEDS_ELSEWHERE
-                openers.append(seeded[:count] or [configs[len(configs) // 2]])
-        self.hints = self._only_legal(hints)
-        # Every family's best guess comes before any family's second.
-        first, *later = [*zip_longest(*openers)] or [()]
-        self._queue = self._only_legal([*self.hints, *first, *enumerated, *chain(*later)])
-        self._survey = self._only_legal([*first, *enumerated])
-        self._offered: set[Config] = set()
+        self._offered: dict[Config, None] = {}
         self._turn = 0
-        # None for a failure.
-        self.times: dict[Config, float | None] = {}
+        self.shares: dict[Config, float | None] = {}
+
+    def legal(self, configs: Iterable[Config]) -> list[Config]:
+        return list(filter(self._is_legal, dict.fromkeys(configs)))
+
+    def best_guesses(self) -> list[Config]:
+        """The first seed of each family of kernels that is meant for the problem's region."""
+        meant = (f for f in self._families.values() if self._problem.region in f.regions)
+        return [config for family in meant if family.sources for config in self._seeds(family, 1)]
 
     @property
-    def surveyed(self) -> bool:
-        """False while a small space, or a family's best guess, is offered but not yet tried."""
-        return all(config in self.times for config in self._survey if config in self._offered)
+    def opening(self) -> list[Config]:
+        """The points that will be offered first."""
+        return [config for config in self._opening.queue if config not in self._offered]
+
+    def unsurveyed(self, trials: int) -> list[Config]:
+        """What must still be tried before it can be said that stock is best."""
+        survey, large = self._opening.survey, self._opening.large
+        spent = sum(config.family in large for config in self.shares) >= trials
+        return [c for c in survey if c not in self.shares and not (spent and c.family in large)]
 
     def ask(self, count: int, trials: int) -> list[Config]:
-        """Up to `count` new points. Large spaces get `trials` in all; 0 asks for hints alone."""
+        """Up to `count` new points. The large spaces get `trials` in all."""
         return list(islice(iter(lambda: self._next(trials), None), count))
 
-    def tell(self, config: Config, time_us: float | None) -> None:
+    def tell(self, config: Config, share: float | None) -> None:
         """Record a result, from this run or an earlier one. A failure outweighs any time."""
-        if config not in self._legal or (config in self.times and time_us is not None):
+        if not self._is_legal(config) or (config in self.shares and share is not None):
             return
-        self._offered.add(config)
-        self.times[config] = time_us
+        self._offered[config], self.shares[config] = None, share
         if proposer := self._proposers.get(config.family):
-            proposer.tell(config.params, time_us)
+            proposer.tell(config.params, share)
 
     def ranking(self) -> list[tuple[Config, float]]:
         """The points that ran, fastest first."""
-        timed = [(config, time) for config, time in self.times.items() if time is not None]
+        timed = [(config, share) for config, share in self.shares.items() if share is not None]
         return sorted(timed, key=lambda entry: entry[1])
 
-    def _only_legal(self, configs: Iterable[Config]) -> list[Config]:
-        return [config for config in dict.fromkeys(configs) if config in self._legal]
+    def _is_legal(self, config: Config) -> bool:
+        family, params = self._families.get(config.family), config.params
+        if family is None or params.keys() != family.space.keys():
+            return False
+        known = all(value in family.space[name] for name, value in params.items())
+        return known and not legality.objection(family, self._problem, params, self._backend)
+
+    def _points(self, family: Family) -> list[Params]:
+        return list(legality.legal_points(family, self._problem, self._backend))
+
+    def _seeds(self, family: Family, count: int) -> list[Config]:
+        points = family.seeds(self._problem.compiled, self._backend)
+        configs = dict.fromkeys(Config.of(family.name, point) for point in points)
+        return list(islice(filter(self._is_legal, configs), count))
+
+    @cached_property
+    def _opening(self) -> _Opening:
+        small: list[Config] = []
+        openers: dict[str, list[Config]] = {}
+        for name, family in self._families.items():
+            in_region = self._problem.region in family.regions
+            seeds = self._seeds(family, _SEEDS_IN_REGION if in_region else _SEEDS_ELSEWHERE)
+            if seeds and math.prod(map(len, family.space.values())) > _WIDE:
+                openers[name] = seeds
+            elif len(points := self._points(family)) > _ENUMERATED:
+                openers[name] = seeds or [Config.of(name, points[len(points) // 2])]
+            else:
+                small += dict.fromkeys([*seeds, *(Config.of(name, point) for point in points)])
+        # Every family's best guess comes before any family's second.
+        first, *later = [*zip_longest(*openers.values())] or [()]
+        survey = [config for config in (*first, *small) if config not in self._excluded]
+        seeded = [*survey, *filter(None, chain(*later))]
+        # Where there are kernels, a rewrite in MLX's own operations seldom beats them.
+        seeded.sort(key=lambda config: not self._families[config.family].sources)
+        return _Opening([*dict.fromkeys([*self.legal(self._hints), *seeded])], survey, [*openers])
 
     def _next(self, trials: int) -> Config | None:
-        spent = sum(config.family in self._proposers for config in self._offered) >= trials
-        queue = self._queue if trials else self.hints
-        if spent and trials:
-            queue = [config for config in queue if config.family not in self._proposers]
-        waiting = (config for config in queue if config not in self._offered)
+        large = self._opening.large
+        spent = sum(config.family in large for config in self._offered) >= trials
+        waiting = (config for config in self.opening if not (spent and config.family in large))
         # With no result to go by, a proposal would be a blind guess.
-        config = next(waiting, None) or (None if spent or not self.times else self._propose())
+        config = next(waiting, None) or (None if spent or not self.shares else self._propose())
         if config:
-            self._offered.add(config)
+            self._offered[config] = None
             if proposer := self._proposers.get(config.family):
                 proposer.claim(config.params)
         return config
 
     def _propose(self) -> Config | None:
         """A point of the leading family, or every third turn of one that is close behind."""
-        best = {name: math.inf for name, p in self._proposers.items() if not p.exhausted}
-        for config, time in self.ranking():
-            if config.family in best:
-                best[config.family] = min(best[config.family], time)
-        if not best:
-            return None
-        leader, *rest = sorted(best, key=best.__getitem__)
-        close = [name for name in rest if best[name] <= _CONTENDING * best[leader]]
+        tried = Counter(config.family for config in self.shares)
+        best = {name: math.inf for name in self._opening.large if tried[name] < _MOST_FAILURES}
+        for config, share in reversed(self.ranking()):
+            if config.family in self._opening.large:
+                best[config.family] = share
         self._turn += 1
-        name = close[self._turn // 3 % len(close)] if close and self._turn % 3 == 0 else leader
-        return Config.of(name, self._proposers[name].ask())
+        while best:
+            leader, *rest = sorted(best, key=best.__getitem__)
+            close = [name for name in rest if best[name] <= _CONTENDING * best[leader]]
+            name = close[self._turn // 3 % len(close)] if close and self._turn % 3 == 0 else leader
+            if not (proposer := self._proposer(name)).exhausted:
+                return Config.of(name, proposer.ask())
+            del best[name]
+        return None
+
+    def _proposer(self, name: str) -> Proposer:
+        if name not in self._proposers:
+            proposer = Proposer(self._points(self._families[name]), self._seed)
+            for config in (config for config in self._offered if config.family == name):
+                proposer.claim(config.params)
+                if config in self.shares:
+                    proposer.tell(config.params, self.shares[config])
+            self._proposers[name] = proposer
+        return self._proposers[name]

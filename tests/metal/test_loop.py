@@ -44,7 +44,7 @@ def tune(backend, db, families, *problems):
     )
     with Session(harness) as session, open_store(db) as store:
         outcomes = tuner.tune(session, store, dict.fromkeys(problems, 1), schedule.Effort(trials=4))
-        return {outcome.problem: outcome.winner for outcome in outcomes}, store.trials()
+        return {outcome.problem: outcome.entry for outcome in outcomes}, store.trials()
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_source_that_does_not_compile_is_a_failed_trial(backend, db):
     winners, trials = tune(backend, db, [broken], DENSE)
     assert trials
     assert all("the fragments cover the tile" in trial.detail for trial in trials)
-    assert winners[DENSE].config == STOCK
+    assert winners[DENSE] is None
 
 
 @pytest.mark.parametrize(

@@ -81,11 +81,11 @@ class Script:
     pause: float = 0.0
     log: Path | None = None
 
-    def __call__(self, stage, contender):
+    def __call__(self, inputs, contender):
         config, value = contender.config, 100.0
         if config != STOCK:
             value = self.times.get(str(config), self.times.get(config.family, 150.0))
-            value = self.at_m[1] if stage.problem.m == self.at_m[0] else value
+            value = self.at_m[1] if inputs.problem.m == self.at_m[0] else value
             value += 0 if contender.compiled else self.uncompiled
             began = time.time()
             time.sleep(self.pause)
@@ -129,16 +129,19 @@ def ones(problem):
     return mx.ones((problem.m, problem.k), mx.float16), mx.ones((problem.n, problem.k), mx.float16)
 
 
-def erratic(stage, contender):
+def erratic(inputs, contender):
     """Every contender is as fast as stock, on a machine whose speed swings at each sample."""
     return cycle([100.0, 170.0, 60.0, 260.0, 80.0, 130.0, 45.0]).__next__
 
 
-def unfused_is_as_fast(stage, contender):
+def unfused_is_as_fast(inputs, contender):
     """`upcast` halves the time, whether it makes the whole problem or only the product."""
     rival = "assemble" in getattr(contender.call, "__qualname__", "")
     return partial(_noisy, 50.0 if rival or contender.config != STOCK else 100.0, 0.0)
 
 
 def wrong_plan(problem, params, backend):
+    """It traces as `upcast` does, and so has its digest: this device is what computes wrongly."""
+    if backend.simulated:
+        return REAL["upcast"].plan(problem, params, backend)
     return faulty_plan(problem, {"fault": FAULTS.index("wrong")}, backend)

@@ -19,12 +19,12 @@ import resource, signal, sys
 from pathlib import Path
 from dataclasses import replace
 from autotune.cli import main
-from autotune.search import rig as rigs
+from autotune.measure import harness as harnesses
 from tests.search.faults import *
 # A test run in the background would inherit an ignored Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 {setup}
-rigs.for_backend = lambda: rig({rig})
+harnesses.for_backend = lambda: harness({harness})
 sys.argv = ["mlx-autotune", "tune", "{shape}", "--dtype", "float16"]
 main()
 """
@@ -49,9 +49,11 @@ def until(condition, seconds=120):
 
 
 def children(parent):
-    """Living workers, which name their parent as their last argument."""
+    """Living child processes, which name their parent as their last argument."""
     listing = subprocess.run(["ps", "-Awwo", "args"], capture_output=True, text=True).stdout
-    return [x for x in listing.splitlines() if "search.child" in x and x.endswith(f" {parent}")]
+    return [
+        x for x in listing.splitlines() if "measure.child_main" in x and x.endswith(f" {parent}")
+    ]
 
 
 def lines(log):
@@ -82,7 +84,7 @@ def test_a_stopped_run_resumes_without_repeating_a_trial(tmp_path, number, after
 
     [outcome] = faults.tune(faults.harness(Script({"upcast": 50.0})))
     trials = stored()[1]
-    assert outcome.winner.config.family == "upcast"
+    assert outcome.entry.config.family == "upcast"
     assert trials[: len(finished)] == finished
     assert len({trial.config for trial in trials}) == len(trials)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from autotune.families import legality, registry
 from autotune.results import STOCK
 from autotune.search import hints
+from autotune.search.history import History
 from autotune.store.database import open_store
 from tests.cuda.cards import A100, H100
 
@@ -21,6 +22,8 @@ def test_every_shipped_winner_is_legal_on_its_card():
 def test_a_seed_is_a_result_on_its_own_card_and_a_hint_on_another():
     seed = SEEDS[0]
     with open_store() as store:
-        own, other = (hints.gather(seed.problem, d, store) for d in (seed.device, A100.device))
-    assert (own.shipped, own.configs) == (seed.config, (seed.config,))
-    assert (other.shipped, other.configs[0]) == (None, seed.config)
+        own, other = (
+            hints.gather(seed.problem, History(store, d)) for d in (seed.device, A100.device)
+        )
+    assert own.shipped == seed.config
+    assert (other.shipped, other.others[0]) == (None, seed.config)

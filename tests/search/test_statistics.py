@@ -9,7 +9,7 @@ from autotune.measure.statistics import Decision
 RUNS = 300
 
 
-def verdicts(gain, noise, spikes=0.0, drift=0.0):
+def decisions(gain, noise, spikes=0.0, drift=0.0):
     """How races end on a machine with this much noise, sudden stalls and slow drift."""
     random.seed(0)
     load = [1.0]
@@ -23,28 +23,28 @@ def verdicts(gain, noise, spikes=0.0, drift=0.0):
         return sample
 
     races = (comparing.race(sampler(100), sampler(100 / gain), 60) for _ in range(RUNS))
-    return Counter(race.verdict for race in races)
+    return Counter(race.decision for race in races)
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.3, 0.8])
 @pytest.mark.parametrize(("spikes", "drift"), [(0, 0), (0.2, 0.05)])
 def test_a_copy_of_stock_rarely_wins(noise, spikes, drift):
-    assert verdicts(1.0, noise, spikes, drift)[Decision.WIN] < 0.05 * RUNS
+    assert decisions(1.0, noise, spikes, drift)[Decision.WIN] < 0.05 * RUNS
 
 
-def test_heavy_noise_gives_no_verdict_either_way():
-    assert verdicts(1.0, 0.8)[Decision.NOISY] > 0.9 * RUNS
-    assert verdicts(1.2, 0.5)[Decision.STOCK] < 0.02 * RUNS
+def test_heavy_noise_gives_no_decision_either_way():
+    assert decisions(1.0, 0.8)[Decision.NOISY] > 0.9 * RUNS
+    assert decisions(1.2, 0.5)[Decision.STOCK] < 0.02 * RUNS
 
 
 def test_a_quiet_machine_decides():
-    assert verdicts(1.0, 0.02) == {Decision.STOCK: RUNS}
-    assert verdicts(1.1, 0.02) == {Decision.WIN: RUNS}
+    assert decisions(1.0, 0.02) == {Decision.STOCK: RUNS}
+    assert decisions(1.1, 0.02) == {Decision.WIN: RUNS}
 
 
 def test_a_large_difference_shows_through_noise():
-    assert verdicts(3.0, 0.3, spikes=0.1) == {Decision.WIN: RUNS}
-    assert verdicts(0.3, 0.3, spikes=0.1) == {Decision.STOCK: RUNS}
+    assert decisions(3.0, 0.3, spikes=0.1) == {Decision.WIN: RUNS}
+    assert decisions(0.3, 0.3, spikes=0.1) == {Decision.STOCK: RUNS}
 
 
 @pytest.mark.parametrize("count", [6, 9, 17, 33])

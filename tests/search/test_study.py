@@ -44,7 +44,7 @@ def test_every_legal_point_is_offered_once_and_no_other():
 def test_hints_come_first_and_illegal_ones_not_at_all():
     good, bad = (Config.of("grid", {"a": 128, "b": b}) for b in (8, 128))
     assert study(bad, Config.of("other", {}), good).ask(1, trials=5) == [good]
-    assert study(good).ask(9, trials=0) == [good]
+    assert study().legal([bad, good, Config.of("grid", {"a": 7, "b": 8})]) == [good]
 
 
 def test_the_sweeps_are_there_and_exhaustive():

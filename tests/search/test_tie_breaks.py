@@ -16,24 +16,25 @@ GROUP = replace(PROBLEM, group=(32, 16))
 
 
 @pytest.mark.parametrize(
-    ("problem", "compiled", "on_device", "uncompiled", "verdict"),
+    ("problem", "compiled", "on_device", "uncompiled", "decision"),
     [
         (FUSED, 100.0, 50.0, 100.0, Decision.WIN),
         (FUSED, 100.0, 100.0, 100.0, Decision.STOCK),
         (FUSED, 115.0, 50.0, 100.0, Decision.STOCK),
-        (GROUP, 115.0, 50.0, 80.0, Decision.WIN),
-        (GROUP, 115.0, 50.0, 115.0, Decision.STOCK),
+        (GROUP, 100.0, 50.0, 200.0, Decision.WIN),
+        (GROUP, 115.0, 50.0, 80.0, Decision.STOCK),
         (PROBLEM, 100.0, 50.0, 100.0, Decision.STOCK),
     ],
 )
-def test_the_verdict(monkeypatch, problem, compiled, on_device, uncompiled, verdict):
-    def timer(stage, contender):
+def test_the_decision(monkeypatch, problem, compiled, on_device, uncompiled, decision):
+    def timer(inputs, contender):
+        assert contender.bare == bool(problem.parts)
         host = compiled if contender.compiled else uncompiled
         ours = on_device if contender.on_device else host
         return lambda: 100.0 if contender.config == STOCK else ours
 
     monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
-    bench = Measurer(harness(timer, faulty("none")))
-    result = bench.confirm(problem, Config.of("faulty", {"fault": 0}), [], 1.0)
-    assert result.verdict is verdict
-    assert verdict is not Decision.WIN or result.race.gain.low == 2.0
+    measurer = Measurer(harness(timer, faulty("none")))
+    result = measurer.confirm(problem, Config.of("faulty", {"fault": 0}), [], 1.0)
+    assert result.decision is decision
+    assert decision is not Decision.WIN or result.race.gain.low == 2.0

@@ -18,17 +18,17 @@ PROBLEM = Matmul(3, 65, 131, "float16")
 def test_weights_rotate_past_the_cache_and_each_call_takes_the_last_link():
     backend = backends.current()
     limits = replace(backend.limits, cache_bytes=4 * PROBLEM.weight_bytes)
-    staged, seen = inputs.build(PROBLEM, replace(backend, limits=limits)), []
+    held, seen = inputs.build(PROBLEM, replace(backend, limits=limits)), []
 
     def call(x, w):
         seen.append((x, w))
         return expression.stock_call(PROBLEM)(x, w)
 
-    sample = timing.chain_timer(staged, timing.Contender(STOCK, call, compiled=False))
+    sample = timing.chain_timer(held, timing.Contender(STOCK, call, compiled=False))
     assert all(sample() > 0 for _ in range(12))
-    assert staged.past_cache
-    assert len({id(w) for _, w in seen[-12:]}) == len(staged.pool) == 12
-    assert all(mx.array_equal(x, staged.operands.x) for x, _ in seen)
+    assert held.past_cache
+    assert len({id(w) for _, w in seen[-12:]}) == len(held.pool) == 12
+    assert all(mx.array_equal(x, held.operands.x) for x, _ in seen)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -53,6 +53,6 @@ def test_a_shape_is_bound_by_launch_memory_or_compute():
 
 @pytest.mark.gpu
 def test_the_device_clock_gives_a_time():
-    staged = inputs.build(PROBLEM, backends.current())
+    held = inputs.build(PROBLEM, backends.current())
     contender = timing.Contender(STOCK, expression.stock_call(PROBLEM), on_device=True)
-    assert 0 < timing.chain_timer(staged, contender)() < 1e9
+    assert 0 < timing.chain_timer(held, contender)() < 1e9

@@ -9,7 +9,8 @@ from autotune import AutotuneError, backends
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import STOCK, Config, State, Status
-from autotune.search import confirming, hints, schedule
+from autotune.search import hints
+from autotune.search.outcome import Reason
 from tests import winners
 from tests.dispatch.forcing import counting
 from tests.search import faults
@@ -19,7 +20,7 @@ from tests.search.faults import PROBLEM, REAL, Script, faulty, harness, stored, 
 def test_the_fastest_candidate_is_confirmed_stored_and_dispatched():
     [outcome] = tune(harness(Script({"upcast": 60.0, "split_k parts=4": 40.0}, noise=0.01)))
     [winner], trials = stored()
-    assert winner == outcome.winner
+    assert winner == outcome.entry
     assert (winner.config, winner.state) == (Config.of("split_k", {"parts": 4}), State.CONFIRMED)
     assert 2.3 < winner.low <= winner.speedup <= winner.high < 2.7
     assert 0 < winner.error < 1e-3
@@ -34,22 +35,22 @@ def test_the_fastest_candidate_is_confirmed_stored_and_dispatched():
 @pytest.mark.parametrize("time_us", [150.0, 100.0, 98.0])
 def test_without_a_clear_gain_stock_is_stored(time_us):
     [outcome] = tune(harness(Script({"upcast": time_us}, noise=0.002), REAL["upcast"]))
-    assert (outcome.winner.config, outcome.winner.speedup) == (STOCK, 1.0)
-    assert stored()[0] == [outcome.winner]
+    assert (outcome.entry.config, outcome.entry.speedup) == (STOCK, 1.0)
+    assert stored()[0] == [outcome.entry]
 
 
 def test_a_problem_with_no_candidate_is_stored_as_stock():
     [outcome] = tune(harness(Script({}), REAL["upcast"]), [replace(PROBLEM, dtype="float32")])
-    assert outcome.winner.config == STOCK
+    assert outcome.entry.config == STOCK
 
 
 def test_a_noisy_machine_stores_nothing_and_says_so():
     # Alternating times give a wide interval however the samples fall.
     [outcome] = tune(harness(faults.erratic, REAL["upcast"]))
-    assert (outcome.winner, outcome.note) == (None, confirming.NOISY)
+    assert (outcome.entry, outcome.reason) == (None, Reason.NOISY)
     assert stored()[0] == []
     [outcome] = tune(harness(Script({"upcast": 50.0}), REAL["upcast"]))
-    assert outcome.winner.config.family == "upcast"
+    assert outcome.entry.config.family == "upcast"
     assert len(stored()[1]) == 1
 
 
@@ -57,21 +58,21 @@ def test_a_noisy_machine_stores_nothing_and_says_so():
 def test_a_range_winner_must_win_at_both_ends(slow_m):
     script = Script({"upcast": 50.0}, at_m=(slow_m, 120.0))
     [outcome] = tune(harness(script, REAL["upcast"]), [replace(PROBLEM, m=40)])
-    assert outcome.winner.config == STOCK
+    assert outcome.entry.config == STOCK
     assert f"M={slow_m}" in outcome.note
 
 
 def test_a_winner_may_not_lose_when_it_is_called_uncompiled():
     [outcome] = tune(harness(Script({"upcast": 90.0}, uncompiled=30.0), REAL["upcast"]))
-    assert outcome.winner.config == STOCK
+    assert outcome.entry.config == STOCK
     assert "host" in outcome.note
 
 
 def test_a_fused_winner_must_beat_the_winners_of_its_parts():
     fused = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
     part, whole = tune(harness(faults.unfused_is_as_fast, REAL["upcast"]), [fused])
-    assert (part.problem, part.winner.config.family) == (PROBLEM, "upcast")
-    assert (whole.problem, whole.winner.config) == (fused, STOCK)
+    assert (part.problem, part.entry.config.family) == (PROBLEM, "upcast")
+    assert (whole.problem, whole.entry.config) == (fused, STOCK)
     assert "unfused" in whole.note
 
 
@@ -90,7 +91,7 @@ def test_a_bad_candidate_costs_one_trial_and_is_not_tried_again(planted):
     seconds = 8.0 if "hang" in planted else 60.0
     made = harness(script, faulty(*planted), REAL["upcast"], trial_seconds=seconds)
     [outcome] = tune(made)
-    assert outcome.winner.config.family == "upcast"
+    assert outcome.entry.config.family == "upcast"
     trials = {faults.FAULTS[t.config.params["fault"]]: t for t in stored()[1] if t.config.items}
     for fault, (status, cause) in planted.items():
         assert trials[fault].status is status
@@ -103,63 +104,38 @@ def test_a_time_under_the_memory_floor_is_a_fault():
     backend = backends.current()
     small_cache = replace(backend, limits=replace(backend.limits, cache_bytes=2**16))
     [outcome] = tune(harness(Script({"upcast": 0.5}), REAL["upcast"], backend=small_cache))
-    assert outcome.winner.config == STOCK
+    assert outcome.entry.config == STOCK
     assert [trial.status for trial in stored()[1]] == [Status.UNDER_FLOOR]
 
 
 def test_a_tuned_problem_is_not_searched_again_until_asked():
     made = harness(Script({"upcast": 50.0}), REAL["upcast"], REAL["swap"])
     [first], [second] = tune(made), tune(made)
-    assert (second.winner, second.note) == (first.winner, "already tuned")
+    assert (second.entry, second.note) == (first.entry, "already tuned")
     assert len(stored()[1]) == 3
     [third] = tune(replace(made, timer=Script({"swap": 20.0})), retune=True)
-    assert third.winner.config.family == "swap"
-
-
-def test_a_short_budget_goes_to_the_heaviest_problem_and_a_later_run_finishes():
-    light, heavy = PROBLEM, replace(PROBLEM, n=480)
-    made = harness(Script({"upcast": 50.0}), REAL["upcast"], REAL["swap"])
-    first, second = tune(made, [light, heavy], budget=1e-3)
-    assert (first.problem, second.problem) == (heavy, light)
-    assert first.winner is not None
-    assert (second.winner, second.note) == (None, "the budget ran out first")
-    assert len(stored()[1]) == 1
-    assert all(o.winner.config.family == "upcast" for o in tune(made, [light, heavy]))
-    assert len(stored()[1]) == 6
-
-
-def test_a_search_that_was_cut_short_does_not_store_that_stock_is_best():
-    made = harness(Script({"swap": 50.0}), REAL["upcast"], REAL["swap"])
-    [hurried] = tune(made, budget=1e-3)
-    assert (hurried.winner, hurried.note, stored()[0]) == (None, confirming.HURRIED, [])
-    assert tune(made)[0].winner.config.family == "swap"
-
-
-def test_the_schedule_weighs_calls_and_merges_a_range():
-    rare, common = replace(PROBLEM, n=480), PROBLEM
-    low, high = replace(PROBLEM, m=40), replace(PROBLEM, m=60)
-    assert list(schedule.schedule({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
+    assert third.entry.config.family == "swap"
 
 
 def test_a_shipped_winner_is_only_confirmed(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
     [outcome] = tune(harness(Script({"split_k": 50.0, "upcast": 10.0})))
-    assert [trial.config for trial in stored()[1]] == [outcome.winner.config] == [shipped.config]
+    assert [trial.config for trial in stored()[1]] == [outcome.entry.config] == [shipped.config]
 
 
 def test_a_shipped_winner_that_loses_here_starts_the_search(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
     [outcome] = tune(harness(Script({"upcast": 10.0})))
-    assert outcome.winner.config.family == "upcast"
+    assert outcome.entry.config.family == "upcast"
 
 
 def test_a_shipped_winner_that_loses_to_slow_launches_starts_no_search(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: (shipped,))
     [outcome] = tune(harness(Script({}), ceilings=faults.slow_launches))
-    assert (outcome.winner.config, outcome.winner.bound) == (STOCK, "launch")
+    assert (outcome.entry.config, outcome.entry.bound) == (STOCK, "launch")
     assert len(stored()[1]) == 1
 
 
@@ -168,23 +144,8 @@ def test_where_stock_was_shipped_only_a_neighbours_winner_is_tried(monkeypatch):
     shipped = winners.made_up(PROBLEM), neighbour
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: shipped)
     [outcome] = tune(harness(Script({})))
-    assert outcome.winner.config == STOCK
+    assert outcome.entry.config == STOCK
     assert [trial.config for trial in stored()[1]] == [neighbour.config]
-
-
-def test_a_neighbour_lends_its_winner_and_its_hopeless_losers():
-    made = harness(Script({"swap copy_x=0": 50.0, "swap": 60.0}), REAL["upcast"], REAL["swap"])
-    tune(made)
-    tune(made, [replace(PROBLEM, m=5)])
-    tried = [str(trial.config) for trial in stored()[1] if trial.problem.m == 5]
-    assert tried[:2] == ["swap copy_x=0", "swap copy_x=1"]
-    assert "upcast" not in tried
-
-
-def test_a_problem_too_big_for_memory_stops_the_run_before_it_starts():
-    with pytest.raises(AutotuneError, match="too big for memory"):
-        tune(harness(Script({})), [PROBLEM, Matmul(10**6, 10**6, 10**6)])
-    assert stored() == ([], [])
 
 
 def test_tune_from_python_with_the_real_timer():
@@ -193,7 +154,7 @@ def test_tune_from_python_with_the_real_timer():
     trials = stored()[1]
     assert {t.problem for t in trials} == {Matmul(1, 256, 256, "float16", "nt", Quantization())}
     assert all(t.status is Status.OK and t.time_us > 0 and t.stock_us > 0 for t in trials)
-    assert (entry["kernel"] is None) == (entry["note"] == confirming.NOISY)
+    assert (entry["kernel"] is None) == (entry["note"] == Reason.NOISY.value)
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ LARGE = Matmul(40, 700, 64)
 
 def verify(problem, spoil=lambda outputs, operands: outputs):
     backend = backends.current()
-    staged = inputs.build(problem, replace(backend, limits=replace(backend.limits, cache_bytes=1)))
-    outputs = spoil(expression.evaluate(problem, staged.operands), staged.operands)
-    return verification.verify(problem, staged.operands, outputs)
+    held = inputs.build(problem, replace(backend, limits=replace(backend.limits, cache_bytes=1)))
+    outputs = spoil(expression.evaluate(problem, held.operands), held.operands)
+    return verification.verify(problem, held.operands, outputs)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typer import Exit, Option
 from autotune.cli import options, outcomes, output
 
 if TYPE_CHECKING:
-    from autotune.search.confirming import Outcome
+    from autotune.search.outcome import Outcome
 
 
 def revalidate(

@@ -13,7 +13,7 @@ from autotune.workloads import presets
 from autotune.workloads.workload import Workload
 
 if TYPE_CHECKING:
-    from autotune.search.confirming import Outcome
+    from autotune.search.outcome import Outcome
 
 _MODEL_SECONDS = 300.0
 

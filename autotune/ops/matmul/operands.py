@@ -8,7 +8,8 @@ import mlx.core as mx
 
 from autotune.backends.backend import Shape
 from autotune.ops.formats import DTYPES
-from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.problem import DRAWN_ELEMENTS, Matmul
+from autotune.ops.problem import cdiv
 
 
 class Weight(NamedTuple):
@@ -125,15 +126,28 @@ def _low_part(problem: Matmul, high: mx.array, key: mx.array) -> mx.array | None
 
 def _random_weight(problem: Matmul, width: int, key: mx.array) -> Weight:
     values_key, other_key = mx.random.split(key)
-    shape = _stored(problem, 1, problem.k, width)
-    values = _normal(problem, shape, values_key, problem.k**-0.5)
+    *rows, columns = shape = _stored(problem, 1, problem.k, width)
     bias = _normal(problem, (width,), other_key) if problem.epilogue.bias else None
+    drawn = cdiv(DRAWN_ELEMENTS, columns)
+    if prod(rows) <= drawn:
+        return _random_matrix(problem, shape, values_key, other_key)._replace(bias=bias)
+    # Drawn whole, in float32, it would take twenty times the memory of its 4-bit form. Its rows
+    # are picked at random from a piece, so that a kernel that reads the wrong row still shows.
+    piece = _random_matrix(problem, (drawn, columns), values_key, other_key)
+    picks = mx.random.randint(0, drawn, rows, key=key)
+    values, *others = (None if part is None else mx.take(part, picks, axis=0) for part in piece)
+    assert values is not None
+    return Weight(values, *others)._replace(bias=bias)
+
+
+def _random_matrix(problem: Matmul, shape: Shape, key: mx.array, low_key: mx.array) -> Weight:
+    values = _normal(problem, shape, key, problem.k**-0.5)
     if problem.quantization is None:
-        return Weight(values, bias=bias, low=_low_part(problem, values, other_key))
+        return Weight(values, low=_low_part(problem, values, low_key))
     # On the CPU, mx.quantize fails on nvfp4 unless it has an even number of groups.
     rows = shape[-2]
     if problem.quantization.mode == "nvfp4":
         values = mx.pad(values, [(0, 0)] * (len(shape) - 2) + [(0, rows % 2), (0, 0)])
     parts = mx.quantize(values, **problem.quantization.keywords)
     packed, scales, *biases = (mx.contiguous(part[..., :rows, :]) for part in parts)
-    return Weight(packed, scales, biases[0] if biases else None, bias)
+    return Weight(packed, scales, biases[0] if biases else None)

@@ -15,6 +15,8 @@ LAYOUTS = ("nt", "nn", "tn", "tt")
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATES)
 LARGEST_GROUP = 3
+# The most random values that are drawn for one weight.
+DRAWN_ELEMENTS = 2**22
 # Every family has the other activations.
 _OPTIONAL = ("gelu_tanh", "geglu", "geglu_tanh")
 FEATURES = frozenset({"norm", *_OPTIONAL})
@@ -272,8 +274,10 @@ class Matmul(Problem):
     @property
     def tuning_bytes(self) -> int:
         # Random values are drawn in float32 from as many random bits; outputs are compared in it.
-        drawn = self.batch * (10 * self.k * (self.n + self.m) + 16 * self.m * self.n)
-        return drawn * (1 + self.extended)
+        piece = sum(min(self.batch * self.k * width, DRAWN_ELEMENTS) for width in self.widths)
+        drawn = 10 * piece + self.batch * self.m * (10 * self.k + 16 * self.n)
+        # Verifying makes a misaligned copy of the weights, which a kernel may copy again.
+        return drawn * (1 + self.extended) + 2 * self.weight_bytes
 
     @property
     def shape(self) -> str:

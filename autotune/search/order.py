@@ -1,0 +1,74 @@
+"""Which problems a workload needs, and the order in which a user gains most from them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import fields
+from enum import IntEnum
+from itertools import pairwise
+
+from autotune.ops.problem import Problem
+
+_MOST_DECODED_TOKENS = 16
+# The best tile changes about every three doublings: up to 8 rows, 64, 512 and so on.
+_DOUBLINGS_IN_A_BAND = 3
+
+
+class Tier(IntEnum):
+    """Each is finished before the next begins, so a run that is stopped leaves whole steps."""
+
+    ONE_TOKEN = 0
+    FOUR_TOKENS = 1
+    FEW_TOKENS = 2
+    PROMPT = 3
+    BETWEEN = 4
+
+
+def tier(problem: Problem) -> Tier:
+    tokens = getattr(problem, "step_tokens", problem.size)
+    if tokens > _MOST_DECODED_TOKENS:
+        return Tier.PROMPT
+    return {1: Tier.ONE_TOKEN, 4: Tier.FOUR_TOKENS}.get(tokens, Tier.FEW_TOKENS)
+
+
+def weights_of(problem: Problem) -> Hashable:
+    """Equal for the problems that differ in nothing but their size."""
+    names = (field.name for field in fields(problem) if field.name != problem.size_field)
+    return problem.operation, *(getattr(problem, name) for name in names)
+
+
+def band(problem: Problem) -> Hashable:
+    """Equal for the problems that one search serves."""
+    doublings = (problem.size_range[1] - 1).bit_length()
+    return weights_of(problem), -(-doublings // _DOUBLINGS_IN_A_BAND)
+
+
+def ordered(workload: Mapping[Problem, int]) -> dict[Problem, float]:
+    """One problem for each key with its weight, calls times cost: by tier, then heaviest first.
+
+    Problems with the same weights stay together, since they share their arrays. The parts of a
+    fused problem come before it, since it has to beat their winners.
+    """
+    chosen: dict[str, Problem] = {}
+    weights: dict[Problem, float] = defaultdict(float)
+    for problem, calls in sorted(workload.items(), key=lambda entry: -entry[1]):
+        weights[chosen.setdefault(problem.key, problem)] += calls * problem.cost
+    groups: dict[tuple[Tier, Hashable], list[Problem]] = defaultdict(list)
+    for problem in sorted(weights, key=lambda p: (tier(p), -weights[p])):
+        groups[tier(problem), weights_of(problem)].append(problem)
+    result: dict[Problem, float] = {}
+    for problem in (problem for group in groups.values() for problem in group):
+        for part in (*problem.parts, problem):
+            first = chosen.setdefault(part.key, part)
+            result.setdefault(first, weights.get(first, weights[problem]))
+    return result
+
+
+def between(problems: Iterable[Problem]) -> Iterator[Problem]:
+    """A problem for each range of sizes that lies between two of these with the same weights."""
+    groups: dict[Hashable, list[Problem]] = defaultdict(list)
+    for problem in problems:
+        groups[weights_of(problem)].append(problem)
+    for group in sorted(groups.values(), key=lambda group: bool(group[0].parts)):
+        for lower, upper in pairwise(sorted(group, key=lambda problem: problem.size)):
+            while lower.size_range[1] + 1 < upper.size_range[0]:
+                yield (lower := lower.at(lower.size_range[1] + 1).compiled)

@@ -1,0 +1,235 @@
+"""One problem's search: its neighbours' winners first, and the whole study only if they lose."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from autotune.measure import inputs
+from autotune.measure.child_process import Failure
+from autotune.measure.harness import Harness
+from autotune.measure.measurer import Measurer
+from autotune.measure.session import Session
+from autotune.ops.problem import Problem
+from autotune.results import STOCK, Config, Trial
+from autotune.search import hints
+from autotune.search.confirming import Judge
+from autotune.search.hints import Hints
+from autotune.search.outcome import Outcome, Reason
+from autotune.search.schedule import Turn, trusted
+from autotune.search.study import Study
+
+# In the large spaces: with nothing to go by, with a lent winner, and where stock won the band.
+TRIALS, _TRIALS_FROM_A_WINNER, _TRIALS_FROM_STOCK = 44, 24, 8
+# Asked ahead, and so compiled together. More would learn less from the results before them.
+AHEAD = 6
+_FINALISTS, _RANKED = 6, 3
+# Finalists further behind the fastest than this are not worth a second timing.
+_CLOSE = 1.1
+# Shares of stock's time: one that will win its race, and one that need not be raced.
+_WINNING, _LOSING = 0.8, 2.0
+# The rest of a problem's share is kept for confirmation.
+_SEARCH_SHARE = 0.7
+_LEAST_RACE_SECONDS, _MOST_RACE_SECONDS = 0.5, 5.0
+# Stock's calls in one trial with its warm-up, and in confirming one size.
+_CALLS_TO_TRY, _CALLS_TO_CONFIRM = 8, 12
+
+
+class Skipped(Exception):
+    """The problem cannot be tuned here and now. Its arguments are a `Reason` and its detail."""
+
+
+def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
+    configs = [*known.lent, *known.others]
+    return Study(harness.families, problem, harness.backend, configs, known.hopeless)
+
+
+def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
+    """The few configs whose win would make a search needless, if any."""
+    if known.shipped and known.shipped != STOCK:
+        return study.legal([known.shipped])
+    if not (known.lender or known.shipped):
+        return []
+    sizes = problem.compiled.size, (known.lender.problem if known.lender else problem).compiled.size
+    # At half or twice the size another tile may well be better, and the seeds know which.
+    far = known.shipped or max(sizes) >= 2 * min(sizes)
+    guesses = [*study.legal(known.others)[:2], *study.best_guesses()] if far else []
+    return study.legal([*known.lent, *guesses])
+
+
+class ProblemSearch:
+    """It measures through the session, and touches no store."""
+
+    def __init__(
+        self, session: Session, turn: Turn, on_trial: Callable[[Trial], None] | None
+    ) -> None:
+        self._session, self._turn, self._problem = session, turn, turn.problem
+        earlier = list(filter(self._still_holds, turn.trials))
+        self.judge = Judge(session, turn.problem, turn.parts, on_trial, earlier)
+        self.kept = trusted(turn.stored, session.backend)
+        self._study = study_of(session.harness, turn.problem, turn.hints)
+        for trial in earlier:
+            if not (turn.effort.retune and trial.time_us):
+                self._study.tell(trial.config, hints.share_of_stock(trial))
+        # Trials after the entry are those of a search that was cut short.
+        cut_short = self.kept and any(trial.created > self.kept.created for trial in earlier)
+        self._done_before = bool(self.kept) and not (cut_short or turn.effort.retune)
+        self._end = session.clock() + turn.left
+
+    def run(self) -> Outcome:
+        """Raises `Skipped`, `OutOfTime`, or a `Failure` if stock itself cannot run."""
+        turn, known, study = self._turn, self._turn.hints, self._study
+        already = Outcome(self._problem, Reason.ALREADY_TUNED)
+        insisted = (turn.effort.trials and not turn.between) or (
+            turn.effort.retune and not known.lender
+        )
+        if (known.lender or known.shipped) and not insisted:
+            if self._done_before:
+                return already
+            if configs := short_list(study, self._problem, known):
+                self._try_few(configs)
+                if study.ranking() and self._is_settled(outcome := self._decide()):
+                    return outcome
+        trials = turn.effort.trials or self._trials_allowed()
+        if not self._try_many(trials) and self._done_before:
+            return already
+        outcome = self._decide()
+        lost = outcome.new and outcome.new.config == STOCK
+        hurried = lost and study.unsurveyed(trials)
+        return Outcome(self._problem, Reason.HURRIED) if hurried else outcome
+
+    def _trials_allowed(self) -> int:
+        known = self._turn.hints
+        if known.lender and known.lender.config == STOCK:
+            return _TRIALS_FROM_STOCK
+        return _TRIALS_FROM_A_WINNER if known.lent else TRIALS
+
+    def _is_settled(self, outcome: Outcome) -> bool:
+        """Whether a search could add nothing. No kernel cures noise or slow launches."""
+        if entry := outcome.new:
+            stock_shipped = self._turn.hints.shipped == STOCK
+            return entry.config != STOCK or stock_shipped or entry.bound == "launch"
+        return outcome.reason is Reason.NOISY
+
+    def _still_holds(self, trial: Trial) -> bool:
+        """Whether an earlier trial ran the same source in the same software."""
+        harness = self._session.harness
+        known = any(family.name == trial.config.family for family in harness.families)
+        same_software = known and trial.environment == harness.backend.environment
+        return same_software and harness.digest(trial.problem, trial.config) == trial.source
+
+    @cached_property
+    def _prepared(self) -> tuple[float, float, float]:
+        """Stock's time, a trial's time limit, and when the problem's share for searching ends."""
+        session, problem = self._session, self._problem
+        if cause := inputs.why_too_big(problem, session.backend) or _why_too_long(session, problem):
+            raise Skipped(Reason.TOO_BIG, cause)
+        if self._turn.effort.budget:
+            self._check_time(session.estimate(problem))
+        stock_us, limit = session.prepare(problem)
+        self._check_time(stock_us / 1e6)
+        # Making the arrays is no time for trials, however long it took.
+        return stock_us, limit, session.clock() + _SEARCH_SHARE * self._turn.share
+
+    def _check_time(self, stock_seconds: float) -> None:
+        needed = _CALLS_TO_TRY * stock_seconds + self._confirming_seconds(stock_seconds)
+        # The second is well within what a run may overrun by.
+        if needed > (left := max(0, self._end - self._session.clock())) + 1:
+            detail = f"it needs at least {needed:,.0f} s, and {left:,.0f} s were left"
+            raise Skipped(Reason.TOO_SLOW, detail)
+
+    def _confirming_seconds(self, stock_seconds: float) -> float:
+        problem = self._problem
+        sizes = {problem.size, *problem.size_range}
+        return _CALLS_TO_CONFIRM * stock_seconds * sum(sizes) / problem.size
+
+    def _try_few(self, configs: Iterable[Config]) -> None:
+        waiting = [config for config in configs if config not in self._study.shares]
+        while waiting and not (self._past_share() and self._is_winning()):
+            self._try_one(waiting)
+
+    def _try_many(self, trials: int) -> bool:
+        """Run the study for the problem's share, and say whether it had anything to try."""
+        study, compilers = self._study, self._session.compilers
+        ahead = AHEAD if compilers.available else 1
+        if not (waiting := study.ask(ahead, trials)):
+            return False
+        compilers.ahead((self._problem, config) for config in study.opening)
+        while waiting and not self._past_share():
+            self._try_one(waiting)
+            waiting += study.ask(ahead - len(waiting), trials)
+        # Past its share it goes on only to see every family, and not the rewrites once it wins.
+        stock_seconds = self._prepared[0] / 1e6
+        while self._session.clock() + self._confirming_seconds(stock_seconds) < self._end:
+            if not (waiting := self._unsurveyed(trials)):
+                break
+            self._try_one(waiting)
+        return True
+
+    def _unsurveyed(self, trials: int) -> list[Config]:
+        family, winning = self._session.harness.family, self._is_winning()
+        return [
+            c for c in self._study.unsurveyed(trials) if family(c.family).sources or not winning
+        ]
+
+    def _past_share(self) -> bool:
+        """Never before the first trial."""
+        return self._session.clock() > self._prepared[2] and bool(self.judge.trials)
+
+    def _best(self) -> float:
+        return min((share for _, share in self._study.ranking()), default=float("inf"))
+
+    def _is_winning(self) -> bool:
+        return self._best() < _WINNING
+
+    def _try_one(self, waiting: list[Config]) -> None:
+        """Take out whichever is compiled first, and try it."""
+        session, problem, study = self._session, self._problem, self._study
+        limit = self._prepared[1]
+        _, config = session.compilers.first_ready([(problem, config) for config in waiting])
+        waiting.remove(config)
+        session.say(f"{problem}: trial {len(study.shares) + 1}, {config.family}")
+        if not session.child.running:
+            # Making the arrays again after a crash is not the next candidate's time.
+            session.prepare(problem)
+        try:
+            result = session.call(
+                limit, Measurer.trial, problem, config, self._best(), session.ceilings
+            )
+        except Failure as failure:
+            self.judge.record(config, failure)
+            study.tell(config, None)
+        else:
+            self.judge.record(config, result)
+            study.tell(config, result.time_us / result.stock_us)
+
+    def _decide(self) -> Outcome:
+        stock_us, limit, _ = self._prepared
+        seconds = min(self._turn.share * (1 - _SEARCH_SHARE), _MOST_RACE_SECONDS)
+        seen = len(self.judge.trials)
+        finalists = self._finalists(limit)
+        outcome = self.judge.decide(finalists, stock_us, limit, max(seconds, _LEAST_RACE_SECONDS))
+        for failed in self.judge.trials[seen:]:
+            self._study.tell(failed.config, None)
+        return outcome
+
+    def _finalists(self, limit: float) -> list[Config]:
+        """The fastest few, in order. After a long search the close ones are timed again."""
+        ranking = [pair for pair in self._study.ranking()[:_FINALISTS] if pair[1] < _LOSING]
+        configs = [config for config, _ in ranking]
+        close = [config for config, share in ranking[:_RANKED] if share <= _CLOSE * ranking[0][1]]
+        if len(close) > 1 and len(self._study.shares) > _FINALISTS:
+            # Whichever of them failed will fail again when it is confirmed, alone.
+            with contextlib.suppress(Failure):
+                close = self._session.call(len(close) * limit, Measurer.rank, self._problem, close)
+        return close + configs[len(close) :]
+
+
+def _why_too_long(session: Session, problem: Problem) -> str | None:
+    """One call cannot be split, so it must fit in the time that one submission may take."""
+    seconds = session.ceilings.floor_us(problem.compiled) / 1e6
+    if seconds <= (limit := session.backend.limits.batch_seconds):
+        return None
+    return (
+        f"one call would hold the GPU for over {seconds:.2g} s, "
+        f"and the system may stop work that takes more than {limit:g} s"
+    )

@@ -1,0 +1,101 @@
+"""One search serves the other sizes of its band, and no size between two is left out."""
+
+from dataclasses import replace
+
+from autotune.ops.matmul.problem import Epilogue
+from autotune.results import STOCK, Config, State
+from autotune.search import order
+from autotune.search.outcome import Reason
+from autotune.store.database import open_store
+from tests.search.faults import PROBLEM, stored
+from tests.search.virtual import Device, tune
+from tests.winners import made_up
+
+UPCAST, SWAP = Config("upcast"), Config.of("swap", {"copy_x": 1})
+
+
+def test_a_neighbour_only_confirms_the_winner():
+    device = Device()
+    outcomes = tune(device, [PROBLEM, PROBLEM.at(5)])
+    assert [outcome.entry.config for outcome in outcomes] == [UPCAST, UPCAST]
+    assert len(device.tried(PROBLEM)) > 3
+    assert device.tried(PROBLEM.at(5)) == [UPCAST]
+    assert ("confirm", PROBLEM.at(5), UPCAST) in device.requests
+
+
+def test_an_earlier_runs_search_serves_too():
+    tune(Device(), [PROBLEM])
+    tune(device := Device(), [PROBLEM.at(5)])
+    assert device.tried(PROBLEM.at(5)) == [UPCAST]
+
+
+def test_where_the_winner_loses_the_search_is_made_again_without_the_hopeless():
+    def share(problem, config):
+        return {SWAP: 0.7, UPCAST: 0.5 if problem.m == 4 else 1.2}.get(config, 1.5)
+
+    device = Device(share)
+    _, other = tune(device, [PROBLEM, PROBLEM.at(5)])
+    assert other.entry.config == SWAP
+    assert device.tried(PROBLEM.at(5)) == [UPCAST, SWAP]
+
+
+def test_stock_for_a_neighbour_is_no_reason_to_store_stock():
+    device = Device(lambda problem, config: 0.5 if (problem.m, config) == (5, SWAP) else 1.1)
+    assert [o.entry.config for o in tune(device, [PROBLEM, PROBLEM.at(5)])] == [STOCK, SWAP]
+
+
+def test_every_size_between_two_is_verified_and_each_band_is_searched_once():
+    device = Device()
+    outcomes = tune(device, [PROBLEM.at(1), PROBLEM.at(100)])
+    assert [outcome.problem.m for outcome in outcomes if not outcome.between] == [1, 100]
+    ranges = sorted(entry.verified for entry in stored()[0] if entry.config == UPCAST)
+    assert [size for low, high in ranges for size in range(low, high + 1)] == [*range(1, 129)]
+    searched = [o.problem.m for o in outcomes if len(device.tried(o.problem)) > 1]
+    assert searched == [1, 100, 2, 9]
+
+
+def test_a_second_run_measures_nothing_and_a_retune_searches_each_band_once():
+    problems = [PROBLEM.at(2), PROBLEM.at(12)]
+    tune(Device(), problems)
+    outcomes = tune(again := Device(), problems)
+    assert {outcome.reason for outcome in outcomes} == {Reason.ALREADY_TUNED}
+    assert again.requests == []
+    faster = Device(lambda problem, config: 0.2 if config == SWAP else 0.9)
+    outcomes = tune(faster, problems, retune=True)
+    assert {outcome.entry.config for outcome in outcomes} == {SWAP}
+    assert [o.problem.m for o in outcomes if len(faster.tried(o.problem)) > 2] == [12, 2]
+
+
+def test_asking_for_trials_searches_every_size_that_was_asked_for():
+    tune(device := Device(lambda problem, config: 0.5), [PROBLEM, PROBLEM.at(5)], trials=5)
+    assert len(device.tried(PROBLEM.at(5))) == len(device.tried(PROBLEM)) > 3
+
+
+def test_a_fused_search_starts_from_the_winner_of_its_part():
+    fused = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
+    tune(device := Device(lambda problem, config: 0.5 if config == SWAP else 0.9), [fused])
+    assert device.tried(PROBLEM)[0] != SWAP
+    assert device.tried(fused)[0] == SWAP
+
+
+def test_the_winner_of_a_similar_chip_is_tried_first():
+    winner = made_up(PROBLEM, "swap", copy_x=1)
+    other_chip = replace(winner.device, cores=9999)
+    with open_store() as store:
+        store.put_entry(replace(winner, device=other_chip, state=State.UNCONFIRMED))
+    [outcome] = tune(device := Device(), [PROBLEM])
+    assert (device.tried(PROBLEM)[0], outcome.entry.config) == (SWAP, UPCAST)
+
+
+def test_the_order_is_one_token_four_tokens_a_few_and_then_prompts():
+    calls = {PROBLEM.at(m): 1 for m in (512, 2, 4, 1)} | {replace(PROBLEM, m=1, n=480): 1}
+    assert [(p.m, p.n) for p in order.ordered(calls)] == [
+        (1, 480),
+        *((m, 48) for m in (1, 4, 2, 512)),
+    ]
+
+
+def test_the_order_weighs_calls_and_merges_a_range():
+    rare, common = replace(PROBLEM, n=480), PROBLEM
+    low, high = replace(PROBLEM, m=40), replace(PROBLEM, m=60)
+    assert list(order.ordered({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
