@@ -53,12 +53,13 @@ class Study:
         hints: Sequence[Config] = (),
         excluded: Collection[Config] = (),
         seed: int = 0,
+        proposer: type[Proposer] = Proposer,
     ) -> None:
         self._problem, self._backend, self._excluded, self._seed = problem, backend, excluded, seed
         able = [family for family in families if not legality.refusal(family, problem, backend)]
         able.sort(key=lambda family: problem.region not in family.regions)
         self._families = {family.name: family for family in able}
-        self._hints = hints
+        self._hints, self._new_proposer = hints, proposer
         self._proposers: dict[str, Proposer] = {}
         self._offered: dict[Config, None] = {}
         self._turn = 0
@@ -167,7 +168,7 @@ class Study:
 
     def _proposer(self, name: str) -> Proposer:
         if name not in self._proposers:
-            proposer = Proposer(self._points(self._families[name]), self._seed)
+            proposer = self._new_proposer(self._points(self._families[name]), self._seed)
             for config in (config for config in self._offered if config.family == name):
                 proposer.claim(config.params)
                 if config in self.shares:
