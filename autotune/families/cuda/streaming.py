@@ -54,7 +54,7 @@ def objection(
     if warps > params["resident"]:
         return "the block has more warps than may be resident"
     held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(one)
-    registers = 32 + held + tiles * (8 + 4 * cdiv(one.m, 8))
+    registers = 28 + held + tiles * (8 + 4 * cdiv(one.m, 8))
     resident = params["resident"] // warps
     return launching.block_objection(backend, blocks, 32 * warps, registers, shared, resident)
 

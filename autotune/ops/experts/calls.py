@@ -1,5 +1,6 @@
 """Reads a call's arrays as an `ExpertProduct`, or says why no kernel may be given them."""
 
+import io
 from math import prod
 from typing import Any
 
@@ -10,7 +11,10 @@ from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.formats import DTYPE_NAMES, Quantization
 from autotune.ops.matmul.operands import Weight, weight_shapes
+from autotune.ops.problem import check_choice
 
+NO_ARRAYS = "expert kernels need MLX arrays, with rhs_indices and no lhs_indices"
+NOT_SWAPPED = "the experts' weights are not given as w.swapaxes(-1, -2), and would be copied"
 _INDEX_TYPES = (mx.uint32, mx.int32)
 
 
@@ -27,13 +31,14 @@ def read(
     """
     x, first, indices = operands.x, operands.weights[0], operands.indices
     if not all(isinstance(a, mx.array) for a in (x, first.values, indices, *operands.arrays)):
-        raise AutotuneError("an operand is not an MLX array")
+        raise AutotuneError(NO_ARRAYS)
     if any(array.size == 0 for array in operands.arrays):
         raise AutotuneError("an operand is empty")
     if x.dtype not in DTYPE_NAMES:
         raise AutotuneError(f"{x.dtype} is not a tuned dtype")
     if first.values.ndim != 3:
         raise AutotuneError("the experts' weights are not one stack of matrices")
+    check_choice("sorted_indices", promised_sorted, (False, True))
     _check_indices(x, indices)
     combine = 0 if operands.scores is None else (1, *indices.shape)[-1]
     problem = ExpertProduct(
@@ -43,13 +48,14 @@ def read(
         first.values.shape[0],
         DTYPE_NAMES[x.dtype],
         packing,
-        bool(promised_sorted) and operands.fanout == 1,
+        promised_sorted and operands.fanout == 1,
         first.bias is not None,
         activation,
         combine,
         operands.residual is not None,
     )
-    if len(operands.weights) != problem.stacks or (combine and operands.fanout > 1):
+    own_rows = operands.fanout == 1 and x.ndim == indices.ndim + 2 > 2
+    if len(operands.weights) != problem.stacks or (combine and not own_rows):
         raise AutotuneError("a gate needs two stacks, and a weighted sum one row for each choice")
     if _described(operands) != _needed(problem, operands):
         raise AutotuneError("the operands' shapes or dtypes do not agree")
@@ -97,15 +103,31 @@ def read_gather_mm(
     *,
     sorted_indices: bool = False,
 ) -> tuple[ExpertProduct, list[mx.array]]:
-    """`b` is taken to be a transposed view, whose own transpose is then the stack as stored."""
-    stored = mx.swapaxes(b, -1, -2) if isinstance(b, mx.array) and b.ndim > 1 else b
+    problem = dense_problem(a, b, lhs_indices, rhs_indices, sorted_indices)
+    if not is_swapped(b):
+        raise AutotuneError(NOT_SWAPPED)
+    return problem, [a, b.swapaxes(-1, -2), _right_only(lhs_indices, rhs_indices)]
+
+
+def dense_problem(
+    a: mx.array, b: mx.array, lhs_indices: Any, rhs_indices: Any, promised_sorted: bool
+) -> ExpertProduct:
+    """What `mx.gather_mm` poses, if `b` turns out to be a transposed view."""
+    stored = b.swapaxes(-1, -2) if isinstance(b, mx.array) and b.ndim > 1 else b
     operands = Operands(a, (Weight(stored),), _right_only(lhs_indices, rhs_indices))
-    return read(operands, None, sorted_indices), operands.arrays
+    return read(operands, None, promised_sorted)
+
+
+def is_swapped(stack: mx.array) -> bool:
+    """Whether the stack is a transposition that is still to be run. Python cannot see strides."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, stack)
+    return graph.getvalue().rpartition("[label")[2].startswith(' ="Transpose"')
 
 
 def _right_only(lhs_indices: Any, rhs_indices: Any) -> mx.array:
     if lhs_indices is not None or rhs_indices is None:
-        raise AutotuneError("expert kernels need rhs_indices, and no lhs_indices")
+        raise AutotuneError(NO_ARRAYS)
     indices: mx.array = rhs_indices
     return indices
 
@@ -138,6 +160,6 @@ def _needed(problem: ExpertProduct, operands: Operands) -> list[Any]:
         ((problem.experts, problem.n), dtype) if problem.bias else None,
         None,
     ]
-    scores = (tuple(operands.indices.shape), dtype) if problem.combine else None
+    scores = ((*operands.indices.shape, 1), dtype) if problem.combine else None
     residual = (output_shape(problem, operands), dtype) if problem.residual else None
     return [*weight * problem.stacks, scores, residual]

@@ -37,14 +37,16 @@ def assemble(problem: ExpertProduct, calls: Sequence[Call]) -> Call:
             sums.append(y if weight.bias is None else y + mx.expand_dims(weight.bias[indices], -2))
         y = _gate(problem.activation, *sums) if problem.activation else sums[0]
         if scores is not None:
-            y = (y.squeeze(-2) * mx.expand_dims(scores, -1)).sum(axis=-2)
+            y = (y.squeeze(-2) * scores).sum(axis=-2)
         return [y if residual is None else y + residual]
 
     return call
 
 
 def _gate(name: str, gate: mx.array, up: mx.array) -> mx.array:
-    if name != CLAMPED:
-        return ACTIVATIONS[GATES[name]](gate) * up
+    return clamped_gate(gate, up) if name == CLAMPED else ACTIVATIONS[GATES[name]](gate) * up
+
+
+def clamped_gate(gate: mx.array, up: mx.array) -> mx.array:
     gate, up = mx.minimum(gate, CLAMP_LIMIT), mx.clip(up, -CLAMP_LIMIT, CLAMP_LIMIT)
     return gate * mx.sigmoid(CLAMP_SLOPE * gate) * (up + 1)

@@ -20,7 +20,7 @@ class Operands(NamedTuple):
 
     `x` is (..., 1, K). Its leading dimensions are those of `indices`, or end in ones where
     several choices share a row. Each weight is a stack of NxK matrices, whose `bias` is
-    (experts, N). `scores` is shaped as `indices`, and `residual` as the output.
+    (experts, N). `scores` is (..., top-k, 1), and `residual` is shaped as the output.
     """
 
     x: mx.array
@@ -66,9 +66,8 @@ def random_operands(problem: ExpertProduct, seed: int, like: Operands | None = N
     x = mx.random.normal((*leading, 1, problem.k), key=keys[0]).astype(dtype)
     scores = residual = None
     if problem.combine:
-        scores = (mx.random.uniform(0.2, 1.6, leading, key=keys[1]) * problem.combine**-0.5).astype(
-            dtype
-        )
+        shares = mx.random.uniform(0.2, 1.6, (*leading, 1), key=keys[1])
+        scores = (shares * problem.combine**-0.5).astype(dtype)
     if problem.residual:
         residual = mx.random.normal((problem.m, problem.n), key=keys[2]).astype(dtype)
     return Operands(x, like.weights if like else _stacks(problem, seed), indices, scores, residual)

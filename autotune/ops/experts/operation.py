@@ -26,6 +26,7 @@ OPERATION = Operation(
     verification.verify,
     _EXAMPLES,
     hard_cases=verification.hard_cases,
+    from_text=ExpertProduct.from_text,
     assemble=expression.assemble,
     stock_kernel=stock_kernels.stock_kernel,
     stock_warmup=stock_kernels.stock_warmup,

@@ -6,6 +6,7 @@ from math import inf, log2
 from typing import Any, ClassVar, Self
 
 from autotune.errors import AutotuneError
+from autotune.ops import fields
 from autotune.ops.experts import routing
 from autotune.ops.formats import Quantization, packing_from_record, packing_to_record
 from autotune.ops.matmul.problem import GATES as PLAIN_GATES
@@ -20,6 +21,7 @@ FEATURES = frozenset({"combine", *GATES})
 # Up to this many rows for each expert, the time goes to reading weights.
 _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
+_USUAL_TOP_K = 8
 _SIZES = ("m", "n", "k", "experts")
 _OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
 
@@ -100,6 +102,12 @@ class ExpertProduct(Problem):
             raise AutotuneError(f"{record['op']!s:.80} {needs} bits, group_size or mode")
         return problem
 
+    @classmethod
+    def from_text(cls, text: str, options: Mapping[str, Any]) -> Self | None:
+        names = (*_SIZES, *_OPTIONS, "bits", "group_size", "mode")
+        record = fields.to_record(text, options, names, "experts:m=8,n=768,k=2048,experts=128")
+        return None if record is None else cls.from_record(record)
+
     @property
     def op(self) -> str:
         return "gather_qmm" if self.quantization else "gather_mm"
@@ -116,6 +124,10 @@ class ExpertProduct(Problem):
     def rows_each(self) -> int:
         """The rows of one expert, if the routing is even."""
         return cdiv(self.choices, self.experts)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.m if self.combine else cdiv(self.m, _USUAL_TOP_K)
 
     @property
     def steps(self) -> tuple[str, ...]:

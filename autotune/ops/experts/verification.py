@@ -73,4 +73,8 @@ def _safe_stock(problem: ExpertProduct, operands: Operands) -> mx.array:
     experts = reference.chosen_experts(problem, operands.indices)
     honest = replace(problem, sorted=problem.sorted and bool(np.all(np.diff(experts) >= 0)))
     indices = mx.array(experts.astype(np.uint32).reshape(operands.indices.shape))
-    return expression.stock_call(honest)(*operands._replace(indices=indices).arrays)[0]
+    arrays = operands._replace(indices=indices).arrays
+    # A simulated device's stock is the CPU's, which gathers dense weights only in float32.
+    if problem.quantization is None and mx.default_device().type == mx.cpu:
+        arrays = [a if a is indices else a.astype(mx.float32) for a in arrays]
+    return expression.stock_call(honest)(*arrays)[0]
