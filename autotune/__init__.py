@@ -1,7 +1,7 @@
 """A matmul autotuner for MLX. The names in `__all__` are public; every submodule is private."""
 
 from autotune import stock as _stock  # noqa: F401 (first, for its advice when MLX is missing)
-from autotune.dispatch.dispatcher import reload, stats
+from autotune.dispatch import dispatcher as _dispatcher
 from autotune.dispatch.explanation import explain
 from autotune.dispatch.extended import extended_matmul
 from autotune.dispatch.linear import tuned_linear
@@ -11,6 +11,8 @@ from autotune.ops.matmul.regions import classify
 from autotune.patching.hooks import fuse, patch, unpatch
 from autotune.patching.recording import record
 from autotune.tuning import tune
+
+reload, stats = _dispatcher.reload, _dispatcher.stats
 
 __all__ = [
     "AutotuneError",

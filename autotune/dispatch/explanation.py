@@ -8,7 +8,9 @@ import mlx.core as mx
 from autotune import backends
 from autotune.backends import chips
 from autotune.backends.backend import Backend
-from autotune.dispatch import dispatcher, linear, lookup
+from autotune.dispatch import dispatcher, linear
+from autotune.dispatch import matmul_reading as reading
+from autotune.dispatch.route import device_type
 from autotune.dispatch.table import Choice
 from autotune.families import legality, registry
 from autotune.ops import ceilings
@@ -18,7 +20,7 @@ from autotune.ops.problem import Problem
 from autotune.results import STOCK
 
 ADVICE = {
-    "memory": "reading the weights sets the time: more rows come cheap, and fewer bits help",
+    "memory": "reading the weights or the cache sets the time: more rows come cheap, and fewer bits help",
     "compute": "arithmetic sets the time",
     "launch": "launches set the time: mx.compile around this call and its neighbours would help",
 }
@@ -92,18 +94,18 @@ def explain(
     weight, packing = linear.linear_weight(b, bias, scales, biases, group_size, bits, mode)
     call: tuple[Any, ...]
     if activation or bias is not None or residual is not None:
-        call = (lookup.exact, table, Operands(a, (weight,), residual), "nt", packing, activation)
+        call = (reading.exact, table, Operands(a, (weight,), residual), "nt", packing, activation)
     elif packing:
-        call = (lookup.quantized, table, a, weight, transpose, group_size, bits, mode)
+        call = (reading.quantized, table, a, weight, transpose, group_size, bits, mode)
     elif c is not None:
-        call = (lookup.addmm, table, c, a, b, alpha == beta == 1, transpose_a, transpose_b)
+        call = (reading.addmm, table, c, a, b, alpha == beta == 1, transpose_a, transpose_b)
     else:
-        call = (lookup.matmul, table, a, b, transpose_a, transpose_b)
-    found = lookup.attempt(*call)
+        call = (reading.matmul, table, a, b, transpose_a, transpose_b)
+    found = reading.attempt(*call)
     if found.problem is None:
         return Explanation(None, STOCK.family, found.choice.reason)
     backend, choice = table.backend or backends.current(), found.choice
-    device = dispatcher.device_type(mx.default_device() if stream is None else stream)
+    device = device_type(mx.default_device() if stream is None else stream)
     if choice.tuned and device is not backend.target:
         choice = Choice(f"the call's stream is not on the tuned device, {backend.device.name}")
     return describe(found.problem, choice, backend)
@@ -145,5 +147,7 @@ def _uncovered(problem: Problem, backend: Backend) -> dict[str, str]:
 
 
 def _route_text(route: dict[str, Any]) -> str:
-    tile = f", tile {'x'.join(map(str, route['tile']))}" if route["tile"] else ""
-    return f"{route['name']}{tile}, {route['padding']:.0%} padding. {route['detail']}"
+    if not route["tile"]:
+        return f"{route['name']}. {route['detail']}"
+    tile = "x".join(map(str, route["tile"]))
+    return f"{route['name']}, tile {tile}, {route['padding']:.0%} padding. {route['detail']}"

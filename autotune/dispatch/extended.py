@@ -5,8 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from autotune.dispatch import lookup
-from autotune.dispatch.dispatcher import learn, routes
+from autotune.dispatch.matmul_routes import exact_route
 from autotune.errors import AutotuneError
 from autotune.ops.matmul import expression
 from autotune.ops.matmul.operands import Operands, Weight
@@ -23,9 +22,7 @@ def extended_matmul(a: np.ndarray | Pair, b: np.ndarray | Pair) -> Pair:
     shape is tuned with `--precision extended`, and otherwise in float64 on the CPU, at once.
     """
     operands = extended_operands(a, b)
-    key = ("extended", lookup.signature(operands.arrays))
-    route = routes.get(key) or learn(key, lookup.exact, operands, "nn")
-    outputs = route.call(None, *operands.arrays)
+    outputs = exact_route(operands, "nn").call(None, *operands.arrays)
     high, low = outputs or expression.in_float64(operands, "nn")
     return high, low
 

@@ -1,13 +1,12 @@
-"""Products with what surrounds them in one launch: an epilogue, or weights that share an input."""
+"""A product and its epilogue in one launch."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from autotune.dispatch import lookup
-from autotune.dispatch.dispatcher import UNREADABLE, learn, routes
 from autotune.dispatch.matmul import tuned_addmm, tuned_matmul, tuned_quantized_matmul
+from autotune.dispatch.matmul_routes import exact_route
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import expression
@@ -39,8 +38,11 @@ def tuned_linear(
         known = ", ".join(expression.ACTIVATIONS)
         raise AutotuneError(f"unknown activation {activation!r}; choose from {known}")
     fusable = activation or residual is not None or (packing and bias is not None)
-    if fusable and (outputs := fused(Operands(x, (weight,), residual), packing, activation)):
-        return outputs[0]
+    if fusable:
+        # A miss is counted under the fused problem, so that a recording asks for it to be tuned.
+        operands = Operands(x, (weight,), residual)
+        if outputs := exact_route(operands, "nt", packing, activation).call(None, *operands.arrays):
+            return outputs[0]
     if packing:
         y = tuned_quantized_matmul(x, *weight[:3], **packing.keywords)
         y = y if bias is None else y + bias
@@ -50,24 +52,6 @@ def tuned_linear(
         y = tuned_addmm(bias, x, weight.values, transpose_b=True)
     y = expression.ACTIVATIONS[activation](y) if activation else y
     return y if residual is None else y + residual
-
-
-def fused(
-    operands: Operands, packing: Quantization | None, activation: str | None = None
-) -> Sequence[mx.array] | None:
-    """The outputs of the fused winner for these NxK weights, or None if there is none.
-
-    A miss is counted under the fused problem, so that a recording asks for it to be tuned.
-    """
-    parts = (part for weight in operands.weights for part in weight)
-    slots = (operands.x, *parts, operands.residual, operands.x_low)
-    try:
-        key = (lookup.signature(slots), packing, activation)
-        route = routes.get(key)
-    except (AttributeError, TypeError):
-        route = UNREADABLE
-    route = route or learn(key, lookup.exact, operands, "nt", packing, activation)
-    return route.call(None, *operands.arrays)
 
 
 def linear_weight(

@@ -2,18 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import mlx.core as mx
+
 from autotune import backends, locations
-from autotune.backends.backend import Backend
+from autotune.backends.backend import Backend, CompileError
+from autotune.dispatch import first_use, tracing
 from autotune.errors import AutotuneError
 from autotune.families import legality, registry, staleness
+from autotune.families.family import Plan
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Entry, State
+from autotune.results import STOCK, Entry, State, Verdict
 from autotune.store import snapshot
 from autotune.store.location import is_url
+
+_STALE, _BROKEN = "stale", "broken"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,14 +33,103 @@ class Choice:
 
 @dataclass(frozen=True)
 class Table:
-    """A choice for each stored `Problem.key`, and the reason given for every other problem."""
+    """The stored entries, by `Problem.key`. Each takes a millisecond to judge, at its first use.
+
+    Attributes:
+        absent: The reason that is given for a problem with no entry.
+        disabled: Whether MLX_AUTOTUNE_DISABLE is set.
+    """
 
     backend: Backend | None = None
-    choices: Mapping[str, Choice] = field(default_factory=dict)
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    verdicts: tuple[Verdict, ...] = ()
     absent: str = "this shape has not been tuned on this device"
+    disabled: bool = False
+    _choices: dict[str, Choice] = field(default_factory=dict, compare=False, repr=False)
+    _plans: dict[str, Plan] = field(default_factory=dict, compare=False, repr=False)
+    # What is yet to be warned of. Each warning is given once.
+    _warnings: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def choose(self, problem: Problem) -> Choice:
-        return self.choices.get(problem.key) or Choice(self.absent)
+        entry = self.entries.get(problem.key)
+        if entry is None:
+            return Choice(self.absent)
+        if not self.covers(problem):
+            least, most = entry.verified
+            tuned = f"{entry.problem.at(least).size_text} to {most}"
+            return Choice(f"this shape was tuned for {tuned}, and not for {problem.size_text}")
+        return self._choice(problem.key)
+
+    def covers(self, problem: Problem) -> bool:
+        """Whether an entry was verified for this very size."""
+        entry = self.entries.get(problem.key)
+        return entry is not None and entry.verified[0] <= problem.size <= entry.verified[1]
+
+    def is_uniform(self, problem: Problem) -> bool:
+        """Whether every size in the problem's range gets the same choice."""
+        entry, (least, most) = self.entries.get(problem.key), problem.size_range
+        return entry is None or entry.verified[0] <= least <= most <= entry.verified[1]
+
+    @property
+    def choices(self) -> dict[str, Choice]:
+        """Every entry, judged now."""
+        return {key: self._choice(key) for key in self.entries}
+
+    def candidates(self) -> Iterator[Problem]:
+        """The problems that may have a winner, as far as one can tell without judging."""
+        entries = self.entries.values()
+        return (e.problem for e in entries if e.state is State.CONFIRMED and e.config != STOCK)
+
+    def has_winners(self, among: Iterable[Problem] | None = None) -> bool:
+        problems = self.candidates() if among is None else among
+        return any(p.key in self.entries and self._choice(p.key).tuned for p in problems)
+
+    def agrees_with(self, earlier: "Table") -> bool:
+        """Whether all that was decided from an earlier table still holds."""
+        judged = earlier._choices.copy()
+        return self == earlier and all(self._choice(key) == judged[key] for key in judged)
+
+    def plan(self, problem: Problem) -> Plan | None:
+        """The winner's plan. One that no longer builds or runs is given up, with a warning."""
+        choice, key = self.choose(problem), problem.key
+        if not (choice.tuned and choice.winner and self.backend):
+            return None
+        if key not in self._plans:
+            entry = choice.winner
+            family = registry.resolve(entry.config, self.backend.name)
+            try:
+                plan = family.plan(problem.compiled, entry.config.params, self.backend)
+                first_use.prove(entry, plan, self.backend)
+            except (CompileError, first_use.Unproven) as error:
+                reason = f"its kernel, {family.name}, does not work on this system ({error})"
+                self._choices[key] = Choice(reason, entry)
+                self._warn_once(_BROKEN, f"{problem} is left to stock MLX: {reason}")
+                return None
+            self._plans[key] = plan
+        return self._plans[key]
+
+    def _choice(self, key: str) -> Choice:
+        if key not in self._choices:
+            entry, backend = self.entries[key], self.backend
+            assert backend is not None
+            # A plan's graph, and so its digest, depends on the default device.
+            with mx.stream(mx.Device(backend.target)):
+                stale = entry.state is not State.UNCONFIRMED and staleness.why_stale(entry, backend)
+            if stale:
+                self._warn_stale(stale)
+                self._choices[key] = Choice(f"its entry is stale: {stale}; run `revalidate`", entry)
+            else:
+                self._choices[key] = _judge(entry, backend)
+        return self._choices[key]
+
+    def _warn_stale(self, cause: str) -> None:
+        advice = "run `mlx-autotune revalidate`"
+        self._warn_once(_STALE, f"stale entries are not used ({cause}); {advice}")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic in self._warnings:
+            self._warnings.discard(topic)
+            warn(message)
 
 
 def local_file(location: str | Path | None = None) -> Path:
@@ -46,25 +141,30 @@ def local_file(location: str | Path | None = None) -> Path:
 def load(location: str | Path | None = None, backend: Backend | None = None) -> Table:
     """The table for dispatch. Whatever is wrong with the file, this only warns."""
     if os.environ.get("MLX_AUTOTUNE_DISABLE", "").lower() not in ("", "0", "false", "no"):
-        return Table(absent="MLX_AUTOTUNE_DISABLE is set")
+        return Table(absent="MLX_AUTOTUNE_DISABLE is set", disabled=True)
     try:
         path = local_file(location)
         if not path.exists():
             return Table(absent=f"nothing has been tuned: there is no database at {path}")
         backend = backend or backends.current()
-        winners = snapshot.read_entries(path, backend.device)
+        entries = snapshot.read_entries(path, backend.device)
+        verdicts = snapshot.read_verdicts(path, backend.device)
     except (ValueError, OSError, RuntimeError) as error:
         warn(f"{error}; using stock MLX")
         return Table(absent=f"no winner could be read: {error}")
-    stale = [w for w in winners if staleness.state_of(w, backend) is State.STALE]
-    if stale:
-        cause = staleness.why_stale(stale[0], backend)
-        warn(f"{len(stale)} stale entries are not used ({cause}); run `mlx-autotune revalidate`")
-    return of(winners, backend)
+    by_key = {entry.problem.key: entry for entry in entries}
+    current = tuple(v for v in verdicts if not backend.environment.change_since(v.environment))
+    loaded = Table(backend, by_key, current, _warnings={_STALE, _BROKEN})
+    # A change of software costs nothing to see, so it is told at once.
+    confirmed = (entry for entry in entries if entry.state is State.CONFIRMED)
+    changes = (backend.environment.change_since(entry.environment) for entry in confirmed)
+    if cause := next(filter(None, changes), None):
+        loaded._warn_stale(cause)
+    return loaded
 
 
-def of(winners: list[Entry], backend: Backend) -> Table:
-    return Table(backend, {winner.problem.key: _judge(winner, backend) for winner in winners})
+def of(entries: Iterable[Entry], backend: Backend) -> Table:
+    return Table(backend, {entry.problem.key: entry for entry in entries})
 
 
 def warn(message: str) -> None:
@@ -74,8 +174,6 @@ def warn(message: str) -> None:
 def _judge(winner: Entry, backend: Backend) -> Choice:
     if winner.state is State.UNCONFIRMED:
         return Choice("its entry came from elsewhere; `revalidate` confirms it here", winner)
-    if cause := staleness.why_stale(winner, backend):
-        return Choice(f"its entry is stale: {cause}; run `revalidate`", winner)
     if winner.config == STOCK:
         rival = "its unfused form" if winner.problem.parts else "stock MLX"
         return Choice(f"it was tuned, and no candidate beat {rival}", winner)
@@ -86,5 +184,7 @@ def _judge(winner: Entry, backend: Backend) -> Choice:
         cause = str(error)
     if cause:
         return Choice(f"its stored kernel is not legal here: {cause}", winner)
+    if not tracing.probes_work():
+        return Choice(f"MLX {mx.__version__} traces calls in a way that is not known here", winner)
     gain = f"{winner.speedup:.2f}x (95% interval {winner.low:.2f} to {winner.high:.2f})"
     return Choice(f"it beat stock MLX here by {gain} at {winner.problem.size_text}", winner, True)

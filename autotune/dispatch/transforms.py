@@ -1,7 +1,6 @@
 """Makes a launch plan cheap to call, and as safe under every transform as the stock call."""
 
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -11,99 +10,116 @@ from typing import Any
 import mlx.core as mx
 
 from autotune import stock
+from autotune.dispatch import thread_exit, tracing
+from autotune.dispatch.tracing import is_placeholder
 from autotune.families.family import Plan
 from autotune.ops import registry as operations
 from autotune.ops.operation import Call
 from autotune.ops.problem import Problem
 
-_MARKER = mx.array(0)
+# From a call's arrays and its outputs' cotangents to the first's gradient; None for stock's.
+Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], mx.array | None]
+
 _serials = count()
-_joining = ContextVar("joining", default=False)
+_bare = ContextVar("bare", default=False)
+
+
+class Guarded:
+    """A plan that takes flat arrays, and gives no outputs for a call that it must not serve.
+
+    That is a call off the `target` device, or one whose arrays do not pose the problem.
+    """
+
+    def __init__(
+        self, problem: Problem, plan: Plan, target: mx.DeviceType, pullback: Pullback | None = None
+    ) -> None:
+        operation = operations.of(problem)
+
+        def bare(*arrays: mx.array) -> Sequence[mx.array]:
+            return plan(operation.unflatten(problem, arrays))
+
+        self.bare, self.target = bare, target
+        self._poses = lambda arrays: operation.poses(problem, operation.unflatten(problem, arrays))
+        self._with_rules = _with_rules(bare, operation.stock_call(problem), pullback)
+
+    def outputs(self, arrays: Sequence[mx.array], transformed: bool) -> Sequence[mx.array]:
+        if mx.default_device().type != self.target or not self._poses(arrays):
+            return ()
+        if _bare.get() or not transformed:
+            return self.bare(*arrays)
+        # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
+        return () if tracing.is_shapeless() else self._with_rules(*arrays)
+
+    def eager(self, *arrays: mx.array) -> Sequence[mx.array]:
+        return self.outputs(arrays, tracing.is_traced(*arrays))
+
+    def compiled(self, traced: Callable[[], None] = lambda: None) -> Call:
+        """The call behind `mx.compile`, which replays its graph without running any Python.
+
+        MLX runs `body` in two ways. For ordinary arrays it traces it once on placeholders, and no
+        transform ever sees that graph, so the bare plan will do. For the arrays of an outer
+        compile, grad or vmap it runs it inline on every call, and the plan then needs its rules.
+        MLX traces again for any new shape, dtype or default stream, so checks cost nothing a call.
+        """
+
+        def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
+            thread_exit.note()
+            if placeholder := is_placeholder(marker):
+                traced()
+            return self.outputs(arrays, not placeholder)
+
+        # Each thread caches traces by the function's address, which a later function may reuse.
+        return partial(stock.compile(body), tracing.MARKER, next(_serials))
 
 
 def compiled(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:
-    """The plan behind `mx.compile`, which replays its graph without running any Python.
-
-    MLX runs `body` in two ways. For ordinary arrays it traces it once on placeholders, and no
-    transform ever sees that graph, so the bare plan will do. For the arrays of an outer compile,
-    grad or vmap it runs it inline on every call, and the plan then needs its rules.
-
-    A call off the `target` device, or whose arrays do not pose the problem, gets no outputs. MLX
-    traces again for any new shape, dtype or default stream, so these checks cost nothing per call.
-    """
-    operation = operations.of(problem)
-    fallback = operation.stock_call(problem)
-
-    def bare(*arrays: mx.array) -> Sequence[mx.array]:
-        return plan(operation.unflatten(problem, arrays))
-
-    with_rules = _with_rules(bare, fallback)
-
-    def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
-        on_target = mx.default_device().type == target
-        if not (on_target and operation.poses(problem, operation.unflatten(problem, arrays))):
-            return ()
-        if _joining.get() or _is_placeholder(marker):
-            return bare(*arrays)
-        # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
-        return fallback(*arrays) if _tracing_without_shapes() else with_rules(*arrays)
-
-    return _compiled(body)
+    """The plan as dispatch would call it."""
+    return Guarded(problem, plan, target).compiled()
 
 
 @contextmanager
 def bare_plans() -> Iterator[None]:
     """Within this, plans are put in with no rules. Only for a trace that no transform will see."""
-    token = _joining.set(True)
+    token = _bare.set(True)
     try:
         yield
     finally:
-        _joining.reset(token)
+        _bare.reset(token)
 
 
-def _compiled(body: Call) -> Call:
-    # Each thread caches traces by the function's address, which a later function may reuse.
-    return partial(stock.compile(body), _MARKER, next(_serials))
+def _varying(call: Call, primals: Sequence[mx.array], chosen: list[int]) -> Call:
+    """`call` as a function of the chosen arrays alone."""
+
+    def narrowed(*values: mx.array) -> Sequence[mx.array]:
+        given = dict(zip(chosen, values, strict=True))
+        return call(*(given.get(index, fixed) for index, fixed in enumerate(primals)))
+
+    return narrowed
 
 
-def _is_placeholder(marker: mx.array) -> bool:
-    try:
-        marker.item()
-    except (ValueError, RuntimeError):
-        return True
-    return False
+def _is_float(array: mx.array) -> bool:
+    return bool(mx.issubdtype(array.dtype, mx.floating))
 
 
-def _tracing_without_shapes() -> bool:
-    """Only a shapeless trace broadcasts two arrays whose shapes are equal."""
-    graph = io.StringIO()
-    mx.export_to_dot(graph, mx.add(_MARKER, _MARKER))
-    return "Broadcast" in graph.getvalue()
-
-
-def _with_rules(forward: Call, fallback: Call) -> Call:
+def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Call:
     """`forward`, whose derivatives and batched form are those of `fallback`."""
     function = mx.custom_function(forward)
 
-    def varying(primals: Sequence[mx.array], chosen: list[int]) -> Call:
-        def call(*values: mx.array) -> Sequence[mx.array]:
-            given = dict(zip(chosen, values, strict=True))
-            return fallback(*(given.get(index, fixed) for index, fixed in enumerate(primals)))
-
-        return call
-
     @function.vjp
     def vjp(primals: Sequence[mx.array], cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
-        floats = [i for i, a in enumerate(primals) if mx.issubdtype(a.dtype, mx.floating)]
-        _, found = mx.vjp(varying(primals, floats), [primals[i] for i in floats], list(cotangents))
+        floats = [i for i, array in enumerate(primals) if _is_float(array)]
+        call = _varying(fallback, primals, floats)
+        _, found = tracing.vjp(call, [primals[i] for i in floats], list(cotangents))
         gradients = dict(zip(floats, found, strict=True))
+        if pullback and (first := pullback(primals, cotangents)) is not None:
+            gradients[0] = first
         # MLX needs an array for every input, packed integers included.
         return tuple(gradients.get(i, mx.zeros_like(a)) for i, a in enumerate(primals))
 
     @function.jvp
     def jvp(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> Any:
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
-        call = varying(primals, moving)
+        call = _varying(fallback, primals, moving)
         return mx.jvp(call, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
 
     @function.vmap
@@ -111,4 +127,34 @@ def _with_rules(forward: Call, fallback: Call) -> Call:
         outputs = mx.vmap(fallback, in_axes=tuple(axes))(*inputs)
         return outputs, [0] * len(outputs)
 
-    return function
+    def call(*arrays: mx.array) -> Sequence[mx.array]:
+        kinds = [(array.shape, array.dtype) for array in arrays]
+        watched = [
+            _watched(array, partial(_differentiate, fallback, kinds, index))
+            if not _is_float(array) and tracing.is_traced(array)
+            else array
+            for index, array in enumerate(arrays)
+        ]
+        outputs: Sequence[mx.array] = function(*watched)
+        return outputs
+
+    return call
+
+
+def _watched(array: mx.array, asked: Callable[[], None]) -> mx.array:
+    """The same array, which calls `asked` if its gradient is wanted. A rule is not told that."""
+    same = mx.custom_function(lambda array: array)
+
+    @same.vjp
+    def vjp(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
+        asked()
+        return cotangent
+
+    watched: mx.array = same(array)
+    return watched
+
+
+def _differentiate(fallback: Call, kinds: Sequence[tuple[Any, mx.Dtype]], index: int) -> None:
+    """Raise whatever stock raises for the gradient of one input. Nothing is evaluated."""
+    arrays = [mx.zeros(shape, dtype) for shape, dtype in kinds]
+    tracing.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))

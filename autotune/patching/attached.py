@@ -51,8 +51,10 @@ def attach() -> None:
     global _attached
     if not _attached:
         _attached = True
-        hooks.add_counters(1)
-        _begin(Settings(**json.loads(os.environ.get(_VARIABLE, "{}"))))
+        settings = Settings(**json.loads(os.environ.get(_VARIABLE, "{}")))
+        dispatcher.fusing = settings.fuse
+        hooks.patcher.add_counters(1, recording=bool(settings.recordings))
+        _begin(settings)
     hooks.refresh()
 
 

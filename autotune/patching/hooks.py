@@ -1,53 +1,112 @@
-"""Puts our hooks in the place of MLX's products, and takes them out again."""
+"""Puts our hooks in the place of MLX's functions, and takes them out again."""
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
-
-import mlx.core as mx
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from autotune.dispatch import dispatcher
-from autotune.dispatch.matmul import tuned_quantized_matmul
 from autotune.errors import AutotuneError
-from autotune.ops.problem import Problem
-from autotune.patching import layers, operators, weight_routes
+from autotune.patching import wanted
+from autotune.patching.places import Function, Maker, Place
 
 Model = TypeVar("Model")
-Function = Callable[..., Any]
-# An attribute of a module or a class.
-Place = tuple[Any, str]
-# Makes the hook for a place from the function that is there.
-Maker = Callable[[Function], Function]
+# Told at each refresh whether anything is patched, it gives more places to hook.
+Extension = Callable[[bool], dict[Place, Maker]]
 
-_NEVER_TUNED = ("gather_mm", "gather_qmm", "qqmm", "gather_qqmm", "block_masked_mm", "segmented_mm")
-_EXPORTING = "a function is being exported"
 
-_lock = threading.RLock()
-# For each place that is hooked: what was there, and the hook.
-_installed: dict[Place, tuple[Function, Function]] = {}
-_patched = False
-_counters = 0
+class Patcher:
+    """What is hooked, and who has asked for it. As a context manager it is `suspended`."""
+
+    def __init__(self) -> None:
+        self.extensions: list[Extension] = []
+        self._patched = False
+        self._counters = self._recorders = self._suspensions = 0
+        # For each place that is hooked: what was there, and the hook.
+        self._installed: dict[Place, tuple[Function, Function]] = {}
+        self._per_call: list[tuple[object, str, Function, Function]] = []
+
+    def set_patched(self, patched: bool) -> None:
+        with dispatcher.lock:
+            self._patched = patched
+            self.refresh()
+
+    def add_counters(self, change: int, recording: bool) -> None:
+        """Calls are counted while anyone has added a counter, and not taken it away."""
+        with dispatcher.lock:
+            self._counters += change
+            self._recorders += change * recording
+            dispatcher.counting, dispatcher.recording = self._counters > 0, self._recorders > 0
+            dispatcher.forget_routes()
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Hook what should be hooked now, and nothing else."""
+        with dispatcher.lock:
+            active = self._patched or self._counters > 0
+            per_call = wanted.for_calls() if active else {}
+            makers = per_call | (wanted.for_exports() if active else {})
+            for extension in self.extensions:
+                makers |= extension(active)
+            if self._suspensions:
+                self._resume()
+            self._install(makers)
+            self._per_call = [(*p, *self._installed[p]) for p in per_call if p in self._installed]
+            if self._suspensions:
+                self._suspend()
+
+    def _install(self, makers: dict[Place, Maker]) -> None:
+        for place, (own, hook) in self._installed.copy().items():
+            present = getattr(*place)
+            if present is hook and place not in makers:
+                setattr(*place, own)
+            # Whoever has wrapped our hook since would lose their own, so that place stays ours.
+            if getattr(*place) is own:
+                del self._installed[place]
+        for place in makers.keys() - self._installed.keys():
+            own = getattr(*place)
+            if (hook := makers[place](own)) is not own:
+                self._installed[place] = own, hook
+                setattr(*place, hook)
+
+    def __enter__(self) -> None:
+        with dispatcher.lock:
+            self._suspensions += 1
+            if self._suspensions == 1:
+                self._suspend()
+
+    def __exit__(self, *error: object) -> None:
+        with dispatcher.lock:
+            self._suspensions -= 1
+            if self._suspensions == 0:
+                self._resume()
+
+    def _suspend(self) -> None:
+        for owner, name, own, hook in self._per_call:
+            if getattr(owner, name) is hook:
+                setattr(owner, name, own)
+
+    def _resume(self) -> None:
+        for owner, name, own, hook in self._per_call:
+            if getattr(owner, name) is own:
+                setattr(owner, name, hook)
+
+
+patcher = Patcher()
+refresh = patcher.refresh
+dispatcher.listeners.append(refresh)
 
 
 def patch() -> None:
-    """Route MLX's products and linear layers through the winners, in the whole process.
+    """Route MLX's operations and linear layers through the winners, in the whole process.
 
     Only operations that have a winner on this device are replaced. `reload()` decides afresh.
     """
-    global _patched
-    with _lock:
-        _patched = True
-        refresh()
+    patcher.set_patched(True)
 
 
 def unpatch() -> None:
     """Give MLX its own functions back. Functions that are already compiled keep their choice."""
-    global _patched
-    with _lock:
-        _patched = False
-        refresh()
+    patcher.set_patched(False)
 
 
 def fuse(model: Model) -> Model:
@@ -64,104 +123,20 @@ def fuse(model: Model) -> Model:
     return model
 
 
+def suspended() -> AbstractContextManager[None]:
+    """Within this, MLX's own functions are back, on all threads. It takes microseconds."""
+    return patcher
+
+
 @contextmanager
-def counting() -> Iterator[None]:
-    """Within this, every product is hooked, with or without a winner, so that it is counted."""
-    add_counters(1)
+def counting(recording: bool = True) -> Iterator[None]:
+    """Within this, every call is hooked, with or without a winner, so that it is counted.
+
+    Args:
+        recording: Whether the counts must be exact, so that no model step may be replayed.
+    """
+    patcher.add_counters(1, recording)
     try:
         yield
     finally:
-        add_counters(-1)
-
-
-def add_counters(change: int) -> None:
-    """Products are counted while anyone has added a counter, and not taken it away."""
-    global _counters
-    with _lock:
-        _counters += change
-        layers.curious = _counters > 0
-        weight_routes.forget()
-        refresh()
-
-
-def refresh() -> None:
-    """Hook what should be hooked now, and nothing else."""
-    with _lock:
-        wanted = _wanted() if _patched or _counters else {}
-        for place in _installed.keys() - wanted.keys():
-            own, hook = _installed[place]
-            # Whoever has wrapped our hook since would lose their own.
-            if getattr(*place) is hook:
-                setattr(*place, own)
-                del _installed[place]
-        for place in wanted.keys() - _installed.keys():
-            own = getattr(*place)
-            hook = wanted[place](own)
-            _installed[place] = own, hook
-            setattr(*place, hook)
-
-
-dispatcher.listeners.append(refresh)
-
-
-def _wanted() -> dict[Place, Maker]:
-    import mlx.nn as nn
-
-    if _counters:
-        # Counting needs no table, and so leaves the device untouched until the first product.
-        ops = {"matmul", "addmm", "quantized_matmul"}
-    else:
-        winners = _winners()
-        ops = {problem.op for problem in winners}
-    wanted: dict[Place, Maker] = {(mx, "export_function"): _export, (mx, "exporter"): _exporter}
-    if "matmul" in ops:
-        wanted[mx, "matmul"] = _instead(operators.matmul)
-        wanted[mx.array, "__matmul__"] = _instead(operators.operator)
-        wanted[nn.Embedding, "as_linear"] = partial(layers.dense, biased=False)
-    if "addmm" in ops:
-        wanted[mx, "addmm"] = _instead(operators.addmm)
-    if ops & {"matmul", "addmm"}:
-        wanted[nn.Linear, "__call__"] = partial(layers.dense, biased=True)
-    if "quantized_matmul" in ops:
-        wanted[mx, "quantized_matmul"] = _instead(tuned_quantized_matmul)
-        wanted[nn.QuantizedLinear, "__call__"] = partial(layers.quantized, biased=True)
-        wanted[nn.QuantizedEmbedding, "as_linear"] = partial(layers.quantized, biased=False)
-    if ops:
-        wanted |= {
-            (mx, name): partial(_counted, name) for name in _NEVER_TUNED if hasattr(mx, name)
-        }
-    return wanted
-
-
-def _winners() -> list[Problem]:
-    return [
-        c.winner.problem
-        for c in dispatcher.current_table().choices.values()
-        if c.tuned and c.winner
-    ]
-
-
-def _instead(function: Function) -> Maker:
-    return lambda own: function
-
-
-def _counted(name: str, own: Function) -> Function:
-    tally = dispatcher.tally(f"mx.{name} is never tuned")
-
-    def hook(*arguments: Any, **keywords: Any) -> Any:
-        tally.fallback += 1
-        return own(*arguments, **keywords)
-
-    return hook
-
-
-def _export(own: Function) -> Function:
-    """An exported function must run anywhere, and MLX cannot export a custom rule."""
-    return dispatcher.paused(_EXPORTING)(own)
-
-
-def _exporter(own: Function) -> Function:
-    def hook(file: Any, fun: Any, **keywords: Any) -> Any:
-        return own(file, _export(fun) if callable(fun) else fun, **keywords)
-
-    return hook
+        patcher.add_counters(-1, recording)

@@ -1,31 +1,105 @@
-"""Learns whether a dense matrix is a transposed view, which MLX shows only once it is evaluated."""
+"""Learns whether a dense matrix is a transposed view, which MLX shows only once it is evaluated.
 
+What is learnt is kept beside the array, and ends when the array does.
+"""
+
+import re
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
 
 import mlx.core as mx
 
-from autotune.patching import weight_routes
+from autotune.dispatch import dispatcher, tracing
 
 # An activation may enter two or three products. What enters more is a weight.
 _RECURRING = 4
 _MOST_SIGHTED = 4096
+_OPERATION = re.compile(r'label ="(\w+)')
 
-# By `id`: an array, and how often it was seen. Most are temporary, and never seen again.
+unevaluated = nullcontext
+
+
+@dataclass(slots=True)
+class Notes:
+    """Notes on one matrix or layer.
+
+    Attributes:
+        transposed: Whether the matrix is stored by columns, once that is known.
+        guess: Until then, what the last operation of its graph suggests.
+        uses: How often its layout has been asked for since it was first noted.
+        weights: For a layer, how many weights it has settled on.
+    """
+
+    reference: weakref.ref[object]
+    transposed: bool | None = None
+    guess: bool | None = None
+    uses: int = 0
+    weights: int = 0
+
+
+# Both by `id`. Most arrays are temporary, and are sighted a few times but never noted.
+noted: dict[int, Notes] = {}
 _sighted: dict[int, tuple[weakref.ref[object], int]] = {}
-_evaluating = True
+_tuned_shapes: set[tuple[int, ...]] = set()
+
+
+def watch(shapes: Iterable[tuple[int, int]]) -> None:
+    """From now on, learn the layouts of matrices of these shapes: no other has a winner."""
+    wanted = {side for shape in shapes for side in (shape, shape[::-1])}
+    _tuned_shapes.update(wanted)
+    _tuned_shapes.intersection_update(wanted)
+
+
+def notes(subject: object) -> Notes:
+    address = id(subject)
+    if found := noted.get(address):
+        return found
+
+    # This runs before the address can be used again. Its default outlasts the module's names.
+    def erase(_: object, known: dict[int, Notes] = noted) -> None:
+        known.pop(address, None)
+
+    return noted.setdefault(address, Notes(weakref.ref(subject, erase)))
+
+
+def of(matrix: mx.array, layer: object = None) -> bool | None:
+    """Note one use of a matrix, and say whether it is a transposed view; None if not known.
+
+    A layer's first weight is looked at at once. Each later one must be seen twice as often as the
+    one before, so that training, which renews its weights at every step, is not slowed.
+    """
+    if (known := noted.get(id(matrix))) is None:
+        if matrix.ndim != 2 or not (dispatcher.counting or matrix.shape in _tuned_shapes):
+            return None
+        history = None if layer is None else notes(layer)
+        if _sight(matrix) < (2**history.weights if history else _RECURRING):
+            return None
+        known = notes(matrix)
+        if history:
+            history.weights += 1
+    if known.transposed is None:
+        known.uses += 1
+        if known.uses.bit_count() == 1 and _probes_work():
+            if pending := _last_operation(matrix):
+                known.guess = pending == "Transpose"
+            else:
+                known.transposed = probe(matrix)
+    return known.guess if known.transposed is None else known.transposed
 
 
 def probe(matrix: mx.array) -> bool | None:
-    """Whether the matrix is stored column by column, or None if it cannot be evaluated.
+    """Whether an evaluated matrix is stored column by column. None for a trace's placeholder.
 
     A view of the matrix's own memory would move all of it to unified memory on CUDA. A unary
     operation keeps two columns in that order only where they lie in one piece.
     """
-    if min(matrix.shape) < 2 or not _evaluating:
-        return False
+    return min(matrix.shape) > 1 and _read(matrix)
+
+
+def _read(matrix: mx.array) -> bool | None:
     try:
         view = memoryview(-matrix[:, :2])
     except (ValueError, RuntimeError, BufferError):
@@ -33,34 +107,21 @@ def probe(matrix: mx.array) -> bool | None:
     return view.f_contiguous and not view.c_contiguous
 
 
-def learn(matrix: mx.array) -> bool | None:
-    """`probe`, once for each array."""
-    known = weight_routes.notes(matrix)
-    if known.transposed is None:
-        known.transposed = probe(matrix)
-    return known.transposed
+def _last_operation(array: mx.array) -> str | None:
+    """The name of the operation that will make the array, or None if none is pending."""
+    text = tracing.graph_text(array)
+    found = _OPERATION.search(text, max(text.rfind("[label"), 0))
+    return found[1] if found else None
 
 
-def settled(weight: object, layer: object) -> bool:
-    """Note one use of a layer's weight, and say whether it is likely to stay.
-
-    A layer's first weight is trusted at once. Each later one must be seen twice as often as the
-    one before, so that training, which renews its weights at every step, is never kept waiting.
-    """
-    if isinstance(weight, mx.array) and id(weight) not in weight_routes.noted:
-        history = weight_routes.notes(layer)
-        if _sight(weight) < 2**history.weights:
-            return False
-        history.weights += 1
-        weight_routes.notes(weight)
-    return True
-
-
-def recurs(operand: Any) -> bool:
-    """Note one use of a right operand, and say whether it is a matrix that keeps coming back."""
-    if type(operand) is not mx.array or operand.ndim != 2:
+@cache
+def _probes_work() -> bool:
+    """A probe that errs would evaluate a lazy weight, or have a weight copied at every call."""
+    try:
+        rows = mx.array([[0.0, 1.0], [2.0, 3.0]])
+        return _last_operation(rows.T) == "Transpose" and (_read(rows), _read(rows.T)) == (0, 1)
+    except Exception:  # A later MLX may fail in any way.
         return False
-    return id(operand) in weight_routes.noted or _sight(operand) >= _RECURRING
 
 
 def _sight(array: object) -> int:
@@ -71,14 +132,3 @@ def _sight(array: object) -> int:
         reference, count = weakref.ref(array), 0
     _sighted[id(array)] = reference, count + 1
     return count + 1
-
-
-@contextmanager
-def unevaluated() -> Iterator[None]:
-    """Within this, a matrix that is not known to be transposed is taken not to be."""
-    global _evaluating
-    earlier, _evaluating = _evaluating, False
-    try:
-        yield
-    finally:
-        _evaluating = earlier

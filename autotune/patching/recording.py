@@ -3,12 +3,11 @@
 import atexit
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from autotune.dispatch import dispatcher
-from autotune.dispatch.dispatcher import Tally
+from autotune.dispatch.route import Tally
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.patching import hooks
@@ -17,19 +16,7 @@ from autotune.store.recording import write_recording
 Counts = dict[Problem | str, Tally]
 
 
-def meter() -> Callable[[], Counts]:
-    """A function that gives the calls made from now until it is called."""
-    start = dispatcher.counts()
-
-    def read() -> Counts:
-        since = {}
-        for subject, now in dispatcher.counts().items():
-            before = start.get(subject, Tally())
-            if now != before:
-                since[subject] = Tally(now.tuned - before.tuned, now.fallback - before.fallback)
-        return since
-
-    return read
+meter = dispatcher.meter
 
 
 def problems(counts: Counts) -> Counter[Problem]:

@@ -85,14 +85,14 @@ def test_a_recurring_operand_stops_taking_the_wrong_layouts_winner(db, monkeypat
 
 
 @pytest.mark.parametrize("uses", [1, 5])
-def test_training_soon_stops_probing_and_inference_resumes(db, monkeypatch, probes, uses):
+def test_training_never_probes_and_inference_resumes(db, monkeypatch, probes, uses):
     force_plain(db, monkeypatch, [ROWS])
     autotune.patch()
     layer, x, optimizer = nn.Linear(64, 32, False), mx.ones((4, 64)), optimizers.SGD(0.01)
     step = nn.value_and_grad(layer, lambda: sum(layer(x).sum() for _ in range(uses)))
     for _ in range(20):
         optimizer.update(layer, step()[1])
-    assert len(probes) == uses.bit_length()
+    assert not probes
     assert [counted(layer, x)[1] for _ in range(8)][-1] == (1, 0)
 
 

@@ -16,8 +16,9 @@ from mlx.utils import tree_flatten
 
 import autotune
 from autotune.ops.formats import Quantization
+from autotune.ops.matmul import calls
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.patching import layers, weight_routes
+from autotune.patching import layouts
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import environment
@@ -128,7 +129,7 @@ def test_a_call_with_mixed_dtypes_is_read_only_once(tuned, x, kind, monkeypatch)
     layer, half = LAYERS[kind](), x.astype(mx.float16)
     autotune.patch()
     first = layer(half)
-    monkeypatch.setattr(layers, "learn", None)
+    monkeypatch.setattr(calls, "read", None)
     assert mx.array_equal(layer(half), first)
 
 
@@ -225,10 +226,11 @@ def test_nothing_is_stored_in_a_layer_or_kept_alive(tuned, x):
     y = layer(x)
     assert pickle.dumps(layer) == before
     assert mx.array_equal(copy.deepcopy(layer)(x), y)
-    weight = weakref.ref(layer.weight)
+    weight, noted = weakref.ref(layer.weight), {id(layer), id(layer.weight)}
+    assert noted <= layouts.noted.keys()
     del layer, y
     gc.collect()
-    assert weight() is None and not weight_routes.routes
+    assert weight() is None and not noted & layouts.noted.keys()
 
 
 def test_reload_reaches_a_layer_that_has_run(tuned, db, x):
@@ -304,12 +306,12 @@ def test_another_thread_takes_the_winner(tuned, x):
     assert found == [(wanted, (1, 0))]
 
 
-def test_experts_pass_through_and_are_counted(tuned, x):
+def test_a_special_product_passes_through_and_is_counted(tuned, x):
     autotune.patch()
-    before = autotune.stats()["untuned"].get("mx.gather_mm is never tuned", 0)
-    y = mx.gather_mm(x, mx.ones((2, 64, 8)), rhs_indices=mx.array([1]))
+    before = autotune.stats()["untuned"].get("mx.block_masked_mm is never tuned", 0)
+    y = mx.block_masked_mm(x, mx.ones((64, 8)))
     assert mx.allclose(y[..., 0], x.sum(-1), atol=1e-4)
-    assert autotune.stats()["untuned"]["mx.gather_mm is never tuned"] == before + 1
+    assert autotune.stats()["untuned"]["mx.block_masked_mm is never tuned"] == before + 1
 
 
 def test_record_saves_the_calls_within_it_even_after_an_error(x, tmp_path):

@@ -8,10 +8,11 @@ import venv
 
 import pytest
 
-from autotune.dispatch.dispatcher import Tally
+from autotune.dispatch.route import Tally
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
-from autotune.patching import run, summary
+from autotune.patching import attached as run
+from autotune.patching import summary
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import COMMAND, cli, environment

@@ -11,6 +11,8 @@ from autotune.ops.formats import DTYPE_NAMES, DTYPES, Quantization
 from autotune.ops.matmul.operands import Operands, Weight, output_shapes, weight_shapes
 from autotune.ops.matmul.problem import Epilogue, Matmul
 
+NOT_ARRAYS = "an operand is not an MLX array"
+
 
 def read(
     operands: Operands,
@@ -26,7 +28,7 @@ def read(
     """
     given = (operands.x, *(weight.values for weight in operands.weights), *operands.arrays)
     if not all(isinstance(array, mx.array) for array in given):
-        raise AutotuneError("an operand is not an MLX array")
+        raise AutotuneError(NOT_ARRAYS)
     if any(array.size == 0 for array in given):
         raise AutotuneError("an operand is empty")
     x, first = operands.x, operands.weights[0]

@@ -1,10 +1,8 @@
-"""Reads each public call as a problem, and looks it up. Dispatch and `explain` share this."""
+"""Reads each call of a product as a problem, and looks it up. Dispatch and `explain` share this."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-
-import mlx.core as mx
 
 from autotune.dispatch.table import Choice, Table
 from autotune.errors import AutotuneError
@@ -21,11 +19,13 @@ class Reading:
     Attributes:
         problem: None when the call is of a kind that is never tuned.
         flip: Whether the weight is taken to be a transposed view of the stored matrix.
+        ambiguous: Whether it is left to MLX because its layout would have to be guessed.
     """
 
     problem: Matmul | None
     choice: Choice
     flip: bool = False
+    ambiguous: bool = False
 
 
 Reader = Callable[..., Reading]
@@ -51,13 +51,19 @@ def exact(
     return Reading(problem, table.choose(problem))
 
 
+def stated(table: Table, a: Any, b: Any, c: Any, transposed: bool) -> Reading:
+    """A dense call whose right operand is given as stored, with an addend `c` or None."""
+    operands = Operands(a, (Weight(b),)) if c is None else calls.addmm_operands(c, a, b)
+    return exact(table, operands, "nt" if transposed else "nn")
+
+
 def matmul(table: Table, a: Any, b: Any, transpose_a: bool, transpose_b: bool) -> Reading:
     return _dense(table, Operands(a, (Weight(b),)), transpose_a, transpose_b)
 
 
 def addmm(table: Table, c: Any, a: Any, b: Any, unit: bool, *transposes: bool) -> Reading:
     if not unit:
-        raise AutotuneError("only alpha = beta = 1 is tuned")
+        raise AutotuneError("addmm is given an alpha or beta other than 1")
     return _dense(table, calls.addmm_operands(c, a, b), *transposes)
 
 
@@ -81,7 +87,7 @@ def _dense(table: Table, operands: Operands, transpose_a: bool, transpose_b: boo
     viewed = Reading(problem, table.choose(problem), flip=True)
     if plain.choice.winner and viewed.choice.winner:
         reason = "both layouts of b are tuned and its own cannot be seen; pass transpose_b=True"
-        return Reading(plain.problem, Choice(reason))
+        return Reading(plain.problem, Choice(reason), ambiguous=True)
     if plain.choice.winner:
         return _noting(plain, "b is assumed to be row-major, the one layout tuned")
     if viewed.choice.winner:
@@ -93,8 +99,3 @@ def _dense(table: Table, operands: Operands, transpose_a: bool, transpose_b: boo
 def _noting(reading: Reading, note: str) -> Reading:
     choice = replace(reading.choice, reason=f"{reading.choice.reason}; {note}")
     return replace(reading, choice=choice)
-
-
-def signature(slots: Iterable[mx.array | None]) -> tuple[Any, ...]:
-    """The shape and dtype of each operand that is present, as a key."""
-    return tuple([None if array is None else (array.shape, array.dtype) for array in slots])
