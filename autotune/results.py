@@ -92,7 +92,7 @@ class Entry:
         speedup, low, high: Stock time over tuned time at the problem's size, and its 95% interval.
         error: Relative error in norm against float64.
         scratch_bytes: Temporary memory per call, at the top of the M range.
-        floor_us: The least time that the device's measured ceilings allow.
+        floor_us: The time that the device's measured ceilings predict.
         bound: What limits the product: "memory", "compute" or "launch".
         sizes: The least and greatest size for which it was verified; None for its whole range.
     """

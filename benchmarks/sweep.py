@@ -32,9 +32,7 @@ def main(shape: str, path: str, bits: str = "") -> None:
         for config in configs:
             with session.device():
                 _, limit = session.prepare(problem)
-                result = session.call(
-                    limit, Measurer.trial, problem, config, 1.0, session.ceilings
-                )
+                result = session.call(limit, Measurer.trial, problem, config, 1.0, session.ceilings)
             rows.writerow([config, f"{result.time_us:.2f}"])
         print(f"{len(configs)} configs of {problem} on {session.backend.device}")
 

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from autotune import stock
+from autotune.backends import sources
 from autotune.backends.backend import Backend
 from autotune.families.family import Family
 from autotune.ops import registry as operations
@@ -36,8 +37,8 @@ def of(family: Family, problem: Problem, config: Config, backend: Backend) -> st
 
     try:
         stock.export_function(graph.append, traced, *operation.inputs(problem, 0, None).arrays)
-    except Exception as error:  # A plan that cannot be made is still told apart by how it fails.
-        graph = [type(error).__name__]
+    except Exception:  # Whatever keeps a plan from being traced, its source can still be read.
+        graph = [str(config), *map(sources.read, family.sources)]
     finally:
         _launches.reset(token)
     return hashlib.sha256(repr((launches, _plain(graph))).encode()).hexdigest()[:16]

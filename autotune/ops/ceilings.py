@@ -10,7 +10,7 @@ _LAUNCHES = 4
 
 @dataclass(frozen=True, slots=True)
 class Ceilings:
-    """Bytes read plus written a second in a copy, dense FLOP/s, and one tiny dependent launch."""
+    """Bytes moved a second, dense FLOP/s, and one tiny dependent launch."""
 
     bandwidth: float
     flops: float

@@ -39,6 +39,12 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise AutotuneError(f"unknown {name} {value!r:.80}; choose from {listed}")
 
 
+def check_epsilon(value: object) -> None:
+    """Raise unless `value` is an RMSNorm's epsilon, or None for no norm."""
+    if value is not None and not (type(value) is float and 0 < value < 1):
+        raise AutotuneError(f"norm must be an epsilon between 0 and 1, not {value!r:.80}")
+
+
 @dataclass(frozen=True, slots=True)
 class Problem(ABC):
     """What is computed. Each operation has one frozen dataclass under this.
@@ -103,7 +109,7 @@ class Problem(ABC):
 
     @property
     def variants(self) -> int:
-        """How many sets of operands timing draws for each copy, if a call reads only part of one."""
+        """The sets of operands that timing draws for each copy, if a call reads only part of it."""
         return 1
 
     @property
@@ -120,6 +126,11 @@ class Problem(ABC):
     def size(self) -> int:
         size: int = getattr(self, self.size_field)
         return size
+
+    @property
+    def step_tokens(self) -> int:
+        """The tokens in the model's step that poses it. Search takes small steps first."""
+        return self.size
 
     @property
     def size_text(self) -> str:

@@ -8,7 +8,13 @@ from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.quantized_cases import FORMATS
 
-FAMILIES = {name: f for name, f in registry.serving("cuda", "matmul").items() if f.sources}
+# These have their own cases, in test_stacks.py.
+_STACKED = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn")
+FAMILIES = {
+    name: f
+    for name, f in registry.serving("cuda", "matmul").items()
+    if f.sources and name not in _STACKED
+}
 Q4 = Quantization(4, 64)
 UNPACKING = ["cuda_gemv", "cuda_skinny", "cuda_tiled", "cuda_warpgroup"]
 FULL = Epilogue(True, "gelu", True)

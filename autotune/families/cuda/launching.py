@@ -22,10 +22,15 @@ _LONGEST_AXIS = 2**30
 EPILOGUES = FEATURES - {"norm"}
 
 
+def card_refusal(backend: Backend) -> str | None:
+    old = cuda.capability(backend) < _LEAST_CAPABILITY
+    return "it needs compute capability 8.0 or later" if old else None
+
+
 def refusal(problem: Matmul, backend: Backend, layout: str, extended: bool = False) -> str | None:
     """Why no kernel written for this layout and precision can run the problem."""
-    if cuda.capability(backend) < _LEAST_CAPABILITY:
-        return "it needs compute capability 8.0 or later"
+    if reason := card_refusal(backend):
+        return reason
     if problem.extended != extended:
         return f"it covers {'extended' if extended else 'standard'} precision only"
     if problem.layout != layout:
@@ -88,18 +93,26 @@ def tile_count(problem: Matmul, rows: int) -> int:
     return cdiv(problem.n, rows) if problem.gated else sum(cdiv(n, rows) for n in problem.widths)
 
 
+def element_constants(dtype: str) -> dict[str, int]:
+    """What hardware.cuh and elements.cuh need."""
+    types = {"FLOAT32": dtype == "float32", "BFLOAT16": dtype == "bfloat16"}
+    return {"BLOCKS": 1, "WIDE_FETCH": 0, **types}
+
+
+def norm_constants(epsilon: float | None) -> dict[str, int]:
+    return {"WITH_NORM": epsilon is not None, "NORM_EPSILON_BITS": cuda.float_bits(epsilon or 0)}
+
+
 def constants(problem: Matmul, params: Params) -> dict[str, int]:
     """M and N are left out, so that one binary serves many shapes."""
     packing, epilogue = problem.quantization, problem.epilogue
     mode = packing.mode if packing else ""
     activation = GATES.get(epilogue.activation or "", epilogue.activation)
     return {
-        "BLOCKS": 1,
-        "WIDE_FETCH": 0,
+        **element_constants(problem.dtype),
+        **norm_constants(problem.norm),
         "CLAMPED": 0,
         "K": problem.k,
-        "FLOAT32": problem.dtype == "float32",
-        "BFLOAT16": problem.dtype == "bfloat16",
         "BITS": packing.bits if packing else 0,
         "GROUP_SIZE": packing.group_size if packing else problem.k,
         "SCALED": packing is not None,
@@ -111,8 +124,6 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
         "GATED": problem.gated,
         "WITH_BIAS": epilogue.bias,
         "WITH_RESIDUAL": epilogue.residual,
-        "WITH_NORM": problem.norm is not None,
-        "NORM_EPSILON_BITS": cuda.float_bits(problem.norm or 0),
         **{name.upper(): activation == name for name in ACTIVATIONS if name not in GATES},
         **{name.upper(): value for name, value in params.items()},
     }

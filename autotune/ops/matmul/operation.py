@@ -10,10 +10,13 @@ from autotune.ops.operation import Operation
 
 _Q4 = Quantization(4, 64)
 _FULL, _GATED = Epilogue(True, "gelu", True), Epilogue(activation="swiglu")
+_GEGLU = Epilogue(activation="geglu_tanh")
 _EXAMPLES = (
     Matmul(4, 301, 576, "bfloat16", quantization=_Q4),
     Matmul(1, 301, 576, "bfloat16", quantization=_Q4, group=(201, 50, 50)),
     Matmul(2, 302, 576, "float16", quantization=_Q4, group=(151, 151), epilogue=_GATED, norm=1e-5),
+    Matmul(40, 192, 141, "bfloat16", "nn", _Q4),
+    Matmul(3, 192, 141, "bfloat16", "nn", _Q4),
     Matmul(5, 301, 520, "bfloat16"),
     Matmul(1, 301, 520, "float16", batch=2),
     Matmul(
@@ -27,6 +30,8 @@ _EXAMPLES = (
     Matmul(3, 141, 515, "float32", "nn", epilogue=_FULL),
     Matmul(1, 141, 515, "float32", "nn"),
     Matmul(70, 77, 1027, "float32", "tn"),
+    Matmul(1, 302, 576, quantization=_Q4, group=(151, 151), epilogue=_GEGLU, norm=1e-6),
+    Matmul(4, 141, 520, "bfloat16", norm=1e-6),
     Matmul(4, 141, 512, "float16"),
     Matmul(2, 16, 24, "float32"),
     Matmul(33, 45, 1027, "float32", "nn", precision="extended"),

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from autotune.errors import AutotuneError
 from autotune.ops.formats import ITEM_BYTES, Quantization, packing_from_record, packing_to_record
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, classify
-from autotune.ops.problem import Problem, Record, check_choice, check_size, octave
+from autotune.ops.problem import Problem, Record, check_choice, check_epsilon, check_size, octave
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
 # Each of these joins a group of two: the activation of the first, times the second.
@@ -112,11 +112,8 @@ class Matmul(Problem):
             )
 
     def _check_norm(self) -> None:
-        if self.norm is None:
-            return
-        if type(self.norm) is not float or not 0 < self.norm < 1:
-            raise AutotuneError(f"norm must be an epsilon between 0 and 1, not {self.norm!r:.80}")
-        if self.layout != "nt" or self.batch > 1:
+        check_epsilon(self.norm)
+        if self.norm and (self.layout != "nt" or self.batch > 1):
             raise AutotuneError("a norm needs layout nt and no batch")
 
     def to_record(self) -> Record:

@@ -1,20 +1,72 @@
-"""Turns a model's step into one with bare plans, and with launches fused by dataflow."""
+"""Turns a model's step into one with bare plans, and with launches fused by dataflow.
+
+The step's Python runs twice. The first time gives its graph, in which the rules find fusions. The
+second time, the call that ends a fusion is answered with a winner's output. MLX is lazy, so the
+calls that it replaced are never run.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from autotune.dispatch import transforms
+from autotune.dispatch import dispatcher, transforms
+from autotune.patching import hooks
+from autotune.replay.fusion import graph, products, rope
+from autotune.replay.fusion.intercept import intercepting
+from autotune.replay.fusion.rule import Fusion, Rule
+from autotune.replay.fusion.substitution import Diverged, Substitution
 
 Step = Callable[..., list[mx.array]]
 
+UNFUSED = "a replayed step is not fused, since its dataflow could not be read"
+RULES: tuple[Rule, ...] = (products.fusions, rope.fusions)
+
+
+class _Analysis(NamedTuple):
+    sites: Sequence[graph.Site]
+    fusions: Sequence[Fusion]
+
 
 def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Step:
-    """A function equal to `step`, for `mx.compile` to trace where no transform will see it."""
+    """A function equal to `step`, for `mx.compile` to trace where no transform will see it.
 
-    def bare(*arrays: mx.array) -> list[mx.array]:
+    Outside a trace it may fuse nothing: the model's own compiled functions then hide their calls.
+    `memo` keeps the analysis, which holds while the model and the step's size stay the same.
+    """
+    # The inputs themselves must not be held, or MLX could not update a cache in place.
+    like = [mx.zeros(array.shape, array.dtype) for array in inputs]
+
+    def fused(*arrays: mx.array) -> list[mx.array]:
+        # Longer buffers may change the step's calls, and then it is analysed once more.
+        for analyse in (not memo, True):
+            if analyse:
+                memo["analysis"] = _analyse(step, like)
+            if memo["analysis"] is None:
+                break
+            substitution = Substitution(*memo["analysis"])
+            with suppress(Diverged), hooks.suspended(), intercepting(substitution.answer):
+                outputs = step(*arrays)
+                substitution.finish()
+                return outputs
+        dispatcher.tally(UNFUSED).fallback += 1
         with transforms.bare_plans():
             return step(*arrays)
 
-    return bare
+    return fused
+
+
+def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | None:
+    """None for a step that MLX cannot export, such as one with a custom function."""
+    try:
+        with hooks.suspended():
+            found = graph.trace(step, inputs)
+    except (ValueError, RuntimeError):
+        return None
+    fusions = [fusion for rule in RULES for fusion in rule(found)]
+    # A norm's weight or a frequency that the model derives would be derived again in every replay.
+    derived = [site.fixed.get("weight") for site in found.sites if site.function == "rms_norm"]
+    derived += [a for f in fusions if f.problem.operation == "rope" for a in f.arrays]
+    mx.eval([array for array in derived if isinstance(array, mx.array)])
+    return _Analysis(found.sites, fusions)

@@ -1,0 +1,44 @@
+"""Queries and keys normed and rotated in one launch, where MLX takes two or four."""
+
+import mlx.core as mx
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.families.cuda import launching
+from autotune.families.family import Family, Params, Plan
+from autotune.ops.problem import LARGEST_SIZE, cdiv
+from autotune.ops.rope.operation import Operands, output_shapes
+from autotune.ops.rope.problem import Rope
+
+_SOURCE = "cuda/rope.cu"
+# One for each of a multiprocessor's schedulers.
+_WARPS = 4
+
+
+def refusal(problem: Rope, backend: Backend) -> str | None:
+    if 32 * (problem.tokens * (problem.heads + problem.kv_heads) + _WARPS) > LARGEST_SIZE:
+        return "MLX counts the grid's threads in 32 bits"
+    return launching.card_refusal(backend)
+
+
+def plan(problem: Rope, params: Params, backend: Backend) -> Plan:
+    sizes = ("heads", "kv_heads", "head_size", "dims", "traditional")
+    constants = {
+        **launching.element_constants(problem.dtype),
+        **launching.norm_constants(problem.norm),
+        **{name.upper(): getattr(problem, name) for name in sizes},
+        "WARPS": _WARPS,
+    }
+    kernel = cuda.build(backend, _SOURCE, constants, 32 * _WARPS)
+
+    def run(operands: Operands) -> list[mx.array]:
+        batch, length, _ = operands.queries.shape
+        blocks = cdiv(batch * length * (problem.heads + problem.kv_heads), _WARPS), 1
+        scalars = batch * length, length, operands.offsets.ndim
+        shapes = output_shapes(problem, operands)
+        return kernel(operands.arrays, shapes, operands.queries.dtype, scalars, blocks)
+
+    return run
+
+
+FAMILY = Family("cuda_rope", frozenset(), {}, refusal, plan, sources=(_SOURCE,), operation="rope")

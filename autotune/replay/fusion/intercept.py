@@ -1,0 +1,121 @@
+# mypy: allow-untyped-defs
+"""Hands some of MLX's calls, on one thread, to a handler that may answer in their place."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from autotune import stock
+
+
+class Invocation(NamedTuple):
+    """One call of MLX's function `own`. `arguments` has them all by name, defaults included."""
+
+    function: str
+    arguments: dict[str, Any]
+    own: Callable[..., mx.array]
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def stock(self) -> mx.array:
+        return self.own(*self.positional, **self.keywords)
+
+    @property
+    def arrays(self) -> dict[str, mx.array]:
+        return {name: a for name, a in self.arguments.items() if isinstance(a, mx.array)}
+
+
+Handler = Callable[[Invocation], mx.array]
+
+# A fusion takes effect at its last call, so each way in which one can end is intercepted.
+ELEMENTWISE = "elementwise"
+
+
+# Each of these has a function's signature, without `stream`: a call that names one is left alone.
+def _binary(a, b, /):
+    return locals()
+
+
+def _addmm(c, a, b, /, alpha=1.0, beta=1.0):
+    return locals()
+
+
+def _quantized_matmul(
+    x, w, /, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"
+):
+    return locals()
+
+
+def _rms_norm(x, weight, eps):
+    return locals()
+
+
+def _rope(a, dims, *, traditional, base, scale, offset, freqs=None):
+    return locals()
+
+
+def _gather_mm(a, b, /, lhs_indices=None, rhs_indices=None, *, sorted_indices=False):
+    return locals()
+
+
+def _gather_qmm(
+    x, w, /, scales, biases=None, lhs_indices=None, rhs_indices=None, transpose=True,
+    group_size=None, bits=None, mode="affine", global_scale=None, *, sorted_indices=False,
+):  # fmt: skip
+    return locals()
+
+
+class _Place(NamedTuple):
+    owner: Any
+    attribute: str
+    own: Callable[..., mx.array]
+    function: str
+    bind: Callable[..., dict[str, Any]]
+
+
+_PLACES = (
+    _Place(mx, "matmul", stock.matmul, "matmul", _binary),
+    _Place(mx.array, "__matmul__", stock.matmul_operator, "matmul", _binary),
+    _Place(mx, "addmm", stock.addmm, "addmm", _addmm),
+    _Place(mx, "quantized_matmul", stock.quantized_matmul, "quantized_matmul", _quantized_matmul),
+    _Place(mx, "gather_mm", stock.gather_mm, "gather_mm", _gather_mm),
+    _Place(mx, "gather_qmm", stock.gather_qmm, "gather_qmm", _gather_qmm),
+    _Place(mx.fast, "rms_norm", stock.rms_norm, "rms_norm", _rms_norm),
+    _Place(mx.fast, "rope", stock.rope, "rope", _rope),
+    *(_Place(*place, own, ELEMENTWISE, _binary) for place, own in stock.ELEMENTWISE.items()),
+)
+
+
+@contextmanager
+def intercepting(handler: Handler) -> Iterator[None]:
+    """A function that the program has replaced with its own is left as it is."""
+    thread = threading.get_ident()
+    answering = False
+
+    def hook(place: _Place) -> Callable[..., mx.array]:
+        def call(*arguments: Any, **keywords: Any) -> mx.array:
+            nonlocal answering
+            if answering or threading.get_ident() != thread:
+                return place.own(*arguments, **keywords)
+            try:
+                named = place.bind(*arguments, **keywords)
+            except TypeError:
+                return place.own(*arguments, **keywords)
+            # The handler's own calls are no part of the step.
+            answering = True
+            try:
+                return handler(Invocation(place.function, named, place.own, arguments, keywords))
+            finally:
+                answering = False
+
+        return call
+
+    with ExitStack() as stack:
+        for place in _PLACES:
+            if getattr(place.owner, place.attribute) is place.own:
+                stack.callback(setattr, place.owner, place.attribute, place.own)
+                setattr(place.owner, place.attribute, hook(place))
+        yield

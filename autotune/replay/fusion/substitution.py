@@ -1,0 +1,114 @@
+"""Answers a step's calls with winners, as its Python runs for the second time."""
+
+from collections.abc import Sequence
+from copy import copy
+
+import mlx.core as mx
+
+from autotune import backends, stock
+from autotune.dispatch import dispatcher
+from autotune.errors import AutotuneError
+from autotune.families import legality, registry
+from autotune.ops import registry as operations
+from autotune.ops.operation import Call
+from autotune.ops.problem import Problem
+from autotune.replay.fusion.graph import Node, Site
+from autotune.replay.fusion.intercept import Invocation
+from autotune.replay.fusion.rule import Fusion
+
+
+class Diverged(Exception):
+    """The step did not make the calls that it made the first time."""
+
+
+class Substitution:
+    """One run of a step."""
+
+    def __init__(self, sites: Sequence[Site], fusions: Sequence[Fusion]) -> None:
+        self._sites = iter(sites)
+        self._chosen = _choose(fusions)
+        self._replaced = {node for fusion, _ in self._chosen.values() for node in fusion.replaces}
+        # Each is a handle of our own, which the model's `+=` cannot point elsewhere.
+        self._values: dict[Node, mx.array] = {}
+
+    def answer(self, call: Invocation) -> mx.array:
+        site, arrays = next(self._sites, None), call.arrays
+        if site is None or (site.function, site.operands.keys()) != (call.function, arrays.keys()):
+            raise Diverged
+        for name, node in site.operands.items():
+            self._values.setdefault(node, copy(arrays[name]))
+        if site.result is None:
+            return call.stock()
+        if site.result not in self._values:
+            if site.result in self._chosen:
+                self._launch(*self._chosen[site.result])
+            else:
+                self._values[site.result] = self._alone(site, call)
+        return copy(self._values[site.result])
+
+    def finish(self) -> None:
+        if next(self._sites, None):
+            raise Diverged
+
+    def _launch(self, fusion: Fusion, plan: Call) -> None:
+        arrays = [self._value(a) if isinstance(a, Node) else a for a in fusion.arrays]
+        self._values.update(zip(fusion.outputs, plan(*arrays), strict=True))
+
+    def _value(self, node: Node) -> mx.array:
+        array = self._values.get(node)
+        if array is None or (tuple(array.shape), array.dtype) != (node.shape, node.dtype):
+            raise Diverged
+        return array
+
+    def _alone(self, site: Site, call: Invocation) -> mx.array:
+        """A call that ends no fusion."""
+        if site.function == "rms_norm" and "weight" in site.fixed:
+            return stock.rms_norm(call.arguments["x"], site.fixed["weight"], call.arguments["eps"])
+        tuned = None if site.result in self._replaced else _through_its_operation(call)
+        return call.stock() if tuned is None else tuned
+
+
+def _choose(fusions: Sequence[Fusion]) -> dict[Node, tuple[Fusion, Call]]:
+    """Of each set of rivals, the first that has a winner, by each of its outputs.
+
+    A rival ahead of it is counted as a miss, so that a recording asks for it, if it is the first
+    that any family could run.
+    """
+    table = dispatcher.current_table()
+    served = {problem: _is_served(problem) for problem in {fusion.problem for fusion in fusions}}
+    chosen: dict[Node, tuple[Fusion, Call]] = {}
+    taken: set[Node] = set()
+    asked: set[Node] = set()
+    for fusion in fusions:
+        problem = fusion.problem
+        if not taken.isdisjoint(fusion.replaces):
+            continue
+        first = served[problem] and asked.isdisjoint(fusion.replaces)
+        alone = len(fusion.replaces) == 1 and not problem.parts
+        if first or alone or table.choose(problem).tuned:
+            asked |= fusion.replaces
+            if plan := dispatcher.plan(problem):
+                taken |= fusion.replaces
+                chosen |= dict.fromkeys(fusion.outputs, (fusion, plan))
+    return chosen
+
+
+def _is_served(problem: Problem) -> bool:
+    backend = dispatcher.current_table().backend or backends.current()
+    families = registry.serving(backend.name, problem.operation).values()
+    return not all(legality.refusal(family, problem, backend) for family in families)
+
+
+def _through_its_operation(call: Invocation) -> mx.array | None:
+    """The winner's output, for a function that an operation reads by itself."""
+    for operation in operations.every().values():
+        for function in operation.functions:
+            if function.name == call.function:
+                try:
+                    problem, arrays = function.read(*call.positional, **call.keywords)
+                except AutotuneError as error:
+                    dispatcher.tally(str(error)).fallback += 1
+                    return None
+                plan = dispatcher.plan(problem)
+                return plan(*arrays)[0] if plan else None
+    return None
