@@ -20,7 +20,7 @@ from autotune.ops.problem import Problem
 from autotune.results import STOCK
 
 ADVICE = {
-    "memory": "reading the weights or the cache sets the time: more rows come cheap, and fewer bits help",
+    "memory": "reading weights or a cache sets the time: more rows come cheap, and fewer bits help",
     "compute": "arithmetic sets the time",
     "launch": "launches set the time: mx.compile around this call and its neighbours would help",
 }

@@ -111,19 +111,19 @@ def _launch(route: Route, known: Table, view: bool = False) -> None:
     problem = route.problem
     assert isinstance(problem, Matmul)
     plan, reverse = known.plan(problem), backward(problem)
-    if known.backend is None or not (plan or (reverse and known.choose(reverse).tuned)):
+    if known.backend is None or not (plan or (reverse and known.has_winners([reverse]))):
         return
     posed = replace(problem, layout=problem.layout[0] + "n") if view else problem
     stored = _stored if view else lambda operands: operands
 
     def pullback(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> mx.array | None:
-        if reverse is None:
+        # MLX's own gradients are counted only for `run` and recordings.
+        if reverse is None or not (dispatcher.counting or known.has_winners([reverse])):
             return None
         weight = stored(unflatten(posed, primals)).weights[0]._replace(bias=None)
         operands = Operands(cotangents[0], (weight,))
         found = exact_route(operands, reverse.layout, reverse.quantization)
-        # MLX's own gradients are counted only for `run` and recordings.
-        outputs = (found.run or dispatcher.counting) and found.call(None, *operands.arrays)
+        outputs = found.call(None, *operands.arrays)
         return outputs[0] if outputs else None
 
     if plan:

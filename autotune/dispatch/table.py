@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -99,7 +100,7 @@ class Table:
             family = registry.resolve(entry.config, self.backend.name)
             try:
                 plan = family.plan(problem.compiled, entry.config.params, self.backend)
-                first_use.prove(entry, plan, self.backend)
+                tracing.untraced(partial(first_use.prove, entry, plan, self.backend))
             except (CompileError, first_use.Unproven) as error:
                 reason = f"its kernel, {family.name}, does not work on this system ({error})"
                 self._choices[key] = Choice(reason, entry)
@@ -112,10 +113,7 @@ class Table:
         if key not in self._choices:
             entry, backend = self.entries[key], self.backend
             assert backend is not None
-            # A plan's graph, and so its digest, depends on the default device.
-            with mx.stream(mx.Device(backend.target)):
-                stale = entry.state is not State.UNCONFIRMED and staleness.why_stale(entry, backend)
-            if stale:
+            if stale := tracing.untraced(partial(_why_stale, entry, backend)):
                 self._warn_stale(stale)
                 self._choices[key] = Choice(f"its entry is stale: {stale}; run `revalidate`", entry)
             else:
@@ -169,6 +167,12 @@ def of(entries: Iterable[Entry], backend: Backend) -> Table:
 
 def warn(message: str) -> None:
     warnings.warn(f"mlx-autotune: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _why_stale(entry: Entry, backend: Backend) -> str | None:
+    # A plan's graph, and so its digest, depends on the default device.
+    with mx.stream(mx.Device(backend.target)):
+        return None if entry.state is State.UNCONFIRMED else staleness.why_stale(entry, backend)
 
 
 def _judge(winner: Entry, backend: Backend) -> Choice:

@@ -1,12 +1,18 @@
 """What MLX is doing with the current call. It has no interface for that, so these are probes."""
 
 import io
-from functools import cache
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from autotune import stock
 from autotune.dispatch import thread_exit
+
+T = TypeVar("T")
 
 MARKER = mx.array(0)
 # As they were before any patching.
@@ -48,25 +54,53 @@ def is_shapeless() -> bool:
     return "Broadcast" in graph_text(mx.add(MARKER, MARKER))
 
 
+def untraced(work: Callable[[], T]) -> T:
+    """The result of `work`, done on a new thread if this one is in a shapeless trace.
+
+    Such a trace changes the graph of every operation within it, in nested traces too.
+    """
+    return _on_a_new_thread(work) if is_shapeless() else work()
+
+
+def _on_a_new_thread(work: Callable[[], T]) -> T:
+    done: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return done.result()
+
+
 @cache
 def probes_work() -> bool:
     """Whether this MLX behaves as the probes assume. If not, no winner can be used safely."""
-    seen: dict[str, bool] = {}
-
-    def inner(marker: mx.array, x: mx.array) -> mx.array:
-        seen["inline"] = not is_placeholder(marker)
-        return x
-
-    def outer(x: mx.array) -> mx.array:
-        thread_exit.note()
-        seen["shapeless"] = is_shapeless()
-        return x
-
     try:
-        x = mx.array(1.0)
-        stock.compile(outer, shapeless=True)(x)
-        grad(lambda x: stock.compile(inner)(MARKER, x))(x)
+        # Any trace of the caller's would hide the kind of those that are made here.
+        return _on_a_new_thread(_try_probes)
     except Exception:  # A later MLX may fail in any way.
         return False
-    # With MLX_DISABLE_COMPILE there is no trace at all, and so no shapeless one.
-    return seen.get("inline", False) and (seen.get("shapeless", False) or is_traced(x))
+
+
+def _try_probes() -> bool:
+    def seen(shapeless: bool = False, outer: Callable[..., Any] = lambda f: f) -> tuple[bool, ...]:
+        found: list[bool] = []
+
+        def body(marker: mx.array, x: mx.array) -> mx.array:
+            thread_exit.note()
+            found.extend((is_placeholder(marker), is_shapeless()))
+            return x
+
+        outer(partial(stock.compile(body, shapeless=shapeless), MARKER))(mx.array(1.0))
+        return tuple(found)
+
+    with mx.stream(mx.Device(mx.cpu)):
+        inline, traced, shapeless = seen(outer=grad), seen(), seen(shapeless=True)
+    # With compiling disabled, everything runs inline.
+    kinds = ((True, False), (True, True)), (inline, inline)
+    return inline == (False, False) and (traced, shapeless) in kinds

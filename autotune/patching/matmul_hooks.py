@@ -69,7 +69,7 @@ def _counting_backward(forward: Callable[..., Any]) -> Function:
         for problem, calls in read().items():
             reverse = backward(problem) if isinstance(problem, Matmul) else None
             # A product with a winner, either way, has a rule that counts its gradient.
-            if reverse and not dispatcher.active_table().choose(reverse).tuned:
+            if reverse and not dispatcher.active_table().has_winners([reverse]):
                 dispatcher.tally(reverse).fallback += calls.fallback
         return result
 
