@@ -1,4 +1,4 @@
-"""Measures the device's ceilings."""
+"""Measures the device's ceilings: the best rates that it reaches when nothing holds it back."""
 
 import time
 from collections.abc import Callable
@@ -11,9 +11,11 @@ from autotune.backends.backend import Backend
 from autotune.measure import timing
 from autotune.ops.ceilings import Ceilings
 
-# Several times the cache, so that a copy measures memory.
-_CACHES_COPIED = 8
-_GPU_SIZE, _CPU_SIZE = 4096, 512
+# Several times the cache, so that a pass measures memory.
+_CACHES_READ = 16
+_CPU_SIZE, _GPU_SIZES, _GPU_REPEATS = 768, (2048, 4096, 8192), 8
+# The next size takes eight times as long, which must stay well within Metal's watchdog.
+_LONG_ENOUGH_SECONDS = 0.002
 
 
 def measure(backend: Backend) -> Ceilings:
@@ -21,24 +23,42 @@ def measure(backend: Backend) -> Ceilings:
 
 
 def _bandwidth(backend: Backend) -> float:
+    """A product mostly reads, and memory that need not turn round to write is faster."""
     on_gpu = backend.target == mx.gpu
-    size = backend.limits.cache_bytes * (_CACHES_COPIED if on_gpu else 2)
+    size = backend.limits.cache_bytes * (_CACHES_READ if on_gpu else 2)
     values = mx.ones(min(size, backend.limits.memory_bytes // 32) // 4)
-    return 2 * values.nbytes / _best_seconds(backend, mx.negative, values, 16 if on_gpu else 2)
+    repeats = 2 * _GPU_REPEATS if on_gpu else 2
+    copy = 2 * values.nbytes / _seconds_each(backend, mx.negative, values, repeats)
+    if not on_gpu or 2 * values.size < _GPU_SIZES[1] ** 2:
+        return copy
+    width = _GPU_SIZES[1]
+    matrix = mx.zeros((2 * values.size // width, width), mx.float16)
+    row = mx.zeros((1, width), mx.float16)
+    seconds = _seconds_each(backend, lambda x: stock.matmul(x, matrix.T)[:, :width], row, repeats)
+    return max(copy, matrix.nbytes / seconds)
 
 
 def _flops(backend: Backend) -> float:
     if backend.target == mx.cpu:
         # NumPy's BLAS shows what the processor can do; the one in MLX's wheel may be far slower.
-        square = np.random.default_rng(0).random((_CPU_SIZE, _CPU_SIZE), np.float32)
+        square = np.ones((_CPU_SIZE, _CPU_SIZE), np.float32)
         return 2 * _CPU_SIZE**3 / _fastest(lambda: square @ square)
-    # A small Apple GPU would spend longer on the large size than the watchdog allows.
-    size = _GPU_SIZE if backend.name == "cuda" else _GPU_SIZE // 2
-    matrix = mx.random.normal((size, size), scale=size**-0.5).astype(mx.float16)
-    return 2 * size**3 / _best_seconds(backend, lambda y: stock.matmul(y, matrix.T), matrix, 8)
+    best = 0.0
+    for size in _GPU_SIZES:
+        seconds = _square_seconds(backend, size)
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > _LONG_ENOUGH_SECONDS:
+            break
+    return best
 
 
-def _best_seconds(
+def _square_seconds(backend: Backend, size: int) -> float:
+    # Random operands draw so much power that a GPU lowers its clock. Zeros do not.
+    matrix = mx.zeros((size, size), mx.float16)
+    return _seconds_each(backend, lambda y: stock.matmul(y, matrix.T), matrix, _GPU_REPEATS)
+
+
+def _seconds_each(
     backend: Backend, step: Callable[[mx.array], mx.array], start: mx.array, most_repeats: int
 ) -> float:
     """One step's time, in a chain that is no longer than one submission may be."""
