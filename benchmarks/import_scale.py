@@ -17,8 +17,7 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.results import Config, Entry, State, Status, Trial
 from autotune.store.atomic import write_text
 from autotune.store.database import open_store
-from autotune.store.exports import dumps
-from autotune.store.imports import read_export
+from autotune.store.exchange import dumps, read_export
 from autotune.store.snapshot import read_entries
 
 DEVICE = Device("cpu", "Made-up CPU", "x86_64", 8)

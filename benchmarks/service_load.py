@@ -21,7 +21,7 @@ from statistics import quantiles
 from autotune import backends
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import STOCK, Entry, State
-from autotune.store import imports
+from autotune.store import exchange
 from autotune.store.database import open_store
 
 # Enough to outlast the measurement on any device.
@@ -79,7 +79,7 @@ def measure(port, options):
     cuts = quantiles(times, n=100)
     print(
         f"{backends.current().device}: {options.clients} clients for {options.seconds} s, "
-        f"{len(imports.loads(body).winners)} winners in {len(body) / 1000:.0f} kB\n"
+        f"{len(exchange.loads(body).winners)} winners in {len(body) / 1000:.0f} kB\n"
         f"{len(times):,} requests, {errors} errors, {len(times) / options.seconds:,.0f} a second, "
         f"median {cuts[49] * 1e3:.1f} ms, 99th percentile {cuts[98] * 1e3:.1f} ms\n"
         f"the job is {job['state']}, with {job['finished']} of {job['total']} problems finished"

@@ -1,5 +1,7 @@
 """Headless Chromium, for pages on this machine."""
 
+import html
+import json
 import os
 import shutil
 import subprocess
@@ -29,3 +31,15 @@ def visit(url):
         )
     assert done.returncode == 0, done.stderr
     return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+
+
+def measure(file, expression, widths):
+    """A JavaScript expression's value at each width, where `page` is the file's document."""
+    source = html.escape(file.read_text())
+    frames = "".join(f'<iframe width="{width}" srcdoc="{source}"></iframe>' for width in widths)
+    frame = file.with_name("frames.html")
+    frame.write_text(f"""<meta charset="utf-8">{frames}<script>onload = () => {{
+        const pages = [...document.querySelectorAll("iframe")].map((f) => f.contentDocument);
+        document.body.textContent = JSON.stringify(pages.map((page) => {expression}));
+    }}</script>""")
+    return json.loads(visit(frame.as_uri())[0].partition("<body>")[2].partition("</body>")[0])

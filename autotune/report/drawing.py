@@ -11,17 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from autotune.ops.matmul.regions import Region
-from autotune.ops.problem import Problem
-
 INK, MUTED, RULE, ACCENT = "#1c2430", "#667085", "#e4e7ec", "#0b7a75"
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-REGION_COLOURS = {
-    Region.GEMV: "#0072b2",
-    Region.SKINNY: "#009e73",
-    Region.SPLIT_K: "#e69f00",
-    Region.STEEL: "#cc79a7",
-}
 _STYLE = {
     "font.size": 8.5,
     "text.color": INK,
@@ -57,21 +47,6 @@ def svg(draw: Callable[[], Figure]) -> Markup:
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         draw().savefig(text, format="svg", metadata=blank, transparent=True)
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
-
-
-def weights_label(problem: Problem) -> str:
-    return f"{'+'.join(map(str, problem.widths))}\u00d7{problem.k}"
-
-
-def kind_label(problem: Problem) -> str:
-    """`Problem.kind`, shortened, and without the usual layout or the widths of a group."""
-    short = problem.kind.replace("bfloat", "bf").replace("float", "f")
-    return " ".join(word for word in short.split() if word != "nt" and "+" not in word)
-
-
-def m_label(problem: Problem) -> str:
-    low, high = problem.size_range
-    return str(low) if low == high else f"{low}\u2013{high}"
 
 
 def octaves(axis: Axis, low: float, high: float, most: int = 6) -> None:

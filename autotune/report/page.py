@@ -1,40 +1,74 @@
-"""Fills the template. Jinja escapes every value but the plots."""
+"""Fills the templates. Jinja escapes every value but the plots."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from functools import cache
+from math import log2
 from typing import Any
 
 import jinja2
 
 from autotune.backends.backend import Backend
-from autotune.backends.device import Environment
 from autotune.ops.problem import Problem
-from autotune.report import drawing, plots, summary
+from autotune.report import plots, summary, wording
 from autotune.results import now
-from autotune.store.codec import moment
 from autotune.store.database import Store
+from autotune.store.jobs import Job
 
-_MOST_PLOTTED_DEVICES = 8
-_UNITS = ((3600e6, "h"), (60e6, "min"), (1e6, "s"), (1e3, "ms"))
+_BUSY_REFRESH_SECONDS, _IDLE_REFRESH_SECONDS = 5, 30
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What only a service's pages have. With `live`, they reload by themselves."""
+
+    url: str
+    needs_token: bool
+    jobs: Sequence[Job]
+    live: bool = True
+
+    @property
+    def refresh_seconds(self) -> int:
+        busy = any(job.open for job in self.jobs)
+        return _BUSY_REFRESH_SECONDS if busy else _IDLE_REFRESH_SECONDS
 
 
 def render(
     store: Store,
     backend: Backend,
     workload: Mapping[Problem, int] | None = None,
-    jobs: Sequence[Mapping[str, Any]] | None = None,
+    service: Service | None = None,
 ) -> str:
-    """The page as `backend`'s machine sees it. Only a service has `jobs`."""
-    devices = summary.summarise(store.entries(), store.failures(), backend, workload)
-    drawn = {each.device: plots.draw_all(each.current) for each in devices[:_MOST_PLOTTED_DEVICES]}
-    # A page gets passed around, so it names no folder and no server.
-    source = store.path.name if store.path else "a shared database"
-    return _template().render(devices=devices, drawn=drawn, jobs=jobs, source=source, now=now())
+    """The report, as `backend`'s machine sees it."""
+    devices = summary.summarise(store.entries(), store.failures(), store.verdicts(), backend)
+    return _fill("report", _name(store), service, devices=devices, workload=workload)
+
+
+def render_job(store: Store, backend: Backend, service: Service) -> str:
+    """The page of `service`'s one job."""
+    (job,) = service.jobs
+    device = summary.summary_of(backend.device, backend, store.entries(backend.device))
+    estimates = [device.estimate(workload) for workload in job.workloads]
+    return _fill("job", _name(store), service, job=job, estimates=estimates)
+
+
+def render_error(status: int, detail: str) -> str:
+    return _fill("error", "", None, status=status, detail=detail)
+
+
+def _name(store: Store) -> str:
+    """A page gets passed around, so it names no folder and no server."""
+    return store.path.name if store.path else "a shared database"
+
+
+def _fill(template: str, source: str, service: Service | None, **values: Any) -> str:
+    found = _templates().get_template(f"{template}.html")
+    return found.render(source=source, service=service, now=now(), **values)
 
 
 @cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -42,26 +76,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "best": summary.best_of,
-        "commas": "{:,}".format,
-        "duration": _duration,
-        "factor": "{:.2f}\u00d7".format,
-        "m_range": drawing.m_label,
-        "micros": "{:,.1f}".format,
-        "minute": lambda text: moment(text).strftime("%Y-%m-%d %H:%M %Z"),
-        "region": lambda problem: problem.region,
-        "share": lambda part, whole: f"{part / whole:.0%}" if part and whole else "\u2013",
-        "software": _software,
-    }
-    return environment.get_template("report.html")
-
-
-def _duration(micros: float) -> str:
-    size, unit = next((pair for pair in _UNITS if abs(micros) >= pair[0]), (1, "\u00b5s"))
-    return f"{micros / size:,.{2 if abs(micros) < 10 * size else 1}f} {unit}"
-
-
-def _software(environment: Environment) -> str:
-    named = {"mlx": "MLX ", "tf32": "TF32 ", "nax": "NAX "}
-    return " \u00b7 ".join(named.get(k, "") + v for k, v in asdict(environment).items() if v)
+    environment.filters |= dict(inspect.getmembers(wording, inspect.isfunction))
+    environment.filters |= {"best": summary.best_of, "longest": summary.longest, "log2": log2}
+    environment.globals["plots"] = plots
+    return environment

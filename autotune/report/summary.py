@@ -1,55 +1,66 @@
 """What the report says of each device, as plain values."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
+from typing import TypeVar
 
 from autotune.backends.backend import Backend
 from autotune.backends.device import Device
 from autotune.families import staleness
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Entry, State, Trial
+from autotune.results import STOCK, Entry, State, Trial, Verdict, Way
 from autotune.store.rows import trial_order
 
-# The winners of one weight shape and kind, by rising M.
+# Entries whose problems differ only in the size that varies, by rising size.
 Series = tuple[Entry, ...]
+T, Key = TypeVar("T"), TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True, slots=True)
 class Saving:
-    """One winner's calls in a workload."""
+    """One entry's calls in a workload."""
 
-    winner: Entry
+    entry: Entry
     calls: int
 
     @property
     def stock_us(self) -> float:
-        return self.calls * self.winner.stock_us
+        return self.calls * self.entry.stock_us
 
     @property
     def saved_us(self) -> float:
-        return self.calls * (self.winner.stock_us - self.winner.tuned_us)
+        return self.calls * (self.entry.stock_us - self.entry.tuned_us)
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """The time saved on a workload of `calls` products, largest saving first."""
+    """The time saved on a workload of `calls` calls, largest saving first."""
 
     savings: tuple[Saving, ...]
     calls: int
 
-    @property
-    def covered(self) -> int:
-        return sum(saving.calls for saving in self.savings)
+
+@dataclass(frozen=True, slots=True)
+class Speed:
+    """A verdict's tokens a second. `stale` says what has changed since, if anything has."""
+
+    verdict: Verdict
+    stale: str | None
 
     @property
-    def stock_us(self) -> float:
-        return sum(saving.stock_us for saving in self.savings)
+    def rates(self) -> dict[Way, float]:
+        return dict(self.verdict.rates)
 
     @property
-    def saved_us(self) -> float:
-        return sum(saving.saved_us for saving in self.savings)
+    def rate(self) -> float | None:
+        return self.rates.get(self.verdict.way)
+
+    @property
+    def gain(self) -> float | None:
+        stock = self.rates.get(Way.STOCK)
+        return self.rate / stock if self.rate and stock else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,80 +68,125 @@ class Summary:
     """One device.
 
     Attributes:
-        current: Its winners that are not stale.
+        current: Its entries that are not stale.
         stale: The others, each with its cause.
         failures: The newest failed trial of each problem, family and status, with their number.
     """
 
     device: Device
     here: bool
+    speeds: tuple[Speed, ...]
     current: tuple[Entry, ...]
     stale: tuple[tuple[Entry, str], ...]
     failures: tuple[tuple[Trial, int], ...]
-    estimate: Estimate | None
+
+    @property
+    def headlines(self) -> list[Speed]:
+        """Each model's smallest step."""
+        models = _grouped((s for s in self.speeds if s.rate and not s.stale), _model)
+        return [speeds[0] for speeds in models.values()]
+
+    @property
+    def series(self) -> dict[str, list[Series]]:
+        """By operation."""
+        groups = _grouped(self.current, lambda entry: _but_for_size(entry.problem))
+        found = [tuple(sorted(group, key=lambda e: e.problem.size)) for group in groups.values()]
+        return _grouped(found, lambda series: series[0].problem.operation)
 
     @property
     def faster(self) -> int:
-        return sum(winner.config != STOCK for winner in self.current)
+        return sum(entry.config != STOCK for entry in self.current)
 
     @property
     def unconfirmed(self) -> int:
-        return sum(winner.state is State.UNCONFIRMED for winner in self.current)
+        return sum(entry.state is State.UNCONFIRMED for entry in self.current)
 
     @property
     def mean_speedup(self) -> float:
-        return geometric_mean([w.speedup for w in self.current if w.speedup] or [1])
+        return geometric_mean([entry.speedup for entry in self.current if entry.speedup] or [1])
+
+    def estimate(self, workload: Mapping[Problem, int]) -> Estimate:
+        # Another device's entries can be confirmed only there.
+        used = (e for e in self.current if e.state is State.CONFIRMED or not self.here)
+        asked = _grouped(workload, lambda problem: problem.key)
+        savings = []
+        for entry in used:
+            low, high = entry.verified
+            served = [p for p in asked.get(entry.problem.key, ()) if low <= p.size <= high]
+            if calls := sum(workload[problem] for problem in served):
+                savings.append(Saving(entry, calls))
+        return Estimate(tuple(sorted(savings, key=lambda s: -s.saved_us)), sum(workload.values()))
 
 
 def summarise(
-    winners: Iterable[Entry],
+    entries: Iterable[Entry],
     failures: Iterable[Trial],
+    verdicts: Iterable[Verdict],
     backend: Backend,
-    workload: Mapping[Problem, int] | None,
 ) -> list[Summary]:
-    """This machine's device comes first, and then those with the most winners."""
-    found: dict[Device, tuple[list[Entry], list[Trial]]] = defaultdict(lambda: ([], []))
-    for winner in winners:
-        found[winner.device][0].append(replace(winner, state=staleness.state_of(winner, backend)))
-    for trial in failures:
-        found[trial.device][1].append(trial)
-    summaries = []
-    for device, (entries, trials) in found.items():
-        here = device == backend.device
-        current = tuple(winner for winner in entries if winner.state is not State.STALE)
-        stale = tuple(
-            (winner, (here and staleness.why_stale(winner, backend)) or "it was stored as stale")
-            for winner in entries
-            if winner.state is State.STALE
+    """This machine's device comes first, and then those with the most entries."""
+    stored = _grouped(entries, lambda entry: entry.device)
+    failed = _grouped(failures, lambda trial: trial.device)
+    raced = _grouped(verdicts, lambda verdict: verdict.device)
+    summaries = [
+        summary_of(
+            device, backend, stored.get(device, ()), failed.get(device, ()), raced.get(device, ())
         )
-        # Another device's entries can be confirmed only there.
-        used = [winner for winner in current if winner.state is State.CONFIRMED or not here]
-        estimate = _estimate(used, workload) if workload else None
-        summaries.append(Summary(device, here, current, stale, _grouped(trials), estimate))
+        for device in dict.fromkeys((*stored, *raced, *failed))
+    ]
     return sorted(summaries, key=lambda summary: (not summary.here, -len(summary.current)))
 
 
-def series_of(winners: Iterable[Entry]) -> list[Series]:
-    groups: dict[Problem, list[Entry]] = defaultdict(list)
-    for winner in winners:
-        groups[replace(winner.problem, m=1)].append(winner)
-    return [tuple(sorted(group, key=lambda w: w.problem.m)) for group in groups.values()]
+def summary_of(
+    device: Device,
+    backend: Backend,
+    entries: Iterable[Entry],
+    failures: Iterable[Trial] = (),
+    verdicts: Iterable[Verdict] = (),
+) -> Summary:
+    here = device == backend.device
+    current, stale = [], []
+    for entry in map(_consistent, entries):
+        if staleness.state_of(entry, backend) is State.STALE:
+            cause = staleness.why_stale(entry, backend) if here else None
+            stale.append((entry, cause or "it was stored as stale"))
+        else:
+            current.append(entry)
+    speeds = [
+        Speed(verdict, backend.environment.change_since(verdict.environment) if here else None)
+        for verdict in verdicts
+    ]
+    newest_first = sorted(failures, key=trial_order, reverse=True)
+    alike = _grouped(newest_first, lambda t: (t.problem.key, t.config.family, t.status))
+    counted = tuple((group[0], len(group)) for group in alike.values())
+    return Summary(device, here, tuple(speeds), tuple(current), tuple(stale), counted)
 
 
-def best_of(winners: Sequence[Entry]) -> Entry:
-    return max(winners, key=lambda winner: winner.speedup)
+def best_of(entries: Sequence[Entry]) -> Entry:
+    return max(entries, key=lambda entry: entry.speedup)
 
 
-def _estimate(winners: Iterable[Entry], workload: Mapping[Problem, int]) -> Estimate:
-    calls: dict[Problem, int] = defaultdict(int)
-    for problem, count in workload.items():
-        calls[problem.key] += count
-    savings = [Saving(w, calls[w.problem.key]) for w in winners if w.problem.key in calls]
-    return Estimate(tuple(sorted(savings, key=lambda s: -s.saved_us)), sum(workload.values()))
+def longest(found: Sequence[Series], most: int) -> list[Series]:
+    """Those with the most sizes, in their own order."""
+    ranked = sorted(range(len(found)), key=lambda i: (-len(found[i]), -best_of(found[i]).speedup))
+    return [found[index] for index in sorted(ranked[:most])]
 
 
-def _grouped(trials: Iterable[Trial]) -> tuple[tuple[Trial, int], ...]:
-    groups: dict[object, list[Trial]] = defaultdict(list)
-    for trial in sorted(trials, key=trial_order, reverse=True):
-        groups[trial.problem.key, trial.config.family, trial.status].append(trial)
-    return tuple((group[0], len(group)) for group in groups.values())
+def _consistent(entry: Entry) -> Entry:
+    """The speed-up is the median of paired rounds, and so is the better measure of the two."""
+    return replace(entry, tuned_us=entry.stock_us / entry.speedup) if entry.speedup else entry
+
+
+def _model(speed: Speed) -> str:
+    return speed.verdict.model
+
+
+def _but_for_size(problem: Problem) -> str:
+    return repr(problem.to_record() | {problem.size_field: None})
+
+
+def _grouped(values: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for value in values:
+        groups[key(value)].append(value)
+    return dict(groups)

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
-from dataclasses import asdict
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -21,19 +21,21 @@ from autotune.measure.session import Session
 from autotune.ops.problem import LARGEST_SIZE
 from autotune.report import page
 from autotune.search import importing
-from autotune.service import auth, protocol, schemas
+from autotune.service import auth, bodies, protocol
 from autotune.service.export_cache import ExportCache
-from autotune.service.runner import Runner, workload_of
-from autotune.store import imports
+from autotune.service.runner import Runner
+from autotune.store import exchange
+from autotune.store.codec import device_to_record
 from autotune.store.jobs import Job, JobState, QueueFull
-from autotune.store.records import device_to_dict
 
 _MOST_UPLOADS = 4
 _RETRY = {"Retry-After": "30"}
-_EXPORT = {"content": {"application/json": {"schema": {"title": imports.FORMAT, "type": "object"}}}}
+_EXPORT = {
+    "content": {"application/json": {"schema": {"title": exchange.FORMAT, "type": "object"}}}
+}
 
 Number = Annotated[int, Path(ge=1, le=LARGEST_SIZE)]
-routes = APIRouter(responses={"4XX": {"model": schemas.Error, "description": "Refused"}})
+routes = APIRouter(responses={"4XX": {"model": bodies.Error, "description": "Refused"}})
 
 
 def create(runner: Runner, token: str | None) -> FastAPI:
@@ -53,18 +55,18 @@ def create(runner: Runner, token: str | None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    app.state.runner, app.state.shelf = runner, ExportCache(runner.store)
-    app.state.uploads = threading.Semaphore(_MOST_UPLOADS)
+    app.state.runner, app.state.exports = runner, ExportCache(runner.store)
+    app.state.uploads, app.state.needs_token = threading.Semaphore(_MOST_UPLOADS), bool(token)
     app.get("/health")(health)
-    # This only declares the token to OpenAPI. The guard checks it.
+    # This only declares the token to OpenAPI. The middleware checks it.
     app.include_router(routes, dependencies=[Depends(HTTPBearer(auto_error=False))] * bool(token))
-    app.add_middleware(auth.Guard, token=token)
+    app.add_middleware(auth.AccessControl, token=token)
     for kind in (HTTPException, RequestValidationError, AutotuneError):
         app.add_exception_handler(kind, _explain)
     return app
 
 
-async def _explain(_: Request, error: Exception) -> Response:
+async def _explain(request: Request, error: Exception) -> Response:
     """Every refusal is one line. What is left of AutotuneError here is the database's fault."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
@@ -77,7 +79,7 @@ async def _explain(_: Request, error: Exception) -> Response:
         error = HTTPException(HTTPStatus.TOO_MANY_REQUESTS, str(error), _RETRY)
     elif not isinstance(error, HTTPException):
         error = HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error), _RETRY)
-    return auth.error_response(error)
+    return auth.error_response(error, request.headers)
 
 
 @contextmanager
@@ -102,22 +104,30 @@ async def health() -> dict[str, str]:
 
 
 @routes.get("/", response_class=HTMLResponse)
-def report(runner: Ours, job: Annotated[int | None, Query(ge=1, le=LARGEST_SIZE)] = None) -> Any:
-    """The report, with the jobs. With `job`, it estimates the time saved for that workload."""
-    workload = None if job is None else workload_of(_find(runner, job))
-    jobs = [summary.model_dump() for summary in list_jobs(runner)]
-    text = page.render(runner.store, runner.backend, workload, jobs)
+def report(
+    request: Request,
+    runner: Ours,
+    job: Annotated[int | None, Query(ge=1, le=LARGEST_SIZE)] = None,
+    live: bool = True,
+) -> Any:
+    """The report with the jobs, or one job's page. It reloads by itself while `live`."""
+    found = runner.queue.jobs() if job is None else [_find(runner, job)]
+    jobs = [replace(each, note=runner.note(each)) for each in found]
+    url = str(request.base_url).rstrip("/")
+    service = page.Service(url, request.app.state.needs_token, jobs, live)
+    render = page.render if job is None else page.render_job
+    text = render(runner.store, runner.backend, service=service)
     return HTMLResponse(text, headers={"X-Frame-Options": "DENY", "Cache-Control": "no-store"})
 
 
 @routes.get("/device")
-async def device(runner: Ours) -> schemas.Chip:
+async def device(runner: Ours) -> bodies.Chip:
     """The kind of device that this service tunes."""
-    return schemas.Chip(**device_to_dict(runner.backend.device))
+    return bodies.Chip(**device_to_record(runner.backend.device))
 
 
 @routes.post("/jobs", status_code=HTTPStatus.ACCEPTED, responses={200: {"description": "Merged"}})
-def submit(submission: schemas.Submission, runner: Ours, response: Response) -> schemas.JobDetail:
+def submit(submission: bodies.Submission, runner: Ours, response: Response) -> bodies.JobDetail:
     """Queue a workload. If an open job has all its problems already, that job is the answer."""
     if submission.device and submission.device.value() != runner.backend.device:
         message = f"this service tunes {runner.backend.device}, not {submission.device.value()}"
@@ -132,19 +142,19 @@ def submit(submission: schemas.Submission, runner: Ours, response: Response) -> 
 
 
 @routes.get("/jobs")
-def list_jobs(runner: Ours) -> list[schemas.JobSummary]:
+def list_jobs(runner: Ours) -> list[bodies.JobSummary]:
     """This kind of device's jobs, newest first."""
-    return [schemas.JobSummary.of(job, runner.doing(job)) for job in runner.queue.jobs()[::-1]]
+    return [bodies.JobSummary.of(job, runner.note(job)) for job in runner.queue.jobs()[::-1]]
 
 
 @routes.get("/jobs/{number}")
-def follow(number: Number, runner: Ours) -> schemas.JobDetail:
+def get_job(number: Number, runner: Ours) -> bodies.JobDetail:
     """A job's state, with its results so far."""
     return _detail(runner, _find(runner, number))
 
 
 @routes.delete("/jobs/{number}")
-def cancel(number: Number, runner: Ours) -> schemas.JobDetail:
+def cancel(number: Number, runner: Ours) -> bodies.JobDetail:
     """Stop a job. Its finished problems stay stored, and a closed job stays as it is."""
     job = runner.queue.change(number, lambda job: job.open, state=JobState.CANCELLED, note="")
     runner.wake()
@@ -157,12 +167,12 @@ def _find(runner: Runner, number: int) -> Job:
     raise HTTPException(HTTPStatus.NOT_FOUND, f"there is no job {number}")
 
 
-def _detail(runner: Runner, job: Job) -> schemas.JobDetail:
-    return schemas.JobDetail.of(job, runner.doing(job), results=list(job.results.values()))
+def _detail(runner: Runner, job: Job) -> bodies.JobDetail:
+    return bodies.JobDetail.of(job, runner.note(job), results=list(job.results.values()))
 
 
 @routes.post("/activity", status_code=HTTPStatus.NO_CONTENT)
-async def activity(user: schemas.Seat, runner: Ours) -> None:
+async def activity(user: bodies.Seat, runner: Ours) -> None:
     """Say that a program is using a device. If it is this service's, timings are distrusted."""
     if user.seat == protocol.seat():
         runner.activity.note()
@@ -170,42 +180,51 @@ async def activity(user: schemas.Seat, runner: Ours) -> None:
 
 @routes.get("/winners", responses={200: _EXPORT, 304: {"description": "The ETag is current"}})
 async def fetch_winners(
-    request: Request, runner: Ours, query: Annotated[schemas.ChipQuery, Query()]
+    request: Request, runner: Ours, query: Annotated[bodies.ChipQuery, Query()]
 ) -> Response:
     """A device's winners as an export. Give all four fields, or none for the service's own."""
     with _as_bad_input():
-        wanted = query.value() or runner.backend.device, runner.stored
-    shelf: ExportCache = request.app.state.shelf
-    copy = shelf.ready(*wanted) or await run_in_threadpool(shelf.build, *wanted)
+        wanted = query.value() or runner.backend.device, runner.writes
+    cache: ExportCache = request.app.state.exports
+    copy = cache.ready(*wanted) or await run_in_threadpool(cache.build, *wanted)
     if request.headers.get("if-none-match") == copy.tag:
         return Response(status_code=HTTPStatus.NOT_MODIFIED, headers={"ETag": copy.tag})
     return Response(copy.body, headers={"ETag": copy.tag}, media_type="application/json")
 
 
 @routes.post("/winners", openapi_extra={"requestBody": {**_EXPORT, "required": True}})
-async def upload_winners(request: Request, runner: Ours) -> schemas.Merged:
+async def upload_winners(request: Request, runner: Ours) -> bodies.Merged:
     """Merge an export by import's rules. Winners for the service's device are verified first."""
-    uploads = request.app.state.uploads
-    if not uploads.acquire(blocking=False):
-        message = f"{_MOST_UPLOADS} uploads are in progress already"
-        raise HTTPException(HTTPStatus.TOO_MANY_REQUESTS, message, _RETRY)
-    try:
-        return await run_in_threadpool(_adopt, runner, await request.body())
-    finally:
-        uploads.release()
+    uploads, body = request.app.state.uploads, bytearray()
+    with ExitStack() as held:
+
+        def take_a_place() -> None:
+            if not uploads.acquire(blocking=False):
+                message = f"{_MOST_UPLOADS} uploads are in progress already"
+                raise HTTPException(HTTPStatus.TOO_MANY_REQUESTS, message, _RETRY)
+            held.callback(uploads.release)
+
+        # The places bound memory, so a client that has sent little holds none.
+        async for piece in request.stream():
+            if len(body) <= protocol.MOST_BODY_BYTES < len(body) + len(piece):
+                take_a_place()
+            body += piece
+        if len(body) <= protocol.MOST_BODY_BYTES:
+            take_a_place()
+        return await run_in_threadpool(_adopt, runner, bytes(body))
 
 
-def _adopt(runner: Runner, body: bytes) -> schemas.Merged:
+def _adopt(runner: Runner, body: bytes) -> bodies.Merged:
     with _as_bad_input():
-        export = imports.loads(body)
+        export = exchange.loads(body)
         ours = [winner for winner in export.winners if winner.device == runner.backend.device]
         for winner in ours:
             protocol.check_shape(winner.problem, runner.backend)
     with (
-        runner.turn if ours else nullcontext(),
+        runner.device_lock if ours else nullcontext(),
         Session(harness.for_backend(runner.backend)) as session,
     ):
         result = importing.adopt(session, runner.store, export)
-    runner.stored += 1
+    runner.writes += 1
     refused = list(result.refused)
-    return schemas.Merged(**asdict(result.merged), confirmed=result.confirmed, refused=refused)
+    return bodies.Merged(**asdict(result.merged), confirmed=result.confirmed, refused=refused)

@@ -1,27 +1,34 @@
-"""Refuses a request by its headers, before its body is read: strangers, other sites, big bodies."""
+"""Refuses strangers, other sites' pages, and bodies that are too big or too slow."""
 
+import asyncio
 import base64
 import json
 import secrets
+import time
 from contextlib import suppress
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from autotune.report import page
 from autotune.service import protocol
 
 
-def error_response(error: HTTPException) -> Response:
+def error_response(error: HTTPException, headers: Headers) -> Response:
+    """JSON, or a page for a browser."""
+    if "text/html" in headers.get("accept", ""):
+        text = page.render_error(error.status_code, error.detail)
+        return HTMLResponse(text, error.status_code, error.headers)
     body = json.dumps({"detail": error.detail})
     return Response(body, error.status_code, error.headers, "application/json")
 
 
-class Guard:
-    """ASGI middleware."""
+class AccessControl:
+    """ASGI middleware. It judges the headers before any of the body is read."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
@@ -32,12 +39,12 @@ class Guard:
             return
         headers, uploading = Headers(scope=scope), scope["path"] == "/winners"
         limit = protocol.MOST_UPLOAD_BYTES if uploading else protocol.MOST_BODY_BYTES
-        received = 0
+        received, deadline = 0, time.monotonic() + protocol.BODY_SECONDS
 
         async def limited() -> Message:
             # A chunked body declares no length.
             nonlocal received
-            message = await receive()
+            message = await _in_time(receive, deadline)
             received += len(message.get("body", b""))
             _check_size(received, limit)
             return message
@@ -50,9 +57,20 @@ class Guard:
             _check_site(headers, scope["method"])
             _check_size(int(headers.get("content-length", 0)), limit)
         except HTTPException as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, headers)(scope, receive, send)
         else:
             await self._app(scope, limited, send)
+
+
+async def _in_time(receive: Receive, deadline: float) -> Message:
+    """A client that stalls or leaves, and a service that stops meanwhile, are no fault of ours."""
+    with suppress(TimeoutError, asyncio.CancelledError):
+        async with asyncio.timeout(min(protocol.STALL_SECONDS, deadline - time.monotonic())):
+            message = await receive()
+        if message["type"] != "http.disconnect":
+            return message
+    detail = "the body did not arrive in time"
+    raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, detail, {"Connection": "close"})
 
 
 def _check_host(headers: Headers) -> None:

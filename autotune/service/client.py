@@ -1,7 +1,10 @@
 """Talks to a service with the standard library alone, so that a client needs no extra."""
 
 import json
-from collections.abc import Mapping
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
@@ -11,10 +14,11 @@ from autotune.backends.device import Device
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.service import protocol
-from autotune.store import decoding, imports
-from autotune.store.records import device_to_dict, problem_to_dict
+from autotune.store import decoding, exchange
+from autotune.store.codec import device_to_record
 
-_TIMEOUT_SECONDS = 15
+# For one silence, and for a whole request.
+_TIMEOUT_SECONDS, _DEADLINE_SECONDS = 15, 60
 _LONGEST_DETAIL = 400
 
 
@@ -46,17 +50,17 @@ class Client:
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
 
     def submit(self, device: Device, calls: Mapping[Problem, int]) -> None:
-        problems = [problem_to_dict(problem) | {"calls": count} for problem, count in calls.items()]
-        self._request("/jobs", {"device": device_to_dict(device), "problems": problems})
+        problems = [problem.to_record() | {"calls": count} for problem, count in calls.items()]
+        self._request("/jobs", {"device": device_to_record(device), "problems": problems})
 
     def report_activity(self) -> None:
         self._request("/activity", {"seat": protocol.seat()})
 
-    def winners(self, device: Device, tag: str = "") -> tuple[imports.Export | None, str]:
+    def winners(self, device: Device, tag: str = "") -> tuple[exchange.Export | None, str]:
         """The device's winners and their tag; None in their place if `tag` is still current."""
-        body, tag = self._request(f"/winners?{urlencode(device_to_dict(device))}", tag=tag)
+        body, tag = self._request(f"/winners?{urlencode(device_to_record(device))}", tag=tag)
         with decoding.within(self.url):
-            return None if body is None else imports.loads(body), tag
+            return None if body is None else exchange.loads(body), tag
 
     def _request(self, path: str, data: Any = None, tag: str = "") -> tuple[bytes | None, str]:
         headers = {"Content-Type": "application/json"}
@@ -65,12 +69,10 @@ class Client:
         method, sent = ("GET", None) if data is None else ("POST", json.dumps(data))
         try:
             connection = self._connect(*self._address, timeout=_TIMEOUT_SECONDS)
-            try:
+            with closing(connection), _deadline(connection):
                 connection.request(method, self._prefix + path, sent, headers)
                 response = connection.getresponse()
-                body = response.read(imports.MOST_BYTES + 1)
-            finally:
-                connection.close()
+                body = response.read(exchange.MOST_BYTES + 1)
         except (OSError, HTTPException, ValueError) as error:
             cause = _one_line(getattr(error, "strerror", None) or error)
             raise AutotuneError(f"cannot reach the service at {self.url}: {cause}") from None
@@ -80,6 +82,28 @@ class Client:
             message = f"{self.url} answered {response.status}: {_detail(body, response.reason)}"
             raise Refusal(message, response.status)
         return body, response.getheader("ETag", "")
+
+
+@contextmanager
+def _deadline(connection: HTTPConnection) -> Iterator[None]:
+    """Cut the connection in time, since a peer that trickles bytes never trips a timeout."""
+    connection.connect()
+    channel, late = connection.sock, threading.Event()
+
+    def cut() -> None:
+        late.set()
+        with suppress(OSError):
+            channel.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(_DEADLINE_SECONDS, cut)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if late.is_set():
+            raise TimeoutError(f"its answer took more than {_DEADLINE_SECONDS} s")
 
 
 def _detail(body: bytes, reason: str) -> str:

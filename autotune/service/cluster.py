@@ -1,46 +1,56 @@
 """`tune --scheduler`: each kind of device in a Dask cluster tunes each problem once.
 
-Dask places the tasks, and runs one again when its worker dies. They are handed over only as
-workers fall idle, so that each starts from the winners found so far.
+A turn goes to a worker only when that falls idle, so that it starts from the winners found so far.
 """
 
 import logging
+import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotune import backends
-from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.measure.session import Progress, silent
 from autotune.ops.problem import Problem
-from autotune.search.confirming import Outcome
-from autotune.search.schedule import Effort, Schedule
-from autotune.service import extras, tasks
-from autotune.service.tasks import Findings
+from autotune.search.outcome import Outcome, Reason
+from autotune.search.schedule import Effort, Schedule, Turn
+from autotune.service import cluster_roster, cluster_worker, extras
+from autotune.service.cluster_roster import Roster
 from autotune.store.database import Store
 from autotune.store.location import printable
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _CLOSE_SECONDS = 10, 2
 # How long a kind of device may be without a worker: enough for a dead one to be restarted.
 _ABSENT_SECONDS = 60
 _POLL_SECONDS = 0.2
+# Past the budget, a turn's outcome is awaited for this much of it, and these seconds.
+_GRACE_SHARE, _GRACE_SECONDS = 0.1, 5.0
+_MOST_LOST_WORKERS = 3
 
 
 @dataclass
-class _Kind:
-    """One kind of device: what it has to do, what it has in hand, and when it was last seen."""
+class _Assignment:
+    """A turn, and the worker that has it. It has none while it waits to replace a lost one."""
 
-    agenda: Schedule
-    resource: str
-    futures: dict[Problem, Any] = field(default_factory=dict)
+    turn: Turn
+    worker: str | None = None
+    future: Any = None
+    lost_workers: int = 0
+
+
+@dataclass
+class _DeviceWork:
+    """One kind of device: what it has to do, what it has in hand, and when it last had a worker."""
+
+    schedule: Schedule
+    in_hand: dict[Problem, _Assignment] = field(default_factory=dict)
     seen: float = field(default_factory=time.monotonic)
 
     @property
-    def unfinished(self) -> list[Problem]:
-        return [*self.futures, *self.agenda.waiting]
+    def unfinished(self) -> int:
+        return len(self.in_hand) + len(self.schedule.waiting)
 
 
 def tune(
@@ -63,89 +73,120 @@ def tune(
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         cause = str(error.__cause__ or error).rpartition(": ")[2].replace(address, name)
-        raise AutotuneError(f"cannot reach the Dask scheduler at {name}: {cause}") from None
-    with client:
-        try:
-            progress("waiting for a worker", 0.0)
-            yield from _run(client, store, _kinds(client, store, calls, effort), progress)
-        except (OSError, distributed.client.ClosedClientError):
-            raise AutotuneError(
-                f"the Dask scheduler at {name} was lost; every finished problem is saved"
-            ) from None
-
-
-def _kinds(client: Any, store: Store, calls: Mapping[Problem, int], effort: Effort) -> list[_Kind]:
-    from autotune.service import cluster_worker
-
+        raise AutotuneError(
+            f"cannot reach the Dask scheduler at {name}: {cause or 'it does not answer'}"
+        ) from None
     try:
-        client.wait_for_workers(1, timeout=_ABSENT_SECONDS)
-    except TimeoutError:
-        raise AutotuneError(f"no worker joined the cluster in {_ABSENT_SECONDS} s") from None
-    found = client.run(backends.current, on_error="return")
-    for worker, answer in found.items():
-        if not isinstance(answer, Backend):
-            raise AutotuneError(
-                f"the worker {worker} cannot tune ({answer}); install mlx-autotune there"
-            )
-    client.register_plugin(cluster_worker.Advertiser())
-    return [
-        _Kind(Schedule(store, backend, calls, effort), cluster_worker.resource(device))
-        for device, backend in {backend.device: backend for backend in found.values()}.items()
-    ]
+        progress("waiting for a worker", 0.0)
+        roster = Roster(client)
+        kinds = {backend.device: backend for backend in _first_workers(roster, effort).values()}
+        works = [
+            _DeviceWork(Schedule(store, b, calls, effort, between=True)) for b in kinds.values()
+        ]
+        yield from _run(client, roster, store, works, effort, progress)
+    except (OSError, distributed.client.ClosedClientError):
+        raise AutotuneError(
+            f"the Dask scheduler at {name} was lost or has stopped; every finished problem is saved"
+        ) from None
+    finally:
+        with suppress(OSError):
+            client.close(_CLOSE_SECONDS)
 
 
-def _run(client: Any, store: Store, kinds: list[_Kind], progress: Progress) -> Iterator[Outcome]:
-    total = sum(len(kind.unfinished) for kind in kinds)
-    while left := sum(len(kind.unfinished) for kind in kinds):
-        workers = _workers(client)
-        for kind in kinds:
-            device = kind.agenda.backend.device
-            for outcome in _advance(client, store, kind, workers[kind.resource]):
-                where = f"on {device}" if len(kinds) > 1 else ""
-                yield replace(outcome, note=": ".join(filter(None, (where, outcome.note))))
-        if in_hand := [problem for kind in kinds for problem in kind.futures]:
-            progress(f"{in_hand[-1]}: {len(in_hand)} in hand", 1 - left / total)
+def _first_workers(roster: Roster, effort: Effort) -> Mapping[str, Any]:
+    seconds = min(_ABSENT_SECONDS, max(effort.budget or math.inf, cluster_roster.SILENT_SECONDS))
+    deadline = time.monotonic() + seconds
+    while True:
+        workers, late = roster.poll(), time.monotonic() > deadline
+        if late or ((workers or roster.refusals) and not roster.asking):
+            break
+        time.sleep(_POLL_SECONDS)
+    if not workers:
+        raise AutotuneError(
+            "; ".join(roster.refusals[:3]) or f"no worker answered in {seconds:g} s"
+        )
+    return workers
+
+
+def _run(
+    client: Any,
+    roster: Roster,
+    store: Store,
+    works: list[_DeviceWork],
+    effort: Effort,
+    progress: Progress,
+) -> Iterator[Outcome]:
+    total = sum(work.unfinished for work in works)
+    grace = _GRACE_SECONDS + _GRACE_SHARE * (effort.budget or 0)
+    for work in works:
+        work.schedule.start()
+    while left := sum(work.unfinished for work in works):
+        present = roster.poll()
+        roster.report_refusals()
+        for work in works:
+            device = work.schedule.backend.device
+            workers = [address for address, backend in present.items() if backend.device == device]
+            for outcome in (
+                *_collect(store, work, workers, grace),
+                *_assign(client, work, workers),
+            ):
+                where = f"on {device}" if len(works) > 1 else ""
+                yield replace(outcome, detail=": ".join(filter(None, (where, outcome.detail))))
+        if in_hand := [problem for work in works for problem in work.in_hand]:
+            progress(f"{in_hand[-1]}: {len(in_hand)} in hand", max(0, 1 - left / total))
         time.sleep(_POLL_SECONDS)
 
 
-def _workers(client: Any) -> Counter[str]:
-    """How many workers have each resource."""
-    if client.status != "running":
-        raise ConnectionError
-    workers = client.sync(client.scheduler.identity, n_workers=-1)["workers"].values()
-    return Counter(name for worker in workers for name in worker["resources"])
-
-
-def _advance(client: Any, store: Store, kind: _Kind, workers: int) -> Iterator[Outcome]:
-    """Collect what one kind has finished, and give each of its idle workers a problem."""
-    from autotune.service import cluster_worker
-
-    for problem in [problem for problem, future in kind.futures.items() if future.done()]:
-        findings = _findings(problem, kind.futures.pop(problem))
-        findings.save(store)
-        yield findings.outcome
-    if workers:
-        kind.seen = time.monotonic()
-    elif time.monotonic() - kind.seen > _ABSENT_SECONDS:
-        for problem in kind.unfinished:
-            yield Findings.failure(problem, "its kind of device has no worker left").outcome
-        kind.futures.clear()
-        kind.agenda.waiting.clear()
-    while len(kind.futures) < workers and (ready := kind.agenda.ready(kind.futures)):
-        task = tasks.take(kind.agenda, ready, workers)
-        if isinstance(task, Outcome):
-            yield task
+def _collect(store: Store, work: _DeviceWork, workers: list[str], grace: float) -> list[Outcome]:
+    """Store what is finished, take turns back from lost workers, and give up what is too late."""
+    schedule, now = work.schedule, time.monotonic()
+    work.seen = now if workers else work.seen
+    absent = now - work.seen > _ABSENT_SECONDS
+    outcomes = []
+    for problem, task in list(work.in_hand.items()):
+        answer = cluster_roster.reply(task.future) if task.future and task.future.done() else None
+        if task.worker and not isinstance(answer, Outcome) and task.worker not in workers:
+            task.worker, task.future, answer = None, None, None
+            task.lost_workers += 1
+        if isinstance(answer, Outcome):
+            outcome = answer
+        elif answer is not None:
+            outcome = Outcome.failure(problem, f"{type(answer).__name__}: {answer}")
+        elif task.lost_workers == _MOST_LOST_WORKERS:
+            outcome = Outcome.failure(problem, f"{task.lost_workers} workers were lost over it")
+        elif schedule.left < -grace:
+            outcome = Outcome(problem, Reason.HURRIED, "its worker did not answer in time")
+        elif absent:
+            outcome = Outcome.failure(problem, "its kind of device has no worker left")
         else:
-            kind.futures[ready] = client.submit(
-                cluster_worker.perform, task, resources={kind.resource: 1}, pure=False
-            )
+            continue
+        del work.in_hand[problem]
+        outcome.save(store)
+        if schedule.finish(outcome):
+            outcomes.append(replace(outcome, between=task.turn.between))
+    for problem in list(schedule.waiting) if absent or schedule.left <= 0 else ():
+        if isinstance(turn := schedule.take(problem), Turn):
+            failure = Outcome.failure(problem, "its kind of device has no worker left")
+            turn = replace(failure, between=turn.between)
+        outcomes.append(turn)
+    return outcomes
 
 
-def _findings(problem: Problem, future: Any) -> Findings:
-    if future.cancelled():
-        raise ConnectionError
-    # Such as Dask's KilledWorker, for a task that has cost several workers their lives.
-    if error := future.exception():
-        return Findings.failure(problem, f"{type(error).__name__}: {error}")
-    findings: Findings = future.result()
-    return findings
+def _assign(client: Any, work: _DeviceWork, workers: list[str]) -> Iterator[Outcome]:
+    """Give each idle worker a turn."""
+    busy = {task.worker for task in work.in_hand.values()}
+    for worker in (address for address in workers if address not in busy):
+        if task := next((task for task in work.in_hand.values() if not task.worker), None):
+            left = work.schedule.left
+            task.turn = replace(task.turn, left=left, share=min(task.turn.share, left))
+        elif problem := work.schedule.ready(work.in_hand):
+            if isinstance(turn := work.schedule.take(problem, len(workers)), Outcome):
+                yield turn
+                continue
+            task = work.in_hand[problem] = _Assignment(turn)
+        else:
+            return
+        task.worker = worker
+        task.future = client.submit(
+            cluster_worker.run_turn, task.turn, workers=[worker], pure=False
+        )

@@ -1,55 +1,59 @@
 """The part of `tune --scheduler` that runs on each Dask worker."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
-from distributed import Status, Worker, WorkerPlugin
-
-from autotune import backends
-from autotune.backends.device import Device
 from autotune.measure import harness
 from autotune.measure.session import Session
-from autotune.service import tasks
+from autotune.search import tuner
+from autotune.search.outcome import Outcome
+from autotune.search.schedule import Turn
 
-# After this long without a task, the child processes end and give the GPU's memory back.
+# After this long without a turn, the child processes end and give the GPU's memory back.
 _IDLE_SECONDS = 20.0
 # On Linux those children die with the thread that started them, so one thread starts them all.
 _thread = ThreadPoolExecutor(1, "mlx-autotune")
 _idle: threading.Timer | None = None
 
 
-def resource(device: Device) -> str:
-    """The Dask resource that a worker has one of, and a task needs: its kind of device."""
-    return f"mlx-autotune: {device}"
+def identifier() -> Callable[[str | None], Any]:
+    """A function that names the installed mlx-autotune, and gives its back end if that is wanted.
+
+    Dask sends a nested function whole, so it runs on a worker of any release.
+    """
+
+    def identify(wanted: str | None) -> Any:
+        import hashlib
+        from importlib.metadata import version
+        from pathlib import Path
+
+        from autotune import backends, locations
+
+        digest, package = hashlib.sha256(), Path(locations.__file__).parent
+        for folder, pattern in ((package, "*.py"), (locations.KERNELS, "[!.]*.*")):
+            for path in sorted(folder.rglob(pattern)):
+                digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
+        release = f"{version('mlx-autotune')} (source {digest.hexdigest()[:8]})"
+        return backends.current() if release == wanted else release
+
+    return identify
 
 
-class Advertiser(WorkerPlugin):
-    """Gives every worker its resource, those that join or restart later included."""
-
-    name = "mlx-autotune"
-    idempotent = True
-
-    async def setup(self, worker: Worker) -> None:
-        await worker.set_resources(**{resource(backends.current().device): 1})
-        # The scheduler looks again at tasks that had no worker only when a worker's status changes.
-        if worker.status == Status.running:
-            worker.status = Status.paused
-            worker.status = Status.running
-
-
-def perform(task: tasks.Task) -> tasks.Findings:
+def run_turn(turn: Turn) -> Outcome:
     global _idle
     if _idle:
         _idle.cancel()
     try:
-        return _thread.submit(lambda: tasks.perform(_lab(), task)).result()
+        return _thread.submit(lambda: tuner.run_turn(_session(), turn)).result()
     finally:
-        _idle = threading.Timer(_IDLE_SECONDS, _thread.submit, [_lab().__exit__])
+        _idle = threading.Timer(_IDLE_SECONDS, _thread.submit, [_session().__exit__])
         _idle.daemon = True
         _idle.start()
 
 
 @cache
-def _lab() -> Session:
+def _session() -> Session:
     return Session(harness.for_backend())

@@ -3,9 +3,8 @@
 import time
 from dataclasses import replace
 
-from autotune.results import Status
-from autotune.search.confirming import NOISY
-from autotune.service.tasks import Findings
+from autotune.results import State, Status
+from autotune.search.outcome import Outcome, Reason
 
 MOST_ATTEMPTS = 10
 # A program's counts are written every 2 s and read every second.
@@ -44,11 +43,11 @@ def retry_seconds(attempts: int) -> float:
     return min(_FIRST_RETRY_SECONDS * 2.0 ** (attempts - 1), _LONGEST_RETRY_SECONDS)
 
 
-def sift(findings: Findings, busy: bool) -> tuple[Findings, bool]:
-    """What can be stored, and whether the problem must be tried again."""
-    noisy = findings.outcome.note == NOISY
-    if not (noisy or busy):
-        return findings, False
-    winner = findings.winner if findings.winner and findings.winner.low >= _CLEAR_WIN else None
-    trials = tuple(trial for trial in findings.trials if trial.status in _LASTING)
-    return replace(findings, winner=winner, trials=trials), winner is None
+def trustworthy(outcome: Outcome, busy: bool) -> tuple[Outcome, bool]:
+    """The part of an outcome that can be stored, and whether its problem must be tried again."""
+    if not (busy or outcome.reason in (Reason.NOISY, Reason.MACHINE_FAULT)):
+        return outcome, False
+    new = outcome.new
+    clear = new is not None and new.state is State.CONFIRMED and new.low >= _CLEAR_WIN
+    trials = tuple(trial for trial in outcome.trials if trial.status in _LASTING)
+    return replace(outcome, new=new if clear else None, trials=trials), not clear

@@ -12,8 +12,9 @@ from multiprocessing.connection import Connection
 
 from autotune.measure import harness
 from autotune.measure.session import Session
-from autotune.service import tasks
-from autotune.service.tasks import Findings, Task
+from autotune.search import tuner
+from autotune.search.outcome import Outcome
+from autotune.search.schedule import Turn
 
 _POLL_SECONDS = 0.25
 _EXIT_SECONDS, _SIGNAL_SECONDS = 3, 1
@@ -24,26 +25,26 @@ class JobProcess:
 
     def __init__(self) -> None:
         self._child: tuple[multiprocessing.process.BaseProcess, Connection] | None = None
-        self.activity = ""
+        self.progress = ""
 
-    def perform(self, task: Task, check: Callable[[], None]) -> Findings:
-        """The task's findings. `check` is called all the while, and raises to give up."""
+    def run_turn(self, turn: Turn, check: Callable[[], None]) -> Outcome:
+        """The turn's outcome. `check` is called all the while, and raises to give up."""
         process, connection = self._child = self._child or _start()
         try:
-            connection.send(task)
+            connection.send(turn)
             while True:
                 check()
                 if connection.poll(_POLL_SECONDS):
-                    if isinstance(reply := connection.recv(), Findings):
+                    if isinstance(reply := connection.recv(), Outcome):
                         return reply
-                    self.activity = reply
+                    self.progress = reply
         except (EOFError, OSError):
             self.stop()
             # A signal for the whole service may reach its child first, and is no fault of the job.
             time.sleep(_SIGNAL_SECONDS)
             check()
             cause = f"the job's process ended with status {process.exitcode}"
-            return Findings.failure(task.problem, cause)
+            return Outcome.failure(turn.problem, cause)
 
     def stop(self) -> None:
         if self._child:
@@ -53,7 +54,7 @@ class JobProcess:
             process.kill()
             process.join()
             connection.close()
-        self.activity = ""
+        self.progress = ""
 
 
 def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
@@ -71,12 +72,12 @@ def _start() -> tuple[multiprocessing.process.BaseProcess, Connection]:
 
 
 def _serve(connection: Connection) -> None:
-    # Leaving the lab ends the lab's own children.
+    # Leaving the session ends its own children.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with Session(harness.for_backend(), lambda text, done: connection.send(text)) as session:
         while True:
-            connection.send(tasks.perform(session, connection.recv()))
+            connection.send(tuner.run_turn(session, connection.recv()))
 
 
 def _die_with_parent() -> None:

@@ -11,6 +11,8 @@ from autotune.ops.problem import Problem
 TOKEN_VARIABLE = "MLX_AUTOTUNE_TOKEN"
 MOST_BODY_BYTES = 2**20
 MOST_UPLOAD_BYTES = 16 * 2**20
+# For a whole body to arrive, and for each next piece of it.
+BODY_SECONDS, STALL_SECONDS = 120.0, 15.0
 MOST_PROBLEMS = 1000
 MOST_TRIALS = 1000
 MOST_OPEN_JOBS = 100
@@ -44,7 +46,7 @@ def check_shape(problem: Problem, backend: Backend) -> None:
     # The program that `run` starts must not wait for NumPy to load.
     from autotune.measure.inputs import check_fits
 
-    if max(problem.m, problem.n, problem.k, problem.batch) > LARGEST_SIZE:
+    if any(type(size) is int and size > LARGEST_SIZE for size in problem.to_record().values()):
         raise AutotuneError(f"{problem} has a size past the service's limit of {LARGEST_SIZE:,}")
     if problem.compiled.flops > MOST_FLOPS:
         raise AutotuneError(f"{problem} is past the service's limit of {MOST_FLOPS:.1e} FLOPs")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from autotune.backends.device import Device
 from autotune.service.client import Client
-from autotune.store.imports import Export
+from autotune.store.exchange import Export
 from autotune.store.location import is_url
 
 if TYPE_CHECKING:

@@ -10,15 +10,13 @@ from typing import Any
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.ops.problem import Problem
-from autotune.search import confirming
-from autotune.search.confirming import Outcome, as_record
+from autotune.ops.problem import Problem, Record
+from autotune.search.outcome import Outcome, Reason, as_record
 from autotune.search.schedule import Effort, Schedule
-from autotune.service import contention, processes, tasks
+from autotune.service import contention, pids
 from autotune.service.job_process import JobProcess
 from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, Queue
-from autotune.store.records import Record, problem_from_dict
 
 _POLL_SECONDS = 1.0
 # Another service takes over the job of one that has been silent for this long.
@@ -32,26 +30,17 @@ class _Interrupted(Exception):
     """The service is stopping, or the job is no longer ours."""
 
 
-def workload_of(job: Job) -> dict[Problem, int]:
-    """What was submitted. The parts of a fused problem have no calls of their own."""
-    return {
-        problem_from_dict(entry): entry["calls"]
-        for entry in job.problems.values()
-        if entry["calls"]
-    }
-
-
 class Runner:
     """A store's queue at work on this machine's device.
 
     Attributes:
-        turn: Held while a problem is tuned, so that an upload's check gets in between two.
-        stored: Counts the writes of winners, for whoever caches them.
+        device_lock: Held while a problem is tuned, so that an upload's check gets in between two.
+        writes: Counts the writes of winners, for whoever caches them.
     """
 
     def __init__(self, store: Store, backend: Backend) -> None:
         self.store, self.backend, self.queue = store, backend, Queue(store, backend.device)
-        self.activity, self.turn, self.stored = contention.Activity(), threading.Lock(), 0
+        self.activity, self.device_lock, self.writes = contention.Activity(), threading.Lock(), 0
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._process, self._checked = JobProcess(), 0.0
         self._woken, self._stopping = threading.Event(), threading.Event()
@@ -69,13 +58,13 @@ class Runner:
         self.wake()
         self._thread.join(10)
 
-    def doing(self, job: Job) -> str:
+    def note(self, job: Job) -> str:
         """What is happening to the job now, or why nothing is."""
         if self._is_ours(job):
-            return self._process.activity or "starting"
+            return self._process.progress or "starting"
         if job.state is JobState.QUEUED and self.activity.busy_since(time.time()):
             return "waiting for a program to leave the device"
-        return job.note
+        return job.explanation
 
     def _loop(self) -> None:
         while not self._stopping.is_set():
@@ -92,6 +81,9 @@ class Runner:
 
     def _claim(self) -> Job | None:
         for job in filter(self._is_free, self.queue.jobs(only_open=True)):
+            # A service of the release that queued it can run a job that this one cannot read.
+            if len(job.rows) < len(job.problems):
+                continue
             mine = {"runner": self._name, "due": time.time() + _LEASE_SECONDS}
             if claimed := self.queue.change(job.id, self._is_free, state=JobState.RUNNING, **mine):
                 return claimed
@@ -101,7 +93,7 @@ class Runner:
         if job.state is not JobState.RUNNING:
             return job.open and self.activity.allows(job.due, job.attempts)
         host, _, pid = job.runner.rpartition(":")
-        died = host == socket.gethostname() and not processes.is_running(int(pid))
+        died = host == socket.gethostname() and not (pid.isdecimal() and pids.is_running(int(pid)))
         return died or job.runner == self._name or job.due < time.time()
 
     def _is_ours(self, job: Job) -> bool:
@@ -121,44 +113,42 @@ class Runner:
         finally:
             self._process.stop()
         if ended := self.queue.change(job.id, self._is_ours, **ending):
-            _log.info("job %d: %s", job.id, "; ".join(filter(None, (ended.state, ended.note))))
+            said = filter(None, (ended.state, ended.explanation))
+            _log.info("job %d: %s", job.id, "; ".join(said))
 
     def _tune(self, job: Job) -> dict[str, Record]:
         """The job's results after one more pass. A spoiled problem has none."""
         effort, results = Effort(**job.effort), dict(job.results)
-        agenda = Schedule(self.store, self.backend, workload_of(job), effort)
-        spoiled: set[Problem] = set()
-        for problem in list(agenda.waiting):
-            kept = (
-                None
-                if effort.retune
-                else confirming.current_entry(self.backend, self.store, problem)
-            )
+        schedule = Schedule(self.store, self.backend, job.workloads[0], effort)
+        for problem in list(schedule.waiting):
+            kept = None if effort.retune else schedule.current(problem)
             if kept or problem.key in results:
-                del agenda.waiting[problem]
-                known = Outcome(problem, kept, "already tuned")
+                schedule.drop(problem)
+                known = Outcome(problem, Reason.ALREADY_TUNED, entry=kept)
                 results.setdefault(problem.key, _result(known))
-        for problem in list(agenda.waiting):
+        spoiled: set[str] = set()
+        while ready := schedule.ready():
             self._update(job, results=results)
             # A fused problem must beat its parts' winners, so it waits with them.
-            waits = not spoiled.isdisjoint(part.key for part in problem.parts)
-            if outcome := None if waits else self._settle(job, agenda, problem):
-                results[problem.key] = _result(outcome)
-            else:
-                spoiled.add(problem.key)
+            if not spoiled.isdisjoint(part.key for part in ready.parts):
+                schedule.drop(ready)
+            elif outcome := self._settle(job, schedule, ready):
+                results[ready.key] = _result(outcome)
+                continue
+            spoiled.add(ready.key)
         return results
 
-    def _settle(self, job: Job, agenda: Schedule, problem: Problem) -> Outcome | None:
-        task = tasks.take(agenda, problem)
-        if isinstance(task, Outcome):
-            return task
-        with self.turn:
+    def _settle(self, job: Job, schedule: Schedule, problem: Problem) -> Outcome | None:
+        if isinstance(turn := schedule.take(problem), Outcome):
+            return turn
+        with self.device_lock:
             began = time.time()
-            findings = self._process.perform(task, lambda: self._check(job))
-        findings, again = contention.sift(findings, self.activity.busy_since(began))
-        findings.save(self.store)
-        self.stored += 1
-        return None if again else findings.outcome
+            outcome = self._process.run_turn(turn, lambda: self._check(job))
+        outcome, again = contention.trustworthy(outcome, self.activity.busy_since(began))
+        outcome.save(self.store)
+        schedule.finish(outcome, retry=False)
+        self.writes += 1
+        return None if again else outcome
 
     def _check(self, job: Job) -> None:
         """Notice a cancellation, from any service on this store, and keep the lease."""

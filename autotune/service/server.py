@@ -26,7 +26,8 @@ def serve(host: str, port: int, tell: Callable[[str], None]) -> None:
     from autotune.store.database import open_store
 
     _log_to_terminal()
-    with _listen(host, port) as listener, open_store() as store:
+    # A request is answered 503 during an outage, and the runner tries again by itself.
+    with _listen(host, port) as listener, open_store(reconnect=False) as store:
         runner = Runner(store, backends.current())
         config = uvicorn.Config(
             api.create(runner, token),

@@ -12,7 +12,6 @@ from autotune.ops import registry
 from autotune.ops.problem import Record
 from autotune.results import Entry, Status, Trial, Verdict
 from autotune.store import atomic, codec, documents, exchange, rows
-from autotune.store.exchange import dumps as dumps
 
 if TYPE_CHECKING:
     from autotune.store.database import Store

@@ -2,8 +2,11 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
@@ -12,14 +15,17 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from autotune.backends.device import Device
 from autotune.errors import AutotuneError
-from autotune.ops.problem import Record
+from autotune.ops import registry
+from autotune.ops.problem import Problem, Record
 from autotune.results import now
+from autotune.store import codec
 from autotune.store.database import Store
 from autotune.store.rows import Row
 from autotune.store.schema import DEVICES, JOBS
 from autotune.store.statements import device_id_of, fetch
 
 KEPT_WHEN_CLOSED = 200
+_MOST_WORKLOADS = 16
 _JSON = ("effort", "problems", "results")
 
 
@@ -43,7 +49,8 @@ class Job:
     """A workload for one kind of device.
 
     Attributes:
-        problems, results: Records by `Problem.key`. A problem with a result is finished.
+        problems, results: Records by `Problem.key`. A problem with a result is finished. Beside
+            its `calls`, it has `merged_calls` if other workloads were merged into the job.
         runner: The process that runs it, or last did.
         attempts: How often it was put back because timings were spoiled.
         due: In seconds since 1970, when a queued job may start, or a running one's lease ends.
@@ -64,6 +71,62 @@ class Job:
     def open(self) -> bool:
         return self.state in _OPEN
 
+    @property
+    def rows(self) -> list[tuple[Problem, Record | None]]:
+        """Each problem with its result, but for any that this release cannot read."""
+        found = []
+        for key, record in self.problems.items():
+            with suppress(AutotuneError):
+                found.append((registry.from_record(record), self.results.get(key)))
+        return found
+
+    @property
+    def workloads(self) -> list[dict[Problem, int]]:
+        """What was submitted, first and merged. A fused problem's parts have no calls."""
+        counts = {problem: _calls(self.problems[problem.key]) for problem, _ in self.rows}
+        return [
+            {problem: calls for problem, calls in zip(counts, column, strict=True) if calls}
+            for column in zip(*counts.values(), strict=True)
+        ]
+
+    @property
+    def tuned(self) -> int:
+        """How many problems have an entry, be it "stock is best"."""
+        return sum(result.get("kernel") is not None for result in self.results.values())
+
+    @property
+    def explanation(self) -> str:
+        """Its note, or else why finished problems were not tuned."""
+        untuned = Counter(r["note"] for r in self.results.values() if r.get("kernel") is None)
+        causes = (f"{count} not tuned: {cause}" for cause, count in untuned.most_common(3))
+        return self.note or "; ".join(causes)
+
+    @property
+    def retry_at(self) -> str | None:
+        retrying = self.state is JobState.QUEUED and self.attempts
+        return datetime.fromtimestamp(self.due, UTC).isoformat("T", "seconds") if retrying else None
+
+    def merged_with(self, other: "Job") -> "Job | None":
+        """This job with `other`'s calls kept beside its own, if it does all that `other` asks."""
+        if self.effort != other.effort or not self.problems.keys() >= other.problems.keys():
+            return None
+        ours = {key: _calls(record) for key, record in self.problems.items()}
+        theirs = {key: other.problems.get(key, {}).get("calls", 0) for key in ours}
+        known = list(zip(*ours.values(), strict=True))
+        if tuple(theirs.values()) in known:
+            return self
+        if len(known) >= _MOST_WORKLOADS:
+            return None
+        problems = {
+            key: record | {"merged_calls": [*ours[key][1:], theirs[key]]}
+            for key, record in self.problems.items()
+        }
+        return replace(self, problems=problems)
+
+
+def _calls(record: Record) -> list[int]:
+    return [record.get("calls", 0), *record.get("merged_calls", ())]
+
 
 class Queue:
     """One kind of device's jobs. Each method is one transaction."""
@@ -82,13 +145,13 @@ class Queue:
         return next(iter(self._jobs(found)), None)
 
     def add(self, job: Job, most_open: int) -> tuple[Job, bool]:
-        """The job and True; or an open one that asks for just the same, and False."""
+        """The job and True; or an open one that it was merged into, and False."""
 
         def work(connection: Connection) -> tuple[Job, bool]:
             waiting = self._jobs(fetch(connection, self._open))
             for other in waiting:
-                if other.effort == job.effort and other.problems.keys() >= job.problems.keys():
-                    return other, False
+                if merged := other.merged_with(job):
+                    return _update(connection, merged), False
             if len(waiting) >= most_open:
                 raise QueueFull(f"the queue is full, at its limit of {most_open} jobs")
             device_id = device_id_of(connection, self._device)
@@ -108,9 +171,7 @@ class Queue:
         def work(connection: Connection) -> Job | None:
             found = self._jobs(fetch(connection, self._all.where(JOBS.c.id == number)))
             for job in filter(when, found):
-                changed = replace(job, **changes)
-                connection.execute(update(JOBS).filter_by(id=number).values(_columns(changed)))
-                return changed
+                return _update(connection, replace(job, **changes))
             return None
 
         return self._store.write(work)
@@ -119,11 +180,18 @@ class Queue:
         return self._store.reader.each("jobs", found, _job)
 
 
+def _update(connection: Connection, job: Job) -> Job:
+    connection.execute(update(JOBS).filter_by(id=job.id).values(_columns(job)))
+    return job
+
+
 def _job(row: Row) -> Job:
     try:
-        return msgspec.convert({**row, **{name: json.loads(row[name]) for name in _JSON}}, Job)
+        job = msgspec.convert({**row, **{name: json.loads(row[name]) for name in _JSON}}, Job)
     except msgspec.ValidationError as error:
         raise AutotuneError(str(error)) from None
+    codec.moment(job.created)
+    return job
 
 
 def _columns(job: Job) -> Record:

@@ -7,15 +7,16 @@ from matplotlib.figure import Figure
 
 from autotune import backends
 from autotune.backends.device import Device, Environment
-from autotune.cli.reporting import report
+from autotune.cli.commands.report import report
 from autotune.errors import AutotuneError
+from autotune.ops import registry
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import LARGEST_SIZE
-from autotune.report import drawing, summary
-from autotune.results import State, Status
+from autotune.report import drawing, summary, wording
+from autotune.results import Config, State, Status, Way
 from autotune.store.database import open_store
-from tests.browser import visit
-from tests.store.samples import TRIALS, WINNERS, trial, winner
+from tests.browser import measure, visit
+from tests.store.samples import TRIALS, WINNERS, trial, verdict, winner
 from tests.winners import made_up
 
 HOSTILE = '</td></svg>"><script>document.title="run"</script><img src=x> $\\frac$ {{7*7}}'
@@ -38,10 +39,10 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def written(db, tmp_path):
-    def write(winners=(), trials=(), workload=None):
-        if winners or trials:
+    def write(winners=(), trials=(), workload=None, verdicts=()):
+        if winners or trials or verdicts:
             with open_store(db) as store:
-                store.merge(winners, trials)
+                store.merge(winners, trials, verdicts)
         report(str(tmp_path / "report.html"), workload)
         return tmp_path / "report.html"
 
@@ -64,7 +65,7 @@ def test_several_devices_in_one_file_that_asks_for_nothing(written):
     source = written([*WINNERS, *sweep, stale], TRIALS).read_text()
     page = Page(source)
     assert page.text.index("this machine") < page.text.rindex("Test CPU")
-    assert page.tags.count("svg") == 4 + 2 + 2
+    assert page.tags.count("svg") == 2 + 1 + 1
     for words in ("3 of 3", "1.90 to 2.10", "mlx changed from 0.1", "under_floor", "65\u2013128"):
         assert words in page.text
     assert page.links and all(link.startswith(("#", "data:")) for link in page.links)
@@ -75,15 +76,74 @@ def test_time_saved(written, tmp_path):
     workload = tmp_path / "calls.csv"
     workload.write_text("m,n,k,calls\n100,8,8,1000\n120,8,8,500\n1,8,8,7\n2,8,8,3\n")
     unconfirmed = replace(made_up(Matmul(2, 8, 8), "upcast"), state=State.UNCONFIRMED)
-    file = written([made_up(Matmul(128, 8, 8), "upcast"), unconfirmed], workload=str(workload))
+    file = written([made_up(Matmul(128, 8, 8), "upcast"), unconfirmed], workload=[str(workload)])
     text = Page(file.read_text()).text
     assert "1,500 of the workload's 1,510 calls" in text
     assert "30.0 ms with stock MLX, and 15.0 ms less" in text
 
 
+def test_each_models_tokens_a_second_lead(written):
+    here = {"device": backends.current().device, "environment": backends.current().environment}
+    verdicts = [
+        verdict(**here, name="/home/ann/models/tiny"),
+        verdict(**here, name="/home/ann/models/tiny", tokens=4, way=Way.STOCK),
+        verdict(device=here["device"], model="old", rates=((Way.REPLAY, 777.0),)),
+    ]
+    text = Page(written([made_up(Matmul(1, 8, 8))], verdicts=verdicts).read_text()).text
+    headline = "150.0 tokens/s \u2026/tiny, decode: 1.50\u00d7 stock"
+    assert text.index(headline) < text.index("4 tokens a step") < text.index("best speed-up")
+    assert "777.0 tokens/s" not in text and "stale" in text and "ann" not in text.split()
+
+
+def every_operation():
+    problems = [
+        problem.at(problem.size * times)
+        for operation in registry.every().values()
+        for problem in operation.examples[:4]
+        for times in (1, 8)
+    ]
+    return list({problem.key: winner(problem) for problem in problems}.values())
+
+
+def test_every_operation_is_drawn_and_listed(written):
+    entries = every_operation()
+    text = Page(written(entries).read_text()).text
+    assert text.count("Speed-up of ") == len(registry.every())
+    assert all(f"{e.problem.shape} {e.problem.kind}" in text for e in entries)
+
+
+def test_a_speed_up_is_the_ratio_of_the_times_beside_it(written):
+    text = Page(written([winner(stock_us=40.0, tuned_us=19.0, speedup=2.0)]).read_text()).text
+    assert "2.00\u00d7 1.40 to 1.60 40.00 20.00" in text and "parts=4" in text
+
+
+@pytest.mark.parametrize(
+    "text, shown",
+    [
+        ("/Users/Ann Lee/src/a.metal:3: error", "\u2026/a.metal:3: error"),
+        ('File "/home/ann/x/y.py", in /home/bo', 'File "\u2026/y.py", in ~'),
+        ("cannot open /var/tmp/k.cu for q4/g64", "cannot open \u2026/k.cu for q4/g64"),
+    ],
+)
+def test_no_folder_is_named(written, text, shown):
+    assert wording.without_folders(text) == shown
+    assert shown in Page(written(trials=[trial(status=Status.CRASH, detail=text)]).read_text()).text
+
+
+def test_nothing_is_cut_off_on_a_phone_a_laptop_or_paper(written):
+    params = Config.of("cuda_skinny", {f"parameter_{index}": 128 for index in range(9)})
+    sweep = [winner(Matmul(m, 151936, 8192), config=params) for m in (*range(1, 17), 99, 2**20)]
+    failed = trial(status=Status.COMPILE, detail="x" * 300)
+    file = written([*WINNERS, *sweep, *every_operation()], [failed], verdicts=[verdict()])
+    beyond = """[...page.querySelectorAll("main *:not(svg *)")].filter((part) =>
+        part.getBoundingClientRect().right > page.documentElement.clientWidth
+        || part.clientWidth && part.scrollWidth > part.clientWidth + 1).length"""
+    assert measure(file, beyond, (390, 700, 800, 1280)) == [0] * 4
+
+
 def test_failures_are_grouped_under_the_newest():
     old, new = (trial(status=Status.CRASH, created=f"2026-01-0{day}") for day in (1, 2))
-    (only,) = summary.summarise([], [old, new], backends.current(), None)
+    (only,) = summary.summarise([], [old, new], [], backends.current())
     assert only.failures == ((new, 2),)
 
 
@@ -94,7 +154,7 @@ def test_text_stays_text_in_a_browser(written):
     dom, console = visit(file.as_uri())
     page = Page(dom)
     assert page.text.count(HOSTILE) == 4
-    assert not {"script", "img"} & {*page.tags} and page.tags.count("svg") == 4
+    assert not {"script", "img"} & {*page.tags} and page.tags.count("svg") == 2
     # The page's own policy would log any request here.
     assert console == []
 
@@ -115,12 +175,12 @@ def test_any_figure_that_import_allows_can_be_drawn(written):
         winner(Matmul(m, LARGEST_SIZE, 1), **dict.fromkeys(names, value))
         for m, value in ((1, 0.0), (2, 5e-324), (LARGEST_SIZE, 1.7e308))
     ]
-    assert Page(written(extremes).read_text()).tags.count("svg") == 4
+    assert Page(written(extremes).read_text()).tags.count("svg") == 2
 
 
 @pytest.mark.slow
 def test_thousands_of_entries(written):
     many = [winner(Matmul(m, 64 * n, 4096)) for m in range(1, 17) for n in range(1, 401)]
     source = written(many).read_text()
-    assert "32 of 400 weight shapes" in source and "The first 5,000 are listed" in source
+    assert "48 of 400 shapes" in source and "The first 5,000 are listed" in source
     assert len(source) < 4 * 2**20

@@ -15,12 +15,11 @@ import pytest
 from autotune import backends
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
-from autotune.store.records import problem_to_dict
 
 COMMAND = [sys.executable, "-m", "autotune"]
 # On a CPU, upcasting beats stock several times over here, so that no load can hide the win.
 EASY = Matmul(1, 256, 256, "float16", quantization=Quantization())
-EASY_JOB = {"problems": [problem_to_dict(EASY)]}
+EASY_JOB = {"problems": [EASY.to_record()]}
 # On a CPU, far more than any test waits for.
 ENDLESS_JOB = {"problems": [[m, 2048, 4096] for m in (512, 1024, 2048)]}
 on_a_cpu = pytest.mark.skipif(

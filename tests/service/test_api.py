@@ -1,4 +1,6 @@
 import json
+import re
+import socket
 from dataclasses import replace
 
 import psutil
@@ -7,9 +9,9 @@ import pytest
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import Config, State
 from autotune.service import protocol
-from autotune.service.processes import is_running
-from autotune.store import exports, imports
-from autotune.store.records import device_to_dict, problem_to_dict
+from autotune.service.pids import is_running
+from autotune.store import exchange
+from autotune.store.codec import device_to_record
 from autotune.store.snapshot import read_entries
 from tests.browser import visit
 from tests.service.running import EASY, EASY_JOB, ENDLESS_JOB, command, on_a_cpu, until
@@ -25,7 +27,7 @@ def test_a_job_is_tuned_shown_and_pulled(service, db):
     (result,) = service.wait(number, "done")["results"]
     assert result["kernel"] != "stock" and result["low"] > 1.03
     (tuned,) = (
-        w for w in imports.loads(service.http.get("/winners").content).winners if w.problem == EASY
+        w for w in exchange.loads(service.http.get("/winners").content).winners if w.problem == EASY
     )
     assert tuned.speedup == result["speedup"]
 
@@ -36,7 +38,61 @@ def test_a_job_is_tuned_shown_and_pulled(service, db):
     assert tuned in read_entries(db, tuned.device)
 
     page = service.http.get(f"/?job={number}").text
-    assert "Estimated time saved" in page and f'href="?job={number}"' in page
+    assert "Estimated time saved" in page and result["kernel"] in page and "1 of 1 problems" in page
+
+
+def test_a_job_counts_what_was_tuned_and_says_why_the_rest_was_not(service):
+    shapes = ["3x640x512", "5x768x512", "7x896x512"]
+    number = service.submit({"problems": shapes, "budget": 0.001})
+    job = service.wait(number, "done")
+    assert (job["finished"], job["tuned"]) == (3, 0) and "not tuned: the budget" in job["note"]
+    row = service.http.get("/").text.partition(f"Job {number}</a>")[2].partition("</tr>")[0]
+    assert ">incomplete<" in row and "0 of 3" in row and "the budget" in row
+    page = service.http.get(f"/?job={number}").text
+    assert all(shape in page for shape in shapes) and page.count(">not tuned<") == 3
+    assert 'href="./"' in page
+
+
+def test_the_running_job_is_listed_first_and_the_page_reloads(service):
+    running = service.submit(ENDLESS_JOB)
+    service.wait(running, "running")
+    for n in range(1, 25):
+        service.submit({"problems": [[1, n, 9]]})
+    page = service.http.get("/").text
+    assert re.search(r"\?job=(\d+)", page)[1] == str(running)
+    assert '"refresh" content="5"' in page
+    assert "refresh" not in service.http.get("/?live=false").text
+
+
+def test_a_merged_workload_keeps_its_own_calls(service):
+    service.submit(ENDLESS_JOB)
+
+    def posted(**calls):
+        rows = [{"shape": f"1x{name[1:]}x8", "calls": count} for name, count in calls.items()]
+        return service.submit({"problems": rows})
+
+    (number,) = {posted(n16=1000, n24=50), posted(n16=7), posted(n16=7)}
+    page = service.http.get(f"/?job={number}").text
+    assert ">1,000 / 7<" in page and ">50 / 0<" in page and "merged from 2 workloads" in page
+
+
+def test_a_browser_gets_an_error_as_a_page(service):
+    page, _ = visit(f"{service.url}/?job=99999")
+    assert "<p>There is no job 99999.</p>" in page and '<a href="/">' in page
+
+
+def test_stalled_uploads_block_nobody_and_are_dropped(service):
+    head = "POST /winners HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    address = service.http.base_url.host, service.http.base_url.port
+    stalled = [socket.create_connection(address, timeout=60) for _ in range(6)]
+    for connection in stalled:
+        connection.sendall(f"{head}Content-Length: 99\r\n\r\n{{".encode())
+    assert service.http.post("/winners", content=exchange.dumps([]), headers=JSON).is_success
+    for connection in stalled[1:]:
+        connection.close()
+    with stalled[0]:
+        assert stalled[0].recv(12) == b"HTTP/1.1 408"
+    assert "Traceback" not in service.log.read_text()
 
 
 def test_a_browser_shows_the_jobs(service):
@@ -69,7 +125,7 @@ def test_a_fused_problem_brings_its_parts(service):
     service.submit(ENDLESS_JOB)
     fused = Matmul(2, 96, 64, group=(64, 32), epilogue=Epilogue(activation="relu"))
     recording = {"format": "mlx-autotune-workload", "version": 1}
-    job = service.http.post("/jobs", json=recording | {"problems": [problem_to_dict(fused)]}).json()
+    job = service.http.post("/jobs", json=recording | {"problems": [fused.to_record()]}).json()
     assert (job["state"], job["total"]) == ("queued", 3)
 
 
@@ -100,7 +156,7 @@ def test_the_queue_has_a_limit(service):
         ({"problems": [[1, 2**20, 2**20]]}, 422, "too big for memory"),
         ('{"problems": ["1x1x1"], "budget": NaN}', 422, "budget"),
         ({"problems": ["1x1x1"], "dtype": "float16"}, 422, "dtype"),
-        ({"problems": ["1x1x1"], "device": device_to_dict(OTHER)}, 409, "not Test GPU"),
+        ({"problems": ["1x1x1"], "device": device_to_record(OTHER)}, 409, "not Test GPU"),
         (" " * (2**20 + 1), 413, "1 MiB"),
     ],
     ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
@@ -130,19 +186,19 @@ def test_uploads_follow_the_rules_of_import(service):
     good = made_up(Matmul(2, 64, 64, "float16"), "upcast")
     illegal = made_up(Matmul(2, 64, 1), "split_k", parts=4)
     foreign = winner(device=OTHER, config=Config("upcast"))
-    text = exports.dumps([good, illegal, foreign])
+    text = exchange.dumps([good, illegal, foreign])
     tag = service.http.get("/winners").headers["ETag"]
     merged = service.http.post("/winners", content=text, headers=JSON).json()
     assert (merged["added"], merged["confirmed"], len(merged["refused"])) == (3, 1, 1)
 
     ours = service.http.get("/winners", headers={"If-None-Match": tag})
     assert {good, replace(illegal, state=State.UNCONFIRMED)} <= {
-        *imports.loads(ours.content).winners
+        *exchange.loads(ours.content).winners
     }
     unchanged = service.http.get("/winners", headers={"If-None-Match": ours.headers["ETag"]})
     assert unchanged.status_code == 304
-    theirs = service.http.get("/winners", params=device_to_dict(OTHER))
-    assert imports.loads(theirs.content).winners == (replace(foreign, state=State.UNCONFIRMED),)
+    theirs = service.http.get("/winners", params=device_to_record(OTHER))
+    assert exchange.loads(theirs.content).winners == (replace(foreign, state=State.UNCONFIRMED),)
 
     altered = service.http.post("/winners", content=text.replace("upcast", "evil"), headers=JSON)
     assert altered.status_code == 422 and "evil" in altered.json()["detail"]

@@ -3,12 +3,14 @@ import http.server
 import socket
 import sys
 import threading
+import time
+from contextlib import suppress
 
 import httpx
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.service import cluster, server
+from autotune.service import client, cluster, server
 from autotune.service.client import Client
 from tests.browser import visit
 from tests.service.running import EASY_JOB, command, serving
@@ -54,6 +56,8 @@ def test_with_a_token_only_the_health_check_is_open(tmp_path):
         assert stranger.get("/jobs", auth=("anyone", TOKEN)).json() == []
         assert stranger.get("/jobs", headers={"Authorization": b"Basic \xff"}).status_code == 401
         assert service.http.get("/jobs", headers={"Host": "tuner.example"}).status_code == 200
+        empty = service.http.get("/").text
+        assert f"{service.url}/jobs" in empty and "Bearer $MLX_AUTOTUNE_TOKEN" in empty
         assert "401" in command("pull", service.url, status=2)
         assert "no winners" in command("pull", service.url, MLX_AUTOTUNE_TOKEN=TOKEN)
     assert TOKEN not in service.log.read_text()
@@ -106,6 +110,23 @@ def test_a_real_page_cannot_submit(service, tmp_path):
     # The first request did reach the service.
     assert "fulfilled,rejected" in page
     assert len(service.http.get("/jobs").json()) == before
+
+
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nA: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+def test_an_answer_that_trickles_for_ever_is_given_up(monkeypatch, start):
+    monkeypatch.setattr(client, "_DEADLINE_SECONDS", 0.5)
+
+    def trickle():
+        with suppress(OSError), listener.accept()[0] as connection:
+            connection.sendall(start)
+            while True:
+                connection.sendall(b" ")
+                time.sleep(0.05)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        with pytest.raises(AutotuneError, match=r"took more than 0\.5 s"):
+            Client(f"127.0.0.1:{listener.getsockname()[1]}").report_activity()
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
 import os
 import signal
+import subprocess
+import sys
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import psutil
 import pytest
+from autotune.search.outcome import Reason
 
 from autotune import backends
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Status
-from autotune.search.confirming import NOISY
-from autotune.search.schedule import Effort, Schedule
-from autotune.service import cluster
+from autotune.search.schedule import Effort
+from autotune.service import cluster, cluster_roster
 from autotune.store.database import open_store
 from tests.postgres import free_port
 from tests.service.running import EASY, command, on_a_cpu, until
@@ -53,8 +56,8 @@ def test_two_workers_tune_each_problem_once_though_one_is_killed(db):
         outcomes = list(cluster.tune(dask.scheduler_address, store, calls, Effort(), progress))
         assert killed and Counter(outcome.problem for outcome in outcomes) == calls
         assert not any(outcome.failed for outcome in outcomes)
-        assert all(outcome.winner or outcome.note == NOISY for outcome in outcomes)
-        assert {*store.entries()} == {outcome.winner for outcome in outcomes} - {None}
+        assert all(outcome.entry or outcome.reason is Reason.NOISY for outcome in outcomes)
+        assert {*store.entries()} == {outcome.entry for outcome in outcomes} - {None}
         timed = Counter((t.problem, t.config) for t in store.trials() if t.status is Status.OK)
         assert {problem for problem, _ in timed} == {*problems} and {*timed.values()} == {1}
 
@@ -111,10 +114,67 @@ def test_no_scheduler_is_one_line(monkeypatch):
             next(cluster.tune(address, None, {EASY: 1}, Effort()))
 
 
-def test_a_fused_problem_is_held_until_its_parts_are_finished(db):
-    other = replace(EASY, m=2)
-    with open_store(db) as store:
-        agenda = Schedule(store, backends.current(), {FUSED: 100, other: 1}, Effort(budget=100))
-        assert agenda.ready() == EASY
-        assert 40 < agenda.take(EASY).share < 50
-        assert (agenda.ready([EASY]), agenda.ready()) == (other, FUSED)
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_stopped_worker_does_not_outlast_the_budget(db, monkeypatch):
+    monkeypatch.setattr(cluster, "_GRACE_SECONDS", 0.5)
+    with local_cluster(1) as dask, open_store(db) as store, ExitStack() as stack:
+        (pid,) = (nanny.pid for nanny in dask.workers.values())
+
+        def progress(text, done):
+            if "in hand" in text:
+                stack.enter_context(stopped(pid))
+
+        calls = {EASY: 1, replace(EASY, n=512): 1}
+        outcomes = list(cluster.tune(dask.scheduler_address, store, calls, Effort(1), progress))
+    assert {outcome.reason for outcome in outcomes} == {Reason.HURRIED, Reason.UNREACHED}
+
+
+@pytest.mark.slow
+def test_a_stopped_workers_problem_goes_to_another(db, monkeypatch):
+    monkeypatch.setattr(cluster_roster, "SILENT_SECONDS", 5)
+    halted = []
+    with local_cluster(2) as dask, open_store(db) as store, ExitStack() as stack:
+
+        def progress(text, done):
+            if not halted and "in hand" in text:
+                halted.append(stack.enter_context(stopped(until(lambda: searching(dask))[0].pid)))
+
+        (outcome,) = cluster.tune(dask.scheduler_address, store, {EASY: 1}, Effort(), progress)
+    assert halted and outcome.trials and not outcome.failed
+
+
+def test_a_stopped_scheduler_is_one_line(db, monkeypatch):
+    monkeypatch.setattr(cluster_roster, "SILENT_SECONDS", 3)
+    port = free_port()
+    options = f"--host 127.0.0.1 --port {port} --no-dashboard --dashboard-address 127.0.0.1:0"
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", *options.split()]
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 120)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as scheduler:
+        try:
+            with pytest.raises(AutotuneError, match="was lost or has stopped"):
+                stop = lambda *_: scheduler.send_signal(signal.SIGSTOP)  # noqa: E731
+                next(cluster.tune(f"tcp://127.0.0.1:{port}", None, {EASY: 1}, Effort(), stop))
+        finally:
+            scheduler.kill()
+
+
+def test_a_worker_with_another_release_is_refused_by_name(db, tmp_path):
+    def change_kernels():
+        from autotune import locations
+
+        locations.KERNELS = tmp_path
+
+    with local_cluster(1) as dask, open_store(db) as store:
+        with distributed.Client(dask) as client:
+            (address,) = client.run(change_kernels)
+        with pytest.raises(AutotuneError, match=f"{address} is not used: it has mlx-autotune"):
+            next(cluster.tune(dask.scheduler_address, store, {EASY: 1}, Effort()))
+        assert store.trials() == []

@@ -12,10 +12,10 @@ from autotune import backends
 from autotune.backends.device import Environment
 from autotune.ops.matmul.problem import Matmul
 from autotune.service.client import Client
-from autotune.service.following import Follower
-from autotune.service.processes import is_running
+from autotune.service.follower import Follower
+from autotune.service.pids import is_running
 from autotune.store.database import open_store
-from autotune.store.imports import Export
+from autotune.store.exchange import Export
 from autotune.store.recording import write_recording
 from tests.postgres import free_port
 from tests.service.running import COMMAND, on_a_cpu, serving, until
@@ -33,14 +33,14 @@ print("tuned")
 """
 BRIEF = """
 import os, sys
-from autotune.problem import Problem
+from autotune.ops.matmul.problem import Matmul
 from autotune.service import follower
 from autotune.store.recording import write_recording
 recording = follower.start(sys.argv[1])
 try:
     os.wait()
 except ChildProcessError:
-    write_recording(recording, {Problem(3, 24, 40): 7})
+    write_recording(recording, {Matmul(3, 24, 40): 7})
     print(recording)
 """
 

@@ -5,21 +5,19 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from autotune.search.outcome import Outcome, Reason
 
 from autotune import backends
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Config, Status
-from autotune.search.confirming import NOISY, Outcome
 from autotune.service import contention, protocol
+from autotune.service.bodies import Submission
 from autotune.service.job_process import JobProcess
-from autotune.service.processes import is_running
+from autotune.service.pids import is_running
 from autotune.service.runner import Runner
-from autotune.service.schemas import Submission
-from autotune.service.tasks import Findings
 from autotune.store import jobs
 from autotune.store.database import open_store
 from autotune.store.jobs import Job, JobState, Queue
-from autotune.store.records import problem_to_dict
 from tests.service.running import EASY, EASY_JOB, ENDLESS_JOB, serving, until
 from tests.store.samples import DEVICE, OTHER, trial
 from tests.winners import made_up
@@ -62,7 +60,7 @@ def test_only_this_machines_programs_make_the_device_busy(service):
 
 @pytest.fixture
 def scripted(db, monkeypatch):
-    """Runs a job to its end, with each search's findings made up by the next of `steps`."""
+    """Runs a job to its end, with each search's outcome made up by the next of `steps`."""
     monkeypatch.setattr("autotune.service.runner._POLL_SECONDS", 0.01)
     monkeypatch.setattr(contention, "_FIRST_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(contention, "_BUSY_SECONDS", 0.05)
@@ -72,12 +70,12 @@ def scripted(db, monkeypatch):
         def run(problem, *steps, **state):
             asked = []
 
-            def perform(self, task, check):
-                asked.append(task.problem)
-                return steps[len(asked) - 1](task.problem, runner)
+            def run_turn(self, turn, check):
+                asked.append(turn.problem)
+                return steps[len(asked) - 1](turn.problem, runner)
 
-            monkeypatch.setattr(JobProcess, "perform", perform)
-            wanted = Submission(problems=[problem_to_dict(problem)]).job(runner.backend)
+            monkeypatch.setattr(JobProcess, "run_turn", run_turn)
+            wanted = Submission(problems=[problem.to_record()]).job(runner.backend)
             number = runner.queue.add(replace(wanted, **state), 1)[0].id
             runner.start()
             until(lambda: not runner.queue.get(number).open)
@@ -87,14 +85,14 @@ def scripted(db, monkeypatch):
         yield run
 
 
-def found(problem, winner, note=""):
+def found(problem, winner, reason=Reason.TUNED):
     timed = trial(problem, device=backends.current().device)
     wrong = replace(timed, status=Status.WRONG, config=Config("swap"))
-    return Findings(Outcome(problem, winner, note), winner, (timed, wrong))
+    return Outcome(problem, reason, entry=winner, new=winner, trials=(timed, wrong))
 
 
 def noisy(problem, runner):
-    return found(problem, None, NOISY)
+    return found(problem, None, Reason.NOISY)
 
 
 def win(problem, runner):
@@ -135,6 +133,15 @@ def test_a_silent_services_job_is_taken_over_when_its_lease_ends(scripted):
     elsewhere = f"not-{socket.gethostname()}:1"
     job, _, _ = scripted(EASY, win, state=JobState.RUNNING, runner=elsewhere, due=lease)
     assert job.state is JobState.DONE and time.time() > lease
+
+
+def test_a_job_of_an_unknown_operation_is_left_for_another_service(db):
+    with open_store(db) as store:
+        runner = Runner(store, backends.current())
+        runner.queue.add(Job({}, {"f": {"op": "fft", "calls": 1}}), 9)
+        assert runner._claim() is None
+        known = runner.queue.add(Submission(**EASY_JOB).job(runner.backend), 9)[0]
+        assert runner._claim().id == known.id
 
 
 def test_when_a_job_may_start():

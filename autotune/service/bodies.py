@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,8 +14,7 @@ from autotune.search import schedule
 from autotune.service import protocol
 from autotune.store import codec, decoding, recording
 from autotune.store.jobs import Job, JobState
-from autotune.store.records import problem_to_dict
-from autotune.workloads.shapes import as_problem
+from autotune.workloads.rows import as_problem
 
 Text = Annotated[str, Field(max_length=codec.LONGEST_TEXT, pattern=r"^[^\x00]*$")]
 
@@ -69,9 +67,9 @@ class Submission(Body):
     version: int = Field(1, ge=1, le=recording.VERSION)
 
     def job(self, backend: Backend) -> Job:
-        """One problem for each winner that the workload needs, with its calls."""
+        """One problem for each entry that the workload needs, with its calls."""
         calls: Counter[Problem] = Counter()
-        by_key: Counter[Problem] = Counter()
+        by_key: Counter[str] = Counter()
         for number, entry in enumerate(self.problems, 1):
             with decoding.within(f"problem {number}"):
                 problem, count = as_problem(entry), _calls(entry)
@@ -79,7 +77,7 @@ class Submission(Body):
             calls[problem] += count
             by_key[problem.key] += count
         problems = {
-            problem.key: problem_to_dict(problem) | {"calls": by_key[problem.key]}
+            problem.key: problem.to_record() | {"calls": by_key[problem.key]}
             for problem in schedule.schedule(calls)
         }
         return Job({"budget": self.budget, "trials": self.trials, "retune": self.retune}, problems)
@@ -99,23 +97,23 @@ class JobSummary(BaseModel):
     created: str
     total: int = Field(description="Problems, the parts of fused ones included.")
     finished: int
-    note: str = Field(description="What is happening now, or why it waits or failed.")
+    tuned: int = Field(description="The finished problems that have an entry.")
+    note: str = Field(description="What it is doing, or why problems are not tuned.")
     retry_at: str | None = Field(
         description="When spoiled timings are next tried, at the earliest."
     )
 
     @classmethod
     def of(cls, job: Job, note: str, **more: Any) -> Self:
-        retrying = job.state is JobState.QUEUED and job.attempts
-        due = datetime.fromtimestamp(job.due, UTC).isoformat(timespec="seconds")
         return cls(
             id=job.id,
             state=job.state,
             created=job.created,
             total=len(job.problems),
             finished=len(job.results),
+            tuned=job.tuned,
             note=note,
-            retry_at=due if retrying else None,
+            retry_at=job.retry_at,
             **more,
         )
 
