@@ -4,9 +4,18 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
+
+from autotune import backends
+from autotune.backends import export
+from autotune.families import digest, legality, registry
+from autotune.ops import registry as operations
+from autotune.results import Config
+from tests.cuda.cards import H100
+from tests.metal.device import described
 
 ROOT = Path(__file__).parent.parent
 PRINT_DIGESTS = """
@@ -56,3 +65,17 @@ def test_an_edit(tmp_path, present, file, old, new, stale):
     assert old in text
     path.write_text(text.replace(old, new))
     assert [line.split()[0] for line in digests(tmp_path) - present] == stale
+
+
+@pytest.mark.parametrize("backend", [backends.current(), H100, described()], ids=lambda b: b.name)
+def test_every_family_can_be_traced(backend, monkeypatch):
+    """One that could not would be judged by its source files alone."""
+    traced, own = [], export.events
+    monkeypatch.setattr(export, "events", lambda *given: traced.append(own(*given)) or traced[-1])
+    for family in registry.for_backend(backend.name).values():
+        examples = operations.every()[family.operation].examples
+        cases = ((p, x) for p in examples for x in legality.legal_points(family, p, backend))
+        for problem, point in islice(cases, 1):
+            traced.clear()
+            digest.of.__wrapped__(family, problem, Config.of(family.name, point), backend)
+            assert traced, family.name

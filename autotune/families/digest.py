@@ -9,8 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from autotune import stock
-from autotune.backends import sources
+from autotune.backends import export, sources
 from autotune.backends.backend import Backend
 from autotune.families.family import Family
 from autotune.ops import registry as operations
@@ -27,7 +26,6 @@ def of(family: Family, problem: Problem, config: Config, backend: Backend) -> st
     problem, operation = problem.compiled, operations.of(problem)
     launcher = _metal_kernel if backend.name == "metal" else _launch
     launches: list[dict[str, Any]] = []
-    graph: list[Any] = []
     token = _launches.set(launches)
 
     def traced(*arrays: mx.array) -> list[mx.array]:
@@ -36,7 +34,7 @@ def of(family: Family, problem: Problem, config: Config, backend: Backend) -> st
         return [*outputs, *(a for launch in launches for a in launch.pop("arrays"))]
 
     try:
-        stock.export_function(graph.append, traced, *operation.inputs(problem, 0, None).arrays)
+        graph: object = export.events(traced, operation.inputs(problem, 0, None).arrays)
     except Exception:  # Whatever keeps a plan from being traced, its source can still be read.
         graph = [str(config), *map(sources.read, family.sources)]
     finally:

@@ -1,15 +1,13 @@
 """A function's dataflow, as MLX exports it, with each intercepted call placed in it."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 
-from autotune import stock
+from autotune.backends import export
 from autotune.backends.backend import Shape
 from autotune.replay.fusion.intercept import ELEMENTWISE, Invocation, intercepting
 
@@ -72,7 +70,6 @@ class Graph:
 def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> Graph:
     """Nothing is evaluated. Each call's arrays are exported as outputs, which gives their names."""
     seen: list[tuple[Invocation, dict[str, mx.array], mx.array | None]] = []
-    events: list[dict[str, Any]] = []
 
     def note(call: Invocation) -> mx.array:
         result = call.stock()
@@ -82,13 +79,12 @@ def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array
         return result
 
     def exported(*arrays: mx.array) -> list[mx.array]:
-        with intercepting(note), _kernels_as_dependencies():
+        with intercepting(note):
             outputs = function(*arrays)
         noted = (a for _, given, result in seen for a in (*given.values(), result) if a is not None)
         return [*noted, *outputs]
 
-    stock.export_function(events.append, exported, *inputs)
-    given, returned = _nodes(events)
+    given, returned = _nodes(export.events(exported, inputs))
     rest, sites = iter(returned), []
     for index, (call, arrays, result) in enumerate(seen):
         operands = {name: next(rest) for name in arrays}
@@ -106,25 +102,7 @@ def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array
     return graph
 
 
-@contextmanager
-def _kernels_as_dependencies() -> Iterator[None]:
-    """MLX exports a kernel's source as text, which a CUDA kernel's machine code is not."""
-    own, thread = mx.fast.precompiled_cuda_kernel, threading.get_ident()
-
-    def launch(**settings: Any) -> list[mx.array]:
-        if threading.get_ident() != thread:
-            return list(own(**settings))
-        outputs = map(mx.zeros, settings["output_shapes"], settings["output_dtypes"])
-        return list(mx.depends(list(outputs), list(settings["inputs"])))
-
-    mx.fast.precompiled_cuda_kernel = launch
-    try:
-        yield
-    finally:
-        mx.fast.precompiled_cuda_kernel = own
-
-
-def _nodes(events: Sequence[dict[str, Any]]) -> tuple[list[Node], list[Node]]:
+def _nodes(events: Sequence[export.Event]) -> tuple[list[Node], list[Node]]:
     """The inputs and the outputs."""
     lists = {event["type"]: event.get(event["type"]) for event in events}
     nodes = {name: Node(INPUT, tuple(shape), dtype) for name, shape, dtype in lists["inputs"] or ()}
