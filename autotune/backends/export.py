@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,10 @@ from autotune import stock
 
 Event = dict[str, Any]
 
-_swapping = threading.RLock()
+# It is not held during an export, which may wait for one on another thread.
+_lock = threading.Lock()
+_exporters: list[int] = []
+_installed = ExitStack()
 
 
 def _contiguous(array: mx.array, *arguments: Any, **keywords: Any) -> mx.array:
@@ -30,15 +34,22 @@ _STAND_INS = ((mx, "contiguous", _contiguous), (mx.fast, "precompiled_cuda_kerne
 def events(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> list[Event]:
     """The function's inputs, outputs, constants and primitives, each under its "type"."""
     found: list[Event] = []
-    with _swapping, ExitStack() as stack:
-        for owner, name, stand_in in _STAND_INS:
-            own = getattr(owner, name)
-            stack.callback(setattr, owner, name, own)
-            setattr(owner, name, _on_this_thread(stand_in, own))
+    with _lock:
+        if not _exporters:
+            for owner, name, stand_in in _STAND_INS:
+                own = getattr(owner, name)
+                _installed.callback(setattr, owner, name, own)
+                setattr(owner, name, partial(_either, stand_in, own))
+        _exporters.append(threading.get_ident())
+    try:
         stock.export_function(found.append, function, *inputs)
+    finally:
+        with _lock:
+            _exporters.remove(threading.get_ident())
+            if not _exporters:
+                _installed.close()
     return found
 
 
-def _on_this_thread(ours: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
-    thread = threading.get_ident()
-    return lambda *a, **k: (ours if threading.get_ident() == thread else own)(*a, **k)
+def _either(stand_in: Callable[..., Any], own: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+    return (stand_in if threading.get_ident() in _exporters else own)(*a, **k)
