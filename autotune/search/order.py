@@ -20,11 +20,10 @@ class Tier(IntEnum):
     FOUR_TOKENS = 1
     FEW_TOKENS = 2
     PROMPT = 3
-    BETWEEN = 4
 
 
 def tier(problem: Problem) -> Tier:
-    tokens = getattr(problem, "step_tokens", problem.size)
+    tokens = problem.step_tokens
     if tokens > _MOST_DECODED_TOKENS:
         return Tier.PROMPT
     return {1: Tier.ONE_TOKEN, 4: Tier.FOUR_TOKENS}.get(tokens, Tier.FEW_TOKENS)
@@ -37,9 +36,9 @@ def weights_of(problem: Problem) -> Hashable:
 
 
 def band(problem: Problem) -> Hashable:
-    """Equal for the problems that one search serves."""
+    """Equal for the problems that one search serves. Prompts share none with decoding."""
     doublings = (problem.size_range[1] - 1).bit_length()
-    return weights_of(problem), -(-doublings // _DOUBLINGS_IN_A_BAND)
+    return weights_of(problem), tier(problem) is Tier.PROMPT, -(-doublings // _DOUBLINGS_IN_A_BAND)
 
 
 def ordered(workload: Mapping[Problem, int]) -> dict[Problem, float]:

@@ -21,7 +21,7 @@ from autotune.search.study import Study
 # In the large spaces: with nothing to go by, with a lent winner, and where stock won the band.
 TRIALS, _TRIALS_FROM_A_WINNER, _TRIALS_FROM_STOCK = 44, 24, 8
 # Asked ahead, and so compiled together. More would learn less from the results before them.
-AHEAD = 6
+AHEAD = 8
 _FINALISTS, _RANKED = 6, 3
 # Finalists further behind the fastest than this are not worth a second timing.
 _CLOSE = 1.1
@@ -150,13 +150,12 @@ class ProblemSearch:
     def _try_many(self, trials: int) -> bool:
         """Run the study for the problem's share, and say whether it had anything to try."""
         study, compilers = self._study, self._session.compilers
-        ahead = AHEAD if compilers.available else 1
-        if not (waiting := study.ask(ahead, trials)):
+        if not (waiting := study.ask(AHEAD, trials)):
             return False
         compilers.ahead((self._problem, config) for config in study.opening)
         while waiting and not self._past_share():
             self._try_one(waiting)
-            waiting += study.ask(ahead - len(waiting), trials)
+            waiting += study.ask(AHEAD - len(waiting), trials)
         # Past its share it goes on only to see every family, and not the rewrites once it wins.
         stock_seconds = self._prepared[0] / 1e6
         while self._session.clock() + self._confirming_seconds(stock_seconds) < self._end:

@@ -101,7 +101,8 @@ class Schedule:
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
         gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)
         self._between = frozenset(gaps)
-        self.waiting = self._portions(asked | gaps)
+        weights = dict(sorted((asked | gaps).items(), key=lambda item: order.tier(item[0])))
+        self.waiting = self._portions(weights)
         self._portions_left = sum(self.waiting.values())
         self._unfinished = {problem.key for problem in self.waiting}
         self._retries: Counter[Problem] = Counter()
@@ -180,30 +181,29 @@ class Schedule:
         self.history.add_trials(problem, outcome.trials)
         if outcome.new:
             self.history.add(outcome.new)
-        tier = self._tier(problem)
+        tier = order.tier(problem)
         noisy = retry and outcome.reason is Reason.NOISY and self.left > 0
         if not noisy or tier >= Tier.PROMPT or self._retries[problem] == _RETRIES:
             return True
+        # It goes last in its tier, then last before the prompts, by when the noise may have passed.
+        after = Tier.FEW_TOKENS if self._retries[problem] else tier
         self._retries[problem] += 1
-        # It goes last in its tier, by when the noise may have passed.
-        waiting = [*self.waiting.items(), (problem, _CONFIRMING)]
-        self.waiting = OrderedDict(sorted(waiting, key=lambda item: self._tier(item[0])))
-        self._portions_left += _CONFIRMING
+        self.waiting[problem] = _SEARCHING
+        for later in [other for other in self.waiting if order.tier(other) > after]:
+            self.waiting.move_to_end(later)
+        self._portions_left += _SEARCHING
         self._unfinished.add(problem.key)
         return False
-
-    def _tier(self, problem: Problem) -> Tier:
-        return Tier.BETWEEN if problem in self._between else order.tier(problem)
 
     def _portions(self, weights: Mapping[Problem, float]) -> OrderedDict[Problem, float]:
         """The first problem of each band is searched, and the others confirm what it finds."""
         heaviest: dict[Tier, float] = defaultdict(lambda: 1.0)
         for problem, weight in weights.items():
-            heaviest[self._tier(problem)] = max(heaviest[self._tier(problem)], weight)
+            heaviest[order.tier(problem)] = max(heaviest[order.tier(problem)], weight)
         portions: OrderedDict[Problem, float] = OrderedDict()
         searched: set[Hashable] = set()
         for problem, weight in weights.items():
-            tier, band = self._tier(problem), order.band(problem)
+            tier, band = order.tier(problem), order.band(problem)
             # The square root: twice the trials do not find twice the gain.
             scale = max(_LEAST_WEIGHT, math.sqrt(weight / heaviest[tier]))
             search = scale * (_DECODING if tier <= Tier.FOUR_TOKENS else _SEARCHING)

@@ -141,8 +141,11 @@ class Study:
         large = self._opening.large
         spent = sum(config.family in large for config in self._offered) >= trials
         waiting = (config for config in self.opening if not (spent and config.family in large))
-        # With no result to go by, a proposal would be a blind guess.
-        config = next(waiting, None) or (None if spent or not self.shares else self._propose())
+        config = next(waiting, None)
+        # Before the seeds' results are in, a proposal would be little better than a guess.
+        seeds = (seed for seed in self._opening.queue if seed.family in large)
+        if not (config or spent) and all(seed in self.shares for seed in seeds):
+            config = self._propose()
         if config:
             self._offered[config] = None
             if proposer := self._proposers.get(config.family):

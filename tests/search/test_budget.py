@@ -64,9 +64,10 @@ def test_a_slow_machine_ends_on_time_with_decoding_done_first(budget):
 def test_a_noisy_decode_problem_is_retried_before_any_prompt():
     other = replace(PROBLEM, n=24)
     device = Device(noisy=Counter({PROBLEM: 2, PROMPT: 1}))
-    outcomes = tune(device, [PROMPT, PROBLEM, other])
+    outcomes = tune(device, [PROMPT, PROBLEM, other, replace(other, m=9, n=12)])
     assert [(outcome.problem, outcome.reason) for outcome in outcomes] == [
         (other, Reason.TUNED),
+        (replace(other, m=9, n=12), Reason.TUNED),
         (PROBLEM, Reason.TUNED),
         (PROMPT, Reason.NOISY),
     ]

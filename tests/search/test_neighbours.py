@@ -51,7 +51,7 @@ def test_every_size_between_two_is_verified_and_each_band_is_searched_once():
     ranges = sorted(entry.verified for entry in stored()[0] if entry.config == UPCAST)
     assert [size for low, high in ranges for size in range(low, high + 1)] == [*range(1, 129)]
     searched = [o.problem.m for o in outcomes if len(device.tried(o.problem)) > 1]
-    assert searched == [1, 100, 2, 9]
+    assert searched == [1, 4, 9, 100, 32]
 
 
 def test_a_second_run_measures_nothing_and_a_retune_searches_each_band_once():
@@ -63,7 +63,7 @@ def test_a_second_run_measures_nothing_and_a_retune_searches_each_band_once():
     faster = Device(lambda problem, config: 0.2 if config == SWAP else 0.9)
     outcomes = tune(faster, problems, retune=True)
     assert {outcome.entry.config for outcome in outcomes} == {SWAP}
-    assert [o.problem.m for o in outcomes if len(faster.tried(o.problem)) > 2] == [12, 2]
+    assert [o.problem.m for o in outcomes if len(faster.tried(o.problem)) > 2] == [4, 12]
 
 
 def test_asking_for_trials_searches_every_size_that_was_asked_for():
