@@ -8,6 +8,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from autotune.errors import AutotuneError
 from autotune.families import registry
 from autotune.ops.problem import Record
@@ -19,7 +21,11 @@ FORMAT = "mlx-autotune-export"
 VERSION = 2
 MOST_BYTES = 512 * 2**20
 MOST_ENTRIES = 500_000
-_LISTS = ("winners", "trials", "verdicts")
+_LISTS = {
+    "winners": codec.EntryFields,
+    "trials": codec.TrialFields,
+    "verdicts": codec.VerdictFields,
+}
 _KEYS = {"$schema", "format", "version", "spaces", *_LISTS}
 
 
@@ -75,6 +81,22 @@ def loads(data: bytes) -> Export:
         return _export(_document(decoding.decode(data)))
 
 
+def json_schema() -> Record:
+    """The newest version's schema. It allows any other key in a record, for the problem's own."""
+    lists, definitions = msgspec.json.schema_components(_LISTS.values())
+    head = {"format": {"const": FORMAT}, "version": {"const": VERSION}}
+    arrays = {name: {"type": "array", "items": of} for name, of in zip(_LISTS, lists, strict=True)}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"mlx-autotune export, version {VERSION}",
+        "type": "object",
+        "required": ["format", "version", "winners"],
+        "properties": head | {name: {"type": "string"} for name in ("$schema", "spaces")} | arrays,
+        "additionalProperties": False,
+        "$defs": definitions,
+    }
+
+
 @cache
 def spaces() -> str:
     """A digest of every family's name and space. An export records its writer's."""
@@ -127,12 +149,12 @@ def _export(document: dict[str, Any]) -> Export:
             raise AutotuneError(reason)
         return replace(entry, state=State.STALE)
 
-    def each(name: str, kind: type[codec.Origin], build: Callable[[Record], Any]) -> tuple:
+    def each(name: str, build: Callable[[Record], Any]) -> tuple:
         """Each record gives way to its value, so that the two lists are never both in memory."""
         found = document[name]
         for index, record in enumerate(found):
             try:
-                found[index] = _read(record, kind, build)
+                found[index] = _read(record, _LISTS[name], build)
             except AutotuneError as error:
                 if not isinstance(error, UnknownOperation) or document["version"] == 1:
                     raise AutotuneError(f"{name[:-1]} {index + 1}: {error}") from None
@@ -141,9 +163,9 @@ def _export(document: dict[str, Any]) -> Export:
         return tuple(filter(None, found))
 
     contents = Export(
-        each("winners", codec.EntryFields, known_entry),
-        each("trials", codec.TrialFields, codec.trial_from_record),
-        each("verdicts", codec.VerdictFields, codec.verdict_from_record),
+        each("winners", known_entry),
+        each("trials", codec.trial_from_record),
+        each("verdicts", codec.verdict_from_record),
     )
     if passed_over:
         rows.warn(

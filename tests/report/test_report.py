@@ -16,7 +16,7 @@ from autotune.report import drawing, summary, wording
 from autotune.results import Config, State, Status, Way
 from autotune.store.database import open_store
 from tests.browser import measure, visit
-from tests.store.samples import TRIALS, WINNERS, trial, verdict, winner
+from tests.store.samples import TRIALS, WINNERS, every_operation, trial, verdict, winner
 from tests.winners import made_up
 
 HOSTILE = '</td></svg>"><script>document.title="run"</script><img src=x> $\\frac$ {{7*7}}'
@@ -93,16 +93,6 @@ def test_each_models_tokens_a_second_lead(written):
     headline = "150.0 tokens/s \u2026/tiny, decode: 1.50\u00d7 stock"
     assert text.index(headline) < text.index("4 tokens a step") < text.index("best speed-up")
     assert "777.0 tokens/s" not in text and "stale" in text and "ann" not in text.split()
-
-
-def every_operation():
-    problems = [
-        problem.at(problem.size * times)
-        for operation in registry.every().values()
-        for problem in operation.examples[:4]
-        for times in (1, 8)
-    ]
-    return list({problem.key: winner(problem) for problem in problems}.values())
 
 
 def test_every_operation_is_drawn_and_listed(written):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from autotune.backends.device import Device, Environment
+from autotune.ops import registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import STOCK, Config, Entry, State, Status, Trial, Verdict, Way
@@ -48,6 +49,16 @@ def verdict(**changes):
     rates = ((Way.STOCK, 100.0), (Way.TUNED, 90.0), (Way.REPLAY, 150.0))
     made = Verdict(DEVICE, ENVIRONMENT, "ab12", "org/model", 1, 1, Way.REPLAY, rates, day(10))
     return replace(made, **changes)
+
+
+def every_operation():
+    problems = [
+        problem.at(problem.size * times)
+        for operation in registry.every().values()
+        for problem in operation.examples[:4]
+        for times in (1, 8)
+    ]
+    return list({problem.key: winner(problem) for problem in problems}.values())
 
 
 WINNERS = [

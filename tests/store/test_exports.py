@@ -1,5 +1,6 @@
 import csv
 import json
+import signal
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -18,7 +19,16 @@ from autotune.store.exchange import dumps, loads, read_export
 from autotune.store.exports import export
 from autotune.store.snapshot import read_entries
 from tests.store.processes import finish, start
-from tests.store.samples import DEVICE, PROBLEM, TRIALS, WINNERS, verdict, winner
+from tests.store.samples import (
+    DEVICE,
+    PROBLEM,
+    TRIALS,
+    WINNERS,
+    every_operation,
+    trial,
+    verdict,
+    winner,
+)
 
 # Written by the first release. Never write them again: add a pair for each new format.
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -169,3 +179,34 @@ def test_replacing_a_file_keeps_its_link_and_mode(tmp_path):
     write_text(link, "é\n")
     assert link.is_symlink() and real.read_bytes() == "é\n".encode()
     assert real.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("moment, left", [("entry_record", 0), ("fsync", 1)])
+def test_a_killed_export_leaves_nothing_that_the_next_does_not_remove(
+    filled, db, tmp_path, moment, left
+):
+    code = """
+        from autotune.store import exchange, exports
+        die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        setattr(os if sys.argv[3] == "fsync" else exchange, sys.argv[3], die)
+        exports.export(open_store(location, create=False), sys.argv[2])
+    """
+    finish(start(code, db, tmp_path / "out.json", moment), -signal.SIGKILL)
+    assert len(list(tmp_path.glob(".*.part"))) == left
+    export(filled, tmp_path / "out.json")
+    assert set(tmp_path.iterdir()) == {db, tmp_path / "out.json"}
+
+
+def test_every_operation_goes_through_every_format(db, tmp_path):
+    entries = every_operation()
+    with open_store(db) as store:
+        store.merge(entries, [trial(entry.problem) for entry in entries], [verdict()])
+        counts = [export(store, tmp_path / f"out.{end}") for end in ("json", "csv", "t4.json")]
+    assert counts == [len(entries)] * 3
+    contents = read_export(tmp_path / "out.json")
+    assert (set(contents.winners), contents.verdicts) == (set(entries), (verdict(),))
+    schema = json.loads((locations.DB / "export-2.schema.json").read_text())
+    Draft202012Validator(schema).validate(json.loads((tmp_path / "out.json").read_text()))
+    assert schema == exchange.json_schema(), "write it again from exchange.json_schema()"
+    with (tmp_path / "out.csv").open(newline="") as stream:
+        assert {row["op"] for row in csv.DictReader(stream)} == {e.problem.op for e in entries}

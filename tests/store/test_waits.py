@@ -1,0 +1,109 @@
+"""Other writers that hold the lock, and servers that restart or are set up unusually."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from autotune.errors import AutotuneError
+from autotune.ops.matmul.problem import Matmul
+from autotune.store import waiting
+from autotune.store.database import open_store
+from tests.postgres import execute
+from tests.store.processes import finish, start
+from tests.store.samples import TRIALS, WINNERS, day, trial, winner
+
+
+@contextmanager
+def locked(store):
+    taken, done = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        holding = pool.submit(store.write, lambda _: (taken.set(), done.wait()))
+        taken.wait()
+        try:
+            yield holding
+        finally:
+            done.set()
+
+
+def test_a_wait_for_the_lock_is_announced_and_ends(store, monkeypatch, caplog):
+    with locked(store):
+        monkeypatch.setattr(waiting, "WRITE_SECONDS", 1.5)
+        monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
+        with pytest.raises(AutotuneError, match="kept it locked"):
+            store.add_trial(trial())
+    assert any(message.endswith(f"to unlock {store.location}") for message in caplog.messages)
+
+
+def test_ctrl_c_ends_a_wait_for_the_lock(store, location):
+    code = """
+        from autotune.store import waiting
+        waiting._QUIET_SECONDS = 0.1
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        open_store(location)
+    """
+    with locked(store):
+        waiter = start(code, location)
+        assert "waiting up to 300 s" in waiter.stderr.readline()
+        waiter.send_signal(signal.SIGINT)
+        finish(waiter, -signal.SIGINT)
+
+
+def test_a_stopped_writer_loses_its_turn_and_writes_again(postgres_url):
+    code = """
+        from autotune.store import statements, waiting
+        waiting.WRITE_SECONDS, stops = 2, [signal.SIGSTOP]
+
+        def work(connection):
+            statements.put_entries(connection, DEVICE, [winner()])
+            if stops:
+                print(flush=True), os.kill(os.getpid(), stops.pop())
+
+        open_store(location).write(work)
+    """
+    with open_store(postgres_url) as store:
+        writer = start(code, postgres_url)
+        try:
+            writer.stdout.readline()
+            store.add_trial(trial())
+            assert store.entries() == []
+        finally:
+            writer.send_signal(signal.SIGCONT)
+        finish(writer)
+        assert store.entries() == [winner()]
+
+
+def test_an_outage_is_waited_out_for_a_while(postgres_server, postgres_url, monkeypatch):
+    admin, name = f"{postgres_server}/postgres", postgres_url.rpartition("/")[2]
+    allow = f"ALTER DATABASE {name} ALLOW_CONNECTIONS"
+    with open_store(postgres_url) as store:
+        execute(admin, f"{allow} false")
+        kill = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname ="
+        execute(admin, f"{kill} '{name}'")
+        with monkeypatch.context() as patch, pytest.raises(AutotuneError, match="not currently"):
+            patch.setattr(waiting, "RECONNECT_SECONDS", 0.1)
+            store.add_trial(trial())
+        threading.Timer(1, execute, [admin, f"{allow} true"]).start()
+        store.add_trial(trial())
+        assert store.trials() == [trial()]
+
+
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+def test_writers_share_a_server_with_a_strict_default(postgres_url, level):
+    name = postgres_url.rpartition("/")[2]
+    execute(postgres_url, f"ALTER DATABASE {name} SET default_transaction_isolation = '{level}'")
+    with open_store(postgres_url) as store, ThreadPoolExecutor(6) as pool:
+        entries = [winner(Matmul(1, 8, 8), created=day(number)) for number in range(1, 25)]
+        list(pool.map(lambda entry: store.merge([entry], TRIALS), entries))
+        assert (store.entries(), store.trials()) == (entries[-1:], TRIALS)
+
+
+def test_a_database_with_no_encoding(postgres_server):
+    execute(
+        f"{postgres_server}/postgres", "CREATE DATABASE a ENCODING SQL_ASCII TEMPLATE template0"
+    )
+    with open_store(f"{postgres_server}/a") as store:
+        store.merge(WINNERS, TRIALS)
+        assert (set(store.entries()), store.trials()) == (set(WINNERS), TRIALS)
