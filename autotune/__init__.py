@@ -2,6 +2,7 @@
 
 from autotune import stock as _stock  # noqa: F401 (first, for its advice when MLX is missing)
 from autotune.dispatch import dispatcher as _dispatcher
+from autotune.dispatch.attention import tuned_attention
 from autotune.dispatch.explanation import explain
 from autotune.dispatch.extended import extended_matmul
 from autotune.dispatch.linear import tuned_linear
@@ -26,6 +27,7 @@ __all__ = [
     "stats",
     "tune",
     "tuned_addmm",
+    "tuned_attention",
     "tuned_linear",
     "tuned_matmul",
     "tuned_quantized_matmul",

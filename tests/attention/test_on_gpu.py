@@ -1,9 +1,5 @@
 """What only a real GPU can show: blocks that truly race, memory use, and NVIDIA's sanitizer."""
 
-import os
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import mlx.core as mx
@@ -14,6 +10,7 @@ from autotune.ops.attention import inputs
 from autotune.ops.attention.problem import Attention
 from autotune.ops.attention.verification import verify
 from tests.attention import cases
+from tests.cuda import sanitizer
 
 pytestmark = pytest.mark.gpu
 LLAMA = Attention(32, 8, 128, 4000, 4, causal=True)
@@ -74,17 +71,6 @@ def launch_ragged_cases():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@sanitizer.each_tool
 def test_the_sanitizer_finds_nothing(tool):
-    program = "from tests.attention.test_on_gpu import *; launch_ragged_cases()"
-    options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-    result = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, "-c", program],
-        env=os.environ | {"MLX_USE_CUDA_GRAPHS": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-1000:]
-    assert "launched" in result.stdout
-    assert " 0 errors" in result.stdout or "(0 errors" in result.stdout
+    sanitizer.assert_clean(tool, launch_ragged_cases)

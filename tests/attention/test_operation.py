@@ -56,7 +56,7 @@ def test_the_text_form():
         (",keys=0", "keys must be a whole number"),
         (",keys=1.5", "keys must be a whole number"),
         (",keys=99,rows=17", "over 16 query rows"),
-        (",keys=3,rows=4", "a key for each query row"),
+        (",keys=3,rows=4", "tuned for 4 to"),
         (",keys=9,kv_heads=5", "cannot share"),
         (",keys=9,bits=3", "4 and 8 bits"),
         (",keys=9,bits=4,value_size=96", "whole number of 64-groups"),

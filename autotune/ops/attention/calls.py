@@ -7,24 +7,14 @@ import mlx.core as mx
 from autotune.errors import AutotuneError
 from autotune.ops.attention.operands import Cache, Operands
 from autotune.ops.attention.problem import Attention
-from autotune.ops.formats import DTYPE_NAMES, Quantization
+from autotune.ops.formats import DTYPE_NAMES, packing_from_record
 from autotune.ops.problem import LARGEST_SIZE
 
 
 def operands_of(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    scale: Any,
-    window_size: Any = -1,
-    mask: Any = None,
-    sinks: Any = None,
-    force_fused: Any = False,
+    q: Any, k: Any, v: Any, scale: Any, window_size: Any = -1, mask: Any = None, sinks: Any = None
 ) -> Operands:
     """From the arguments of `mx.fast.scaled_dot_product_attention`."""
-    if force_fused is not False:
-        raise AutotuneError("force_fused asks for MLX's own kernel")
     if type(window_size) is not int or not (window_size == -1 or 0 < window_size <= LARGEST_SIZE):
         raise AutotuneError("window_size is neither -1 nor a positive whole number")
     return _masked(q, (k,), (v,), scale, max(window_size, 0), mask, sinks)
@@ -86,7 +76,7 @@ def read(operands: Operands) -> Attention:
     if not operands.scale:
         raise AutotuneError("the scale is zero")
     batch, heads, rows, head_size = queries.shape
-    packing = Quantization(*operands.packing.values()) if len(keys) == 3 else None
+    packing = packing_from_record(operands.packing) if len(keys) == 3 else None
     problem = Attention(
         heads,
         keys[0].shape[1],

@@ -26,5 +26,12 @@ OPERATION = Operation(
     hard_cases=inputs.hard_cases,
     from_text=Attention.from_text,
     stock_kernel=gates.stock_kernel,
-    functions=(Function("mlx.core.fast", "scaled_dot_product_attention", calls.read_call),),
+    functions=(
+        Function("mlx.core.fast", "scaled_dot_product_attention", calls.read_call),
+        Function(
+            "mlx_lm.models.base",
+            "quantized_scaled_dot_product_attention",
+            calls.read_quantized_call,
+        ),
+    ),
 )

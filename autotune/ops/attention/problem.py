@@ -1,12 +1,13 @@
 """The frozen description of one decode attention, with its text and JSON forms."""
 
-import re
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from math import inf, isfinite, log2
+from dataclasses import dataclass, replace
+from math import inf, log2
 from typing import Any, ClassVar, Self
 
 from autotune.errors import AutotuneError
+from autotune.ops import fields
 from autotune.ops.formats import ITEM_BYTES, Quantization, packing_from_record, packing_to_record
 from autotune.ops.problem import Problem, Record, check_choice, check_size
 
@@ -87,9 +88,10 @@ class Attention(Problem):
             raise AutotuneError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
         if self.rows > MOST_ROWS:
             raise AutotuneError(f"attention for over {MOST_ROWS} query rows is left to MLX")
-        if not self.rows <= self.keys <= MOST_KEYS:
+        # Every problem of an entry has the same range of keys, and none has more rows than keys.
+        if not (least := self.row_range[1]) <= self.keys <= MOST_KEYS:
             raise AutotuneError(
-                f"attention needs a key for each query row, and {MOST_KEYS} at most"
+                f"attention for {self.rows} query rows is tuned for {least} to {MOST_KEYS} keys"
             )
         if packing := self.quantization:
             if not packing.affine or packing.bits not in (4, 8):
@@ -113,15 +115,9 @@ class Attention(Problem):
     @classmethod
     def from_text(cls, text: str, options: Mapping[str, Any]) -> Self | None:
         """Reads `attention:` and then a record's fields, where a bare name stands for true."""
-        op, _, listed = text.partition(":")
-        if op != cls.operation:
-            return None
-        record = {name: value for name, value in options.items() if value is not None}
-        for name, equals, value in (item.partition("=") for item in listed.split(",")):
-            if name not in (*_PLAIN_FIELDS, "bits", "group_size"):
-                raise AutotuneError(f"attention has no field {name!r:.80}; try {_EXAMPLE}")
-            record[name] = _value(value) if equals else True
-        return cls.from_record(record)
+        names = (*_PLAIN_FIELDS, "bits", "group_size")
+        record = fields.to_record(text, options, names, _EXAMPLE)
+        return None if record is None else cls.from_record(record)
 
     @property
     def group(self) -> int:
@@ -145,7 +141,7 @@ class Attention(Problem):
     @property
     def size_range(self) -> tuple[int, int]:
         least, most = key_range(self.keys)
-        return max(least, self.rows), most
+        return max(least, self.row_range[1]), most
 
     @property
     def compiled(self) -> Self:
@@ -234,13 +230,6 @@ class Attention(Problem):
         return abs(log2(other.weight_bytes / self.weight_bytes)) + 2 * abs(log2(packed))
 
 
-_PLAIN_FIELDS = tuple(field.name for field in fields(Attention) if field.name != "quantization")
-
-
-def _value(text: str) -> Any:
-    if re.fullmatch(r"[0-9]{1,18}", text):
-        return int(text)
-    try:
-        return number if isfinite(number := float(text)) else text
-    except ValueError:
-        return {"true": True, "false": False, "none": None}.get(text, text)
+_PLAIN_FIELDS = tuple(
+    field.name for field in dataclasses.fields(Attention) if field.name != "quantization"
+)
