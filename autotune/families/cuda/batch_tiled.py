@@ -1,0 +1,40 @@
+"""The tiled GEMM for each weight of a batch."""
+
+from collections.abc import Iterator
+
+from autotune.backends.backend import Backend
+from autotune.families.cuda import batching, launching, tiling
+from autotune.families.family import Family, Params, Plan
+from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
+
+_SOURCE = "cuda/batch_tiled.cu"
+
+
+def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    reason = tiling.height_objection(problem, params["bm"])
+    return reason or tiling.tile_objection(problem, params, backend, 1)
+
+
+def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    for bm in reversed(tiling.SPACE["bm"]):
+        yield from tiling.stacked_seeds(problem, bm, backend)
+
+
+def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
+    kernel = tiling.build(problem, params, backend, _SOURCE)
+    return batching.plan(problem, kernel, params["bn"], params["bm"])
+
+
+FAMILY = Family(
+    "cuda_batch_tiled",
+    frozenset({Region.SPLIT_K, Region.STEEL}),
+    tiling.STACKED_SPACE,
+    batching.refusal,
+    plan,
+    objection,
+    seeds,
+    sources=(_SOURCE,),
+    operation="matmul",
+    features=launching.EPILOGUES,
+)
