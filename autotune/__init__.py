@@ -3,6 +3,7 @@
 from autotune import stock as _stock  # noqa: F401 (first, for its advice when MLX is missing)
 from autotune.dispatch import dispatcher as _dispatcher
 from autotune.dispatch.attention import tuned_attention
+from autotune.dispatch.experts import tuned_gather_mm, tuned_gather_qmm
 from autotune.dispatch.explanation import explain
 from autotune.dispatch.extended import extended_matmul
 from autotune.dispatch.linear import tuned_linear
@@ -28,6 +29,8 @@ __all__ = [
     "tune",
     "tuned_addmm",
     "tuned_attention",
+    "tuned_gather_mm",
+    "tuned_gather_qmm",
     "tuned_linear",
     "tuned_matmul",
     "tuned_quantized_matmul",

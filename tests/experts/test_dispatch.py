@@ -1,0 +1,127 @@
+"""`tuned_gather_qmm`, `tuned_gather_mm` and their hooks, through a winner that runs here."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm.models.switch_layers import SwitchGLU
+
+import autotune
+from autotune import backends, stock
+from autotune.families import legality, registry
+from autotune.ops.experts import calls
+from autotune.ops.experts.operands import random_operands
+from autotune.ops.experts.problem import ExpertProduct
+from autotune.workloads.files import read_workload
+from tests import winners
+from tests.dispatch.forcing import assert_close, counting, normal
+from tests.experts.cases import Q4, assert_matches_float64
+
+PACKED = ExpertProduct(8, 128, 64, 4, "bfloat16", Q4)
+DENSE = replace(PACKED, quantization=None)
+
+
+def force(db, *problems):
+    backend, entries = backends.current(), []
+    families = registry.serving(backend.name, "experts").values()
+    for problem in problems:
+        found = ((f.name, p) for f in families for p in legality.legal_points(f, problem, backend))
+        name, point = next(found)
+        entries.append(winners.made_up(problem, name, **point))
+    winners.store(db, *entries)
+
+
+@pytest.fixture
+def call(db):
+    """The arrays of a call that has a winner: x, the weight's three, and the indices."""
+    force(db, PACKED, DENSE)
+    x, (weight,), indices, _, _ = random_operands(PACKED, 0)
+    return x, weight[:3], indices
+
+
+@pytest.mark.parametrize("tokens", [3, 4])
+def test_a_winner_serves_its_range_with_strided_rows_and_indices(call, tokens):
+    x, indices = normal(tokens, 1, 1, 128, dtype=mx.bfloat16)[..., ::2], mx.arange(tokens * 5) % 4
+    indices = indices.reshape(tokens, 5)[:, -2:]
+    with counting(tuned=1):
+        y = autotune.tuned_gather_qmm(x, *call[1], rhs_indices=indices)
+    operands = random_operands(PACKED, 0)._replace(x=x, indices=indices)
+    assert_matches_float64(PACKED.at(2 * tokens), operands, [y])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rhs_indices": mx.zeros(8, mx.uint8)},
+        {"rhs_indices": mx.zeros((2, 1), mx.uint32)},
+        {"lhs_indices": mx.zeros(8, mx.uint32)},
+        {"lhs_indices": mx.zeros(4, mx.uint32), "rhs_indices": None},
+        {"stream": mx.cpu, "sorted_indices": True, "rhs_indices": mx.zeros(8, mx.uint32)},
+    ],
+)
+def test_any_other_call_is_exactly_stocks(call, change):
+    x, weight, indices = call
+    keywords = {"rhs_indices": indices, **change}
+    with counting(tuned=0, fallback=1):
+        y = autotune.tuned_gather_qmm(x, *weight, **keywords)
+    assert mx.array_equal(y, stock.gather_qmm(x, *weight, **keywords))
+
+
+@pytest.mark.parametrize(
+    "change", [{"bits": 8}, {"mode": "none"}, {"rhs_indices": [0]}, {"rhs_indices": mx.ones(8)}]
+)
+def test_a_bad_call_raises_what_stock_raises(call, change):
+    x, weight, indices = call
+    errors = []
+    for gather in (stock.gather_qmm, autotune.tuned_gather_qmm):
+        with pytest.raises((ValueError, TypeError)) as caught:
+            gather(x, *weight, **{"rhs_indices": indices, **change})
+        errors.append((caught.type, str(caught.value).splitlines()[0]))
+    assert errors[0] == errors[1]
+
+
+def test_dense_weights_are_tuned_only_where_they_need_no_copy(call):
+    operands = random_operands(DENSE, 0)
+    x, indices, view = operands.x, operands.indices, operands.weights[0].values.swapaxes(-1, -2)
+    with counting(tuned=1):
+        y = autotune.tuned_gather_mm(x, view, rhs_indices=indices)
+    assert_matches_float64(DENSE, operands, [y])
+    with counting(tuned=0, fallback=1):
+        autotune.tuned_gather_mm(x, mx.contiguous(view), rhs_indices=indices)
+    assert calls.NOT_SWAPPED in autotune.stats()["untuned"]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+def test_the_gradient_is_stocks(call, wrap):
+    x, weight, indices = call
+
+    def gradient(gather):
+        return wrap(mx.grad(lambda x: gather(x, *weight, rhs_indices=indices).square().sum()))(x)
+
+    with mx.stream(mx.cpu):
+        wanted = gradient(stock.gather_qmm)
+    with counting(tuned=1):
+        assert_close(gradient(autotune.tuned_gather_qmm), wanted)
+
+
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_a_recorded_block_is_then_routed_by_patch(db, tokens, tmp_path):
+    block = SwitchGLU(64, 128, 4)
+    nn.quantize(block)
+    block.set_dtype(mx.bfloat16)
+    x = normal(1, tokens, 64, dtype=mx.bfloat16)
+    indices = mx.random.randint(0, 4, (1, tokens, 2)).astype(mx.uint32)
+    wanted = block(x, indices)
+    with autotune.record(tmp_path / "calls.json"):
+        block(x, indices)
+    up = replace(PACKED, m=2 * tokens, sorted=tokens > 32)
+    assert read_workload(tmp_path / "calls.json") == {up: 2, replace(up, n=64, k=128): 1}
+    force(db, up, replace(up, n=64, k=128))
+    autotune.patch()
+    try:
+        with counting(tuned=3):
+            assert_close(block(x, indices), wanted)
+    finally:
+        autotune.unpatch()
+    assert mx.gather_qmm is stock.gather_qmm
