@@ -69,7 +69,7 @@ class Kernel:
         self,
         inputs: Sequence[mx.array],
         shapes: Sequence[Shape],
-        dtype: mx.Dtype,
+        dtype: mx.Dtype | tuple[mx.Dtype, ...],
         scalars: Sequence[float],
         blocks: tuple[int, int],
         views: bool = False,
@@ -80,7 +80,7 @@ class Kernel:
             compiled_source=self.binary,
             inputs=inputs,
             output_shapes=shapes,
-            output_dtypes=[dtype] * len(shapes),
+            output_dtypes=list(dtype) if isinstance(dtype, tuple) else [dtype] * len(shapes),
             scalars=scalars,
             # MLX counts the grid in threads.
             grid=(blocks[0] * self.threads, blocks[1], 1),

@@ -145,14 +145,16 @@ def declarations(types: Mapping[str, str], constants: Mapping[str, float]) -> st
     return "\n".join(["namespace autotune {", *lines, "} // namespace autotune\n"])
 
 
-def launcher(backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype) -> Launch:
+def launcher(
+    backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype | tuple[mx.Dtype, ...]
+) -> Launch:
     """A function that launches `kernel` lazily in groups of `threads`, with outputs of `dtype`.
 
     In the kernel every array is a `device` pointer and a Python number is a value.
     The group's index is the y of its position in the grid, and its layer the z.
     """
     call = _built(backend.launcher or mx.fast.metal_kernel, kernel)
-    dtypes = [dtype] * len(kernel.outputs)
+    dtypes = list(dtype) if isinstance(dtype, tuple) else [dtype] * len(kernel.outputs)
     init_value = backend.init_value
     exempt = kernel.inputs if kernel.views else kernel.any_space
     fewest = [0 if name in exempt else _FEWEST_DEVICE_ELEMENTS for name in kernel.inputs]

@@ -1,6 +1,5 @@
 """An expert product in float32, with the weights unpacked first, for a processor's BLAS."""
 
-
 import mlx.core as mx
 
 from autotune import stock
