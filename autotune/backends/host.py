@@ -2,8 +2,7 @@
 
 import os
 import platform
-
-import mlx.core as mx
+import re
 
 
 def operating_system() -> str:
@@ -18,5 +17,9 @@ def memory_bytes() -> int:
 
 
 def tf32() -> str:
-    """Whether MLX may round float32 operands for its matrix units: "on" or "off"."""
-    return "on" if mx.config.get("MLX_ENABLE_TF32", 1) else "off"
+    """Whether MLX may round float32 operands for its matrix units: "on" or "off".
+
+    Asking MLX would fix the setting for good, so this reads the variable as MLX's `atoi` will.
+    """
+    number = re.match(r"\s*[-+]?\d+", os.environ.get("MLX_ENABLE_TF32", "1"), re.ASCII)
+    return "on" if number and int(number[0]) else "off"

@@ -86,7 +86,7 @@ def _dense(table: Table, operands: Operands, transpose_a: bool, transpose_b: boo
     problem = replace(plain.problem, layout=first + "t")
     viewed = Reading(problem, table.choose(problem), flip=True)
     if plain.choice.winner and viewed.choice.winner:
-        reason = "both layouts of b are tuned and its own cannot be seen; pass transpose_b=True"
+        reason = "both layouts of b are tuned, and only transpose_b=True can tell which it has"
         return Reading(plain.problem, Choice(reason), ambiguous=True)
     if plain.choice.winner:
         return _noting(plain, "b is assumed to be row-major, the one layout tuned")

@@ -14,9 +14,14 @@ from autotune.dispatch import thread_exit
 
 T = TypeVar("T")
 
-MARKER = mx.array(0)
 # As they were before any patching.
 grad, vjp = mx.grad, mx.vjp
+
+
+@cache
+def scalar() -> mx.array:
+    """An evaluated scalar. The first array starts the device, and with it fixes MLX's settings."""
+    return mx.array(0)
 
 
 def is_placeholder(marker: mx.array) -> bool:
@@ -39,7 +44,7 @@ _ran_inline = stock.compile(_inline, shapeless=True)
 
 def is_traced(*arrays: mx.array) -> bool:
     """Whether a compile, grad or vmap may be watching any of these arrays."""
-    return bool(_ran_inline(MARKER, *arrays))
+    return bool(_ran_inline(scalar(), *arrays))
 
 
 def graph_text(array: mx.array) -> str:
@@ -51,7 +56,7 @@ def graph_text(array: mx.array) -> str:
 
 def is_shapeless() -> bool:
     """Only a shapeless trace broadcasts two arrays whose shapes are equal."""
-    return "Broadcast" in graph_text(mx.add(MARKER, MARKER))
+    return "Broadcast" in graph_text(mx.add(scalar(), scalar()))
 
 
 def untraced(work: Callable[[], T]) -> T:
@@ -96,7 +101,7 @@ def _try_probes() -> bool:
             found.extend((is_placeholder(marker), is_shapeless()))
             return x
 
-        outer(partial(stock.compile(body, shapeless=shapeless), MARKER))(mx.array(1.0))
+        outer(partial(stock.compile(body, shapeless=shapeless), scalar()))(mx.array(1.0))
         return tuple(found)
 
     with mx.stream(mx.Device(mx.cpu)):

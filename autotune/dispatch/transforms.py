@@ -69,7 +69,7 @@ class Guarded:
             return self.outputs(arrays, not placeholder)
 
         # Each thread caches traces by the function's address, which a later function may reuse.
-        return partial(stock.compile(body), tracing.MARKER, next(_serials))
+        return partial(stock.compile(body), tracing.scalar(), next(_serials))
 
 
 def compiled(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:
@@ -97,6 +97,11 @@ def _varying(call: Call, primals: Sequence[mx.array], chosen: list[int]) -> Call
     return narrowed
 
 
+def _listed(given: Any) -> Sequence[Any]:
+    """MLX gives the rules of a function with one argument that argument alone."""
+    return given if isinstance(given, tuple | list) else [given]
+
+
 def _is_float(array: mx.array) -> bool:
     return bool(mx.issubdtype(array.dtype, mx.floating))
 
@@ -106,7 +111,8 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
     function = mx.custom_function(forward)
 
     @function.vjp
-    def vjp(primals: Sequence[mx.array], cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
+    def vjp(given: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
+        primals = _listed(given)
         floats = [i for i, array in enumerate(primals) if _is_float(array)]
         call = _varying(fallback, primals, floats)
         _, found = tracing.vjp(call, [primals[i] for i in floats], list(cotangents))
@@ -117,14 +123,15 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
         return tuple(gradients.get(i, mx.zeros_like(a)) for i, a in enumerate(primals))
 
     @function.jvp
-    def jvp(primals: Sequence[mx.array], tangents: Sequence[mx.array | None]) -> Any:
+    def jvp(given: Any, directions: Any) -> Any:
+        primals, tangents = _listed(given), _listed(directions)
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
         call = _varying(fallback, primals, moving)
         return mx.jvp(call, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
 
     @function.vmap
-    def vmap(inputs: Sequence[mx.array], axes: Sequence[int | None]) -> Any:
-        outputs = mx.vmap(fallback, in_axes=tuple(axes))(*inputs)
+    def vmap(inputs: Any, axes: Any) -> Any:
+        outputs = mx.vmap(fallback, in_axes=tuple(_listed(axes)))(*_listed(inputs))
         return outputs, [0] * len(outputs)
 
     def call(*arrays: mx.array) -> Sequence[mx.array]:

@@ -1,22 +1,19 @@
 """What happens inside a program under `mlx-autotune run`, from its import of MLX to its exit."""
 
-import atexit
-import fcntl
 import json
 import os
+import shlex
 import sys
 import threading
-from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from autotune.dispatch import dispatcher, table
 from autotune.errors import AutotuneError
-from autotune.ops.problem import Problem
-from autotune.patching import hooks, recording, summary
-from autotune.store.recording import write_recording
-from autotune.store.records import problem_from_dict
+from autotune.patching import hooks, process_end, summary
+from autotune.patching.recorder import Recorder
 
 _VARIABLE = "MLX_AUTOTUNE_RUN"
 _STARTUP = Path(__file__).resolve().parent / "startup"
@@ -43,71 +40,71 @@ def environment(settings: Settings) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(asdict(settings))}
 
 
-_attached = False
-
-
 def attach() -> None:
-    """Patch and count from now on. Later calls find the blocks that were imported since."""
-    global _attached
-    if not _attached:
-        _attached = True
-        settings = Settings(**json.loads(os.environ.get(_VARIABLE, "{}")))
-        dispatcher.fusing = settings.fuse
-        hooks.patcher.add_counters(1, recording=bool(settings.recordings))
-        _begin(settings)
+    """Patch and count from now on. Later calls find the models that were imported since."""
+    _begin()
     hooks.refresh()
 
 
-def _begin(settings: Settings) -> None:
-    read, process, ending = recording.meter(), os.getpid(), threading.Event()
-    saved: dict[str, Counter[Problem]] = {file: Counter() for file in settings.recordings}
+@cache
+def _begin() -> None:
+    settings = Settings(**json.loads(os.environ.get(_VARIABLE, "{}")))
+    dispatcher.fusing = settings.fuse
+    hooks.patcher.add_counters(1, recording=bool(settings.recordings))
+    watch = _Watch(settings)
+    watch.start(forked=False)
+    os.register_at_fork(after_in_child=partial(watch.start, forked=True))
+    process_end.call_at_end(watch.finish)
 
-    def save(last: bool) -> None:
-        calls = recording.problems(read())
-        for file, earlier in saved.items():
-            try:
-                if calls != earlier and (last or Path(file).is_file()):
-                    _add(Path(file), calls, earlier)
-                    saved[file] = calls
-            except (AutotuneError, OSError) as error:
-                if last:
-                    _tell([f"the recording was not saved: {error}"])
 
-    # A program that a signal ends runs no exit handler, and a handler of ours would delay that end.
-    def keep_up(version: object) -> None:
-        while not ending.wait(_SAVE_SECONDS):
-            save(last=False)
-            if settings.follow and version != (version := _database_version()):
+class _Watch:
+    """Saves this process's calls as it goes, and reports on them at its end."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def start(self, forked: bool) -> None:
+        self._forked, self._read, self._steps = forked, dispatcher.meter(), dispatcher.steps.copy()
+        self._recorders = [Recorder(Path(file)) for file in self._settings.recordings]
+        self._ending = threading.Event()
+        if self._recorders or self._settings.follow:
+            threading.Thread(target=self._keep_up, args=[_database_version()], daemon=True).start()
+
+    def _keep_up(self, version: object) -> None:
+        """Nothing can be done at the end of a process that is killed."""
+        while not self._ending.wait(_SAVE_SECONDS):
+            for recorder in self._recorders:
+                with suppress(AutotuneError, OSError):
+                    if recorder.file.is_file():
+                        recorder.save()
+            if self._settings.follow and version != (version := _database_version()):
                 dispatcher.reload()
 
-    keeper = threading.Thread(target=keep_up, args=(_database_version(),), daemon=True)
-    if saved or settings.follow:
-        keeper.start()
-
-    @atexit.register
-    def finish() -> None:
-        if os.getpid() == process:
-            ending.set()
-            if keeper.is_alive():
-                keeper.join(_SAVE_SECONDS)
-            save(last=True)
-            _tell(summary.lines(read(), settings.fuse))
+    def finish(self) -> None:
+        self._ending.set()
+        for recorder in self._recorders:
+            try:
+                recorder.save()
+            except (AutotuneError, OSError) as error:
+                _tell([f"the recording was not saved: {error}"])
+        counts, steps = self._read(), dispatcher.steps - self._steps
+        if counts or steps or not (self._forked or _uses_workers()):
+            _tell(summary.lines(counts, steps, _advice(self._settings)))
 
 
-def _add(file: Path, calls: Counter[Problem], earlier: Counter[Problem]) -> None:
-    """Replace our earlier share of a recording, to which the command's other processes add too."""
-    with ExitStack() as stack:
-        present: Counter[Problem] = Counter()
-        if file.is_file():
-            # The file is replaced at each writing, so the lock is on its folder.
-            folder = os.open(file.resolve().parent, os.O_RDONLY)
-            stack.callback(os.close, folder)
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_EX)
-            with suppress(ValueError, LookupError, TypeError):
-                for entry in json.loads(file.read_bytes())["problems"]:
-                    present[problem_from_dict(entry)] += entry["calls"]
-        write_recording(file, present - earlier + calls)
+def _advice(settings: Settings) -> str:
+    """How the untuned problems get tuned from here."""
+    if settings.follow:
+        return "They were sent to the service."
+    if settings.recordings:
+        return f"To tune them: `tune --workload {shlex.quote(settings.recordings[0])}`."
+    return summary.RECORD_THEN_TUNE
+
+
+def _uses_workers() -> bool:
+    """Whether this is one of several processes, of which those with no calls keep quiet."""
+    started = any(name.startswith("multiprocessing.popen_") for name in sys.modules.copy())
+    return started or "multiprocessing.spawn" in sys.modules
 
 
 def _database_version() -> object:
@@ -121,7 +118,8 @@ def _database_version() -> object:
 def _tell(lines: list[str]) -> None:
     """Write past `sys.stderr`, whose failure at exit would change the program's status."""
     with suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
+        if process_end.is_orderly():
+            sys.stdout.flush()
     with suppress(OSError):
         if sys.__stderr__ is not None:
             os.write(2, ("mlx-autotune: " + "\n".join(lines) + "\n").encode(errors="replace"))

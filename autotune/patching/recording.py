@@ -10,13 +10,16 @@ from autotune.dispatch import dispatcher
 from autotune.dispatch.route import Tally
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
-from autotune.patching import hooks
+from autotune.patching import hooks, process_end
+from autotune.patching.recorder import Recorder
 from autotune.store.recording import write_recording
 
 Counts = dict[Problem | str, Tally]
 
 
 meter = dispatcher.meter
+# Those of the `record` calls that are open.
+_recorders: list[Recorder] = []
 
 
 def problems(counts: Counts) -> Counter[Problem]:
@@ -38,18 +41,32 @@ def record(path: str | os.PathLike[str]) -> AbstractContextManager[object]:
     """
     if not isinstance(path, str | os.PathLike):
         raise AutotuneError(f"record needs the path of a file, not {type(path).__name__}")
-    file = begin(path)
-    read, process, stack = meter(), os.getpid(), ExitStack()
+    recorder, stack = Recorder(begin(path)), ExitStack()
+    _recorders.append(recorder)
 
     @stack.callback
     def save() -> None:
         atexit.unregister(stack.close)
-        if os.getpid() == process:
-            write_recording(file, problems(read()))
+        if recorder in _recorders:
+            _recorders.remove(recorder)
+            recorder.save(even_if_empty=True)
 
     stack.enter_context(hooks.counting())
     atexit.register(stack.close)
     return stack
+
+
+def _carry_on_in_child() -> None:
+    """A forked worker adds its own calls to each recording that was open."""
+    inherited = _recorders.copy()
+    _recorders[:] = [Recorder(earlier.file) for earlier in inherited if earlier.file.is_file()]
+    for earlier in inherited:
+        process_end.cancel(earlier.save)
+    for recorder in _recorders:
+        process_end.call_at_end(recorder.save)
+
+
+os.register_at_fork(after_in_child=_carry_on_in_child)
 
 
 def begin(path: str | os.PathLike[str]) -> Path:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from autotune import explain, tuned_addmm, tuned_matmul, tuned_quantized_matmul
@@ -193,10 +193,11 @@ ROWS = [(M,), (M,), (2, 2), (1, M), (), (1,), (0,), (3,), (2, M)]
 DTYPES = [mx.float16] * 5 + [mx.bfloat16, mx.float32]
 
 
-@pytest.mark.skipif(
-    mx.cuda.is_available(),
-    reason="stock MLX reads a bad address on some of these inputs, and later GPU calls fail",
-)
+def crashes_stock(op, views):
+    """On CUDA, stock reads a bad address for these, after which every GPU call fails."""
+    return mx.cuda.is_available() and bool({"offset", "reversed"} & set(views))
+
+
 @settings(
     max_examples=250,
     deadline=None,
@@ -214,6 +215,7 @@ DTYPES = [mx.float16] * 5 + [mx.bfloat16, mx.float32]
     transform=st.sampled_from(list(TRANSFORMS)),
 )
 def test_wrappers_match_mlx(db, op, rows, batch, depth, dtypes, views, transform):
+    assume(not crashes_stock(op, views))
     if not db.exists():
         kinds = [{}, {"epilogue": Epilogue(bias=True)}, {"quantization": Quantization()}]
         plain = [Matmul(m, N, K, "float16", **kind) for m in (1, M) for kind in kinds]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import venv
+from collections import Counter
 
 import pytest
 
@@ -164,16 +165,21 @@ def test_the_summary_ranks_by_calls_times_cost_and_sets_apart_what_tuning_cannot
     winners.force(db, SMALL)
     large, frequent = Matmul(1, 4096, 4096), Matmul(1, 64, 64, quantization=Quantization())
     counts = {frequent: Tally(0, 1000), large: Tally(0, 2), SMALL: Tally(0, 5), "odd": Tally(0, 3)}
-    lines = [line.strip() for line in summary.lines(counts, fuse=True)]
+    lines = [line.strip() for line in summary.lines(counts, Counter())]
     assert lines[0] == "0 of 1,010 products ran tuned"
     assert lines[2:4] == [f"2 x {large}", f"1,000 x {frequent}"]
-    assert lines[-3:-1] == ["5 x stock MLX won their search", "3 x odd"]
-    assert "recognised no block" in lines[-1]
+    assert lines[-2:] == ["5 x stock MLX won their search", "3 x odd"]
+
+
+def test_the_summary_counts_replayed_steps_and_says_why_others_were_not():
+    lines = summary.lines({SMALL: Tally(2, 0)}, Counter({"replayed": 7, "its cache is odd": 2}))
+    assert "7 of 9 model steps were replayed" in lines[1]
+    assert lines[2].strip() == "2 x its cache is odd"
 
 
 def test_the_summary_says_that_a_fused_form_with_no_winner_ran_unfused():
     fused = Matmul(4, 32, 64, "float16", group=(16, 16))
-    lines = summary.lines({SMALL: Tally(2, 0), fused: Tally(0, 1)}, fuse=True)
+    lines = summary.lines({SMALL: Tally(2, 0), fused: Tally(0, 1)}, Counter())
     assert lines[0] == "2 of 2 products ran tuned"
     assert lines[2].strip() == f"1 x {fused} (ran unfused)"
 

@@ -33,9 +33,9 @@ def read(
         raise AutotuneError("an operand is empty")
     x, first = operands.x, operands.weights[0]
     if x.dtype not in DTYPE_NAMES:
-        raise AutotuneError(f"{x.dtype} is not a tuned dtype")
+        raise AutotuneError(f"only float32, float16 and bfloat16 are tuned, not {_named(x.dtype)}")
     if x.ndim < 1 or any(weight.values.ndim < 2 for weight in operands.weights):
-        raise AutotuneError("the right operand must be a matrix, and the left not a scalar")
+        raise AutotuneError("the right operand is not a matrix, or the left is a scalar")
     batch = tuple(first.values.shape[:-2])
     m, k = _rows_and_depth(tuple(x.shape), batch, layout)
     widths = tuple(_width(weight, layout, packing) for weight in operands.weights)
@@ -78,12 +78,15 @@ def addmm_operands(c: Any, a: Any, b: Any) -> Operands:
 
 
 def _rows_and_depth(shape: Shape, batch: Shape, layout: str) -> tuple[int, int]:
-    if batch and (shape[:-2] != batch or prod(batch) == 1):
-        raise AutotuneError("the batch dimensions broadcast, or hold a single product")
+    if batch and prod(batch) == 1:
+        raise AutotuneError("the right operand is one matrix with extra axes of length 1")
+    # Leading axes of length 1 on the left alone, as in (1, H, M, K) by (H, N, K), change nothing.
+    if batch and shape[:-2] != (1,) * (len(shape) - 2 - len(batch)) + batch:
+        raise AutotuneError("the operands are stacks of matrices that do not pair up one to one")
     if layout[0] == "n":
-        return prod(shape[len(batch) : -1]), shape[-1]
-    if len(shape) != len(batch) + 2:
-        raise AutotuneError("a transposed left operand has no rows that fold into M")
+        return shape[-2] if batch else prod(shape[:-1]), shape[-1]
+    if not batch and len(shape) != 2:
+        raise AutotuneError("the left operand is transposed, and is not a single matrix")
     return shape[-1], shape[-2]
 
 
@@ -108,8 +111,17 @@ def _check_weight(problem: Matmul, weight: Weight, width: int, batch: Shape) -> 
 def _check(name: str, array: mx.array | None, shape: Shape | None, dtype: mx.Dtype) -> None:
     if array is None or shape is None:
         if array is not None or shape is not None:
-            raise AutotuneError(f"{name} should be {'given' if shape else 'absent'}")
+            raise AutotuneError(
+                f"{name} should be {'given' if shape else 'left out'} for this format"
+            )
     elif tuple(array.shape) != shape:
-        raise AutotuneError(f"{name} has shape {tuple(array.shape)}, where a kernel needs {shape}")
+        # Calls are counted by reason, so this names no size that varies from call to call.
+        raise AutotuneError(f"the shape of {name} does not match the product's, or is broadcast")
     elif array.dtype != dtype:
-        raise AutotuneError(f"the dtypes are mixed: {name} is {array.dtype}, not {dtype}")
+        raise AutotuneError(
+            f"the dtypes are mixed: {_named(array.dtype)} for {name}, not {_named(dtype)}"
+        )
+
+
+def _named(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]

@@ -1,0 +1,74 @@
+"""Runs a last piece of work however a process ends: by returning, `os._exit` or SIGTERM.
+
+A multiprocessing worker leaves by `os._exit`, and `with Pool()` ends its workers with SIGTERM.
+"""
+
+import atexit
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from types import FrameType
+from typing import NoReturn
+
+_pending: list[Callable[[], None]] = []
+# A signal that arrives while the work is being done waits here.
+_deferred: list[int] = []
+
+
+def call_at_end(work: Callable[[], None]) -> None:
+    """Have `work` done once, in this process and in each that is forked from it."""
+    _pending.append(work)
+    _watch()
+
+
+def is_orderly() -> bool:
+    """Whether Python itself is ending the process, and so will flush the program's output."""
+    return not threading.main_thread().is_alive()
+
+
+def cancel(work: Callable[[], None]) -> None:
+    with suppress(ValueError):
+        _pending.remove(work)
+
+
+def _finish() -> None:
+    while _pending:
+        work = _pending[0]
+        with suppress(Exception):  # Whatever is wrong with us, the program ends as it meant to.
+            work()
+        cancel(work)
+    if _deferred:
+        signal.raise_signal(_deferred.pop())
+
+
+@cache
+def _watch() -> None:
+    atexit.register(_finish)
+    leave = os._exit
+
+    @wraps(leave)
+    def _exit(status: int) -> NoReturn:
+        try:
+            _finish()
+        finally:
+            leave(status)
+
+    os._exit = _exit
+    # A program's own handler decides how it ends. Only the main thread may set one.
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, _terminated)
+
+
+def _terminated(number: int, frame: FrameType | None) -> None:
+    # A program's handler may call the one that it replaced, where it would not call the default.
+    if signal.getsignal(number) is _terminated:
+        # A second signal ends the process at once.
+        signal.signal(number, signal.SIG_DFL)
+        _deferred.append(number)
+        if all(caller.f_code is not _finish.__code__ for caller, _ in traceback.walk_stack(frame)):
+            _finish()
