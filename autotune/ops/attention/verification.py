@@ -45,7 +45,7 @@ def reference(call: Operands, sequence: int, kv_head: int) -> tuple[Matrix, floa
     own = slice(kv_head * group, (kv_head + 1) * group)
     start, length, oldest = 0, call.slots, 0
     if call.bounds is not None:
-        start, length, oldest = np.broadcast_to(np.array(call.bounds), (batch, 3))[sequence]
+        start, length, oldest = np.broadcast_to(_copied(call.bounds), (batch, 3))[sequence]
     positions = np.arange(max(start, 0), length)
     slots = (oldest + positions) % call.slots
     keys, values = (_decoded(call, c, sequence, kv_head) for c in (call.keys, call.values))
@@ -68,12 +68,16 @@ def reference(call: Operands, sequence: int, kv_head: int) -> tuple[Matrix, floa
     return weights @ values / np.where(totals == 0, 1.0, totals), largest
 
 
+def _copied(integers: mx.array) -> np.ndarray:
+    """On CUDA, letting NumPy read the array itself would move its whole buffer off the device."""
+    return np.array(integers + 0)
+
+
 def _decoded(call: Operands, cache: Cache, sequence: int, kv_head: int) -> Matrix:
     parts = [part[sequence, kv_head] for part in cache]
     if len(parts) == 1:
         return to_float64(parts[0])
-    # NumPy is given a copy: on CUDA, reading a view would move its whole buffer off the device.
-    words, bits = np.array(parts[0] + 0), call.packing["bits"]
+    words, bits = _copied(parts[0]), call.packing["bits"]
     codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & (2**bits - 1)
     scales, biases = (to_float64(part)[..., None] for part in parts[1:])
     groups = codes.reshape(call.slots, scales.shape[1], -1)
