@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from autotune.dispatch import dispatcher, transforms
 from autotune.patching import hooks
-from autotune.replay.fusion import graph, products, rope
+from autotune.replay.fusion import experts, graph, products, rope, router
 from autotune.replay.fusion.intercept import intercepting
 from autotune.replay.fusion.rule import Fusion, Rule
 from autotune.replay.fusion.substitution import Diverged, Substitution
@@ -21,7 +21,7 @@ from autotune.replay.fusion.substitution import Diverged, Substitution
 Step = Callable[..., list[mx.array]]
 
 UNFUSED = "a replayed step is not fused, since its dataflow could not be read"
-RULES: tuple[Rule, ...] = (products.fusions, rope.fusions)
+RULES: tuple[Rule, ...] = (products.fusions, rope.fusions, router.fusions, experts.fusions)
 
 
 class _Analysis(NamedTuple):

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """Hands some of MLX's calls, on one thread, to a handler that may answer in their place."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,14 @@ class Invocation(NamedTuple):
     def stock(self) -> mx.array:
         return self.own(*self.positional, **self.keywords)
 
+    def replacing(self, old: mx.array, new: mx.array) -> "Invocation":
+        def swapped(named: dict[str, Any]) -> dict[str, Any]:
+            return {name: new if value is old else value for name, value in named.items()}
+
+        positional = tuple(new if value is old else value for value in self.positional)
+        arguments, keywords = swapped(self.arguments), swapped(self.keywords)
+        return self._replace(arguments=arguments, positional=positional, keywords=keywords)
+
     @property
     def arrays(self) -> dict[str, mx.array]:
         return {name: a for name, a in self.arguments.items() if isinstance(a, mx.array)}
@@ -31,7 +40,8 @@ class Invocation(NamedTuple):
 Handler = Callable[[Invocation], mx.array]
 
 # A fusion takes effect at its last call, so each way in which one can end is intercepted.
-ELEMENTWISE = "elementwise"
+ELEMENTWISE, SUM, TAKE = "elementwise", "sum", "take_along_axis"
+GATHERS = ("gather_mm", "gather_qmm")
 
 
 # Each of these has a function's signature, without `stream`: a call that names one is left alone.
@@ -46,6 +56,14 @@ def _addmm(c, a, b, /, alpha=1.0, beta=1.0):
 def _quantized_matmul(
     x, w, /, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"
 ):
+    return locals()
+
+
+def _sum(a, /, axis=None, keepdims=False):
+    return locals()
+
+
+def _take_along_axis(a, /, indices, axis=None):
     return locals()
 
 
@@ -83,6 +101,9 @@ _PLACES = (
     _Place(mx, "quantized_matmul", stock.quantized_matmul, "quantized_matmul", _quantized_matmul),
     _Place(mx, "gather_mm", stock.gather_mm, "gather_mm", _gather_mm),
     _Place(mx, "gather_qmm", stock.gather_qmm, "gather_qmm", _gather_qmm),
+    _Place(mx, "sum", mx.sum, SUM, _sum),
+    _Place(mx.array, "sum", mx.array.sum, SUM, _sum),
+    _Place(mx, "take_along_axis", mx.take_along_axis, TAKE, _take_along_axis),
     _Place(mx.fast, "rms_norm", stock.rms_norm, "rms_norm", _rms_norm),
     _Place(mx.fast, "rope", stock.rope, "rope", _rope),
     *(_Place(*place, own, ELEMENTWISE, _binary) for place, own in stock.ELEMENTWISE.items()),
@@ -98,7 +119,9 @@ def intercepting(handler: Handler) -> Iterator[None]:
     def hook(place: _Place) -> Callable[..., mx.array]:
         def call(*arguments: Any, **keywords: Any) -> mx.array:
             nonlocal answering
-            if answering or threading.get_ident() != thread:
+            # Judging a winner in mid-step makes calls too, but only the first time.
+            ours = sys._getframe(1).f_globals.get("__name__", "").startswith("autotune.")
+            if ours or answering or threading.get_ident() != thread:
                 return place.own(*arguments, **keywords)
             try:
                 named = place.bind(*arguments, **keywords)

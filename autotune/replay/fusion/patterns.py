@@ -11,6 +11,8 @@ from autotune.replay.fusion.graph import CONSTANT, INPUT, Graph, Node
 Formula = Callable[..., mx.array]
 
 _COMMUTATIVE = ("Add", "Multiply")
+# MLX's number for this kind of reduction.
+_SUM = 2
 
 
 def match(formula: Formula, root: Node) -> list[Node] | None:
@@ -23,6 +25,24 @@ def match(formula: Formula, root: Node) -> list[Node] | None:
     if any(not inside.issuperset(node.readers) for node in inside if node is not root):
         return None
     return [pairs[argument] for argument in pattern.inputs]
+
+
+def only_readers(node: Node, *kinds: str) -> list[Node] | None:
+    """The nodes after this one, if each is of its kind and is all that reads the one before."""
+    chain = []
+    for kind in kinds:
+        reader, *others = node.readers
+        if others or reader is None or reader.kind != kind:
+            return None
+        chain.append(node := reader)
+    return chain
+
+
+def sums_along(node: Node, axis: int) -> bool:
+    """Whether the node adds along this one axis, which counts from the end."""
+    if node.kind != "Reduce":
+        return False
+    return (node.arguments[0], list(node.arguments[1])) == (_SUM, [len(node.shape) + axis])
 
 
 @cache

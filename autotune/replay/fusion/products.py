@@ -19,7 +19,7 @@ from autotune.replay.fusion.intercept import ELEMENTWISE
 from autotune.replay.fusion.rule import Fusion, placeholder
 
 # By the name of the activation that computes it.
-_FORMULAS: dict[str, patterns.Formula] = {
+FORMULAS: dict[str, patterns.Formula] = {
     "swiglu": lambda gate, up: nn.silu(gate) * up,
     "geglu": lambda gate, up: nn.gelu(gate) * up,
     "geglu_tanh": lambda gate, up: nn.gelu_approx(gate) * up,
@@ -106,7 +106,7 @@ def _as_stored(node: Node, right: mx.array) -> tuple[mx.array, str]:
     return held if swapped and held is not None else mx.swapaxes(right, -1, -2), "nt"
 
 
-def _addend(node: Node) -> tuple[Node, Site, str] | None:
+def addend(node: Node) -> tuple[Node, Site, str] | None:
     """If the node's one reader adds another array to it: the sum, its call and that operand."""
     total = node.readers[0]
     if len(node.readers) > 1 or not (total and total.site and total.kind == "Add"):
@@ -117,7 +117,7 @@ def _addend(node: Node) -> tuple[Node, Site, str] | None:
 
 
 def _with_bias(product: _Product) -> _Product:
-    if product.weight.bias is None and (found := _addend(product.call)):
+    if product.weight.bias is None and (found := addend(product.call)):
         total, site, name = found
         bias = site.fixed.get(name)
         if bias is not None and tuple(bias.shape) == total.shape[-1:]:
@@ -126,7 +126,7 @@ def _with_bias(product: _Product) -> _Product:
 
 
 def _with_residual(form: _Form) -> _Form | None:
-    if found := _addend(form.outputs[0]):
+    if found := addend(form.outputs[0]):
         total, site, name = found
         return form._replace(outputs=[total], residual=site.operands[name])
     return None
@@ -134,7 +134,7 @@ def _with_residual(form: _Form) -> _Form | None:
 
 def _activated(graph: Graph, products: dict[Node, _Product]) -> Iterator[_Form]:
     for root in graph.results(ELEMENTWISE):
-        for activation, formula in _FORMULAS.items():
+        for activation, formula in FORMULAS.items():
             arguments = patterns.match(formula, root) or ()
             found = [products[node] for node in dict.fromkeys(arguments) if node in products]
             if found and len(found) == len(arguments) and len(set(map(_kind, found))) == 1:

@@ -16,7 +16,7 @@ class Fusion:
     Attributes:
         arrays: Its `Operands.arrays`. A node among them must be an operand or a result of an
             intercepted call that comes no later than that of the first output.
-        outputs: Each is the result of an intercepted call.
+        outputs: Each is the result of an intercepted call, or else the operand of one.
         replaces: The calls' results that it makes needless. Two fusions that share one are rivals.
     """
 

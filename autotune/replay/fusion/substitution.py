@@ -36,6 +36,11 @@ class Substitution:
         if site is None or (site.function, site.operands.keys()) != (call.function, arrays.keys()):
             raise Diverged
         for name, node in site.operands.items():
+            if node.site is None and node in self._chosen:
+                # No intercepted call made it, so that its winner's output goes in here.
+                if node not in self._values:
+                    self._launch(*self._chosen[node])
+                call = call.replacing(arrays[name], self._value(node))
             self._values.setdefault(node, copy(arrays[name]))
         if site.result is None:
             return call.stock()
