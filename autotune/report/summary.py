@@ -15,7 +15,8 @@ from autotune.store.rows import trial_order
 
 # Entries whose problems differ only in the size that varies, by rising size.
 Series = tuple[Entry, ...]
-T, Key = TypeVar("T"), TypeVar("Key", bound=Hashable)
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True, slots=True)

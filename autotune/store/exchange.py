@@ -21,7 +21,7 @@ FORMAT = "mlx-autotune-export"
 VERSION = 2
 MOST_BYTES = 512 * 2**20
 MOST_ENTRIES = 500_000
-_LISTS = {
+_LISTS: dict[str, type[codec.Origin]] = {
     "winners": codec.EntryFields,
     "trials": codec.TrialFields,
     "verdicts": codec.VerdictFields,

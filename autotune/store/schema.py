@@ -47,7 +47,7 @@ def _fields(struct: type[codec.Origin]) -> list[sa.Column[Any]]:
 
 def _of_a_device(name: str, *parts: Any) -> sa.Table:
     number = sa.Column("id", sa.Integer, primary_key=True)
-    device = sa.Column("device_id", sa.ForeignKey("devices.id"), nullable=False)
+    device = sa.Column("device_id", sa.Integer, sa.ForeignKey("devices.id"), nullable=False)
     return sa.Table(name, METADATA, number, device, *parts)
 
 

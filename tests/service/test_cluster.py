@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from autotune.search.outcome import Reason
 
 from autotune import backends
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Status
+from autotune.search.outcome import Reason
 from autotune.search.schedule import Effort
 from autotune.service import cluster, cluster_roster
 from autotune.store.database import open_store

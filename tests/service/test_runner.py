@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from autotune.search.outcome import Outcome, Reason
 
 from autotune import backends
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Config, Status
+from autotune.search.outcome import Outcome, Reason
 from autotune.service import contention, protocol
 from autotune.service.bodies import Submission
 from autotune.service.job_process import JobProcess
