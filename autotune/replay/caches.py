@@ -1,0 +1,198 @@
+"""Turns a model's list of caches into a step's input arrays, and puts its outputs back.
+
+Every step runs this, so it reads a few attributes of each layer and makes one array for all.
+The inputs are the tokens, then each group's arrays, then the arrays of each state-space cache.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache as memoized
+from itertools import islice
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from autotune.replay.adapters import Adapter, Move, adapters, resized
+from autotune.replay.refusal import Refusal
+
+EMPTY = "its cache was still empty"
+DISAGREE = "its layers' caches differ in their offsets or padding"
+# mlx-lm's own growth, and the most spare slots that are worth reading past a mask.
+_LEAST_GRANULE, _MOST_GRANULE = 256, 2048
+# Spare slots may take this share of the memory that the weights do.
+_SPARE_SHARE = 0.03
+
+
+class GroupLayout(NamedTuple):
+    """Caches of one kind in one state: their count, and their settings' values."""
+
+    adapter: Adapter
+    layers: int
+    settings: tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """All that a trace assumes of the caches, but for the shapes of their arrays.
+
+    Attributes:
+        places: For each entry of the list: the index of its group, `STATE`, None, or for a
+            `CacheList` a tuple of the same.
+        states: For each state-space cache, which of `state_of` are arrays and not None.
+    """
+
+    places: tuple[Any, ...]
+    groups: tuple[GroupLayout, ...]
+    states: tuple[tuple[bool, ...], ...]
+
+
+STATE = "state"
+
+
+@dataclass(slots=True)
+class Group:
+    index: int
+    adapter: Adapter
+    capacity: int
+    caches: list[Any]
+
+    def buffers(self) -> list[mx.array]:
+        if self.adapter.parts == 1:
+            return [buffer for c in self.caches for buffer in (c.keys, c.values)]
+        return [buffer for c in self.caches for buffer in (*c.keys, *c.values)]
+
+    def positions(self) -> list[mx.array]:
+        """The offsets and left paddings of a batch's layers."""
+        return [array for c in self.caches for array in (c.offset, c.left_padding)]
+
+
+def state_of(cache: Any) -> list[Any]:
+    return [cache.left_padding, cache.lengths, *cache.cache]
+
+
+def set_state(cache: Any, present: Sequence[bool], arrays: Iterator[mx.array]) -> None:
+    cache.left_padding, cache.lengths, *held = (next(arrays) if p else None for p in present)
+    cache.cache[:] = held
+
+
+@memoized
+def containers() -> tuple[type, type]:
+    """The classes of a state-space cache and of a nested list."""
+    from mlx_lm.models.cache import ArraysCache, CacheList
+
+    return ArraysCache, CacheList
+
+
+class Caches:
+    """The caller's caches as one step finds them. Only `commit` changes them."""
+
+    __slots__ = ("_by_state", "groups", "layout", "leaves", "states")
+
+    def __init__(self, entries: Sequence[Any]) -> None:
+        self._by_state: dict[object, Group] = {}
+        self.states: list[Any] = []
+        self.leaves: list[Any] = []
+        try:
+            places = self._place(entries)
+            states = tuple(tuple([a is not None for a in state_of(c)]) for c in self.states)
+        except (AttributeError, TypeError, IndexError):
+            raise Refusal("its cache holds something that replay does not know") from None
+        if not self.leaves or not all(any(present[2:]) for present in states):
+            raise Refusal(EMPTY, lasting=False)
+        if len(set(map(id, self.leaves))) < len(self.leaves):
+            raise Refusal("its list of caches holds one of them twice")
+        self.groups = list(self._by_state.values())
+        self.layout = Layout(places, tuple(map(_layout_of, self.groups)), states)
+        # A model makes one mask for all layers of a kind, which must then hold the same keys.
+        if len({(g.adapter, g.settings) for g in self.layout.groups}) < len(self.groups):
+            raise Refusal(DISAGREE)
+
+    def _place(self, entries: Sequence[Any]) -> tuple[Any, ...]:
+        known, (state_kind, list_kind), by_state = adapters(), containers(), self._by_state
+        places: list[Any] = []
+        for cache in entries:
+            kind = type(cache)
+            if adapter := known.get(kind):
+                if (keys := cache.keys) is None:
+                    raise Refusal(EMPTY, lasting=False)
+                capacity = (keys if adapter.parts == 1 else keys[0]).shape[2]
+                if "update_and_fetch" in cache.__dict__:
+                    raise Refusal("its cache has a hook on update_and_fetch")
+                group = by_state.get(key := (kind, capacity, adapter.state(cache)))
+                if group is None:
+                    group = by_state[key] = Group(len(by_state), adapter, capacity, [])
+                group.caches.append(cache)
+                self.leaves.append(cache)
+                places.append(group.index)
+            elif kind is state_kind:
+                self.states.append(cache)
+                self.leaves.append(cache)
+                places.append(STATE)
+            elif kind is list_kind:
+                places.append(self._place(cache.caches))
+            elif cache is None:
+                places.append(None)
+            else:
+                raise Refusal(f"replay does not know its kind of cache, {kind.__name__}")
+        return tuple(places)
+
+    def granule(self, weight_bytes: int) -> int:
+        """The slots by which buffers grow: as many as cost little memory beside the weights."""
+        each = sum(b.nbytes // max(g.capacity, 1) for g in self.groups for b in g.buffers())
+        slots = _LEAST_GRANULE
+        while slots < _MOST_GRANULE and 2 * slots * each <= _SPARE_SHARE * weight_bytes:
+            slots *= 2
+        return slots
+
+    def moves(self, tokens: int, granule: int) -> list[Move]:
+        return [g.adapter.move(g.caches[0], g.capacity, tokens, granule) for g in self.groups]
+
+    def inputs(self, tokens: mx.array, moves: Sequence[Move], poison: float = 0) -> list[mx.array]:
+        """The step's arrays. With `poison`, copies whose spare slots hold that value."""
+        arrays, count = [tokens], tokens.shape[1]
+        for group, move in zip(self.groups, moves, strict=True):
+            first, buffers = group.caches[0], group.buffers()
+            if move.arrange:
+                buffers = list(map(move.arrange, buffers))
+            elif move.capacity != group.capacity:
+                buffers = [resized(buffer, move.capacity) for buffer in buffers]
+            if poison and move.length < move.capacity:
+                buffers = [resized(resized(b, move.length), move.capacity, poison) for b in buffers]
+            offset = 0 if group.adapter.batched else first.offset
+            numbers = [move.shift, move.length, move.oldest, offset, move.capacity]
+            numbers += *range(move.row, move.row + count), *range(move.length - count, move.length)
+            # One array, since each is a transfer to the device. `standins.Shared` reads it.
+            arrays.append(mx.array(numbers, mx.int32))
+            if group.adapter.batched:
+                arrays += first.offset, first.left_padding
+            arrays += buffers
+        for cache in self.states:
+            arrays += [array for array in state_of(cache) if array is not None]
+        return arrays
+
+    def commit(self, moves: Sequence[Move], outputs: Iterator[mx.array]) -> None:
+        """Leave the caches as the model's own code would have.
+
+        This drops their hold on the old buffers, which lets MLX write to those in place.
+        """
+        for group, move in zip(self.groups, moves, strict=True):
+            counters, parts = move.counters, group.adapter.parts
+            if group.adapter.batched:
+                offset, padding = next(outputs), next(outputs)
+                for cache in group.caches:
+                    # Each needs handles of its own, since mlx-lm changes them with `+=`.
+                    cache.offset, cache.left_padding = offset.__copy__(), padding.__copy__()
+            for cache in group.caches:
+                cache.__dict__.update(counters)
+                if parts == 1:
+                    cache.keys, cache.values = next(outputs), next(outputs)
+                else:
+                    packed = type(cache.keys)
+                    cache.keys = packed(islice(outputs, parts))
+                    cache.values = packed(islice(outputs, parts))
+        for cache, present in zip(self.states, self.layout.states, strict=True):
+            set_state(cache, present, outputs)
+
+
+def _layout_of(group: Group) -> GroupLayout:
+    settings = tuple([getattr(group.caches[0], name) for name in group.adapter.settings])
+    return GroupLayout(group.adapter, len(group.caches), settings)

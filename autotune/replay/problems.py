@@ -1,0 +1,38 @@
+"""What a replayed step asks of dispatch: its fused products, and attention over whole buffers."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.ops.problem import Problem
+from autotune.patching import hooks, recording
+from autotune.replay import fusion, tracing, ways
+from autotune.replay.caches import Caches
+from autotune.replay.watch import Watch
+
+
+def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Problem]:
+    """The calls of each problem in one step, or none if the model does not replay.
+
+    Nothing is evaluated, and the cache is left as it is.
+    """
+    watch = Watch(model, [])
+    weight_bytes = sum(array.nbytes for array in watch.arrays)
+    token = ways.inside.set(True)
+    try:
+        caches = Caches(cache)
+        inputs = caches.inputs(tokens, caches.moves(tokens.shape[1], caches.granule(weight_bytes)))
+        step = tracing.Step(weakref.ref(model), type(model).__call__, watch, caches.layout)
+        with hooks.counting(), tracing.lock:
+            lowered = fusion.lowered(step, inputs, {})
+            read = recording.meter()
+            # On placeholders, so that a model that asks for a value raises and computes nothing.
+            tracing.compiled(lowered)(*inputs)
+        return recording.problems(read())
+    except Exception:  # A refusal, or whatever a model's code raises at a stand-in.
+        return Counter()
+    finally:
+        ways.inside.reset(token)

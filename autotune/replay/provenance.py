@@ -1,0 +1,70 @@
+"""Finds what a replay would skip or freeze: a user's hook or subclass, and random numbers."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.replay.refusal import Refusal
+
+_LIBRARIES = {"mlx", "mlx_lm", "autotune"}
+# What their modules import. A mock is the one hook that the standard library makes.
+_IMPORTED = (_LIBRARIES | sys.stdlib_module_names | {"nanobind", "numpy"}) - {"unittest"}
+
+
+def package(value: Any) -> str:
+    """The top-level package that holds this function's, class's or object's code."""
+    if isinstance(value, partial):
+        return package(value.func)
+    function = getattr(value, "__func__", None) or getattr(value, "fget", None) or value
+    # `functools.wraps` copies a function's module, but not its globals.
+    if isinstance(space := getattr(function, "__globals__", None), dict):
+        name = space.get("__name__")
+    else:
+        name = (value if isinstance(value, type) else type(function)).__module__
+    return str(name).partition(".")[0]
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether calling this would run code of the user's."""
+    if isinstance(value, type) or not (callable(value) or isinstance(value, property)):
+        return False
+    # One of our hooks may lie over one of theirs.
+    return package(value) not in _IMPORTED or is_foreign(getattr(value, "__wrapped__", None))
+
+
+def namespaces(kinds: Iterable[type]) -> dict[str, Mapping[str, Any]]:
+    """Every class and module in which a step of these classes looks its functions up."""
+    classes = {base for kind in kinds for base in kind.__mro__ if package(base) != "builtins"}
+    names = {base.__module__ for base in classes} | {"mlx.nn", "mlx_lm.models.base"}
+    found = {f"{base.__module__}.{base.__name__}": vars(base) for base in classes}
+    found |= {name: vars(sys.modules[name]) for name in names if name in sys.modules}
+    return found | {"mx": vars(mx), "mx.fast": vars(mx.fast)}
+
+
+def inspect(modules: Iterable[Any], spaces: Mapping[str, Mapping[str, Any]]) -> None:
+    """Raises a `Refusal` unless the step is a pure function in MLX's and mlx-lm's own code."""
+    for module in modules:
+        if reason := next(_objections(module), None):
+            raise Refusal(reason)
+    for home, space in spaces.items():
+        for name, value in list(space.items()):
+            if is_foreign(value):
+                raise Refusal(f"{home}.{name} has a hook, which a replay would skip")
+
+
+def _objections(module: Any) -> Iterator[str]:
+    kind = type(module)
+    # A class that is made from another may claim its module.
+    home = sys.modules.get(kind.__module__)
+    if package(kind) not in _LIBRARIES or getattr(home, kind.__name__, None) is not kind:
+        yield f"{kind.__name__} is not one of mlx-lm's classes, and a replay would skip its code"
+    for name, value in vars(module).items():
+        if is_foreign(value):
+            yield f"a {kind.__name__} has a hook on {name}, which a replay would skip"
+        if isinstance(value, mx.distributed.Group) or (name == "pipeline_size" and value > 1):
+            yield "it is spread over several devices"
+    if kind.__name__.startswith("Dropout") and module.training and module._p_1 != 1:
+        yield "it is in training mode, and a replay would freeze its dropout"

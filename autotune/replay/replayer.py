@@ -1,0 +1,215 @@
+"""One model's traces: making, checking, bounding and running them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.replay import check, fusion, provenance, tracing
+from autotune.replay.adapters import Move, adapters
+from autotune.replay.caches import DISAGREE, Caches, containers
+from autotune.replay.refusal import Refusal, first_line
+from autotune.replay.watch import CHANGES_ITSELF, Watch
+
+MOST_TRACES = 32
+# A trace costs some ten steps. After the first few, one is earned by this many steps.
+_FREE_TRACES, _STEPS_PER_TRACE = 24, 64
+# One step may differ by chance, as when rounding routes a token to another expert.
+_CHECKS = 3
+
+
+@dataclass(slots=True)
+class Allowance:
+    """Keeps tracing a small share of the time, however often shapes or weights change."""
+
+    steps: int = _FREE_TRACES * _STEPS_PER_TRACE
+
+    def earn(self) -> None:
+        self.steps = min(self.steps + 1, _FREE_TRACES * _STEPS_PER_TRACE)
+
+    def spend(self) -> None:
+        if self.steps < _STEPS_PER_TRACE:
+            raise Refusal("its shapes or weights change too often for tracing to pay")
+        self.steps -= _STEPS_PER_TRACE
+
+
+@dataclass(slots=True)
+class _Shape:
+    """What the traces of one size of step share, whatever the capacity of their buffers.
+
+    Attributes:
+        checked: Whether a trace passed its check, and the others need none.
+        positions: A batch's offsets and paddings, as the last replay left them.
+    """
+
+    granule: int
+    memo: dict[str, Any] = field(default_factory=dict)
+    checked: bool = False
+    failures: int = 0
+    refusal: str | None = None
+    positions: list[mx.array] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Trace:
+    step: tracing.Step
+    run: tracing.Arrays | None = None
+    checked: bool = False
+    refusal: str | None = None
+
+
+class Replayer:
+    """Valid while `watch` holds. It does not keep the model alive."""
+
+    def __init__(self, model: Any, forward: Callable[..., Any], allowance: Allowance) -> None:
+        allowance.spend()
+        self.watch = Watch(model, [*adapters(), *containers()])
+        self._forward, self._allowance = forward, allowance
+        self._shapes: dict[object, _Shape] = {}
+        # Least recently used first.
+        self.traces: dict[object, _Trace] = {}
+        self._refusal: str | None = None
+        tracing.require_untransformed(self.watch.arrays)
+        try:
+            provenance.inspect([model, *self.watch.modules], self.watch.spaces)
+        except Refusal as refusal:
+            self._refusal = refusal.reason
+
+    def step(
+        self,
+        model: Any,
+        tokens: mx.array,
+        cache: Sequence[Any],
+        may_trace: bool = True,
+        longest_masked: float = float("inf"),
+    ) -> tuple[mx.array, str | None]:
+        """The logits, and why they are the model's own if a check has just failed.
+
+        A `Refusal` leaves the caches as they were. A trace with more slots than `longest_masked`
+        is refused unless its attention has a winner.
+        """
+        if self._refusal:
+            raise Refusal(self._refusal)
+        caches = Caches(cache)
+        shape = self._shapes.get(size := (tokens.shape, tokens.dtype, caches.layout))
+        if shape is None:
+            weight_bytes = sum(array.nbytes for array in self.watch.arrays)
+            shape = _keep(self._shapes, size, _Shape(caches.granule(weight_bytes)))
+        if shape.refusal:
+            raise Refusal(shape.refusal)
+        moves = caches.moves(tokens.shape[1], shape.granule)
+        capacities = [move.capacity for move in moves]
+        needs_winner = max(capacities, default=0) > longest_masked
+        trace = self.traces.pop(key := (size, needs_winner, *capacities), None)
+        if trace is None:
+            if not may_trace:
+                raise Refusal("it was the first step of its size", lasting=False)
+            self._allowance.spend()
+            step = tracing.Step(weakref.ref(model), self._forward, self.watch, caches.layout)
+            step.needs_winner = needs_winner
+            trace = _Trace(step, checked=shape.checked)
+        _keep(self.traces, key, trace)
+        if trace.refusal:
+            raise Refusal(trace.refusal)
+        if _positions(caches) and not _same(_positions(caches), shape.positions):
+            _require_agreement(caches)
+        try:
+            inputs = caches.inputs(tokens, moves, 0 if trace.checked else check.POISON)
+            outputs = trace.run(*inputs) if trace.run else self._trace(trace, shape, inputs)
+            del inputs
+            if not trace.checked:
+                found = _evaluated(caches, moves, tokens, outputs)
+        except Refusal as refusal:
+            trace.refusal = refusal.reason if refusal.lasting else None
+            raise
+        if not trace.checked:
+            with self.watch.settling(model):
+                wanted = self._forward(model, tokens, cache=cache)
+            if not self.watch.holds(model):
+                return wanted, CHANGES_ITSELF
+            return _judge(trace, shape, caches, moves, found, wanted)
+        arrays = iter(outputs)
+        logits = next(arrays)
+        caches.commit(moves, arrays)
+        shape.positions = _positions(caches)
+        return logits, None
+
+    def _trace(
+        self, trace: _Trace, shape: _Shape, inputs: list[mx.array]
+    ) -> list[mx.array]:
+        tracing.require_untransformed(inputs)
+        with tracing.lock:
+            try:
+                # A weight that is still lazy would be computed again in every replay.
+                mx.eval(self.watch.arrays)
+                run = tracing.compiled(fusion.lowered(trace.step, inputs, shape.memo))
+            except Refusal:
+                raise
+            except Exception as error:  # A model's code may raise anything at a stand-in.
+                raise tracing.untraceable(error) from None
+            outputs = run(*inputs)
+        trace.run = run
+        return outputs
+
+
+def _keep(kept: dict[object, Any], key: object, value: Any) -> Any:
+    kept[key] = value
+    if len(kept) > MOST_TRACES:
+        del kept[next(iter(kept))]
+    return value
+
+
+def _positions(caches: Caches) -> list[mx.array]:
+    return [a for group in caches.groups if group.adapter.batched for a in group.positions()]
+
+
+def _same(these: list[mx.array], those: list[mx.array]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
+def _require_agreement(caches: Caches) -> None:
+    """A replay reads one layer's offsets for all. This waits for the device, once for a batch."""
+    tracing.require_untransformed(positions := _positions(caches))
+    mx.eval(positions)
+    for group in caches.groups:
+        if group.adapter.batched:
+            values = [array.tolist() for array in group.positions()]
+            if values != values[:2] * len(group.caches):
+                raise Refusal(DISAGREE)
+
+
+def _evaluated(
+    caches: Caches, moves: list[Move], tokens: mx.array, outputs: list[mx.array]
+) -> list[mx.array]:
+    logits = outputs.pop(0)
+    found = [*check.written(caches, moves, tokens.shape[1], outputs), logits]
+    try:
+        for array in found:
+            mx.eval(array)
+    except (RuntimeError, ValueError) as error:
+        raise Refusal(f"its replay failed ({first_line(error)})") from None
+    return [logits, *found[:-1]]
+
+
+def _judge(
+    trace: _Trace,
+    shape: _Shape,
+    caches: Caches,
+    moves: list[Move],
+    found: list[mx.array],
+    logits: mx.array,
+) -> tuple[mx.array, str | None]:
+    """The model's own code has taken the step, so the caches are right whatever is found."""
+    difference: str | None = "in its offsets"
+    if check.counters_agree(caches, moves):
+        difference = check.difference(found, [logits, *check.held(caches, moves, logits.shape[1])])
+    if difference is None:
+        trace.checked, shape.checked, shape.failures = True, trace.step.plain, 0
+        return found[0], None
+    reason = f"its replay differed from its own code {difference}"
+    shape.failures += 1
+    shape.refusal = reason if shape.failures >= _CHECKS else None
+    return logits, reason

@@ -1,0 +1,158 @@
+"""The caches that a model's code sees while it is traced.
+
+Their offsets are arrays and they hand out whole buffers, so one trace serves many steps.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.replay.caches import STATE, GroupLayout, Layout, containers, set_state, state_of
+from autotune.replay.refusal import Refusal
+
+_UNUSUAL = "it does not add each token to each cache exactly once"
+
+
+class Shared:
+    """What the layers of a group have in common, worked out once for all of them.
+
+    Attributes:
+        bounds: [start, length, oldest] of the keys held after the step, or those of each sequence.
+        masks: Each mask that was handed out, by its window, which is 0 if there is none.
+    """
+
+    def __init__(self, layout: GroupLayout, tokens: int, arrays: Iterator[mx.array]) -> None:
+        self.adapter, self.tokens = layout.adapter, tokens
+        self.settings = dict(zip(self.adapter.settings, layout.settings, strict=True))
+        # Even the capacity is an input: MLX would compile a kernel for each new constant.
+        numbers = next(arrays)
+        self.bounds = numbers[:3]
+        self._oldest, self.offset, self._slots = numbers[2], numbers[3], numbers[4]
+        self.rows = numbers[5 : 5 + tokens].reshape(1, 1, -1, 1)
+        self._positions = numbers[5 + tokens :, None]
+        self.padding: mx.array | None = None
+        if self.adapter.batched:
+            self.offset, self.padding = next(arrays), next(arrays)
+            self.bounds = self.padding[:, None] * mx.array([1, 0, 0]) + self.bounds
+        self.later = self.offset + tokens
+        self.masks: dict[int, mx.array] = {}
+        self.layers = [StandIn(self, arrays) for _ in range(layout.layers)]
+        self.capacity: int = self.layers[0].buffers()[0].shape[2]
+
+    def mask(self, window: int) -> mx.array:
+        """Which slots each token attends to, in the shape that the real cache's mask has."""
+        if window not in self.masks:
+            position, own = mx.arange(self.capacity), self._positions
+            if "max_size" in self.settings:
+                position = (position + self._slots - self._oldest) % self._slots
+            seen = position <= own
+            if self.adapter.batched:
+                seen &= position >= self.bounds[:, :1, None, None]
+            self.masks[window] = seen & (position > own - window) if window else seen
+        return self.masks[window]
+
+    def outputs(self) -> list[mx.array]:
+        if not all(layer.written for layer in self.layers):
+            raise Refusal(_UNUSUAL)
+        arrays = [buffer for layer in self.layers for buffer in layer.buffers()]
+        if self.padding is None:
+            return arrays
+        return [self.later, self.bounds[:, 0] if self.settings else self.padding, *arrays]
+
+
+class StandIn:
+    """One layer's keys and values. Whatever else a model asks of it raises, and so is refused."""
+
+    __slots__ = ("keys", "shared", "values", "written")
+
+    def __init__(self, shared: Shared, arrays: Iterator[mx.array]) -> None:
+        self.shared, self.written = shared, False
+        parts = shared.adapter.parts
+        self.keys: Any = next(arrays) if parts == 1 else tuple(islice(arrays, parts))
+        self.values: Any = next(arrays) if parts == 1 else tuple(islice(arrays, parts))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return self.shared.adapter.kind
+
+    def __getattr__(self, name: str) -> int:
+        if name in self.shared.settings:
+            return self.shared.settings[name]
+        if hasattr(self.shared.adapter.kind, name) or name in ("left_padding", "_idx"):
+            raise Refusal(f"it uses its cache's {name}, which replay does not provide")
+        raise AttributeError(name)
+
+    @property
+    def offset(self) -> mx.array:
+        # A handle of its own, since the model may add to it in place as it would to an integer.
+        return (self.shared.later if self.written else self.shared.offset).__copy__()
+
+    def buffers(self) -> list[mx.array]:
+        if self.shared.adapter.parts == 1:
+            return [self.keys, self.values]
+        return [*self.keys, *self.values]
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        if self.written or not keys.shape[2] == values.shape[2] == self.shared.tokens:
+            raise Refusal(_UNUSUAL)
+        self.keys, self.values = self._write(self.keys, keys), self._write(self.values, values)
+        self.written = True
+        return self.keys, self.values
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        if not self.written:
+            raise Refusal("it reads a cache before adding to it")
+        return self.keys, self.values
+
+    def make_mask(
+        self, N: int, return_array: bool = False, window_size: int | None = None
+    ) -> mx.array:
+        if self.written or N != self.shared.tokens:
+            raise Refusal("it asks for the mask of another step")
+        window = window_size or self.shared.settings.get("max_size", 0)
+        return self.shared.mask(window if window < self.shared.capacity else 0)
+
+    def _write(self, held: Any, new: mx.array) -> Any:
+        if self.shared.adapter.parts == 1:
+            return self._put(held, new)
+        return tuple(map(self._put, held, mx.quantize(new, **self.shared.settings)))
+
+    def _put(self, buffer: mx.array, new: mx.array) -> mx.array:
+        if not new.size:
+            return buffer
+        # One launch. `mx.slice_update` takes a second to read a start that is on the device.
+        return mx.put_along_axis(buffer, self.shared.rows, new, axis=2)
+
+
+class StandIns:
+    """A list of caches made of the arrays of `Caches.inputs`."""
+
+    def __init__(self, layout: Layout, tokens: int, arrays: Iterator[mx.array]) -> None:
+        self.groups = [Shared(group, tokens, arrays) for group in layout.groups]
+        state_kind, list_kind = containers()
+        # A state-space cache has no counters on the host, so its own class will do.
+        self.states = [state_kind(0) for _ in layout.states]
+        for cache, present in zip(self.states, layout.states, strict=True):
+            set_state(cache, present, arrays)
+        self._shapes = self._state_shapes()
+        waiting: dict[Any, Iterator[Any]] = {i: iter(g.layers) for i, g in enumerate(self.groups)}
+        waiting[STATE] = iter(self.states)
+
+        def at(place: Any) -> Any:
+            if isinstance(place, tuple):
+                return list_kind(*map(at, place))
+            return None if place is None else next(waiting[place])
+
+        self.entries = list(map(at, layout.places))
+
+    def _state_shapes(self) -> list[Any]:
+        return [getattr(a, "shape", a) for cache in self.states for a in state_of(cache)]
+
+    def outputs(self) -> list[mx.array]:
+        """The arrays that `Caches.commit` takes."""
+        if self._state_shapes() != self._shapes:
+            raise Refusal("its state changes shape from step to step")
+        held = [array for group in self.groups for array in group.outputs()]
+        return held + [a for cache in self.states for a in state_of(cache) if a is not None]

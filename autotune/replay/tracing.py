@@ -1,0 +1,93 @@
+"""Makes a model's step a pure function of arrays, and compiles it."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.dispatch import thread_exit
+from autotune.dispatch.tracing import MARKER, is_placeholder, is_traced
+from autotune.replay.attending import Attending, attending
+from autotune.replay.caches import Layout
+from autotune.replay.refusal import TRANSFORMED, Refusal, first_line
+from autotune.replay.standins import StandIns
+from autotune.replay.watch import Watch
+
+Arrays = Callable[..., list[mx.array]]
+
+# Tracing puts hooks in MLX for a moment.
+lock = threading.RLock()
+_serials = count()
+
+
+@dataclass(slots=True)
+class Step:
+    """A model's own Python on stand-ins: `Caches.inputs` in, logits and `commit`'s arrays out.
+
+    Attributes:
+        forward: The `__call__` of the model's class.
+        plain: `Attending.is_plain`, of the last run.
+    """
+
+    model: weakref.ref[Any]
+    forward: Callable[..., Any]
+    watch: Watch
+    layout: Layout
+    needs_winner: bool = False
+    plain: bool = False
+
+    def __call__(self, *arrays: mx.array) -> list[mx.array]:
+        # Handles of its own, which the model may change in place.
+        given = (array.__copy__() for array in arrays)
+        tokens = next(given)
+        run = Attending(StandIns(self.layout, tokens.shape[1], given), self.needs_winner)
+        with self.watch.frozen(model := self.model()), attending(run):
+            logits = self.forward(model, tokens, cache=run.caches.entries)
+        if not isinstance(logits, mx.array):
+            raise Refusal("it returns more than its logits")
+        self.plain = run.is_plain
+        return [logits, *run.caches.outputs()]
+
+
+def compiled(function: Arrays) -> Arrays:
+    """`function`, replayed. It raises a `Refusal` inside a transform, and if it will not trace.
+
+    MLX traces it again for another thread or stream. For the arrays of an outer transform, MLX runs
+    `body` inline and not on placeholders, so that check costs an ordinary step nothing.
+    """
+
+    def body(marker: mx.array, serial: int, *arrays: mx.array) -> list[mx.array]:
+        thread_exit.note()
+        if not is_placeholder(marker):
+            raise Refusal(TRANSFORMED, lasting=False)
+        with lock:
+            return function(*arrays)
+
+    # Each thread caches traces by the function's address, which a later function may reuse.
+    replay, serial = stock.compile(body), next(_serials)
+
+    def call(*arrays: mx.array) -> list[mx.array]:
+        try:
+            return replay(MARKER, serial, *arrays)
+        except Refusal:
+            raise
+        except Exception as error:  # A model's code may raise anything at a stand-in.
+            raise untraceable(error) from None
+
+    return call
+
+
+def untraceable(error: Exception) -> Refusal:
+    if "eval" in str(error) and "transformations" in str(error):
+        return Refusal("its code needs the value of an array, such as its cache's offset")
+    return Refusal(f"it could not be traced ({first_line(error)})")
+
+
+def require_untransformed(arrays: Sequence[mx.array]) -> None:
+    if is_traced(*arrays):
+        raise Refusal(TRANSFORMED, lasting=False)
