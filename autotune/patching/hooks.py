@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
 
 from autotune.dispatch import dispatcher
-from autotune.errors import AutotuneError
 from autotune.patching import wanted
 from autotune.patching.places import Function, Maker, Place
 
-Model = TypeVar("Model")
 # Told at each refresh whether anything is patched, it gives more places to hook.
 Extension = Callable[[bool], dict[Place, Maker]]
 
@@ -107,20 +104,6 @@ def patch() -> None:
 def unpatch() -> None:
     """Give MLX its own functions back. Functions that are already compiled keep their choice."""
     patcher.set_patched(False)
-
-
-def fuse(model: Model) -> Model:
-    """`patch()`, for one model. The parameters stay as they are.
-
-    Returns:
-        The same model.
-    """
-    import mlx.nn as nn
-
-    if not isinstance(model, nn.Module):
-        raise AutotuneError(f"fuse needs an mlx.nn.Module, not {type(model).__name__}")
-    patch()
-    return model
 
 
 def suspended() -> AbstractContextManager[None]:

@@ -26,12 +26,20 @@ def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Prob
         caches = Caches(cache)
         inputs = caches.inputs(tokens, caches.moves(tokens.shape[1], caches.granule(weight_bytes)))
         step = tracing.Step(weakref.ref(model), type(model).__call__, watch, caches.layout)
-        with hooks.counting(), tracing.lock:
-            lowered = fusion.lowered(step, inputs, {})
+        runs: list[Counter[Problem]] = []
+
+        def metered(*arrays: mx.array) -> list[mx.array]:
+            since = recording.meter()
+            outputs = step(*arrays)
+            runs.append(recording.problems(since()))
+            return outputs
+
+        with hooks.counting():
             read = recording.meter()
             # On placeholders, so that a model that asks for a value raises and computes nothing.
-            tracing.compiled(lowered)(*inputs)
-        return recording.problems(read())
+            tracing.compiled(fusion.lowered(metered, inputs, {}))(*inputs)
+        # Fusion may run the step first just to read it.
+        return recording.problems(read()) - sum(runs[:-1], Counter())
     except Exception:  # A refusal, or whatever a model's code raises at a stand-in.
         return Counter()
     finally:

@@ -137,9 +137,7 @@ class Replayer:
         shape.positions = _positions(caches)
         return logits, None
 
-    def _trace(
-        self, trace: _Trace, shape: _Shape, inputs: list[mx.array]
-    ) -> list[mx.array]:
+    def _trace(self, trace: _Trace, shape: _Shape, inputs: list[mx.array]) -> list[mx.array]:
         tracing.require_untransformed(inputs)
         with tracing.lock:
             try:

@@ -109,7 +109,7 @@ class StandIn:
     def make_mask(
         self, N: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array:
-        if self.written or N != self.shared.tokens:
+        if self.written or self.shared.tokens != N:
             raise Refusal("it asks for the mask of another step")
         window = window_size or self.shared.settings.get("max_size", 0)
         return self.shared.mask(window if window < self.shared.capacity else 0)

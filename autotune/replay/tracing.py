@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from autotune import stock
 from autotune.dispatch import thread_exit
-from autotune.dispatch.tracing import MARKER, is_placeholder, is_traced
+from autotune.dispatch.tracing import is_placeholder, is_traced, scalar
 from autotune.replay.attending import Attending, attending
 from autotune.replay.caches import Layout
 from autotune.replay.refusal import TRANSFORMED, Refusal, first_line
@@ -73,7 +73,7 @@ def compiled(function: Arrays) -> Arrays:
 
     def call(*arrays: mx.array) -> list[mx.array]:
         try:
-            return replay(MARKER, serial, *arrays)
+            return replay(scalar(), serial, *arrays)
         except Refusal:
             raise
         except Exception as error:  # A model's code may raise anything at a stand-in.

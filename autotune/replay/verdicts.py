@@ -20,7 +20,9 @@ def fingerprint(model: Any) -> str:
         for path, array in tree_flatten(model.parameters())
         if array.ndim > 1 and path.endswith(("weight", "scales"))
     }
-    return hashlib.sha256(repr((type(model).__module__, sorted(matrices))).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((type(model).__module__, sorted(matrices))).encode()).hexdigest()[
+        :16
+    ]
 
 
 def decide(

@@ -185,7 +185,9 @@ def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _may_have_an_equal(value: Any) -> bool:
-    return value.size <= 1 if isinstance(value, mx.array) else isinstance(value, dict | list | tuple)
+    return (
+        value.size <= 1 if isinstance(value, mx.array) else isinstance(value, dict | list | tuple)
+    )
 
 
 def _equal(now: list[Any], then: list[Any]) -> bool:

@@ -71,7 +71,7 @@ def forced(model: Any, way: Way) -> Iterator[None]:
 
 @contextmanager
 def keeping_traces() -> Iterator[None]:
-    """Traces outlive `unpatch()`. No weight may be written meanwhile, since nothing would see it."""
+    """Traces outlive `unpatch()`. No weight may be written meanwhile: nothing would see it."""
     _keepers.append(None)
     try:
         yield

@@ -113,9 +113,11 @@ _LLAMA_4 = {
 
 
 def _flat(kind, *parts):
-    return _DENSE | {name: value for part in parts for name, value in part.items()} | {
-        "model_type": kind
-    }
+    return (
+        _DENSE
+        | {name: value for part in parts for name, value in part.items()}
+        | {"model_type": kind}
+    )
 
 
 def _nested(kind, inner, *parts):
@@ -144,7 +146,9 @@ CONFIGS = {
         _EXPERTS,
         {"enable_moe_block": True, "top_k_experts": 2},
     ),
-    "gpt_oss": _flat("gpt_oss", _EXPERTS, _SLIDING, {"num_local_experts": 4, "layer_types": _TYPES}),
+    "gpt_oss": _flat(
+        "gpt_oss", _EXPERTS, _SLIDING, {"num_local_experts": 4, "layer_types": _TYPES}
+    ),
     "llama4": _nested("llama4", "llama4_text", _LLAMA_4),
     "mistral3": _nested("mistral3", "mistral"),
     "nemotron_h": _flat("nemotron_h", _EXPERTS, _MAMBA),

@@ -116,7 +116,9 @@ def test_a_hook_sees_every_step(home, name, monkeypatch):
         for _ in range(2):
             calls.clear()
             twins.model(given := tokens(1), cache=twins.ours)
-            assert ways.refusal(twins.model).endswith(f"{name} has a hook, which a replay would skip")
+            assert ways.refusal(twins.model).endswith(
+                f"{name} has a hook, which a replay would skip"
+            )
             ours = len(calls)
             twins.stock(given, twins.theirs)
             assert len(calls) == 2 * ours > 0
