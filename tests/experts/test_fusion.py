@@ -13,7 +13,9 @@ from autotune import backends
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.ops.experts.problem import FEATURES
+from tests.cuda import cards
 from tests.fusion import steps
+from tests.metal.conftest import backend  # noqa: F401 (a fixture)
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 128}
 ARGS = SimpleNamespace(
@@ -25,6 +27,7 @@ DTYPE = mx.float32 if mx.default_device() == mx.cpu else mx.bfloat16
 
 @pytest.fixture(autouse=True)
 def families(monkeypatch):
+    mx.random.seed(0)
     steps.add_stock_like_families(monkeypatch)
     like = steps.STOCK_LIKE[0]
     for name in ("experts", "router"):
@@ -33,13 +36,13 @@ def families(monkeypatch):
         monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
 
 
-def prepared(block, quantized=True):
+def prepared(block, quantized=True, dtype=DTYPE):
     for _, layer in block.named_modules():
         if "bias" in layer:
             layer.bias = 4 * mx.random.normal(layer.bias.shape)
     if quantized:
         nn.quantize(block)
-    block.set_dtype(DTYPE)
+    block.set_dtype(dtype)
     mx.eval(block.parameters())
     return block
 
@@ -126,3 +129,24 @@ def test_only_the_formula_itself_is_fused(db, pick, score, join, wanted):
         return join(experts(x, indices), score(mx.take_along_axis(gates, indices, axis=-1)))
 
     assert found(db, block) == wanted
+
+
+def check_on_kernels(db, device):
+    block = prepared(gpt_oss.MLPBlock(ARGS), dtype=mx.bfloat16)
+    x = inputs()[0].astype(mx.bfloat16)
+    ran = steps.fused(db, lambda x: [x + block(x)], [x], backend=device, tolerance=3e-2)
+    assert [p.operation for p in ran] == ["matmul", "router", "experts", "experts"]
+
+
+@pytest.mark.metal
+def test_a_fused_block_on_metal(db, backend):  # noqa: F811
+    check_on_kernels(db, backend)
+
+
+@pytest.mark.parametrize("where", cards.WHERE)
+def test_a_fused_block_on_cuda(db, where, request):
+    if where == "emulator":
+        # It needs its inputs' values, which a trace does not have.
+        mx.disable_compile()
+        request.addfinalizer(mx.enable_compile)
+    check_on_kernels(db, cards.running(where))

@@ -113,7 +113,7 @@ def _fusion(
 ) -> Iterator[Fusion]:
     """The form as a fusion, if its arrays pose a problem."""
     first, weights = products[0], tuple(product.weight for product in products)
-    nodes = Operands(first.x, weights, first.indices, scores, residual)  # type: ignore[arg-type]
+    nodes = Operands(first.x, weights, first.indices, scores, residual)
     x, *others = (node and placeholder(node) for node in (first.x, first.indices, scores, residual))
     operands = Operands(x, weights, *others)
     try:
