@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Concatenate, Self
 
 import mlx.core as mx
@@ -57,10 +57,6 @@ class Session:
         self.child.stop()
         self.compilers.stop()
         self.warmup.stop()
-
-    @property
-    def worker(self) -> Self:
-        return self
 
     def say(self, text: str) -> None:
         self._progress(text, self.done)
@@ -123,8 +119,9 @@ class Session:
         if self.backend.target == mx.gpu or self.backend.simulated:
             return self.ceilings.floor_us(problem) / 1e6
         # MLX's CPU kernels are anywhere from once to a hundred times their floor.
-        probe = partial(self.call, _SETUP_SECONDS, Measurer.estimate, problem)
-        return probe() if problem.flops > _TRIVIAL_FLOPS and problem.size > 1 else 0.0
+        if problem.flops < _TRIVIAL_FLOPS or problem.size == 1:
+            return 0.0
+        return self.call(_SETUP_SECONDS, Measurer.estimate, problem)
 
     def warm(self, problems: Collection[Problem]) -> None:
         """Have MLX start on the kernels of its own that these problems need."""

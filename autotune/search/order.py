@@ -70,4 +70,5 @@ def between(problems: Iterable[Problem]) -> Iterator[Problem]:
     for group in sorted(groups.values(), key=lambda group: bool(group[0].parts)):
         for lower, upper in pairwise(sorted(group, key=lambda problem: problem.size)):
             while lower.size_range[1] + 1 < upper.size_range[0]:
-                yield (lower := lower.at(lower.size_range[1] + 1).compiled)
+                following = lower.at(lower.size_range[1] + 1)
+                yield (lower := following.at(following.size_range[1]))
