@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+from autotune.backends.backend import Backend
 from autotune.families import legality
 from autotune.families.family import Family
 from autotune.measure.child_process import Failure
@@ -53,23 +54,27 @@ def run(session: Session) -> Iterator[Check]:
 
 
 def _cases(session: Session, family: Family) -> Iterator[tuple[Problem, Config]]:
-    """Examples that the family covers, each with its first legal seed or point."""
+    """The examples that are checked for a family."""
     taken: list[frozenset[str]] = []
     for problem in _examples(family):
         if len(taken) >= _PROBLEMS_A_FAMILY and problem.features <= frozenset().union(*taken):
             continue
         # Where stock itself would take minutes to compile, a smaller size covers the same kernels.
-        if legality.refusal(family, problem, session.backend) or session.warmup.stand_in(problem):
+        if session.warmup.stand_in(problem):
             continue
-        seeds = (
-            seed
-            for seed in family.seeds(problem.compiled, session.backend)
-            if not legality.objection(family, problem, seed, session.backend)
-        )
-        for params in chain(seeds, legality.legal_points(family, problem, session.backend)):
+        if config := first_config(family, problem, session.backend):
             taken.append(problem.features)
-            yield problem, Config.of(family.name, params)
-            break
+            yield problem, config
+
+
+def first_config(family: Family, problem: Problem, backend: Backend) -> Config | None:
+    """The family's first legal seed for the problem, or else its first legal point."""
+    if legality.refusal(family, problem, backend):
+        return None
+    seeds = family.seeds(problem.compiled, backend)
+    legal = (seed for seed in seeds if not legality.objection(family, problem, seed, backend))
+    params = next(chain(legal, legality.legal_points(family, problem, backend)), None)
+    return None if params is None else Config.of(family.name, params)
 
 
 def _why_skipped(session: Session, family: Family) -> str:

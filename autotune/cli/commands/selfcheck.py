@@ -12,11 +12,12 @@ def selfcheck(as_json: options.Json = False) -> None:
     """Compile and verify every family on this device. The table is meant for a bug report."""
     from autotune.measure import harness
     from autotune.measure.session import Session
+    from autotune.replay import selfcheck as replayed_step
     from autotune.search import selfcheck as checker
 
     backend = backends.current()
     with output.progress_bar() as progress, Session(harness.for_backend(), progress) as session:
-        checks = list(checker.run(session))
+        checks = [*checker.run(session), replayed_step.run(session)]
     failed = sum(check.failed for check in checks)
     if as_json:
         machine = {"device": asdict(backend.device), "environment": asdict(backend.environment)}
