@@ -8,6 +8,7 @@ like any other.
 import threading
 from collections.abc import Callable
 from functools import wraps
+from math import prod
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from autotune.dispatch import matmul_reading as reading
 from autotune.dispatch.matmul import tuned_quantized_matmul
 from autotune.dispatch.matmul_routes import learn, routes
 from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.regions import LARGEST_EXACT_M
 from autotune.patching import layouts, operators
 from autotune.patching.layouts import noted
 from autotune.patching.operators import passing
@@ -108,6 +110,9 @@ def quantized(owner: type, biased: bool, own: Method) -> Method:
         except (AttributeError, TypeError):
             return own(self, x)
         if route is None:
+            # Prompts come in ever new lengths, and are too dear for a short cut to matter.
+            if type(x) is not _array or prod(x.shape[:-1]) > LARGEST_EXACT_M:
+                return own(self, x)
             weight = Weight(w, scales, biases)
             route = learn(key, x, weight, None, False, reading.quantized, x, weight, True, *packing)
         run = route.run

@@ -17,6 +17,8 @@ from autotune.dispatch import dispatcher, tracing
 # An activation may enter two or three products. What enters more is a weight.
 _RECURRING = 4
 _MOST_SIGHTED = 4096
+# About a thousand operations. MLX walks a graph by recursion, which a long enough one overflows.
+_LONGEST_GRAPH_TEXT = 2**17
 _OPERATION = re.compile(r'label ="(\w+)')
 
 unevaluated = nullcontext
@@ -44,6 +46,8 @@ class Notes:
 noted: dict[int, Notes] = {}
 _sighted: dict[int, tuple[weakref.ref[object], int]] = {}
 _tuned_shapes: set[tuple[int, ...]] = set()
+# The shapes of matrices that were found at the end of a long lazy graph, and so are no weights.
+_deep_shapes: set[tuple[int, ...]] = set()
 
 
 def watch(shapes: Iterable[tuple[int, int]]) -> None:
@@ -82,11 +86,8 @@ def of(matrix: mx.array, layer: object = None) -> bool | None:
             history.weights += 1
     if known.transposed is None:
         known.uses += 1
-        if known.uses.bit_count() == 1 and _probes_work():
-            if pending := _last_operation(matrix):
-                known.guess = pending == "Transpose"
-            else:
-                known.transposed = probe(matrix)
+        if known.uses.bit_count() == 1 and matrix.shape not in _deep_shapes:
+            _look(matrix, known)
     return known.guess if known.transposed is None else known.transposed
 
 
@@ -107,21 +108,37 @@ def _read(matrix: mx.array) -> bool | None:
     return view.f_contiguous and not view.c_contiguous
 
 
-def _last_operation(array: mx.array) -> str | None:
-    """The name of the operation that will make the array, or None if none is pending."""
-    text = tracing.graph_text(array)
-    found = _OPERATION.search(text, max(text.rfind("[label"), 0))
+def _look(matrix: mx.array, known: Notes) -> None:
+    if not _graphs_show_views():
+        return
+    graph = tracing.graph_text(matrix)
+    if len(graph) > _LONGEST_GRAPH_TEXT:
+        _deep_shapes.add(matrix.shape)
+    if pending := _last_operation(graph):
+        known.guess = pending == "Transpose"
+    elif _buffers_show_views():
+        known.transposed = probe(matrix)
+
+
+def _last_operation(graph: str) -> str | None:
+    """The name of the operation that will make a graph's array, or None if none is pending."""
+    found = _OPERATION.search(graph, max(graph.rfind("[label"), 0))
     return found[1] if found else None
 
 
+# A probe that errs would evaluate a lazy weight, or have a weight copied at every call.
 @cache
-def _probes_work() -> bool:
-    """A probe that errs would evaluate a lazy weight, or have a weight copied at every call."""
+def _graphs_show_views() -> bool:
     try:
-        rows = mx.array([[0.0, 1.0], [2.0, 3.0]])
-        return _last_operation(rows.T) == "Transpose" and (_read(rows), _read(rows.T)) == (0, 1)
+        return _last_operation(tracing.graph_text(mx.zeros((2, 2)).T)) == "Transpose"
     except Exception:  # A later MLX may fail in any way.
         return False
+
+
+@cache
+def _buffers_show_views() -> bool:
+    rows = mx.array([[0.0, 1.0], [2.0, 3.0]])
+    return _read(rows) is False and _read(rows.T) is True
 
 
 def _sight(array: object) -> int:

@@ -1,5 +1,6 @@
 """`run` patches any Python under it, and is otherwise as if it were not there."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -136,16 +137,28 @@ def test_a_followed_program_saves_its_calls_and_takes_up_new_winners(db, tmp_pat
     assert read_workload(path)[SMALL] > early
 
 
-def test_fuse_reaches_a_model_that_is_imported_later(tmp_path):
+def generating(model):
     pytest.importorskip("mlx_lm")
-    code = (
+    return python(
         "import mlx.core as mx, pathlib\nfrom mlx_lm.utils import load_model\n"
-        f"load_model(pathlib.Path({folder(tmp_path)!r}), strict=False)[0](mx.array([[1]]))"
+        "from mlx_lm.generate import generate_step\n"
+        f"model = load_model(pathlib.Path({model!r}), strict=False)[0]\n"
+        "list(generate_step(mx.arange(31), model, max_tokens=8))"
     )
-    result = cli("run", "--fuse", "--record", tmp_path / "calls.json", *python(code))
-    groups = {problem.group for problem in read_workload(tmp_path / "calls.json")}
-    assert groups == {(), (128, 64, 64), (192, 192)}
-    assert "0 of 15 products" in result.stderr and "recognised no block" not in result.stderr
+
+
+def test_fuse_reaches_a_model_that_is_imported_later(tmp_path):
+    told = cli("run", "--fuse", *generating(folder(tmp_path))).stderr
+    assert int(re.search(r"(\d+) of \d+ model steps were replayed", told)[1]) > 0
+
+
+def test_the_head_of_a_prompt_is_not_counted_since_it_is_never_evaluated(tmp_path):
+    path = tmp_path / "calls.json"
+    told = cli("run", "--record", path, *generating(folder(tmp_path))).stderr
+    shapes = {problem.shape for problem in read_workload(path)}
+    assert {"1x320x128", "30x192x128"} <= shapes and "30x320x128" not in shapes
+    assert "30x320x128" not in told
+    assert f"tune --workload {path}" in told and "run --record" not in told
 
 
 @pytest.mark.parametrize(

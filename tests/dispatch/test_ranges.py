@@ -1,0 +1,115 @@
+"""A route serves a range of M as far as it was verified, and a new M costs no more than an old."""
+
+import gc
+import tracemalloc
+from dataclasses import replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import autotune
+from autotune import backends, explain, stock, tuned_matmul, tuned_quantized_matmul
+from autotune.dispatch import dispatcher, route
+from autotune.families import legality, registry
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul import calls
+from autotune.ops.matmul.problem import Matmul
+from autotune.patching import hooks
+from tests import winners
+from tests.dispatch.forcing import assert_close, counting, force_any, normal
+
+N, K = 24, 128
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_winner_serves_only_the_sizes_that_were_verified(db, order):
+    problem = Matmul(20, N, K, "float16")
+    force_any(db, problem)
+    entry = dispatcher.current_table().entries[problem.key]
+    winners.store(db, replace(entry, sizes=(19, 24)))
+    w = normal(N, K)
+    for m in [*range(17, 33)][::order] * 2:
+        hit = 19 <= m <= 24
+        with counting(tuned=hit, fallback=not hit):
+            assert_close(tuned_matmul(normal(m, K), w.T), normal(m, K) @ w.T)
+        assert (dispatcher.plan(problem.at(m)) is not None) == hit
+    assert "M=19 to 24" in explain(normal(25, K), w, transpose_b=True).reason
+
+
+def test_misses_are_read_once_a_range_and_take_no_more_memory(monkeypatch):
+    layers = [nn.Linear(K, N), nn.Linear(K, N, False), nn.QuantizedLinear(K, N)]
+    w, reads, read = normal(N, K), [], calls.read
+    monkeypatch.setattr(calls, "read", lambda *given: reads.append(1) or read(*given))
+
+    def kept(sizes):
+        for m in sizes:
+            x = mx.zeros((1, m, K))
+            _ = [layer(x) for layer in layers], mx.addmm(x[..., :N], x, w.T.astype(x.dtype))
+        dispatcher.routes.clear()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], len(reads), len(dispatcher.counts())
+
+    tracemalloc.start()
+    try:
+        with hooks.counting():
+            before, after = kept(range(2049, 2060)), kept(range(2060, 2400))
+            for m in range(17, 3000):
+                tuned_matmul(mx.zeros((m, K)), w.T)
+            assert len(dispatcher.routes) <= 2048
+    finally:
+        tracemalloc.stop()
+    assert after[1:] == before[1:] and after[0] - before[0] < 2**14
+
+
+def test_a_winner_keeps_a_bounded_number_of_traces(db, monkeypatch):
+    monkeypatch.setattr(route, "_MOST_TRACES", 4)
+    problem, w = Matmul(32, N, K, "float16"), normal(N, K)
+    force_any(db, problem)
+    runs = []
+    with counting(tuned=16):
+        for m in range(17, 33):
+            assert_close(tuned_matmul(normal(m, K), w, transpose_b=True), normal(m, K) @ w.T)
+            runs.append(next(iter(dispatcher.routes.values())).run)
+    assert len(set(runs)) == 5
+
+
+@pytest.mark.parametrize("packing", [None, Quantization()], ids=["dense", "quantized"])
+def test_heads_under_a_leading_axis_of_one_are_a_batch_for_every_family(db, packing):
+    problem, backend = Matmul(4, N, K, "float16", quantization=packing, batch=3), backends.current()
+    x, w = normal(1, 3, 4, K), normal(3, N, K)
+    q = mx.quantize(w)
+
+    def ours(x):
+        return tuned_quantized_matmul(x, *q) if packing else tuned_matmul(x, w.swapaxes(1, 2))
+
+    def theirs(x):
+        return mx.quantized_matmul(x, *q) if packing else x @ w.swapaxes(1, 2)
+
+    families = registry.serving(backend.name, "matmul").values()
+    points = {f.name: next(legality.legal_points(f, problem, backend), None) for f in families}
+    assert any(point is not None for point in points.values())
+    for name, point in points.items():
+        if point is not None:
+            winners.force(db, problem, name, **point)
+            with counting(tuned=1, fallback=2):
+                for given in (x, mx.concatenate([x, x]), x[:, :1]):
+                    assert_close(ours(given), theirs(given))
+
+
+def test_an_argument_of_a_later_mlx_is_passed_on(db, monkeypatch):
+    force_any(
+        db, Matmul(4, N, K, "float16", quantization=Quantization()), Matmul(4, N, K, "float16")
+    )
+    x, w = normal(4, K), normal(N, K)
+    q = mx.quantize(w)
+    autotune.patch()
+    try:
+        for name in ("quantized_matmul", "matmul"):
+            monkeypatch.setattr(stock, name, lambda *given, **named: (given[-1], named.get("new")))
+        with counting(tuned=0, fallback=3):
+            assert mx.quantized_matmul(x, *q, new=7) == ("affine", 7)
+            assert mx.quantized_matmul(x, *q, True, 64, 4, "affine", 7) == (7, None)
+            assert mx.matmul(x, w.T, new=7)[1] == 7
+    finally:
+        autotune.unpatch()
