@@ -1,6 +1,7 @@
 """A matmul autotuner for MLX. The names in `__all__` are public; every submodule is private."""
 
-from autotune import stock as _stock  # noqa: F401 (first, for its advice when MLX is missing)
+from autotune import startup as _startup  # noqa: F401 (first, for Ctrl-C during the rest)
+from autotune import stock as _stock  # noqa: F401 (for its advice when MLX is missing)
 from autotune.dispatch import dispatcher as _dispatcher
 from autotune.dispatch.attention import tuned_attention
 from autotune.dispatch.experts import tuned_gather_mm, tuned_gather_qmm

@@ -42,6 +42,7 @@ def tune(
     effort = schedule.Effort(budget, trials, retune)
     try:
         with Session(harness.for_backend()) as session, open_store() as store:
-            return list(map(outcome.as_record, tuner.tune(session, store, workload, effort)))
+            found = tuner.tune(session, store, workload, effort)
+            return [outcome.as_record(each) for each in found if not each.between]
     finally:
         dispatcher.reload()

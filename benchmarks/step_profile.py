@@ -1,6 +1,6 @@
-"""Where a decode step's time goes on an NVIDIA GPU: stock, tuned and fused.
+"""Where a decode step's time goes on an NVIDIA GPU: stock, with tuned calls, and replayed.
 
-    mlx-autotune tune --model benchmarks/llama-3-8b --bits 4 --m 1,4 --fuse
+    mlx-autotune tune --model benchmarks/llama-3-8b --bits 4 --m 1,4
     python benchmarks/step_profile.py benchmarks/llama-3-8b 1 4
 
 The host's phases are timed first, with no profiler. The kernels are then read from CUPTI through
@@ -15,7 +15,7 @@ from statistics import median
 import mlx.core as mx
 from torch import profiler
 
-from autotune.bench import steps
+from autotune.bench import subject, ways
 from autotune.ops.formats import Quantization
 
 WARM, TIMED, PROFILED = 12, 21, 4
@@ -60,12 +60,11 @@ def kernel_times(events):
 
 
 def main(name, *ms):
-    model, _ = steps.load(name, None, Quantization())
-    cache, _ = steps.filled_cache(model)
-    cases = [(int(m), way) for m in ms for way in ("stock", "tuned", "fused")]
+    loaded = subject.load(name, None, Quantization())
+    model, cache = loaded.model, subject.filled_cache(loaded)
+    cases = [(int(m), way) for m in ms for way in ways.RACED]
 
-    def warm_step(m, way):
-        steps.switch(model, way)
+    def warm_step(m):
         tokens = mx.arange(m)[None]
         for _ in range(WARM):
             phases(model, cache, tokens)
@@ -73,12 +72,15 @@ def main(name, *ms):
 
     host = {}
     for case in cases:
-        step = warm_step(*case)
-        host[case] = [median(phase) for phase in zip(*(step() for _ in range(TIMED)), strict=True)]
+        with ways.running(model, case[1]):
+            step = warm_step(case[0])
+            taken = [step() for _ in range(TIMED)]
+        host[case] = [median(phase) for phase in zip(*taken, strict=True)]
     kinds = [*KINDS, "other"]
     print("M, way, build, issue, wait, launches", *kinds, sep=", ")
     for case in cases:
-        launches, times = kernel_times(trace(warm_step(*case)))
+        with ways.running(model, case[1]):
+            launches, times = kernel_times(trace(warm_step(case[0])))
         columns = [f"{ms:.2f}" for ms in (*host[case], *(times[kind] for kind in kinds))]
         print(*case, *columns[:3], launches, *columns[3:], sep=", ")
 

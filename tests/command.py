@@ -1,8 +1,14 @@
 """Runs the mlx-autotune command as a user would."""
 
+import io
 import json
+import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
+
+import pytest
 
 
 def command(*arguments, status=0):
@@ -15,3 +21,23 @@ def command(*arguments, status=0):
 
 def data(*arguments):
     return json.loads(command(*arguments, "--json").stdout)
+
+
+def here(*arguments, status=0):
+    """The same in this process, which is quicker. It is for commands that start no other."""
+    from autotune.cli import main
+
+    streams = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["mlx-autotune", *map(str, arguments)]),
+        mock.patch.dict(os.environ),
+        redirect_stdout(streams[0]),
+        redirect_stderr(streams[1]),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    result = subprocess.CompletedProcess(
+        arguments, ended.value.code, *(s.getvalue() for s in streams)
+    )
+    assert result.returncode == status, result.stderr
+    return result

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from autotune.bench.jobs import Job
-from autotune.bench.subject import CACHED_TOKENS, Cache, Subject, empty_cache
+from autotune.bench.subject import CACHED_TOKENS, Subject
+from autotune.workloads import caches
+from autotune.workloads.caches import Cache
 
 # Each item is the greedy tokens of one step.
 Steps = Generator[list[int], None, None]
@@ -27,7 +29,7 @@ class LoneStep(NamedTuple):
 
 
 def refusal(job: Job, cache: Cache) -> str | None:
-    if job.name == "batch" and not all(hasattr(layer, "merge") for layer in cache):
+    if job.name == "batch" and not caches.can_batch(cache):
         return "mlx-lm cannot batch this model"
     return None
 
@@ -54,13 +56,16 @@ def finish() -> None:
     mx.synchronize()
 
 
-def lone_step(subject: Subject, job: Job, cache: Cache) -> LoneStep:
-    """The job's first step, on the same tokens in every way, so that its logits can be compared."""
+def first_inputs(subject: Subject, job: Job, cache: Cache) -> tuple[mx.array, Cache]:
+    """Tokens that are the same in every way, so that logits can be compared, and a new cache."""
     tokens = mx.array([subject.tokens(job.m, CACHED_TOKENS)])
     if job.name == "batch":
-        tokens, cache = tokens.T, [layer.merge([layer] * job.m) for layer in cache]
-    else:
-        cache = empty_cache(subject.model) if job.name == "prompt" else copy.deepcopy(cache)
+        return tokens.T, caches.batched(cache, job.m)
+    return tokens, caches.empty(subject.model) if job.name == "prompt" else copy.deepcopy(cache)
+
+
+def lone_step(subject: Subject, job: Job, cache: Cache) -> LoneStep:
+    tokens, cache = first_inputs(subject, job, cache)
     began = time.perf_counter()
     if job.name == "prompt" and job.m > 1:
         subject.model(tokens[:, :-1], cache=cache)

@@ -5,8 +5,9 @@ from contextlib import closing
 
 from autotune.bench import generators
 from autotune.bench.jobs import Job
-from autotune.bench.subject import CACHED_TOKENS, Cache, Subject, bytes_per_token
+from autotune.bench.subject import CACHED_TOKENS, Subject
 from autotune.errors import AutotuneError
+from autotune.workloads.caches import Cache, bytes_per_token
 
 _SHORTEST_PROMPT, _GROWTH = 8, 4
 _PROMPT_SECONDS = 4.0

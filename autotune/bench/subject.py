@@ -1,23 +1,28 @@
 """The model that is timed: its weights on the device, its text, and caches to start from."""
 
-import copy
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
+from math import inf
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from autotune import backends
+from autotune.bench import shortening
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
-from autotune.ops.problem import cdiv
-from autotune.workloads import models
+from autotune.workloads import caches, models
+from autotune.workloads.caches import Cache
 
 CACHED_TOKENS = 64
-Cache = list[Any]
+# More would make MLX compile its tiled kernels on CUDA, which takes a minute.
+_FEW_TOKENS = 4
+# Of the device's memory. The rest is for caches, and for making random weights.
+_WEIGHTS_SHARE = 0.8
 
 _TEXT = (
     "A lighthouse keeper on a northern island kept a log for forty years. Each evening she wrote "
@@ -57,18 +62,40 @@ def load(
     packing: Quantization | None,
     note: models.Note = lambda remark: None,
 ) -> Subject:
+    """The whole model, with a real text if it has its own weights and a tokenizer."""
     mx.random.seed(0)
     model, real = models.build(name, dtype, packing, note)
-    weights = [weight for _, weight in tree_flatten(model.parameters())]
-    needed, room = sum(w.nbytes for w in weights), backends.current().limits.memory_bytes
+    needed, room = shortening.weight_bytes(model), backends.current().limits.memory_bytes
     if needed > room:
         raise AutotuneError(f"{name} needs {needed / 1e9:.1f} GB, and there are {room / 1e9:.1f}")
-    # One at a time, since each may pass through float32 on its way to four bits.
-    for weight in weights:
-        mx.eval(weight)
-    mx.clear_cache()
+    _evaluate(model, inf)
     text = _encoded(name) if real else None
     return Subject(model, real, text or _random_text(model), room - needed)
+
+
+def load_to_race(
+    name: str, dtype: str | None, packing: Quantization | None, deadline: float, note: models.Note
+) -> Subject:
+    """The model, or as many of its layers as fit. `deadline` is on `time.monotonic`."""
+    mx.random.seed(0)
+    model, real = models.build(name, dtype, packing)
+    room = backends.current().limits.memory_bytes
+    if shortening.weight_bytes(model) > room * _WEIGHTS_SHARE:
+        whole = len(model.layers)
+        model, real = shortening.shortened(model, name, packing, room * _WEIGHTS_SHARE), False
+        note(f"{name} is raced with {len(model.layers)} of its {whole} layers, to fit in memory")
+    _evaluate(model, deadline)
+    return Subject(model, real, _random_text(model), room - shortening.weight_bytes(model))
+
+
+def _evaluate(model: Any, deadline: float) -> None:
+    # One at a time, since each may pass through float32 on its way to four bits.
+    with failing_plainly():
+        for _, weight in tree_flatten(model.parameters()):
+            if time.monotonic() > deadline:
+                raise AutotuneError("the budget ran out while it was loading")
+            mx.eval(weight)
+    mx.clear_cache()
 
 
 @contextmanager
@@ -95,47 +122,19 @@ def _encoded(name: str) -> tuple[int, ...] | None:
 def _random_text(model: Any) -> tuple[int, ...]:
     """Varied tokens, so that a mixture's experts are all in use."""
     with failing_plainly():
-        vocabulary = model(mx.zeros((1, 1), mx.int32), cache=empty_cache(model)).shape[-1]
+        vocabulary = model(mx.zeros((1, 1), mx.int32), cache=caches.empty(model)).shape[-1]
     return tuple(mx.random.randint(0, vocabulary, (2048,)).tolist())
 
 
-def empty_cache(model: Any) -> Cache:
-    from mlx_lm.models.cache import make_prompt_cache
-
-    return make_prompt_cache(model)
-
-
-def filled_cache(subject: Subject, count: int = CACHED_TOKENS) -> Cache:
-    cache = empty_cache(subject.model)
-    subject.model(mx.array([subject.tokens(count)]), cache=cache)
-    mx.eval([layer.state for layer in cache])
-    return cache
+def filled_cache(subject: Subject, read: int = _FEW_TOKENS) -> Cache:
+    """A cache of `CACHED_TOKENS`, of which the model has really read the first few."""
+    cache = caches.empty(subject.model)
+    subject.model(mx.array([subject.tokens(read)]), cache=cache)
+    return lengthened(cache, CACHED_TOKENS)
 
 
 def lengthened(cache: Cache, count: int) -> Cache:
-    """A copy that holds `count` tokens, by repeating the keys and values that it has.
-
-    A step's time depends on how many there are. Reading a real prompt would take minutes.
-    """
-    longer = copy.deepcopy(cache)
-    for layer in _growing(longer):
-        if (more := count - layer.offset) > 0:
-            held = min(layer.offset, layer.keys.shape[2])
-            repeats = (1, 1, cdiv(more, held), 1)
-            pair = (mx.tile(part[:, :, :held], repeats) for part in (layer.keys, layer.values))
-            mx.eval(layer.update_and_fetch(*(part[:, :, :more] for part in pair)))
+    """A step's time depends on how many keys there are, and not on what they hold."""
+    longer = caches.lengthened(cache, count)
+    mx.eval([layer.state for layer in longer])
     return longer
-
-
-def bytes_per_token(cache: Cache) -> int:
-    parts = (part for layer in _growing(cache) for part in (layer.keys, layer.values))
-    return sum(part.nbytes // part.shape[2] for part in parts)
-
-
-def _growing(cache: Cache) -> Iterator[Any]:
-    """The layers that hold keys. A state-space layer is the same size after any context."""
-    for layer in cache:
-        if hasattr(layer, "caches"):
-            yield from _growing(layer.caches)
-        elif isinstance(getattr(layer, "keys", None), mx.array):
-            yield layer

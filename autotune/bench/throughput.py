@@ -1,84 +1,33 @@
-"""Tokens a second of a whole model, in each way, through mlx-lm's generators.
-
-A generator builds the next step while the device runs this one, so the slower of host and device
-sets its pace. A step that is timed alone costs their sum, which flatters a faster kernel.
-"""
+"""Tokens a second of a whole model, in each way, through mlx-lm's generators."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, takewhile
+from itertools import takewhile
 from statistics import fmean, median
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from autotune.bench import generators, scaling, ways
+from autotune.bench import generators, sampling, scaling, ways
 from autotune.bench.jobs import Job
 from autotune.bench.subject import (
     CACHED_TOKENS,
-    Cache,
     Subject,
-    failing_plainly,
     filled_cache,
     lengthened,
 )
-from autotune.measure import statistics, timing
+from autotune.dispatch import dispatcher
+from autotune.dispatch.route import Tally
+from autotune.measure import statistics
 from autotune.patching import hooks, recording
+from autotune.replay.problems import problems
+from autotune.workloads.caches import Cache
 
 Record = dict[str, Any]
 
-_ROUNDS = 9
-_SAMPLE_SECONDS, _MOST_STEPS = 0.12, 32
-# A GPU's clocks, and MLX's caches of buffers and graphs, take some tens of steps to settle.
-_WINDOW, _STEADY, _WARM_SECONDS, _MOST_WINDOWS = 6, 1.04, 0.5, 8
-# Steps this long are not bound by the host, and need neither warming nor many rounds.
-_LONG_SECONDS = 0.05
-# After a pause, the host is not yet ahead of the device for this many steps.
-_LEAD_IN = 2
 _COMPARED_TOKENS = 64
-
-
-@dataclass(slots=True)
-class _Runner:
-    """One way's generator, which rests while the others run, and the text that it has given."""
-
-    model: Any
-    way: str
-    steps: generators.Steps
-    text: list[int] = field(default_factory=list)
-
-    def seconds(self, count: int, lead_in: int = 0) -> float:
-        """The mean time of a step, over `count` of them."""
-        with ways.running(self.model, self.way):
-            self._advance(lead_in)
-            began = time.perf_counter()
-            self._advance(count)
-            # The step that is now under way stands for the one that was when the clock started.
-            if not lead_in:
-                generators.finish()
-            taken = time.perf_counter() - began
-            generators.finish()
-        return taken / count
-
-    def warm(self) -> float:
-        """Run until three windows of steps agree, and give the seconds of one step."""
-        self.seconds(1)
-        deadline, seconds = time.perf_counter() + _WARM_SECONDS, self.seconds(1)
-        windows: list[float] = []
-        while len(windows) < _MOST_WINDOWS and time.perf_counter() + _WINDOW * seconds < deadline:
-            windows.append(seconds := self.seconds(_WINDOW))
-            if len(windows) >= 3 and max(windows[-3:]) < _STEADY * min(windows[-3:]):
-                break
-        return seconds
-
-    def _advance(self, count: int) -> None:
-        for tokens in islice(self.steps, count):
-            self.text += tokens
 
 
 def run(
@@ -89,12 +38,11 @@ def run(
     note: Callable[[str], None],
 ) -> Iterator[Record]:
     """A record for each job and each of the chosen ways, of which "stock" must be one."""
-    from mlx_lm.generate import wired_limit
-
-    with failing_plainly(), wired_limit(subject.model):
+    with sampling.measuring(subject):
         progress(f"filling the cache with {CACHED_TOKENS} tokens", 0)
         with ways.running(subject.model, "tuned"):
-            cache = filled_cache(subject)
+            # Text is worth comparing after a real prompt, and only with real weights.
+            cache = filled_cache(subject, CACHED_TOKENS) if subject.real else filled_cache(subject)
         for index, job in enumerate(jobs):
             progress(f"timing {job.name}", index / len(jobs))
             if reason := generators.refusal(job, cache):
@@ -104,30 +52,25 @@ def run(
             if fitted.full_size < job.full_size:
                 note(f"{job} is cut to {fitted.full_size:,}, to suit this machine and model")
             context = lengthened(cache, fitted.full_size) if job.name == "long" else cache
-            yield from _race(subject, fitted, context, chosen)
+            runs = sampling.sample(subject, fitted, context, chosen)
+            if "fused" in runs and runs["fused"].refusal and job.name != "prompt":
+                note(f"{fitted} was not replayed: {runs['fused'].refusal}")
+            yield from _records(subject, fitted, context, runs)
             mx.clear_cache()
 
 
-def _race(subject: Subject, job: Job, cache: Cache, chosen: Sequence[str]) -> Iterator[Record]:
-    # A resting generator holds MLX's default stream, so they are closed in reverse order.
-    with ExitStack() as stack:
-        runners = {}
-        for way in chosen:
-            steps = stack.enter_context(closing(generators.start(subject, job, cache)))
-            runners[way] = _Runner(subject.model, way, steps)
-        slowest = max(runner.warm() for runner in runners.values())
-        quick = slowest < _LONG_SECONDS
-        count = min(_MOST_STEPS, math.ceil(_SAMPLE_SECONDS / slowest))
-        lead_in = _LEAD_IN if quick and job.name != "prompt" else 0
-        samplers = {way: partial(r.seconds, count, lead_in) for way, r in runners.items()}
-        samples = timing.interleave(samplers, _ROUNDS if quick else statistics.LEAST_ROUNDS)
+def _records(
+    subject: Subject, job: Job, cache: Cache, runs: dict[str, sampling.Run]
+) -> Iterator[Record]:
+    samples = {way: run.samples for way, run in runs.items()}
+    chosen, quick = list(runs), sampling.is_quick(median(samples["stock"]))
     probes = {way: _probe(subject, job, cache, way, quick) for way in chosen}
-    compared = min(_COMPARED_TOKENS, *(len(runner.text) for runner in runners.values()))
+    compared = min(_COMPARED_TOKENS, *(len(run.text) for run in runs.values()))
     compared = 1 if job.name == "prompt" else compared
     cached = {"prompt": 0, "long": max(job.full_size, CACHED_TOKENS)}.get(job.name, CACHED_TOKENS)
     for way in chosen:
         gain, (logits, probed) = statistics.ratio(samples["stock"], samples[way]), probes[way]
-        pairs = zip(runners["stock"].text[:compared], runners[way].text[:compared], strict=True)
+        pairs = zip(runs["stock"].text[:compared], runs[way].text[:compared], strict=True)
         same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         yield {
             "job": job.name,
@@ -155,13 +98,31 @@ def _probe(
     step = partial(generators.lone_step, subject, job, cache)
     with ways.running(subject.model, way):
         taken = [step() for _ in range(3 if quick else 1)]
-        read = recording.meter()
-        if way != "stock":
-            with hooks.counting():
-                step()
-    tuned, fallback = recording.totals(read())
+        tuned, fallback, replayed = (0, 0, False) if way == "stock" else _calls(subject, job, cache)
+    if way != "stock" and not tuned + fallback:
+        # The step was left to stock MLX, where nothing is counted.
+        with ways.running(subject.model, "calls"):
+            fallback = sum(_calls(subject, job, cache)[:2])
     graph_ms = median(step.graph_seconds for step in taken) * 1e3
-    return taken[-1].logits, {"graph_ms": graph_ms, "tuned": tuned, "fallback": fallback}
+    counts = {"replayed": replayed, "tuned": tuned, "fallback": fallback}
+    return taken[-1].logits, {"graph_ms": graph_ms, **counts}
+
+
+def _calls(subject: Subject, job: Job, cache: Cache) -> tuple[int, int, bool]:
+    """One step's tuned and untuned calls, and whether it was a replay."""
+    read, replays = recording.meter(), dispatcher.stats()["replayed"]
+    with hooks.counting(recording=False):
+        generators.lone_step(subject, job, cache)
+    if job.name == "prompt" or dispatcher.stats()["replayed"] == replays:
+        return *recording.totals(read()), False
+    # A replay makes its calls only while it is traced.
+    calls = problems(subject.model, *generators.first_inputs(subject, job, cache))
+    table = dispatcher.current_table()
+    tallies: recording.Counts = {
+        problem: Tally(count, 0) if table.choose(problem).tuned else Tally(0, count)
+        for problem, count in calls.items()
+    }
+    return *recording.totals(tallies), True
 
 
 def _difference(stock: mx.array, other: mx.array) -> Record:

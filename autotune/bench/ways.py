@@ -1,18 +1,25 @@
 """The ways to run one model, and the switch between them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from autotune.patching import hooks
+from autotune.replay.ways import forced
+from autotune.results import Way
 
 # Each way's name in JSON, and in the table.
 TITLES = {"stock": "stock", "tuned": "patch()", "calls": "tuned calls", "fused": "replay"}
+# The ways that a verdict chooses among. Plain `patch()` takes whichever it chose.
+RACED = {"stock": Way.STOCK, "calls": Way.TUNED, "fused": Way.REPLAY}
 
 
 def choose(fuse: bool) -> list[str]:
-    """Stock and what `patch()` gives; with `fuse`, also the two ways that a verdict can choose."""
     return list(TITLES) if fuse else ["stock", "tuned"]
+
+
+def title(way: Way) -> str:
+    return next(TITLES[name] for name, raced in RACED.items() if raced is way)
 
 
 @contextmanager
@@ -22,6 +29,7 @@ def running(model: Any, way: str) -> Iterator[None]:
         return
     hooks.patch()
     try:
-        yield
+        with forced(model, RACED[way]) if way in RACED else nullcontext():
+            yield
     finally:
         hooks.unpatch()

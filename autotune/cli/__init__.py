@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import warnings
 
 from autotune import startup
 from autotune.errors import AutotuneError
@@ -18,7 +19,9 @@ def main() -> None:
         sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115 (it lasts as long as we do)
     try:
         startup.finish()
-        status = app(sys.argv[1:] or ["--help"], "mlx-autotune", standalone_mode=False)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = app(sys.argv[1:] or ["--help"], "mlx-autotune", standalone_mode=False)
         sys.stdout.flush()
     except AutotuneError as error:
         status = _report(str(error))
@@ -40,6 +43,11 @@ def main() -> None:
             raise
         status = _report(f"{error.format_message()} ({_advice(error)})")
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
+    """Without the file and the line of source, which mean nothing to a user."""
+    _report(str(message).removeprefix("mlx-autotune: "))
 
 
 def _full(error: OSError) -> bool:

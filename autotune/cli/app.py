@@ -13,7 +13,7 @@ from autotune.cli import options
 
 COMMANDS = (
     *("tune", "explain", "show", "bench", "export", "import", "revalidate"),
-    *("selfcheck", "run", "report", "serve", "pull"),
+    *("selfcheck", "run", "report", "serve", "pull", "forget"),
 )
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _DATABASE = inspect.Parameter("db", _KEYWORD, default=None, annotation=options.Database)

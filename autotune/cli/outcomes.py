@@ -13,8 +13,6 @@ FAILED, INTERRUPTED = 1, 130
 
 def report(outcomes: Iterable["Outcome"], as_json: bool) -> int:
     """The exit status. An error that ends the search is raised after the results are printed."""
-    from autotune.search.outcome import as_record
-
     reached, status = [], 0
     try:
         for outcome in outcomes:
@@ -26,14 +24,22 @@ def report(outcomes: Iterable["Outcome"], as_json: bool) -> int:
         status = INTERRUPTED
     except Exception:
         if reached:
-            _print([as_record(outcome) for outcome in reached], as_json)
+            _print(reached, as_json)
         raise
-    _print([as_record(outcome) for outcome in reached], as_json)
+    _print(reached, as_json)
     return status or any(outcome.failed for outcome in reached) * FAILED
 
 
-def _print(records: list[output.Record], as_json: bool) -> None:
+def _print(outcomes: list["Outcome"], as_json: bool) -> None:
+    from autotune.search.outcome import Reason, as_record
+
+    asked = [outcome for outcome in outcomes if not outcome.between or outcome.failed]
     if as_json:
-        output.print_json(records)
-    elif records:
-        output.print_results(records)
+        output.print_json([as_record(outcome) for outcome in asked])
+    elif rows := [as_record(o) for o in asked if o.reason is not Reason.UNREACHED]:
+        output.print_results(rows)
+    if between := sum(o.between and o.reason is Reason.TUNED for o in outcomes):
+        output.tell(f"Also tuned: {output.counted(between, 'size')} between those asked for.")
+    if unreached := sum(outcome.reason is Reason.UNREACHED for outcome in outcomes):
+        left = output.counted(unreached, "problem")
+        output.tell(f"The budget ran out before {left}; the same command carries on.")

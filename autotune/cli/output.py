@@ -29,6 +29,16 @@ def note(remark: str) -> None:
     tell(f"Note: {remark}.")
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def rate(tokens_per_second: float) -> str:
+    """To three figures or more."""
+    places = 0 if tokens_per_second >= 100 else 1 if tokens_per_second >= 10 else 2
+    return f"{tokens_per_second:,.{places}f}"
+
+
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], right: range = range(0)
 ) -> None:
@@ -61,7 +71,9 @@ def _result_row(record: Record) -> list[str]:
     share = record["floor_us"] / record["tuned_us"] if record["tuned_us"] else 0
     # The floor is that of the tensor cores, which an extended product cannot use.
     no_share = record["bound"] == "launch" or problem.op == "extended_matmul"
-    limit = record["bound"] if no_share else f"{share:.0%} {record['bound']}"
+    # A measured ceiling can read low, and no kernel is faster than the true one.
+    part = f"{share:.0%} {record['bound']}" if share < 1 else f"at the {record['bound']} limit"
+    limit = record["bound"] if no_share else part
     times = [f"{record[key]:,.1f}" for key in ("stock_us", "tuned_us")]
     return [*row, record["kernel"], *times, f"{record['speedup']:.2f}x", limit]
 

@@ -4,10 +4,14 @@ import os
 import warnings
 from pathlib import Path
 
+from autotune import backends, locations
 from autotune.backends.backend import Backend
 from autotune.cli import output
 from autotune.dispatch import table
 from autotune.errors import AutotuneError
+from autotune.families import staleness
+from autotune.ops.problem import Record
+from autotune.results import Entry, State
 
 
 def dispatch_table(backend: Backend) -> table.Table:
@@ -16,10 +20,25 @@ def dispatch_table(backend: Backend) -> table.Table:
         return table.load(backend=backend)
 
 
+def why_stale(entry: Entry) -> str:
+    """Empty if it is not stale, or is another device's."""
+    backend = backends.current()
+    stale = entry.device == backend.device and staleness.state_of(entry, backend) is State.STALE
+    return staleness.why_stale(entry, backend) or "" if stale else ""
+
+
+def record(entry: Entry) -> Record:
+    """An entry's fields, with the state that it has on this machine today."""
+    from autotune.store import codec
+
+    state = staleness.state_of(entry, backends.current())
+    return {**codec.entry_to_record(entry), "state": state.value, "note": why_stale(entry)}
+
+
 def check_before_writing(database: Path | None, file: str) -> None:
     """A missing database reads as an empty one, which must not take the place of earlier work."""
     if database is None or database.exists():
         return
-    if os.path.isfile(os.path.expanduser(file)):  # noqa: PTH111, PTH113 (they never raise)
+    if os.path.isfile(locations.expand(file)):  # noqa: PTH113 (it never raises)
         raise AutotuneError(f"there is no database at {database}, so {file} is left as it is")
     output.note(f"there is no database at {database}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.store import decoding
-from autotune.store.fields import LARGEST_COUNT
+from autotune.store.codec import LARGEST_COUNT
 from autotune.workloads import columns, from_csv, from_json, from_tunableop
 from autotune.workloads.omissions import Omissions
 from autotune.workloads.rows import problem_of

@@ -17,6 +17,7 @@ Config = dict[str, Any]
 
 # Their scales are float16 whatever the config says, and mlx-lm casts the model to its scales.
 _FLOAT16_METHODS = ("awq", "gptq")
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # mlx-lm and transformers nest a language model under these in different orders.
 _WRAPPERS = re.compile(r"\b(language_model|model)\.")
 
@@ -41,6 +42,21 @@ def build(config: Config, dtype: str | None, note: Callable[[str], None]) -> Any
         note(f"the model is taken to be {dtype}, {ground}; if it is not, give --dtype")
     cast(model, dtype)
     return model
+
+
+def with_layers(config: Config, count: int) -> Config:
+    """The config of the first `count` layers. Lists with an item for each layer are cut too."""
+    whole = next((config[name] for name in _LAYER_COUNTS if name in config), None)
+
+    def cut(name: str, value: Any) -> Any:
+        if name == "text_config" and value:
+            return with_layers(value, count)
+        if name in _LAYER_COUNTS:
+            return count
+        listed = isinstance(value, list) or (isinstance(value, str) and "pattern" in name)
+        return value[:count] if listed and len(value) == whole else value
+
+    return {name: cut(name, value) for name, value in config.items()}
 
 
 def _likely_dtype(config: Config) -> tuple[str, str]:

@@ -5,14 +5,14 @@ import reprlib
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.store import decoding, documents, imports, recording
+from autotune.store import decoding, documents, exchange, recording
 from autotune.workloads import columns
 from autotune.workloads.omissions import Omissions
 from autotune.workloads.values import clean, whole_number
 
 DEEPEST = 32
 _LIST_NAMES = ("problems", "shapes", "workload", "winners")
-_NEWEST = {recording.FORMAT: recording.VERSION, imports.FORMAT: imports.VERSION}
+_NEWEST = {recording.FORMAT: recording.VERSION, exchange.FORMAT: exchange.VERSION}
 _REMARK = r"(?://|#|```)[^\n]*+|/\*.*?(?:\*/|\Z)"
 _START = re.compile(rf"""(?:\s|{_REMARK})*+(\{{\s*+["'}}/]|\[\s*+["\[\]{{/]|[{{[]\s*\n)""", re.S)
 _SIGN_OF_HAND = re.compile(r"//|/\*|#|```|,\s*+[\]}]")

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.nn as nn
 
+from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.workloads import from_config, from_headers, hub
@@ -29,7 +30,7 @@ def locate(name: str) -> Path | None:
 
 
 def _own_folder(name: str) -> Path | None:
-    path = Path(name).expanduser()
+    path = locations.expand(name)
     if path.name == "config.json" and path.is_file():
         return path.parent
     if name and path.is_dir() and (path / "config.json").is_file():
@@ -40,12 +41,16 @@ def _own_folder(name: str) -> Path | None:
 
 
 def build(
-    name: str, dtype: str | None, packing: Quantization | None, note: Note = lambda remark: None
+    name: str,
+    dtype: str | None,
+    packing: Quantization | None,
+    note: Note = lambda remark: None,
+    layers: int | None = None,
 ) -> tuple[nn.Module, bool]:
     """The model, with nothing evaluated, and whether its weights are its own or are random.
 
     `dtype` and `packing` take the place of the model's own, as `mlx_lm.convert` would do it.
-    `note` is told of each guess.
+    `note` is told of each guess. With `layers`, it has only that many, and random weights.
     """
     dtype = dtype and parse_dtype(dtype)
     try:
@@ -60,7 +65,9 @@ def build(
             own = from_config.scheme_of(config)
             changed = packing is not None and packing != from_config.default_format(own)
             # Weights that are packed already cannot show what another format would be.
-            model, real = (None, False) if changed and own else _load(name, folder, config, note)
+            unloaded = layers or (changed and own)
+            model, real = (None, False) if unloaded else _load(name, folder, config, note)
+            config = from_config.with_layers(config, layers) if layers else config
             if as_loaded := model is not None:
                 from_config.cast(model, dtype)
             else:
@@ -108,6 +115,14 @@ def _unusable(folder: Path, files: list[Path]) -> str | None:
     if shards.isdecimal() and (present := sum(map(Path.is_file, files))) < int(shards):
         return f"only {present} of its {int(shards)} shards are in {folder}"
     return None
+
+
+def longest_context(model: Any) -> int | None:
+    """The most tokens that the model's config allows, if it says."""
+    sections = (getattr(module, "args", None) for module in (model, *model.children().values()))
+    names = ("n_positions", "max_position_embeddings")
+    stated = (getattr(section, name, None) for section in sections for name in names)
+    return next((count for count in stated if isinstance(count, int)), None)
 
 
 def describe(error: Exception) -> str:

@@ -101,6 +101,8 @@ def _product(
     if (op := clean(cells.get("op", "matmul"))) not in _TELLING_OPS:
         cells.pop("op", None)
         if op not in _PLAIN_OPS:
+            if not cells.keys() >= set("mnk"):
+                registry.from_record({"op": op})
             note("read as a plain product, since its op is not one of ours")
     if isinstance(group := cells.get("group"), str) and not clean(group)[0].isdigit():
         del cells["group"]

@@ -6,7 +6,7 @@ import reprlib
 from autotune.errors import AutotuneError
 from autotune.ops.formats import ITEM_BYTES
 from autotune.ops.matmul.problem import Matmul
-from autotune.ops.problem import Problem, check_size
+from autotune.ops.problem import check_size
 from autotune.workloads.values import clean, whole_number
 
 DTYPES = {
@@ -64,10 +64,3 @@ def _size(name: str, value: object) -> int:
     size = whole_number(name, value)
     check_size(name, size)
     return size
-
-
-def as_problem(value: object) -> Problem:
-    """The former home of `rows.as_problem`."""
-    from autotune.workloads import rows
-
-    return rows.as_problem(value)

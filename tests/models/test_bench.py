@@ -7,10 +7,10 @@ from itertools import islice
 import mlx.core as mx
 import pytest
 
-from autotune.bench import generators, jobs, scaling, subject, throughput
+from autotune.bench import generators, jobs, sampling, scaling, subject, throughput
 from autotune.bench.jobs import Job
 from autotune.errors import AutotuneError
-from autotune.workloads import models, tracing
+from autotune.workloads import caches, models, tracing
 from tests.models import forcing
 from tests.models.commands import data
 from tests.models.forcing import TINY_GPT2, folder, force_plain
@@ -26,9 +26,9 @@ MAMBA |= {"use_bias": False, "use_conv_bias": True}
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(throughput, "_WARM_SECONDS", 0)
-    monkeypatch.setattr(throughput, "_MOST_STEPS", 1)
-    monkeypatch.setattr(throughput, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(sampling, "_WARM_SECONDS", 0)
+    monkeypatch.setattr(sampling, "_MOST_STEPS", 1)
+    monkeypatch.setattr(sampling, "_LONG_SECONDS", 0)
 
 
 def bench(name, text, ways=("stock", "tuned")):
@@ -37,7 +37,7 @@ def bench(name, text, ways=("stock", "tuned")):
 
 
 def problems(name, m):
-    return tracing.trace(models.build(name, None, None)[0], [m], False).calls
+    return tracing.trace(models.build(name, None, None)[0], [m]).calls
 
 
 def test_jobs_are_chosen_by_name_or_by_m():
@@ -76,17 +76,18 @@ def test_each_step_is_one_call_of_the_jobs_size(tmp_path, monkeypatch, changes, 
 
 def test_every_job_reports_its_tokens_and_calls(tmp_path, db, monkeypatch):
     name = folder(tmp_path)
-    force_plain(db, monkeypatch, problems(name, 4))
+    force_plain(db, monkeypatch, [p for p in problems(name, 4) if p.op == "matmul"])
     before = mx.default_stream(mx.default_device())
     records = bench(name, "decode,verify,batch,prompt=5,long=300")
     assert mx.default_stream(mx.default_device()) == before
+    # A step has 15 products and 2 attentions.
     shown = ("job", "m", "cached_tokens", "tuned", "fallback")
     assert [tuple(r[key] for key in shown) for r in records if r["way"] == "tuned"] == [
-        ("decode", 1, 64, 0, 15),
-        ("verify", 4, 64, 15, 0),
-        ("batch", 4, 64, 15, 0),
-        ("prompt", 5, 0, 15, 15),
-        ("long", 1, 300, 0, 15),
+        ("decode", 1, 64, 0, 17),
+        ("verify", 4, 64, 15, 2),
+        ("batch", 4, 64, 15, 2),
+        ("prompt", 5, 0, 15, 19),
+        ("long", 1, 300, 0, 17),
     ]
     for record in records:
         assert record.keys() >= RELEASED_KEYS
@@ -123,7 +124,7 @@ def test_large_jobs_are_cut_to_the_machine_and_the_model(tmp_path, monkeypatch):
     assert scaling.fit(loaded, Job("prompt"), cache, 2) == Job("prompt", 128)
     assert scaling.fit(loaded, Job("prompt", 4096), cache, 2) == Job("prompt", 4096)
     assert scaling.fit(loaded, Job("long"), cache, 2) == Job("long", 16384)
-    small = replace(loaded, spare_bytes=4 * 5000 * subject.bytes_per_token(cache))
+    small = replace(loaded, spare_bytes=4 * 5000 * caches.bytes_per_token(cache))
     assert scaling.fit(small, Job("long"), cache, 2) == Job("long", 4096)
     gpt2 = subject.load(folder(tmp_path, TINY_GPT2), None, None)
     assert scaling.fit(gpt2, Job("long"), subject.filled_cache(gpt2), 2).size < 4096

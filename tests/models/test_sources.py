@@ -25,7 +25,7 @@ def kinds(name, notes=None):
     """Calls of each kind of plain product in one step."""
     model, _ = models.build(name, None, None, (notes if notes is not None else []).append)
     found = Counter()
-    for problem, calls in tracing.trace(model, [1], False).calls.items():
+    for problem, calls in next(iter(tracing.trace(model, [1]).plain.values())).items():
         if problem.op in ("matmul", "addmm", "quantized_matmul"):
             found[problem.kind] += calls
     return found

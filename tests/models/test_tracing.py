@@ -11,7 +11,8 @@ import pytest
 from autotune.cli import selection
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
-from autotune.workloads import models, presets, tracing
+from autotune.ops.matmul.problem import Matmul
+from autotune.workloads import models, presets, steps, tracing
 from tests.models import forcing
 from tests.models.commands import ROOT, data
 from tests.models.forcing import TINY_EXPERTS, TINY_GPT2, folder, tiny
@@ -22,24 +23,26 @@ Q4 = Quantization()
 LLAMA_8B = str(ROOT / "benchmarks/llama-3-8b")
 
 
-def trace(name, packing=None, ms=(1,), dtype=None, fuse=False):
-    return tracing.trace(models.build(name, dtype, packing)[0], ms, fuse)
+def trace(name, packing=None, ms=(1,), dtype=None):
+    return tracing.trace(models.build(name, dtype, packing)[0], ms)
 
 
 def kinds(traced):
+    """Calls of each kind of product that the model's own code makes in its first step."""
     found = Counter()
-    for problem, calls in traced.calls.items():
-        found[problem.kind] += calls
-    return found
+    for problem, calls in next(iter(traced.plain.values())).items():
+        found[problem.kind] += calls * isinstance(problem, Matmul)
+    return +found
 
 
 def test_an_8b_model_is_traced_without_its_weights():
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     calls = trace(LLAMA_8B, Q4, ms=None).calls
+    calls = {p: count for p, count in calls.items() if isinstance(p, Matmul) and p.plain}
     assert mx.get_peak_memory() - before < 2**20
     assert {problem.kind for problem in calls} == {"bfloat16 nt q4/g64"}
-    one_step = {(p.n, p.k): count // tracing.STEPS[1] for p, count in calls.items() if p.m == 1}
+    one_step = {(p.n, p.k): count // steps.STEPS[1] for p, count in calls.items() if p.m == 1}
     assert one_step == presets.weights("llama-3-8b")
     assert {p.m for p in calls} == {*range(1, 17), *(2**power for power in range(5, 12))}
     assert max(p.m for p in calls if p.n == 128256) == 32
@@ -51,7 +54,7 @@ def test_tracing_an_8b_model_takes_under_a_gigabyte():
     code = (
         "from autotune.cli.selection import Format\n"
         "from autotune.workloads import tracing\n"
-        f"tracing.trace(Format(bits=4).build({LLAMA_8B!r}), None, False)\n"
+        f"tracing.trace(Format(bits=4).build({LLAMA_8B!r}), None)\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 10**6
@@ -68,7 +71,6 @@ def test_the_configs_dtype_and_mixed_widths_are_honoured(tmp_path):
     mixed = {"float16 nt q4/g64": 13, "float16 nt q6/g32": 1, "float16 nt": 1}
     assert kinds(trace(name)) == kinds(trace(name, Q4)) == mixed
     assert kinds(trace(name, Quantization(8), dtype="bf16")) == {"bfloat16 nt q8/g64": 15}
-    assert "left to MLX: weights of different formats are not fused" in trace(name, fuse=True).notes
 
 
 def test_a_layer_that_the_group_does_not_divide_stays_dense(tmp_path):
@@ -95,10 +97,11 @@ def test_gpt2_has_transposed_weights_until_it_is_converted(tmp_path):
     assert kinds(trace(name)) == {"float32 nt bias": 8, "float32 nt": 1}
 
 
-def test_experts_are_noted_and_their_router_keeps_its_width(tmp_path):
+def test_experts_are_listed_and_their_router_keeps_its_width(tmp_path):
     traced = trace(folder(tmp_path, TINY_EXPERTS), Q4)
     assert kinds(traced) == {"float32 nt q4/g64": 9, "float32 nt q8/g64": 2}
-    assert traced.notes == ["left to MLX: mx.gather_qmm is never tuned"]
+    step = next(iter(traced.plain.values()))
+    assert sum(count for problem, count in step.items() if problem.op == "gather_qmm") == 6
 
 
 @pytest.mark.parametrize(
@@ -138,6 +141,7 @@ def test_options_that_a_model_decides_are_refused():
 
 def test_dry_run_lists_fused_problems_after_their_parts(tmp_path):
     listed = data("tune", "--model", folder(tmp_path), "--bits=4", "--m=4", "--fuse", "--dry-run")
-    shapes = [(entry["n"], entry["group"], entry["residual"]) for entry in listed]
-    assert shapes[:2] == [(192, [], False), (384, [192, 192], False)]
-    assert len(shapes) == 9 and {(entry["m"], entry["bits"]) for entry in listed} == {(4, 4)}
+    products = [entry for entry in listed if entry["op"] != "attention"]
+    shapes = [(entry["n"], entry["k"], entry["residual"]) for entry in products]
+    assert shapes.index((128, 192, False)) < shapes.index((128, 192, True))
+    assert {(entry["m"], entry["bits"]) for entry in products} == {(4, 4)}

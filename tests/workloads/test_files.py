@@ -207,7 +207,7 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_b
         ('[{"m": 4, "M": 8}]', "problem 1: m is given twice"),
         ('[\n{"m": 4\n"n": 8}]', "line 3, column 1"),
         ('{"layers": []}', 'a list "problems"'),
-        ('{"format": "mlx-autotune-workload", "version": 2, "problems": []}', "is newer"),
+        ('{"format": "mlx-autotune-workload", "version": 99, "problems": []}', "is newer"),
         ("[" * 40 + "]" * 40, "32 levels"),
         ("[" * 100_000, "nested too deeply"),
         ("m,n,k\n" + "1,1,1\n" * 200_000, "200,000 lines"),

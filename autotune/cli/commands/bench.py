@@ -63,7 +63,7 @@ def _bench_problems(problems: list[Problem], as_json: bool) -> None:
         output.print_json({"device": asdict(device), **figures})
         return
     print(
-        f"{device}: copy {ceilings.bandwidth / 1e9:,.0f} GB/s, "
+        f"{device}: memory {ceilings.bandwidth / 1e9:,.0f} GB/s, "
         f"{ceilings.flops / 1e9:,.0f} GFLOP/s. "
         f"Times include the chain's link, {ceilings.launch_us:.1f} us."
     )
@@ -118,19 +118,18 @@ def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json
     if not loaded.real and not all(record["same_text"] for record in records):
         output.note("random weights leave the likeliest tokens nearly tied, so text parts early")
     if not any(record["tuned"] for record in records):
-        output.tell("No product of these steps has a winner; `tune --model` searches for them.")
+        output.tell("No call in these steps ran a tuned kernel; `show --model` says why.")
 
 
 def _model_row(record: output.Record, way: str) -> list[str]:
-    speed = record["tokens_per_second"]
-    figure = f"{speed:,.{0 if speed >= 100 else 1 if speed >= 10 else 2}f}"
+    figure = output.rate(record["tokens_per_second"])
     if record["way"] == "stock":
         size = record["cached_tokens" if record["job"] == "long" else "m"]
         return [str(Job(record["job"], size)), way, figure, *[""] * 5]
     same, error = record["same_tokens"], record["logit_error"]
     return [
         "",
-        way,
+        way + ", replayed" * (record["replayed"] and record["way"] == "tuned"),
         figure,
         f"{record['speedup']:.2f}x",
         f"{record['low']:.2f} to {record['high']:.2f}",

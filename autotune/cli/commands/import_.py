@@ -9,7 +9,7 @@ def import_(file: options.File) -> None:
     from autotune.measure.session import Session
     from autotune.search import importing
     from autotune.store.database import open_store
-    from autotune.store.imports import read_export
+    from autotune.store.exchange import read_export
 
     incoming = read_export(file)
     with (

@@ -31,6 +31,8 @@ def pull(
     if not incoming.winners:
         print(f"It has no winners for {device}")
         return
+    if not file.exists():
+        output.note(f"making a new database at {file}")
     with output.progress_bar() as progress:
         result = pulling.adopt(file, incoming, progress)
     for line in result.refused:

@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from autotune import locations
 from autotune.cli import options
 from autotune.errors import AutotuneError
 from autotune.patching import attached, recording
@@ -33,14 +34,14 @@ def run(
     database = os.environ.get("MLX_AUTOTUNE_DB")
     if database and not is_url(database):
         # The program may change its folder.
-        os.environ["MLX_AUTOTUNE_DB"] = str(Path(database).expanduser().absolute())
+        os.environ["MLX_AUTOTUNE_DB"] = str(locations.expand(database).absolute())
     files = []
     if service is not None:
         from autotune.service import follower
 
         files.append(follower.start(service))
     if record is not None:
-        files.append(recording.begin(record))
+        files.append(recording.begin(locations.expand(record)))
     settings = attached.Settings(tuple(map(str, files)), fuse, follow=service is not None)
     # Python ignores these two, and an ignored signal stays ignored across an exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

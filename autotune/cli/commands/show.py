@@ -1,39 +1,53 @@
 """The `show` command."""
 
+from collections.abc import Sequence
+
 from autotune import backends
-from autotune.backends.backend import Backend
-from autotune.cli import options, output
-from autotune.families import staleness
-from autotune.results import Entry, State
-from autotune.store.records import Record, winner_to_dict
+from autotune.cli import options, output, stored
+from autotune.cli.selection import Format, Kind, Selection
+from autotune.errors import AutotuneError
+from autotune.results import Entry
 
 
-def show(as_json: options.Json = False) -> None:
-    """List the stored results of every device."""
+def show(format: Format, models: options.Models = None, as_json: options.Json = False) -> None:
+    """List the stored results of every device, or say what a model will get on this one."""
     from autotune.store.database import open_store
 
-    backend = backends.current()
-    with open_store(create=False) as store:
-        winners = store.entries()
-    if as_json:
-        output.print_json([_entry(winner, backend) for winner in winners])
+    if models:
+        kind = Kind(format.dtype, format.bits, format.group_size, format.mode)
+        _show_models(Selection(kind=kind, models=models), as_json)
         return
-    if not winners:
+    if format != Format():
+        raise AutotuneError("--bits, --dtype and the like describe a --model, and none is named")
+    with open_store(create=False) as store:
+        entries = store.entries()
+    if as_json:
+        output.print_json([stored.record(entry) for entry in entries])
+    elif entries:
+        print_entries(entries)
+    else:
         output.tell(f"Nothing is stored in {store.location}; run `mlx-autotune tune`.")
-    for device in dict.fromkeys(winner.device for winner in winners):
-        print(f"{device}{', this machine' if device == backend.device else ''}")
-        entries = [_entry(winner, backend) for winner in winners if winner.device == device]
-        for entry in entries:
-            ranged = entry["m_low"] != entry["m_high"]
-            entry["for M"] = f"{entry['m_low']}-{entry['m_high']}" if ranged else ""
-            entry["scratch"] = (
-                entry["scratch_bytes"] and f"{entry['scratch_bytes'] / 1024:,.0f} KiB"
-            )
-        output.print_results(entries, ("for M", "scratch", "state", "note"))
 
 
-def _entry(winner: Entry, backend: Backend) -> Record:
-    state = staleness.state_of(winner, backend)
-    stale_here = state is State.STALE and winner.device == backend.device
-    note = staleness.why_stale(winner, backend) if stale_here else ""
-    return {**winner_to_dict(winner), "state": state.value, "note": note}
+def print_entries(entries: Sequence[Entry]) -> None:
+    """A table for each device."""
+    for device in dict.fromkeys(entry.device for entry in entries):
+        print(f"{device}{', this machine' if device == backends.current().device else ''}")
+        records = [stored.record(entry) for entry in entries if entry.device == device]
+        for record in records:
+            low, high, scratch = (record[key] for key in ("m_low", "m_high", "scratch_bytes"))
+            record["for sizes"] = f"{low}-{high}" if low != high else ""
+            record["scratch"] = scratch and f"{scratch / 1024:,.0f} KiB"
+        output.print_results(records, ("for sizes", "scratch", "state", "note"))
+
+
+def _show_models(selection: Selection, as_json: bool) -> None:
+    from autotune.cli import coverage
+    from autotune.cli.racing import Traced
+
+    found = [coverage.describe(Traced.of(name, selection)) for name in selection.models or ()]
+    if as_json:
+        output.print_json(found)
+        return
+    for description in found:
+        coverage.print_description(description)

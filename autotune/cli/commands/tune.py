@@ -1,7 +1,11 @@
 """The `tune` command."""
 
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -9,18 +13,27 @@ from typer import Exit, Option
 from autotune import backends
 from autotune.cli import options, outcomes, output
 from autotune.cli.selection import Selection
+from autotune.ops.problem import Problem
 from autotune.workloads import presets
 from autotune.workloads.workload import Workload
 
 if TYPE_CHECKING:
+    from autotune.cli.racing import Traced
     from autotune.search.outcome import Outcome
+    from autotune.search.schedule import Effort
+    from autotune.store.database import Store
 
 _MODEL_SECONDS = 300.0
+# Of the budget: what the search has however long tracing took, and where a race must end.
+_LEAST_SEARCH, _OVERRUN = 0.1, 1.05
 
 
 def tune(
     selection: Selection,
-    fuse: options.Fuse = False,
+    train: Annotated[
+        bool, Option("--train", help="With --model: for LoRA training, in place of generation.")
+    ] = False,
+    fuse: Annotated[bool, Option("--fuse", help="--model always tunes fused launches.")] = False,
     budget: Annotated[
         float | None,
         Option(metavar="SECONDS", help=f"Time for the whole run. For a model: {_MODEL_SECONDS:g}."),
@@ -36,53 +49,78 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
-    from autotune.measure import harness, inputs
-    from autotune.measure.session import Session
-    from autotune.search import schedule, tuner
+    began = time.monotonic()
+    from autotune.cli import racing
+    from autotune.search import schedule
     from autotune.store.database import open_store
 
-    selection.need_model(fuse=fuse)
-    calls = Counter(selection.named())
-    for name in selection.models or ():
-        calls.update(_traced(selection, name))
-        budget = _MODEL_SECONDS if budget is None else budget
+    selection.need_model(fuse=fuse, train=train)
+    effort = schedule.Effort(budget, trials, retune)
+    calls, traced = _problems(selection, train)
     if not calls:
         calls.update(selection.starter(backends.current().name))
-        budget = presets.STARTER_SECONDS if budget is None else budget
-    effort = schedule.Effort(budget, trials, retune)
+        budget = budget or presets.STARTER_SECONDS
+    budget = budget or (_MODEL_SECONDS if selection.models else None)
     if dry_run:
         _list({problem: calls[problem] for problem in schedule.schedule(calls)}, as_json)
         return
-    if scheduler is None:
-        for problem in calls:
-            inputs.check_fits(problem, backends.current())
     with open_store() as store:
         place = backends.current().device if scheduler is None else "the cluster"
         limit = "" if budget is None else f", for up to about {budget:g} s"
         output.tell(f"Tuning on {place}, into {store.location}{limit}")
         if store.path is None:
             output.note("programs use these results once `pull` has run on their machine")
+        if traced and (scheduler or store.path is None):
+            output.note("a model is raced only by a `tune` on its own machine, into a file")
+            traced = []
+        if budget and selection.models:
+            spent = time.monotonic() - began + racing.reserve(budget, len(traced), selection.ms)
+            effort = replace(effort, budget=max(budget - spent, budget * _LEAST_SEARCH))
+        else:
+            effort = replace(effort, budget=budget)
+        status = outcomes.report(_search(store, calls, effort, scheduler), as_json)
+        # The JSON is the list of entries alone.
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            for index, model in enumerate(traced if status != outcomes.INTERRUPTED else ()):
+                left = began + (budget or 0) * _OVERRUN - time.monotonic()
+                racing.settle(
+                    store, model, selection, time.monotonic() + left / (len(traced) - index)
+                )
+    raise Exit(status)
 
-        def search() -> Iterator["Outcome"]:
-            with output.progress_bar() as progress:
-                if scheduler is not None:
-                    from autotune.service import cluster
 
-                    yield from cluster.tune(scheduler, store, calls, effort, progress)
-                    return
-                with Session(harness.for_backend(), progress) as session:
-                    yield from tuner.tune(session, store, calls, effort)
+def _problems(selection: Selection, train: bool) -> tuple[Counter[Problem], list["Traced"]]:
+    """Every problem named, and the models to race."""
+    from autotune.cli.racing import Traced
+    from autotune.workloads import training
 
-        raise Exit(outcomes.report(search(), as_json))
+    calls, traced = Counter(selection.named()), []
+    for name in dict.fromkeys(selection.models or ()):
+        if train:
+            calls.update(training.trace(selection.kind.build(name), selection.ms))
+        else:
+            traced.append(model := Traced.of(name, selection))
+            calls.update(model.trace.calls)
+            for reason in model.trace.notes:
+                output.note(f"left to MLX: {reason}")
+    return calls, traced
 
 
-def _traced(selection: Selection, name: str) -> Workload:
-    from autotune.workloads import tracing
+def _search(
+    store: "Store", calls: Workload, effort: "Effort", scheduler: str | None
+) -> Iterator["Outcome"]:
+    from autotune.measure import harness
+    from autotune.measure.session import Session
+    from autotune.search import tuner
 
-    calls, notes = tracing.trace(selection.kind.build(name), selection.ms, False)
-    for note in notes:
-        output.note(note)
-    return calls
+    with output.progress_bar() as progress:
+        if scheduler is not None:
+            from autotune.service import cluster
+
+            yield from cluster.tune(scheduler, store, calls, effort, progress)
+            return
+        with Session(harness.for_backend(), progress) as session:
+            yield from tuner.tune(session, store, calls, effort)
 
 
 def _list(calls: Workload, as_json: bool) -> None:

@@ -1,0 +1,58 @@
+"""The race that ends `tune --model`: which way gives this model the most tokens a second."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
+
+from autotune.bench import generators, sampling, ways
+from autotune.bench.jobs import Job
+from autotune.bench.subject import Subject, filled_cache
+from autotune.replay import verdicts
+from autotune.results import Verdict
+
+# What one model's race takes on a GPU, loading included.
+SECONDS = 20.0
+_MOST_TOKENS = 16
+
+
+def jobs(ms: Sequence[int] | None) -> list[Job]:
+    """One step of each kind that was tuned. Other sizes follow the nearest verdict."""
+    few = [m for m in ms or (1, 4) if m <= _MOST_TOKENS]
+    size = min((m for m in few if m > 1), key=lambda m: abs(m - 4), default=None)
+    several = [Job("verify", size), Job("batch", size)] if size else []
+    return [Job("decode")] * (1 in few) + several
+
+
+def least_seconds(job: Job, token_seconds: float) -> float:
+    """From the time of a one-token step. On a slow machine, each further token costs as much."""
+    slow = not sampling.is_quick(token_seconds)
+    return sampling.FEWEST_STEPS * len(ways.RACED) * token_seconds * (job.m if slow else 1)
+
+
+def run(
+    subject: Subject,
+    name: str,
+    chosen: Sequence[Job],
+    deadline: float,
+    progress: Callable[[str, float], None],
+    note: Callable[[str], None],
+) -> Iterator[Verdict]:
+    """A verdict for each job that can end by the deadline, which is on `time.monotonic`."""
+    token_seconds, refusals = 0.0, set()
+    with sampling.measuring(subject):
+        cache = filled_cache(subject)
+        for index, job in enumerate(chosen):
+            if generators.refusal(job, cache):
+                continue
+            if time.monotonic() + least_seconds(job, token_seconds) > deadline:
+                note(f"the budget left no time to race {job}; run this again to do so")
+                continue
+            progress(f"racing {name}, {job}", index / len(chosen))
+            runs = sampling.sample(subject, job, cache, list(ways.RACED))
+            token_seconds = token_seconds or median(runs["stock"].samples) / job.m
+            if (reason := runs["fused"].refusal) and reason not in refusals:
+                refusals.add(reason)
+                note(f"{name} is not replayed: {reason}")
+            samples = {ways.RACED[way]: r.samples for way, r in runs.items() if not r.refusal}
+            batch, tokens = (job.m, 1) if job.name == "batch" else (1, job.m)
+            yield verdicts.decide(subject.model, name, batch, tokens, samples)

@@ -1,0 +1,51 @@
+"""The steps that a model is assumed to take, in some fifty replies."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# Forward steps at each M: decoding, checking drafts, batches, and prompts, of which the short
+# ones are commoner, up to mlx-lm's longest chunk.
+STEPS = {
+    1: 8192,
+    **dict.fromkeys(range(2, 7), 512),
+    **dict.fromkeys(range(7, 9), 64),
+    **dict.fromkeys(range(9, 17), 16),
+    **{32: 32, 64: 32, 128: 8, 256: 4, 512: 2, 1024: 1, 2048: 1},
+}
+# Tokens in the cache: a short chat, and long ones. Each leaves room in its buffer for a step.
+SHORT, MIDDLING, _LONG = 200, (4000, 16000), 32600
+_LONG_CHATS = {(1, 1): _LONG, (1, 4): _LONG, (4, 1): MIDDLING[0]}
+# One step in this many is late in a long chat.
+_RARITY = 16
+_DRAFTS, _BATCHES = (1, 2, 4, 8, 16), (2, 3, 4, 8)
+
+
+class Step(NamedTuple):
+    """Sequences, tokens in each, tokens already in the cache, and how often it is taken."""
+
+    batch: int
+    tokens: int
+    cached: int
+    times: int
+
+    @property
+    def m(self) -> int:
+        return self.batch * self.tokens
+
+
+def fresh(ms: Sequence[int] | None) -> list[Step]:
+    """One sequence with an empty cache, at each M. These make all of the model's own products."""
+    return [Step(1, m, 0, times) for m, times in (dict.fromkeys(ms, 1) if ms else STEPS).items()]
+
+
+def generating(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
+    """The steps after a prompt, which can be replayed, and in which attention counts."""
+    few = [m for m in ms or () if m <= _DRAFTS[-1]]
+    sizes = [(1, m) for m in (few if ms else _DRAFTS)]
+    sizes += [(m, 1) for m in (few if ms else _BATCHES) if m > 1]
+    short = [Step(b, t, SHORT, 1 if ms else STEPS[b * t]) for b, t in sizes]
+    return short + [
+        step._replace(cached=cached, times=max(1, step.times // _RARITY))
+        for step in short
+        if (cached := min(_LONG_CHATS.get(step[:2], 0), (longest or 2**31) - 2 * SHORT)) > SHORT
+    ]
