@@ -121,6 +121,8 @@ def _calls(subject: Subject, job: Job, cache: Cache) -> tuple[int, int, bool]:
     tallies: recording.Counts = {
         problem: Tally(count, 0) if table.choose(problem).tuned else Tally(0, count)
         for problem, count in calls.items()
+        # With no winner, a residual is added after a plain product, which is counted itself.
+        if table.choose(problem).tuned or not problem.to_record().get("residual")
     }
     return *recording.totals(tallies), True
 
