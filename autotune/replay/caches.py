@@ -65,6 +65,10 @@ class Group:
         return [array for c in self.caches for array in (c.offset, c.left_padding)]
 
 
+def on_gpu() -> bool:
+    return mx.default_device().type == mx.gpu
+
+
 def state_of(cache: Any) -> list[Any]:
     return [cache.left_padding, cache.lengths, *cache.cache]
 
@@ -137,6 +141,9 @@ class Caches:
 
     def granule(self, weight_bytes: int) -> int:
         """The slots by which buffers grow: as many as cost little memory beside the weights."""
+        if not on_gpu():
+            # Its steps are long beside a trace, and every spare slot costs it arithmetic.
+            return _LEAST_GRANULE
         each = sum(b.nbytes // max(g.capacity, 1) for g in self.groups for b in g.buffers())
         slots = _LEAST_GRANULE
         while slots < _MOST_GRANULE and 2 * slots * each <= _SPARE_SHARE * weight_bytes:

@@ -19,7 +19,7 @@ def written(caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx
     They are copies, since the caches still hold the originals. Evaluating them in order, and
     keeping only their new rows, frees each layer's copy before the next one is made.
     """
-    kept = []
+    kept: list[mx.array] = []
     for group, move in zip(caches.groups, moves, strict=True):
         if group.adapter.batched:
             kept += outputs.pop(0), outputs.pop(0)

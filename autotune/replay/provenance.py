@@ -39,7 +39,7 @@ def namespaces(kinds: Iterable[type]) -> dict[str, Mapping[str, Any]]:
     """Every class and module in which a step of these classes looks its functions up."""
     classes = {base for kind in kinds for base in kind.__mro__ if package(base) != "builtins"}
     names = {base.__module__ for base in classes} | {"mlx.nn", "mlx_lm.models.base"}
-    found = {f"{base.__module__}.{base.__name__}": vars(base) for base in classes}
+    found: dict[str, Mapping[str, Any]] = {f"{c.__module__}.{c.__name__}": vars(c) for c in classes}
     found |= {name: vars(sys.modules[name]) for name in names if name in sys.modules}
     return found | {"mx": vars(mx), "mx.fast": vars(mx.fast)}
 

@@ -11,7 +11,7 @@ import mlx.core as mx
 from autotune.dispatch import dispatcher
 from autotune.dispatch.state import REPLAYED
 from autotune.patching import hooks, recording
-from autotune.replay import verdicts
+from autotune.replay import caches, verdicts
 from autotune.replay.refusal import Refusal
 from autotune.replay.replayer import Allowance, Replayer
 from autotune.results import Way
@@ -162,14 +162,10 @@ class Runner:
         return logits
 
 
-def _on_gpu() -> bool:
-    return mx.default_device().type == mx.gpu
-
-
 def _unraced_way(tokens: mx.array) -> Way:
     """A GPU's step of one token waits on the host, so hooks cost it more than kernels gain."""
-    return Way.STOCK if tokens.size == 1 and _on_gpu() else Way.TUNED
+    return Way.STOCK if tokens.size == 1 and caches.on_gpu() else Way.TUNED
 
 
 def _longest_masked(slots: int) -> float:
-    return slots if _on_gpu() else inf
+    return slots if caches.on_gpu() else inf

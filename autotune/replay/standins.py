@@ -74,7 +74,7 @@ class StandIn:
         self.values: Any = next(arrays) if parts == 1 else tuple(islice(arrays, parts))
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self.shared.adapter.kind
 
     def __getattr__(self, name: str) -> int:

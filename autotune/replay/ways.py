@@ -139,7 +139,7 @@ def _all_default(keywords: dict[str, Any], optional: set[str]) -> bool:
     return all(value is None and name in optional for name, value in keywords.items())
 
 
-def _model_classes(kind: type) -> Iterator[type]:
+def _model_classes(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         if _is_model_class(subclass) and "__call__" in vars(subclass):
             yield subclass

@@ -6,6 +6,7 @@ from mlx_lm.generate import BatchGenerator, generate_step, speculative_generate_
 from mlx_lm.models.cache import make_prompt_cache
 
 import autotune
+from autotune.replay import caches
 from tests.replay.architectures import build
 from tests.replay.twins import traces
 
@@ -77,7 +78,8 @@ def test_a_batch_whose_sequences_come_and_go(name):
     assert compared(generate, model) >= 12
 
 
-def test_a_long_reply_needs_few_traces():
+def test_a_long_reply_needs_few_traces(monkeypatch):
+    monkeypatch.setattr(caches, "on_gpu", lambda: True)
     # Its weights are large enough beside its cache for the cache to grow in long strides.
     model = autotune.fuse(build("llama", vocab_size=36000, num_hidden_layers=1))
     cache = make_prompt_cache(model)

@@ -14,7 +14,7 @@ import autotune
 from autotune.dispatch import dispatcher
 from autotune.ops.matmul.problem import Matmul
 from autotune.patching import hooks, recording
-from autotune.replay import runner, verdicts, ways
+from autotune.replay import caches, runner, verdicts, ways
 from autotune.replay.attending import NO_WINNER
 from autotune.replay.problems import problems
 from autotune.results import Way
@@ -91,7 +91,7 @@ def test_a_model_that_no_winner_fits_runs_on_mlxs_own_functions(db, monkeypatch)
 
 
 def test_on_a_gpu_one_token_is_not_replayed_under_a_mask_without_a_verdict(db, monkeypatch):
-    monkeypatch.setattr(runner, "_on_gpu", lambda: True)
+    monkeypatch.setattr(caches, "on_gpu", lambda: True)
     with_winners(db, monkeypatch, model := build("llama"), (1, 4))
     twins = Twins(model, fuse=False)
     assert [twins.step(), twins.step()] == [FIRST, NO_WINNER]
