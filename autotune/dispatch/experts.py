@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from autotune import stock
 from autotune.dispatch import dispatcher
-from autotune.ops.experts import calls
+from autotune.ops.experts import calls, layout
 from autotune.ops.experts.problem import ExpertProduct
 
 routes = dispatcher.routes
@@ -80,8 +80,8 @@ def tuned_gather_mm(
         # Looking at the layout takes microseconds, so it waits until something depends on it.
         if route.problem is None or not (route.run or dispatcher.counting):
             route.tally.fallback += 1
-        elif not calls.is_swapped(b):
-            dispatcher.tally(calls.NOT_SWAPPED).fallback += 1
+        elif reason := layout.objection(b, swapped=True):
+            dispatcher.tally(reason).fallback += 1
         elif outputs := route.call(stream, a, b.swapaxes(-1, -2), rhs_indices):
             return outputs[0]
     return stock.gather_mm(*given, sorted_indices=sorted_indices, stream=stream)

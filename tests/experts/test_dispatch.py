@@ -1,6 +1,7 @@
 """`tuned_gather_qmm`, `tuned_gather_mm` and their hooks, through a winner that runs here."""
 
 from dataclasses import replace
+from math import prod
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,7 +11,7 @@ from mlx_lm.models.switch_layers import SwitchGLU
 import autotune
 from autotune import backends, stock
 from autotune.families import legality, registry
-from autotune.ops.experts import calls
+from autotune.ops.experts import layout
 from autotune.ops.experts.operands import random_operands
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.workloads.files import read_workload
@@ -89,7 +90,33 @@ def test_dense_weights_are_tuned_only_where_they_need_no_copy(call):
     assert_matches_float64(DENSE, operands, [y])
     with counting(tuned=0, fallback=1):
         autotune.tuned_gather_mm(x, mx.contiguous(view), rhs_indices=indices)
-    assert calls.NOT_SWAPPED in autotune.stats()["untuned"]
+    assert layout.NOT_SWAPPED in autotune.stats()["untuned"]
+
+
+@pytest.mark.parametrize("problem", [PACKED, DENSE], ids=str)
+def test_half_of_a_larger_stack_is_left_to_stock_and_not_copied(call, problem, monkeypatch):
+    monkeypatch.setattr(layout, "_strided", {})
+    x, (weight,), indices, _, _ = random_operands(problem, 0)
+    half = mx.split(mx.concatenate([weight.values] * 2, axis=1), 2, axis=1)[0]
+    mx.eval(half)
+    with counting(tuned=0, fallback=1):
+        if problem.quantization:
+            autotune.tuned_gather_qmm(x, half, *weight[1:3], rhs_indices=indices)
+        else:
+            autotune.tuned_gather_mm(x, half.swapaxes(-1, -2), rhs_indices=indices)
+    assert layout.STRIDED in autotune.stats()["untuned"]
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (1, 4, 5), (3, 1, 5), (3, 4, 1)])
+@pytest.mark.parametrize("dtype", [mx.uint32, mx.bfloat16])
+def test_a_whole_stack_passes_the_probe_and_a_lazy_one_is_not_evaluated(shape, dtype, monkeypatch):
+    monkeypatch.setattr(layout, "_strided", {})
+    stack = mx.arange(prod(shape)).reshape(shape).astype(dtype) + 1
+    assert layout.objection(stack, swapped=False) is None
+    assert not layout._strided
+    mx.eval(stack)
+    assert layout.objection(stack.swapaxes(-1, -2), swapped=True) is None
+    assert list(layout._strided.values()) == [False]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])

@@ -1,12 +1,12 @@
 """Reads a call's arrays as an `ExpertProduct`, or says why no kernel may be given them."""
 
-import io
 from math import prod
 from typing import Any
 
 import mlx.core as mx
 
 from autotune.errors import AutotuneError
+from autotune.ops.experts import layout
 from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.formats import DTYPE_NAMES, Quantization
@@ -14,7 +14,6 @@ from autotune.ops.matmul.operands import Weight, weight_shapes
 from autotune.ops.problem import check_choice
 
 NO_ARRAYS = "expert kernels need MLX arrays, with rhs_indices and no lhs_indices"
-NOT_SWAPPED = "the experts' weights are not given as w.swapaxes(-1, -2), and would be copied"
 _INDEX_TYPES = (mx.uint32, mx.int32)
 
 
@@ -91,7 +90,9 @@ def read_gather_qmm(
     if global_scale is not None:
         raise AutotuneError("expert kernels take no global_scale")
     operands = Operands(x, (Weight(w, scales, biases),), _right_only(lhs_indices, rhs_indices))
-    return read(operands, Quantization.of(bits, group_size, mode), sorted_indices), operands.arrays
+    problem = read(operands, Quantization.of(bits, group_size, mode), sorted_indices)
+    _check_layout(w, swapped=False)
+    return problem, operands.arrays
 
 
 def read_gather_mm(
@@ -104,8 +105,7 @@ def read_gather_mm(
     sorted_indices: bool = False,
 ) -> tuple[ExpertProduct, list[mx.array]]:
     problem = dense_problem(a, b, lhs_indices, rhs_indices, sorted_indices)
-    if not is_swapped(b):
-        raise AutotuneError(NOT_SWAPPED)
+    _check_layout(b, swapped=True)
     return problem, [a, b.swapaxes(-1, -2), _right_only(lhs_indices, rhs_indices)]
 
 
@@ -118,11 +118,9 @@ def dense_problem(
     return read(operands, None, promised_sorted)
 
 
-def is_swapped(stack: mx.array) -> bool:
-    """Whether the stack is a transposition that is still to be run. Python cannot see strides."""
-    graph = io.StringIO()
-    mx.export_to_dot(graph, stack)
-    return graph.getvalue().rpartition("[label")[2].startswith(' ="Transpose"')
+def _check_layout(stack: mx.array, swapped: bool) -> None:
+    if reason := layout.objection(stack, swapped):
+        raise AutotuneError(reason)
 
 
 def _right_only(lhs_indices: Any, rhs_indices: Any) -> mx.array:

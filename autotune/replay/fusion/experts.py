@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autotune.errors import AutotuneError
-from autotune.ops.experts import calls
+from autotune.ops.experts import calls, layout
 from autotune.ops.experts.expression import clamped_gate
 from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import CLAMPED, GATES
@@ -67,8 +67,8 @@ def _read(node: Node, site: Site) -> _Product | None:
             packing = Quantization.of(settings["bits"], settings["group_size"], settings["mode"])
     except AutotuneError:
         return None
-    along_k = site.operands["b"].kind == "Transpose" if dense else settings["transpose"]
-    if not along_k or given.keys() & {"lhs_indices", "global_scale"}:
+    other = given.keys() & {"lhs_indices", "global_scale"} or not settings.get("transpose", True)
+    if other or layout.objection(given["b" if dense else "w"], swapped=dense):
         return None
     x, indices = site.operands[rows], site.operands["rhs_indices"]
     return _Product(node, node, x, indices, weight, packing, settings["sorted_indices"])
