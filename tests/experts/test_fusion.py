@@ -91,6 +91,15 @@ def test_each_winner_works_without_the_others(db):
         assert mx.allclose(y, step(*inputs())[0], atol=100 * ROUNDING)
 
 
+def test_weights_that_are_not_loaded_ask_for_the_same_fusions(db):
+    """`tune --model` lists a model's problems without ever computing its weights."""
+    block = gpt_oss.MLPBlock(ARGS)
+    steps.force(db, [])
+    asked = steps.run(lambda x: [block(x)], [mx.zeros((1, 2, 64))])[2]
+    fused = {p.steps for p in asked if p.operation == "experts" and p.steps}
+    assert fused == {("bias", "swiglu_clamped"), ("bias", "combine=3")}
+
+
 def test_sorted_rows_fuse_only_the_gate(db):
     assert found(db, prepared(qwen3_moe.Qwen3MoeSparseMoeBlock(ARGS)), tokens=22) == ["swiglu"]
 

@@ -12,7 +12,7 @@ from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Weight
 from autotune.replay.fusion import patterns
 from autotune.replay.fusion.graph import Graph, Node, Site
-from autotune.replay.fusion.intercept import ELEMENTWISE, GATHERS
+from autotune.replay.fusion.intercept import ELEMENTWISE, GATHERS, ROWS
 from autotune.replay.fusion.products import FORMULAS, addend
 from autotune.replay.fusion.rule import Fusion, placeholder
 
@@ -79,13 +79,11 @@ def _with_bias(product: _Product) -> _Product:
     if (found := addend(product.call)) is None:
         return product
     total, site, name = found
-    rows = added = site.operands[name]
-    while rows.kind in ("ExpandDims", "Squeeze"):
-        rows = rows.inputs[0]
-    if rows.kind != "Gather" or rows.inputs[1:] != (product.indices,):
+    added = site.operands[name]
+    rows = added.inputs[0] if added.kind == "ExpandDims" and added.shape == total.shape else None
+    if not (rows and rows.site and rows.kind == ROWS and rows.inputs[1] is product.indices):
         return product
-    bias = rows.inputs[0].array
-    if bias is None or list(rows.arguments[0]) != [0] or added.shape != total.shape:
+    if (bias := rows.site.fixed.get("table")) is None:
         return product
     return product._replace(result=total, weight=product.weight._replace(bias=bias))
 

@@ -40,7 +40,7 @@ class Invocation(NamedTuple):
 Handler = Callable[[Invocation], mx.array]
 
 # A fusion takes effect at its last call, so each way in which one can end is intercepted.
-ELEMENTWISE, SUM, TAKE = "elementwise", "sum", "take_along_axis"
+ELEMENTWISE, SUM, TAKE, ROWS = "elementwise", "sum", "take_along_axis", "rows"
 GATHERS = ("gather_mm", "gather_qmm")
 
 
@@ -64,6 +64,12 @@ def _sum(a, /, axis=None, keepdims=False):
 
 
 def _take_along_axis(a, /, indices, axis=None):
+    return locals()
+
+
+def _rows(table, indices, /):
+    if not isinstance(indices, mx.array):
+        raise TypeError("only indexing by one array is intercepted")
     return locals()
 
 
@@ -104,6 +110,7 @@ _PLACES = (
     _Place(mx, "sum", mx.sum, SUM, _sum),
     _Place(mx.array, "sum", mx.array.sum, SUM, _sum),
     _Place(mx, "take_along_axis", mx.take_along_axis, TAKE, _take_along_axis),
+    _Place(mx.array, "__getitem__", mx.array.__getitem__, ROWS, _rows),
     _Place(mx.fast, "rms_norm", stock.rms_norm, "rms_norm", _rms_norm),
     _Place(mx.fast, "rope", stock.rope, "rope", _rope),
     *(_Place(*place, own, ELEMENTWISE, _binary) for place, own in stock.ELEMENTWISE.items()),
