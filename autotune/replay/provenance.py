@@ -41,7 +41,11 @@ def namespaces(kinds: Iterable[type]) -> dict[str, Mapping[str, Any]]:
     names = {base.__module__ for base in classes} | {"mlx.nn", "mlx_lm.models.base"}
     found: dict[str, Mapping[str, Any]] = {f"{c.__module__}.{c.__name__}": vars(c) for c in classes}
     found |= {name: vars(sys.modules[name]) for name in names if name in sys.modules}
-    return found | {"mx": vars(mx), "mx.fast": vars(mx.fast)}
+    # The functions that those modules import have globals of their own.
+    imported = (getattr(v, "__globals__", None) for s in found.values() for v in list(s.values()))
+    homes = {space.get("__name__", ""): space for space in imported if isinstance(space, dict)}
+    found |= {name: space for name, space in homes.items() if name.startswith("mlx_lm.models.")}
+    return found | {"mx": vars(mx), "mx.fast": vars(mx.fast), "mx.array": vars(mx.array)}
 
 
 def inspect(modules: Iterable[Any], spaces: Mapping[str, Mapping[str, Any]]) -> None:
@@ -55,14 +59,23 @@ def inspect(modules: Iterable[Any], spaces: Mapping[str, Mapping[str, Any]]) -> 
                 raise Refusal(f"{home}.{name} has a hook, which a replay would skip")
 
 
+def _plain_contents(value: Any) -> Iterator[Any]:
+    """What a list of layers, say, holds besides modules, which are inspected by themselves."""
+    if isinstance(value, list | tuple) or type(value) is dict:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _plain_contents(item)
+    elif not isinstance(value, dict | mx.array):
+        yield value
+
+
 def _objections(module: Any) -> Iterator[str]:
     kind = type(module)
     # A class that is made from another may claim its module.
     home = sys.modules.get(kind.__module__)
     if package(kind) not in _LIBRARIES or getattr(home, kind.__name__, None) is not kind:
         yield f"{kind.__name__} is not one of mlx-lm's classes, and a replay would skip its code"
-    for name, value in vars(module).items():
-        if is_foreign(value):
+    for name, value in (vars(module) | module).items():
+        if any(map(is_foreign, _plain_contents(value))):
             yield f"a {kind.__name__} has a hook on {name}, which a replay would skip"
         if isinstance(value, mx.distributed.Group) or (name == "pipeline_size" and value > 1):
             yield "it is spread over several devices"

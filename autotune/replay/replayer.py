@@ -10,13 +10,13 @@ import mlx.core as mx
 
 from autotune.replay import check, fusion, provenance, tracing
 from autotune.replay.adapters import Move, adapters
-from autotune.replay.caches import DISAGREE, Caches, containers
+from autotune.replay.caches import DISAGREE, Caches, containers, on_gpu
 from autotune.replay.refusal import Refusal, first_line
 from autotune.replay.watch import CHANGES_ITSELF, Watch
 
 MOST_TRACES = 32
 # A trace costs some ten steps. After the first few, one is earned by this many steps.
-_FREE_TRACES, _STEPS_PER_TRACE = 24, 64
+_FREE_TRACES, _STEPS_PER_TRACE, _STEPS_PER_WATCH = 24, 64, 8
 # One step may differ by chance, as when rounding routes a token to another expert.
 _CHECKS = 3
 
@@ -30,10 +30,10 @@ class Allowance:
     def earn(self) -> None:
         self.steps = min(self.steps + 1, _FREE_TRACES * _STEPS_PER_TRACE)
 
-    def spend(self) -> None:
-        if self.steps < _STEPS_PER_TRACE:
+    def spend(self, steps: int) -> None:
+        if self.steps < steps:
             raise Refusal("its shapes or weights change too often for tracing to pay")
-        self.steps -= _STEPS_PER_TRACE
+        self.steps -= steps
 
 
 @dataclass(slots=True)
@@ -65,7 +65,7 @@ class Replayer:
     """Valid while `watch` holds. It does not keep the model alive."""
 
     def __init__(self, model: Any, forward: Callable[..., Any], allowance: Allowance) -> None:
-        allowance.spend()
+        allowance.spend(_STEPS_PER_WATCH)
         self.watch = Watch(model, [*adapters(), *containers()])
         self._forward, self._allowance = forward, allowance
         self._shapes: dict[object, _Shape] = {}
@@ -94,7 +94,7 @@ class Replayer:
         if self._refusal:
             raise Refusal(self._refusal)
         caches = Caches(cache)
-        shape = self._shapes.get(size := (tokens.shape, tokens.dtype, caches.layout))
+        shape = self._shapes.get(size := (tokens.shape, tokens.dtype, caches.layout, on_gpu()))
         if shape is None:
             weight_bytes = sum(array.nbytes for array in self.watch.arrays)
             shape = _keep(self._shapes, size, _Shape(caches.granule(weight_bytes)))
@@ -107,7 +107,7 @@ class Replayer:
         if trace is None:
             if not may_trace:
                 raise Refusal("it was the first step of its size", lasting=False)
-            self._allowance.spend()
+            self._allowance.spend(_STEPS_PER_TRACE)
             step = tracing.Step(weakref.ref(model), self._forward, self.watch, caches.layout)
             step.needs_winner = needs_winner
             trace = _Trace(step, checked=shape.checked)

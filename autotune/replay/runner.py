@@ -27,6 +27,8 @@ _BY_VERDICT = {
 _RECENT = 8
 # A refusal takes some tens of microseconds to find, so one that will last is not asked again soon.
 _REST = 64
+# A fingerprint takes as long as a step, and an old one can only cost speed.
+_FINGERPRINT_STEPS = 256
 # A race is run on a short cache. On a GPU, attention under a mask falls behind on a long one.
 _RACED_SLOTS = 2048
 
@@ -41,6 +43,7 @@ class _Choice:
         longest_masked: The most slots for which replay pays without a winner for attention.
         last: The count of the model's steps at the latest of this size.
         resting: The refusal that stands, and the count at which to try again.
+        asked: Whether replay was asked for, so that nothing is decided anew when the model changes.
     """
 
     way: Way
@@ -48,6 +51,7 @@ class _Choice:
     longest_masked: float = inf
     last: float = -inf
     resting: tuple[str, int] = ("", 0)
+    asked: bool = False
 
 
 class Runner:
@@ -65,16 +69,20 @@ class Runner:
         self.refusal: str | None = None
         self.replayer: Replayer | None = None
         self._choices: dict[object, _Choice] = {}
+        # With the count of steps up to which it is trusted.
+        self._fingerprint = "", 0
         self._allowance = Allowance()
         self._steps = 0
         self._lock = threading.RLock()
 
     def forget(self) -> None:
-        self.replayer, self._choices = None, {}
+        self.replayer, self._choices, self._fingerprint = None, {}, ("", 0)
 
     def review(self, model: Any) -> None:
         """Before any call but a step. Without a watch, the model may have become another."""
-        if not ((replayer := self.replayer) and replayer.watch.holds(model)):
+        if (replayer := self.replayer) is None:
+            self._choices = {}
+        elif not replayer.watch.holds(model):
             self.forget()
 
     def step(
@@ -84,7 +92,7 @@ class Runner:
         self._allowance.earn()
         asked = self.forced is Way.REPLAY or (not self.forced and (self.fused or dispatcher.fusing))
         if asked and not dispatcher.current_table().disabled:
-            choice = _Choice(_unraced_way(tokens), last=self._steps)
+            choice = _Choice(_unraced_way(tokens), last=self._steps, asked=True)
         elif self.forced:
             choice = _Choice(self.forced, f"it was run the {self.forced} way on request")
         elif dispatcher.recording:
@@ -129,6 +137,8 @@ class Runner:
         with self._lock:
             if (replayer := self.replayer) and not replayer.watch.holds(model):
                 self.forget()
+                if not choice.asked:
+                    raise Refusal("the model had just changed", lasting=False)
             if (replayer := self.replayer) is None:
                 if not recent:
                     raise Refusal(_FIRST, lasting=False)
@@ -138,9 +148,11 @@ class Runner:
             return replayer.step(model, tokens, cache, recent, choice.longest_masked)
 
     def _by_verdict(self, model: Any, tokens: mx.array) -> _Choice | None:
-        known = dispatcher.current_table().verdicts
-        verdict = known and verdicts.nearest(known, verdicts.fingerprint(model), *tokens.shape)
-        if not verdict:
+        if not (known := dispatcher.current_table().verdicts):
+            return None
+        if self._steps > self._fingerprint[1]:
+            self._fingerprint = verdicts.fingerprint(model), self._steps + _FINGERPRINT_STEPS
+        if not (verdict := verdicts.nearest(known, self._fingerprint[0], *tokens.shape)):
             return None
         if verdict.way is not Way.REPLAY:
             return _Choice(verdict.way, _BY_VERDICT[verdict.way])

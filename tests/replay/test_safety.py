@@ -131,6 +131,22 @@ def test_a_function_in_place_of_a_layer_runs():
     assert twins.step() == "a TransformerBlock has a hook on mlp, which a replay would skip"
 
 
+def test_a_wrapper_in_the_list_of_layers_captures_every_hidden_state():
+    class Capture:
+        def __init__(self, layer):
+            self.layer, self.use_sliding, self.seen = layer, False, []
+
+        def __call__(self, *arguments, **keywords):
+            self.seen.append(self.layer(*arguments, **keywords))
+            return self.seen[-1]
+
+    twins = warmed()
+    twins.model.model.layers[0] = capture = Capture(twins.model.layers[0])
+    assert "a LlamaModel has a hook on layers" in twins.step()
+    twins.step()
+    assert len(capture.seen) == 4
+
+
 def test_an_unknown_cache_is_named():
     class Evicting(KVCache):
         pass
@@ -233,7 +249,7 @@ def test_traces_are_bounded(monkeypatch):
 
 def test_weights_that_keep_changing_stop_being_traced():
     twins = warmed()
-    for _ in range(30):
+    for _ in range(40):
         CHANGES["one weight"](twins.model)
         twins.step()
     assert twins.outcomes["its shapes or weights change too often for tracing to pay"] > 10

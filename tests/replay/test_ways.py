@@ -71,6 +71,19 @@ def test_a_model_that_a_winner_fits_is_replayed_from_its_second_step(db, monkeyp
     assert twins.outcomes[REPLAYED] == 2
 
 
+def test_a_model_that_stores_its_weights_anew_in_each_step_settles(db):
+    store(db, raced(model := build("gemma3n"), stock=2, replay=1))
+    twins = Twins(model, fuse=False)
+    for _ in range(2):
+        twins.stock(tokens(20), twins.ours)
+        for _ in range(4):
+            model(tokens(1), cache=twins.ours)
+        before = autotune.stats()["replayed"]
+        for _ in range(4):
+            model(tokens(1), cache=twins.ours)
+        assert autotune.stats()["replayed"] - before == 4
+
+
 def test_a_size_that_comes_now_and_then_is_not_traced(db, monkeypatch):
     with_winners(db, monkeypatch, model := build("llama"), (1, 3))
     twins = Twins(model, fuse=False)
