@@ -52,12 +52,15 @@ def learn(
         m, fixed = prod(shape[:-1]), shape[-1:]
     if m > 1 and dispatcher.counting and prompt_head.is_being_called():
         return _UNCOUNTED
+    size_range = m if m <= LARGEST_EXACT_M else -(m - 1).bit_length()
+    ranged = (key[1:], size_range, fixed, addend is None)
+    if route := dispatcher.recall(key, ranged):
+        return route
     added = _kind(addend)
     if added and added[0][:-1] == shape[:-1] and not transposed:
         added = (added[0][-1:], added[1], x.ndim, "as many rows as x")
-    size_range = m if m <= LARGEST_EXACT_M else -(m - 1).bit_length()
-    ranged = (key[1:], size_range, fixed, x.dtype, added, *map(_kind, others))
-    return dispatcher.learn_short(key, ranged, _route, reader, *arguments)
+    full = (ranged, x.dtype, added, *map(_kind, others))
+    return dispatcher.learn_short(key, ranged, full, _route, reader, *arguments)
 
 
 def exact_route(

@@ -150,18 +150,30 @@ class Dispatcher:
             route = self.routes.get(exact) or self._read(read, arguments)
             return _keep(self.routes, key if self._whole(route) else exact, route)
 
-    def learn_short(self, key: object, ranged: object, read: Reader, *arguments: Any) -> Route:
-        """`learn`, for a `key` that names the size but leaves other things out to save time.
+    def recall(self, key: object, ranged: object) -> Route | None:
+        """The route that `learn_short` found for another size in the range, now under `key` too."""
+        with self.lock:
+            route = self._by_range.get(ranged)
+            return route and _keep(self.routes, key, route)
 
-        `ranged` names all of those, and the size's range, so that a new size is cheap. The guard
-        refuses a call that does not fit its key's route, and such a call never decides that route.
+    def learn_short(
+        self, key: object, ranged: object, full: object, read: Reader, *arguments: Any
+    ) -> Route:
+        """`learn`, for a `key` that leaves out some shapes and dtypes to save time.
+
+        The guard refuses a call that does not fit its key's route. A call that poses no problem
+        must not decide that route, so it is kept under `full`, which leaves out only the size.
+
+        Args:
+            ranged: `key`, with the size's range in place of the size.
         """
         with self.lock:
-            if (route := self._by_range.get(ranged)) is None:
-                route = self._read(read, arguments)
-                if self._whole(route):
-                    _keep(self._by_range, ranged, route)
-            return route if route.problem is None else _keep(self.routes, key, route)
+            route = self._by_range.get(full) or self._read(read, arguments)
+            if route.problem is None:
+                return _keep(self._by_range, full, route)
+            if self._whole(route):
+                _keep(self._by_range, ranged, route)
+            return _keep(self.routes, key, route)
 
     def _read(self, read: Reader, arguments: tuple[Any, ...]) -> Route:
         try:

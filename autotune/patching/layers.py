@@ -54,21 +54,19 @@ def _is_known(own: Any) -> bool:
     return set(code.co_names) == _KNOWN_CODE.get(code.co_qualname)
 
 
-def dense(owner: type, biased: bool, own: Method) -> Method:
+def dense(cls: Any, biased: bool, own: Method) -> Method:
     """In place of `nn.Linear.__call__`, or, if not `biased`, of `nn.Embedding.as_linear`."""
 
     @wraps(own)
     def hook(self: Any, x: mx.array) -> mx.array:
-        if type(self) is not owner:
+        if type(self) is not cls:
             return own(self, x)
-        w, bias = _get(self, "weight"), _get(self, "bias") if biased and "bias" in self else False
-        plain = type(x) is type(w) is _array and w.ndim == 2
-        if bias is False:
-            bias = None
-            plain = plain and _array.__matmul__ in _PRODUCTS
+        w, bias = _get(self, "weight"), None
+        if biased and "bias" in self:
+            plain = type(bias := _get(self, "bias")) is _array and mx.addmm in _PRODUCTS
         else:
-            plain = plain and type(bias) is _array and mx.addmm in _PRODUCTS
-        if not plain:
+            plain = _array.__matmul__ in _PRODUCTS
+        if not (plain and type(x) is type(w) is _array and w.ndim == 2):
             return own(self, x)
         known = noted.get(id(w))
         if known is None or (view := known.transposed) is None:
@@ -92,7 +90,7 @@ def dense(owner: type, biased: bool, own: Method) -> Method:
     return hook if _is_known(own) else own
 
 
-def quantized(owner: type, biased: bool, own: Method) -> Method:
+def quantized(cls: Any, biased: bool, own: Method) -> Method:
     """In place of the same methods of `nn.QuantizedLinear` and `nn.QuantizedEmbedding`.
 
     It is only a short cut to a winner. A miss is counted by `mx.quantized_matmul`'s hook.
@@ -100,7 +98,7 @@ def quantized(owner: type, biased: bool, own: Method) -> Method:
 
     @wraps(own)
     def hook(self: Any, x: mx.array) -> mx.array:
-        if type(self) is not owner or mx.quantized_matmul not in _PRODUCTS:
+        if type(self) is not cls or mx.quantized_matmul not in _PRODUCTS:
             return own(self, x)
         w, scales, biases = _get(self, "weight"), _get(self, "scales"), _get(self, "biases")
         try:

@@ -6,7 +6,6 @@ What is learnt is kept beside the array, and ends when the array does.
 import re
 import weakref
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,8 +19,6 @@ _MOST_SIGHTED = 4096
 # About a thousand operations. MLX walks a graph by recursion, which a long enough one overflows.
 _LONGEST_GRAPH_TEXT = 2**17
 _OPERATION = re.compile(r'label ="(\w+)')
-
-unevaluated = nullcontext
 
 
 @dataclass(slots=True)

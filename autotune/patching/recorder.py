@@ -11,12 +11,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotune.dispatch import dispatcher
+from autotune.dispatch.route import Tally
 from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 from autotune.store.recording import write_recording
 
 # No program is kept from ending for longer than this by another's lock.
 _LONGEST_WAIT = 10.0
+
+
+def problems(counts: dict[Problem | str, Tally]) -> Counter[Problem]:
+    """The calls of each problem, tuned or not."""
+    return Counter({p: t.tuned + t.fallback for p, t in counts.items() if isinstance(p, Problem)})
 
 
 class Recorder:
@@ -34,8 +40,7 @@ class Recorder:
         if not self._saving.acquire(timeout=_LONGEST_WAIT):
             return
         try:
-            seen = self._read().items()
-            calls = Counter({p: t.tuned + t.fallback for p, t in seen if isinstance(p, Problem)})
+            calls = problems(self._read())
             if calls != self._saved or even_if_empty:
                 with _locked(self.file):
                     write_recording(self.file, _present(self.file) - self._saved + calls)

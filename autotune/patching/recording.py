@@ -2,7 +2,6 @@
 
 import atexit
 import os
-from collections import Counter
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
@@ -11,8 +10,10 @@ from autotune.dispatch.route import Tally
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, process_end
-from autotune.patching.recorder import Recorder
+from autotune.patching.recorder import Recorder, problems
 from autotune.store.recording import write_recording
+
+__all__ = ["Counts", "begin", "meter", "problems", "record", "totals"]
 
 Counts = dict[Problem | str, Tally]
 
@@ -20,11 +21,6 @@ Counts = dict[Problem | str, Tally]
 meter = dispatcher.meter
 # Those of the `record` calls that are open.
 _recorders: list[Recorder] = []
-
-
-def problems(counts: Counts) -> Counter[Problem]:
-    """The calls of each problem, tuned or not."""
-    return Counter({p: t.tuned + t.fallback for p, t in counts.items() if isinstance(p, Problem)})
 
 
 def totals(counts: Counts) -> tuple[int, int]:

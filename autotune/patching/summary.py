@@ -38,11 +38,12 @@ def lines(
 def _steps(steps: Counter[str]) -> list[str]:
     if not steps:
         return []
-    told = [f"  {steps[REPLAYED]:,} of {steps.total():,} model steps were replayed."]
-    if steps[REPLAYED]:
-        told[0] += " Their products count once for each size of step."
+    told = [f"  {steps[REPLAYED]:,} of {steps.total():,} model steps were replayed"]
     others = steps - Counter({REPLAYED: steps[REPLAYED]})
-    return told + [f"  {count:>10,} x {why}" for why, count in others.most_common(_MOST_LISTED)]
+    told += [f"  {count:>10,} x {why}" for why, count in others.most_common(_MOST_LISTED)]
+    if steps[REPLAYED] or not dispatcher.recording:
+        told.append("  A step's products are not counted again when it is replayed or left to MLX.")
+    return told
 
 
 def _missed(counts: recording.Counts, advice: str) -> list[str]:

@@ -24,11 +24,12 @@ def for_calls() -> dict[Place, Maker]:
     """The hooks that route calls: all of them while calls are counted, else those with winners."""
     # Counting needs no table, and so leaves the device untouched until the first product.
     known = None if dispatcher.counting else dispatcher.current_table()
-    wanted, served = matmul_hooks.wanted(known), set()
+    wanted = matmul_hooks.wanted(known)
+    served: set[Place] = set()
     for operation in operations.every().values():
         theirs = dict(_hooks(operation))
         served |= theirs.keys()
-        own = known and (p for p in known.candidates() if p.operation == operation.name)
+        own = (p for p in (known.candidates() if known else ()) if p.operation == operation.name)
         if theirs and (known is None or known.has_winners(own)):
             wanted |= theirs
     if wanted:

@@ -16,6 +16,7 @@ from autotune.results import Config, State
 from autotune.store.database import open_store
 from tests import winners
 from tests.dispatch.forcing import counting, force_any, normal
+from tests.models.commands import cli
 
 PROBLEM = Matmul(4, 24, 128, "float16")
 
@@ -115,3 +116,8 @@ def test_without_mlx_the_error_says_what_to_install():
     program = "import sys; sys.modules['mlx'] = None; import autotune"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "cpu, cuda12 and cuda13" in result.stderr.splitlines()[-1]
+
+
+def test_no_padding_is_given_for_a_tile_that_is_not_known():
+    told = cli("explain", "24x6656x6656", "--bits", 4, "--chip", "M5").stdout
+    assert "not established" in told and "% padding" not in told
