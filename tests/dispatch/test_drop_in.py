@@ -193,20 +193,25 @@ ROWS = [(M,), (M,), (2, 2), (1, M), (), (1,), (0,), (3,), (2, M)]
 DTYPES = [mx.float16] * 5 + [mx.bfloat16, mx.float32]
 
 
-def crashes_stock(op, views):
-    """On CUDA, stock reads a bad address for these, after which every GPU call fails."""
-    return mx.cuda.is_available() and bool({"offset", "reversed"} & set(views))
+def breaks_stock_on_cuda(op, rows, batch, views):
+    """Stock cannot take these views there. After a bad address, every later GPU call fails too."""
+    misaligned = "offset" in views
+    reversed_batch = (views[0] == "reversed" and len(rows) > 1) or (
+        views[1] == "reversed" and batch
+    )
+    scattered_packing = op == "quantized" and views[1] != "dense"
+    return misaligned or reversed_batch or scattered_packing
 
 
+@pytest.mark.parametrize("op", ["matmul", "addmm", "quantized"])
 @settings(
-    max_examples=250,
+    max_examples=100,
     deadline=None,
     derandomize=True,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 @given(
-    op=st.sampled_from(["matmul", "addmm", "quantized"]),
     rows=st.sampled_from(ROWS),
     batch=st.sampled_from([(), (), (), (1,), (2,)]),
     depth=st.sampled_from([K] * 9 + [64]),
@@ -215,7 +220,7 @@ def crashes_stock(op, views):
     transform=st.sampled_from(list(TRANSFORMS)),
 )
 def test_wrappers_match_mlx(db, op, rows, batch, depth, dtypes, views, transform):
-    assume(not crashes_stock(op, views))
+    assume(not (mx.cuda.is_available() and breaks_stock_on_cuda(op, rows, batch, views)))
     if not db.exists():
         kinds = [{}, {"epilogue": Epilogue(bias=True)}, {"quantization": Quantization()}]
         plain = [Matmul(m, N, K, "float16", **kind) for m in (1, M) for kind in kinds]
