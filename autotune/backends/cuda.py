@@ -81,7 +81,8 @@ class Kernel:
             inputs=inputs,
             output_shapes=shapes,
             output_dtypes=list(dtype) if isinstance(dtype, tuple) else [dtype] * len(shapes),
-            scalars=scalars,
+            # MLX refuses a float that float32 cannot hold exactly.
+            scalars=[ctypes.c_float(s).value if type(s) is float else s for s in scalars],
             # MLX counts the grid in threads.
             grid=(blocks[0] * self.threads, blocks[1], 1),
             threadgroup=(self.threads, 1, 1),

@@ -45,18 +45,23 @@ class StockKernel:
 
     Attributes:
         tile: BM, BN and BK; None if the kernel has no tile or its tile is not established.
-        padding: The share of the computed tile area that lies outside the output, from 0 to 1.
+        padding: The share of the computed tile area that lies outside the output, from 0 to 1;
+            None if the tile is not established.
         detail: One sentence for users.
     """
 
     name: str
     tile: tuple[int, int, int] | None
-    padding: float
+    padding: float | None
     detail: str
 
     @classmethod
     def untiled(cls, name: str, detail: str) -> "StockKernel":
         return cls(name, None, 0.0, detail)
+
+    @classmethod
+    def of_unknown_tile(cls, name: str, detail: str) -> "StockKernel":
+        return cls(name, None, None, detail)
 
 
 def _nothing(*arguments: Any) -> None:

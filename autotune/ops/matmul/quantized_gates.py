@@ -18,14 +18,14 @@ def kernel(problem: Matmul, packing: Quantization, chip: Chip) -> StockKernel:
     if problem.layout == "nn":
         return _untransposed(problem, packing, chip)
     if takes_matrix_units(problem, packing, chip):
-        return StockKernel.untiled(
+        return StockKernel.of_unknown_tile(
             "qmv_nax" if chip.nax else "qmv_mma",
             "A matrix-unit kernel for a few rows, whose tile is not established.",
         )
     few_rows = problem.m < _vector_limit(problem, chip)
     early = problem.m >= 8 and problem.m * problem.n >= 16384
     if (early or not few_rows) and _nax_splits_k(problem, packing, chip):
-        return StockKernel.untiled(
+        return StockKernel.of_unknown_tile(
             "qmm_nax_split_k",
             "A GEMM on the matrix units over parts of K, whose tile and count are not established.",
         )
