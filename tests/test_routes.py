@@ -230,5 +230,8 @@ def test_every_problem_has_a_route(chip):
     ]
     for problem in problems:
         route = stock_route(problem, named(chip))
-        assert 0 <= route.padding < 1 and route.detail.endswith(".")
-        assert route.tile or route.padding == 0
+        assert route.detail.endswith(".")
+        if route.padding is None:
+            assert route.tile is None and "not established" in route.detail
+        else:
+            assert 0 <= route.padding < 1 and (route.tile or route.padding == 0)

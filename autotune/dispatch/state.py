@@ -123,7 +123,7 @@ class Dispatcher:
         with self.lock:
             known = self.active_table()
             # Settings, such as attention's scale, share a kernel but not a call.
-            key = (problem.key, getattr(problem, "settings", ()), known.covers(problem), build)
+            key = (problem.key, problem.settings, known.covers(problem), build)
             if (route := self._by_problem.get(key)) is None:
                 route = Route(self.tally(problem), problem)
                 build(route, known)

@@ -153,6 +153,11 @@ class Problem(ABC):
         return frozenset()
 
     @property
+    def settings(self) -> tuple[object, ...]:
+        """What changes its result, though neither its key nor its arrays show it."""
+        return ()
+
+    @property
     def parts(self) -> tuple["Problem", ...]:
         """For a fused problem, those that run when it has no winner, and that it must beat."""
         return ()

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from autotune.dispatch import dispatcher, transforms
 from autotune.patching import hooks
-from autotune.replay.fusion import experts, graph, products, rope, router
+from autotune.replay.fusion import graph
 from autotune.replay.fusion.intercept import intercepting
 from autotune.replay.fusion.rule import Fusion, Rule
 from autotune.replay.fusion.substitution import Diverged, Substitution
@@ -21,7 +21,6 @@ from autotune.replay.fusion.substitution import Diverged, Substitution
 Step = Callable[..., list[mx.array]]
 
 UNFUSED = "a replayed step is not fused, since its dataflow could not be read"
-RULES: tuple[Rule, ...] = (products.fusions, rope.fusions, router.fusions, experts.fusions)
 
 
 class _Analysis(NamedTuple):
@@ -57,6 +56,13 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
     return fused
 
 
+def _rules() -> tuple[Rule, ...]:
+    """They load `mlx.nn`, which importing this package must not."""
+    from autotune.replay.fusion import experts, products, rope, router
+
+    return products.fusions, rope.fusions, router.fusions, experts.fusions
+
+
 def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | None:
     """None for a step that MLX cannot export, such as one with a custom function."""
     try:
@@ -64,7 +70,7 @@ def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | None:
             found = graph.trace(step, inputs)
     except (ValueError, RuntimeError):
         return None
-    fusions = [fusion for rule in RULES for fusion in rule(found)]
+    fusions = [fusion for rule in _rules() for fusion in rule(found)]
     # A norm's weight or a frequency that the model derives would be derived again in every replay.
     derived = [site.fixed.get("weight") for site in found.sites if site.function == "rms_norm"]
     derived += [a for f in fusions if f.problem.operation == "rope" for a in f.arrays]
