@@ -102,7 +102,12 @@ def _in_place(arrays):
 
 
 def _word(scalar):
-    return int(np.float32(scalar).view(np.uint32)) if isinstance(scalar, float) else scalar
+    """MLX takes a scalar only if 32 bits hold it exactly."""
+    if isinstance(scalar, float) and float(np.float32(scalar)) == scalar:
+        return int(np.float32(scalar).view(np.uint32))
+    if isinstance(scalar, int) and -(2**31) <= scalar < 2**31:
+        return scalar
+    raise EmulatorError(f"MLX would refuse the scalar {scalar!r}")
 
 
 def _words(values):

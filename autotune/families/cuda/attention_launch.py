@@ -1,5 +1,6 @@
 """The sizes of kernels/cuda/attention.cu for one config, and the plan that launches it."""
 
+from ctypes import c_float
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -98,7 +99,9 @@ def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
         flags = fixed_flags + _CAUSAL * call.causal + _JOINS * joins
         flags += _OWN_BOUNDS * (bounds is not None and bounds.ndim > 1)
         sizes = (heads, problem.kv_heads, rows, slots)
-        settings = (float(call.scale), call.reach, flags, _MASK_KINDS[problem.mask])
+        # MLX refuses a float that float32 does not hold exactly.
+        scale = c_float(call.scale).value
+        settings = (scale, call.reach, flags, _MASK_KINDS[problem.mask])
         inputs = _with_strides(call) if views else _whole(call)
         shape = stored_shape(call, width)
         # The kernel's outputs share one dtype, in which a float is two items and a counter four.

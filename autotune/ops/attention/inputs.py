@@ -6,6 +6,7 @@ from itertools import product
 
 import mlx.core as mx
 
+from autotune import stock
 from autotune.ops.attention.operands import Cache, Operands
 from autotune.ops.attention.problem import Attention
 from autotune.ops.attention.stock import dequantized, held_slots
@@ -101,8 +102,9 @@ def _pointed(call: Operands) -> Operands:
         own = call.slots - rows + row
         choices = (own, own - window, own + 1, own - window + 1, 0, head * 7919 % call.slots)
         chosen.append(min(max(choices[(head + row) % len(choices)], 0), call.slots - 1))
-    places = mx.array(chosen).reshape(1, keys.shape[1], -1, 1)
-    queries = mx.take_along_axis(keys, places, axis=2).reshape(call.queries.shape)
+    # On CUDA a product picks rows at once, where a gather would first be compiled.
+    picks = mx.array(chosen).reshape(keys.shape[1], -1, 1) == mx.arange(call.slots)
+    queries = stock.matmul(picks.astype(keys.dtype), keys).reshape(call.queries.shape)
     return call._replace(queries=queries * (_SHARPNESS / (abs(call.scale) * size**0.5)))
 
 

@@ -39,12 +39,13 @@ def dequantized(call: Operands) -> Operands:
 
 def held_slots(call: Operands) -> tuple[mx.array, mx.array | None]:
     """How many positions before the last key each slot lies, and whether it holds a key at all."""
-    slots = mx.arange(call.slots)
     if call.bounds is None:
-        return call.slots - 1 - slots, None
+        return mx.arange(call.slots - 1, -1, -1), None
     bounds = call.bounds.reshape(-1, 1, 1, 3)
     start, length, oldest = (bounds[..., i : i + 1] for i in range(3))
-    positions = (slots + call.slots - oldest) % call.slots
+    # As a scalar, the count would be written into a fused kernel, which takes seconds to compile.
+    count = mx.array([call.slots] * 4)[:1]
+    positions = (mx.arange(call.slots, 2 * call.slots) - oldest) % count
     return length - 1 - positions, (positions >= start) & (positions < length)
 
 
