@@ -1,6 +1,6 @@
 """Turns a model's list of caches into a step's input arrays, and puts its outputs back.
 
-Every step runs this, so it reads a few attributes of each layer and makes one array for all.
+Every step runs this, so it reads a few attributes of each layer and makes a few scalars for all.
 The inputs are the tokens, then each group's arrays, then the arrays of each state-space cache.
 """
 
@@ -155,7 +155,7 @@ class Caches:
 
     def inputs(self, tokens: mx.array, moves: Sequence[Move], poison: float = 0) -> list[mx.array]:
         """The step's arrays. With `poison`, copies whose spare slots hold that value."""
-        arrays, count = [tokens], tokens.shape[1]
+        arrays = [tokens]
         for group, move in zip(self.groups, moves, strict=True):
             first, buffers = group.caches[0], group.buffers()
             if move.arrange:
@@ -165,10 +165,8 @@ class Caches:
             if poison and move.length < move.capacity:
                 buffers = [resized(resized(b, move.length), move.capacity, poison) for b in buffers]
             offset = 0 if group.adapter.batched else first.offset
-            numbers = [move.shift, move.length, move.oldest, offset, move.capacity]
-            numbers += *range(move.row, move.row + count), *range(move.length - count, move.length)
-            # One array, since each is a transfer to the device. `standins.Shared` reads it.
-            arrays.append(mx.array(numbers, mx.int32))
+            # Scalars, which MLX takes from a pool. Any longer array is an allocation on CUDA.
+            arrays += map(mx.array, (move.shift, move.length, move.oldest, offset, move.row))
             if group.adapter.batched:
                 arrays += first.offset, first.left_padding
             arrays += buffers

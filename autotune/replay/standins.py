@@ -15,6 +15,24 @@ from autotune.replay.refusal import Refusal
 _UNUSUAL = "it does not add each token to each cache exactly once"
 
 
+def _on_the_device(scalars: list[mx.array], capacity: int, tokens: int) -> mx.array:
+    """[shift, length, oldest, offset, capacity], then each token's slot, then each one's position.
+
+    It is one launch for all layers, which would otherwise each read a scalar from the host's
+    memory. The capacity is in an array since MLX compiles a kernel for each new scalar constant.
+    """
+    none, each = [0] * tokens, [1] * tokens
+    factors = (
+        [1, 0, 0, 0, 0, *none, *none],
+        [0, 1, 0, 0, 0, *none, *each],
+        [0, 0, 1, 0, 0, *none, *none],
+        [0, 0, 0, 1, 0, *none, *none],
+        [0, 0, 0, 0, 0, *each, *none],
+    )
+    constants = mx.array([0, 0, 0, 0, capacity, *range(tokens), *range(-tokens, 0)])
+    return sum((mx.array(f) * s for f, s in zip(factors, scalars, strict=True)), constants)
+
+
 class Shared:
     """What the layers of a group have in common, worked out once for all of them.
 
@@ -26,20 +44,19 @@ class Shared:
     def __init__(self, layout: GroupLayout, tokens: int, arrays: Iterator[mx.array]) -> None:
         self.adapter, self.tokens = layout.adapter, tokens
         self.settings = dict(zip(self.adapter.settings, layout.settings, strict=True))
-        # Even the capacity is an input: MLX would compile a kernel for each new constant.
-        numbers = next(arrays)
-        self.bounds = numbers[:3]
-        self._oldest, self.offset, self._slots = numbers[2], numbers[3], numbers[4]
-        self.rows = numbers[5 : 5 + tokens].reshape(1, 1, -1, 1)
-        self._positions = numbers[5 + tokens :, None]
-        self.padding: mx.array | None = None
-        if self.adapter.batched:
-            self.offset, self.padding = next(arrays), next(arrays)
-            self.bounds = self.padding[:, None] * mx.array([1, 0, 0]) + self.bounds
-        self.later = self.offset + tokens
-        self.masks: dict[int, mx.array] = {}
+        scalars = list(islice(arrays, 5))
+        offset, self.padding = islice(arrays, 2) if self.adapter.batched else (None, None)
         self.layers = [StandIn(self, arrays) for _ in range(layout.layers)]
         self.capacity: int = self.layers[0].buffers()[0].shape[2]
+        numbers = _on_the_device(scalars, self.capacity, tokens)
+        self.bounds, self._oldest, self._slots = numbers[:3], numbers[2], numbers[4]
+        self.rows = numbers[5 : 5 + tokens].reshape(1, 1, -1, 1)
+        self._positions = numbers[5 + tokens :, None]
+        if self.padding is not None:
+            self.bounds = self.padding[:, None] * mx.array([1, 0, 0]) + self.bounds
+        self.offset = numbers[3] if offset is None else offset
+        self.later = self.offset + tokens
+        self.masks: dict[int, mx.array] = {}
 
     def mask(self, window: int) -> mx.array:
         """Which slots each token attends to, in the shape that the real cache's mask has."""

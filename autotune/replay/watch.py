@@ -65,7 +65,8 @@ class Watch:
         self._holders = [value for value in found if isinstance(value, dict | list)]
         self._held = gc.get_referents(model, *self._holders)
         # Two layers with no weights are equal dictionaries, so for these `==` is not enough.
-        alike = [i for i, value in enumerate(self._held) if _may_have_an_equal(value)]
+        own = {id(vars(module)) for module in self.modules}
+        alike = [i for i, v in enumerate(self._held) if id(v) not in own and _may_have_an_equal(v)]
         self._alike = itemgetter(0, 0, *alike)
         self._same = self._alike(self._held)
 
