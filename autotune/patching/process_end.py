@@ -14,6 +14,8 @@ from functools import cache, wraps
 from types import FrameType
 from typing import NoReturn
 
+from autotune.patching.worker_wakeup import Wakeup
+
 _pending: list[Callable[[], None]] = []
 # A signal that arrives while the work is being done waits here.
 _deferred: list[int] = []
@@ -62,6 +64,7 @@ def _watch() -> None:
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         with suppress(ValueError):
             signal.signal(signal.SIGTERM, _terminated)
+            Wakeup(_terminated)
 
 
 def _terminated(number: int, frame: FrameType | None) -> None:

@@ -14,11 +14,16 @@ from tests.models.commands import environment
 
 PRODUCT = Matmul(4, 16, 32, "float32")
 PROGRAM = """
-import multiprocessing, os, signal, sys
+import _thread, multiprocessing, os, signal, threading
 import mlx.core as mx
 
 def work(_=None):
     return (mx.ones((4, 32)) @ mx.ones((32, 16))).shape
+
+def misses_the_signal():
+    work()
+    threading.Timer(0.2, _thread.interrupt_main, [signal.SIGTERM]).start()
+    os.read(os.pipe()[0], 1)
 
 if __name__ == "__main__":
 """
@@ -59,6 +64,15 @@ def test_a_fork_adds_its_own_calls_and_not_its_parents(run, attach):
     start = "" if attach else "import autotune; autotune.record('calls.json')\n"
     done, calls = run(f"{start}work()\n{POOL.format('fork')}\nwork()", attach)
     assert (done.returncode, calls) == (0, {PRODUCT: 22})
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_worker_that_blocks_just_after_sigterm_arrives_still_ends(run, method):
+    done, calls = run(
+        f"worker = multiprocessing.get_context({method!r}).Process(target=misses_the_signal)\n"
+        "worker.start(), worker.join(60), print(worker.exitcode), worker.kill()"
+    )
+    assert (int(done.stdout), calls) == (-signal.SIGTERM, {PRODUCT: 1})
 
 
 def test_sigterm_leaves_the_report_and_the_signals_status(run):
