@@ -6,10 +6,14 @@ import mlx.core as mx
 
 from autotune import stock
 from autotune.dispatch import dispatcher
+from autotune.dispatch.matmul_routes import UNKNOWN_ARGUMENT
+from autotune.dispatch.route import Route
 from autotune.ops.experts import calls, layout
 from autotune.ops.experts.problem import ExpertProduct
 
 routes = dispatcher.routes
+# For a call with an argument that a later MLX has added.
+_UNKNOWN = Route(UNKNOWN_ARGUMENT)
 
 
 def tuned_gather_qmm(
@@ -25,9 +29,10 @@ def tuned_gather_qmm(
     bits: int | None = None,
     mode: str = "affine",
     global_scale: mx.array | None = None,
-    *,
+    *more: Any,
     sorted_indices: bool = False,
     stream: Any = None,
+    **others: Any,
 ) -> mx.array:
     """`mx.gather_qmm`, through the winner for this shape and format if there is one."""
     given = (x, w, scales, biases, lhs_indices, rhs_indices)
@@ -40,7 +45,9 @@ def tuned_gather_qmm(
     except (AttributeError, TypeError):
         dispatcher.tally(calls.NO_ARRAYS).fallback += 1
     else:
-        if route is None:
+        if more or others:
+            route = _UNKNOWN
+        elif route is None:
             route = dispatcher.learn(
                 key, _read_qmm, *given, *settings, global_scale, sorted_indices
             )
@@ -48,7 +55,13 @@ def tuned_gather_qmm(
         if outputs := route.call(stream, x, *weight, rhs_indices):
             return outputs[0]
     return stock.gather_qmm(
-        *given, *settings, global_scale, sorted_indices=sorted_indices, stream=stream
+        *given,
+        *settings,
+        global_scale,
+        *more,
+        sorted_indices=sorted_indices,
+        stream=stream,
+        **others,
     )
 
 
@@ -58,9 +71,10 @@ def tuned_gather_mm(
     /,
     lhs_indices: mx.array | None = None,
     rhs_indices: mx.array | None = None,
-    *,
+    *more: Any,
     sorted_indices: bool = False,
     stream: Any = None,
+    **others: Any,
 ) -> mx.array:
     """`mx.gather_mm`, through the winner for this shape if there is one.
 
@@ -76,6 +90,7 @@ def tuned_gather_mm(
     except (AttributeError, TypeError):
         dispatcher.tally(calls.NO_ARRAYS).fallback += 1
     else:
+        route = _UNKNOWN if more or others else route
         route = route or dispatcher.learn(key, calls.dense_problem, *given, sorted_indices)
         # Looking at the layout takes microseconds, so it waits until something depends on it.
         if route.problem is None or not (route.run or dispatcher.counting):
@@ -84,7 +99,7 @@ def tuned_gather_mm(
             dispatcher.tally(reason).fallback += 1
         elif outputs := route.call(stream, a, b.swapaxes(-1, -2), rhs_indices):
             return outputs[0]
-    return stock.gather_mm(*given, sorted_indices=sorted_indices, stream=stream)
+    return stock.gather_mm(*given, *more, sorted_indices=sorted_indices, stream=stream, **others)
 
 
 def _read_qmm(*arguments: Any) -> ExpertProduct:

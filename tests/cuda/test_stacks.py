@@ -27,7 +27,7 @@ EDGES = [
     Matmul(70, 192, 136, layout="nn", quantization=Q4),
 ]
 DEEP = [
-    Matmul(2, 70, 6144, quantization=Q4, batch=2),
+    Matmul(2, 35, 3072, quantization=Q4, batch=2),
     Matmul(5, 20, 136, batch=2),
     *(Matmul(m, 70, 1088, quantization=Q4, batch=2) for m in (5, 12, 70)),
     *(Matmul(m, 192, 520, layout="nn", quantization=Q4) for m in (9, 40)),

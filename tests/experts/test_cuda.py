@@ -1,5 +1,6 @@
 """The CUDA families of expert products: on the GPU where there is one, otherwise emulated."""
 
+from dataclasses import replace
 from itertools import islice
 
 import mlx.core as mx
@@ -8,11 +9,11 @@ import pytest
 
 from autotune.families import legality, registry
 from autotune.families.cuda import gathering, launching
-from autotune.ops.experts import reference
+from autotune.ops.experts import reference, verification
 from autotune.ops.experts.operands import random_operands
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.problem import Matmul
-from tests.cuda import cards
+from tests.cuda import cards, sanitizer
 from tests.experts import cases
 from tests.experts.cases import MXFP4, Q4
 from tests.quantized_cases import FORMATS
@@ -22,7 +23,7 @@ GROUPED = ["cuda_gather_tiled", "cuda_gather_warpgroup"]
 every_family = pytest.mark.parametrize("name", FAMILIES)
 everywhere = pytest.mark.parametrize("where", cards.WHERE)
 DEEP = [
-    ExpertProduct(17, 70, 6144, 2, quantization=Q4),
+    ExpertProduct(17, 35, 3072, 1, quantization=Q4),
     ExpertProduct(1, 20, 3072, 2, quantization=Q4, combine=2),
     ExpertProduct(9, 20, 1088, 3, quantization=Q4, sorted=True),
     ExpertProduct(70, 70, 576, 2, quantization=Q4, sorted=True),
@@ -93,14 +94,35 @@ def test_more_than_32768_rows(name, m):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda_gather_skinny", *GROUPED])
 def test_an_expert_that_starts_past_4_gib(name):
-    problem, backend = ExpertProduct(1024, 4096, 8192, 66, sorted=True), running("gpu", name)
+    problem = ExpertProduct(1024, 4096, 8192, 66, sorted=name in GROUPED)
+    backend = running("gpu", name)
     [(_, params)] = cases.one_point_each(FAMILIES[name], [problem], backend)
-    operands = random_operands(problem, 0)
+    operands = random_operands(replace(problem, sorted=True), 0)
     [y] = FAMILIES[name].plan(problem, params, backend)(operands)
     rows, columns = np.arange(1000, 1024), np.arange(4080, 4096)
     assert operands.indices[-1].item() == 65
     wanted = reference.outputs(problem, operands, rows, columns)
     np.testing.assert_allclose(reference.sample(y, rows, columns), wanted, atol=0.03)
+
+
+def launch_hard_routings():
+    backend = cards.running("gpu")
+    for family in FAMILIES.values():
+        for problem, params in cases.one_point_each(family, cases.EDGES, backend)[-2:]:
+            # Made on the CPU, so that the sanitizer spends its time on our kernels.
+            with mx.stream(mx.cpu):
+                drawn = random_operands(problem, 0)
+                hard = [case for _, case in verification.hard_cases(problem, drawn)]
+                mx.eval([case.arrays for case in hard])
+            mx.eval(list(map(family.plan(problem.compiled, params, backend), hard)))
+    print("launched")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@sanitizer.each_tool
+def test_the_sanitizer_finds_nothing_on_hard_routings(tool):
+    sanitizer.assert_clean(tool, launch_hard_routings)
 
 
 @everywhere

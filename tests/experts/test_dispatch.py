@@ -70,7 +70,14 @@ def test_any_other_call_is_exactly_stocks(call, change):
 
 
 @pytest.mark.parametrize(
-    "change", [{"bits": 8}, {"mode": "none"}, {"rhs_indices": [0]}, {"rhs_indices": mx.ones(8)}]
+    "change",
+    [
+        {"bits": 8},
+        {"later": 1},
+        {"mode": "none"},
+        {"rhs_indices": [0]},
+        {"rhs_indices": mx.ones(8)},
+    ],
 )
 def test_a_bad_call_raises_what_stock_raises(call, change):
     x, weight, indices = call

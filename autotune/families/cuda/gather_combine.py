@@ -46,7 +46,7 @@ def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str |
 def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     """One token needs every warp that a block can hold, and more tokens fill the card anyway."""
     for warps in sorted(_SPACE["warps"], reverse=problem.m == 1):
-        for unroll, ahead, resident in ((2, 0, 32), (1, 1, 32), (4, 0, 16), (1, 0, 32)):
+        for unroll, ahead, resident in ((1, 0, 32), (2, 0, 32)):
             yield dict(zip(_SPACE, (1, warps, unroll, ahead, resident), strict=True))
 
 

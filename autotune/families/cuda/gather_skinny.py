@@ -13,13 +13,13 @@ from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/gather_skinny.cu"
-# Every block reads every index.
-_MOST_CHOICES = 1024
+# Every block reads every index, which a grouped GEMM spares sorted rows.
+_MOST_CHOICES, _MOST_SORTED = 1024, 256
 
 
 def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
-    if problem.m > _MOST_CHOICES:
-        return f"it covers up to {_MOST_CHOICES} choices of an expert"
+    if problem.m > (most := _MOST_SORTED if problem.sorted else _MOST_CHOICES):
+        return f"it covers up to {most} choices of an expert"
     return gathering.refusal(problem, backend)
 
 

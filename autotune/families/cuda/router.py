@@ -1,5 +1,7 @@
 """A router's top-k and scores in one launch, where MLX sorts, gathers, sums and divides."""
 
+from math import prod
+
 import mlx.core as mx
 
 from autotune.backends import cuda
@@ -12,6 +14,8 @@ from autotune.ops.router.operation import Operands, output_shapes
 from autotune.ops.router.problem import Router
 
 _SOURCE = "cuda/router.cu"
+# MLX keeps arrays of up to 8 bytes in the host's memory, where every block's read would be slow.
+_FEWEST_ON_DEVICE = 5
 
 
 def refusal(problem: Router, backend: Backend) -> str | None:
@@ -26,7 +30,11 @@ def plan(problem: Router, params: Params, backend: Backend) -> Plan:
     def run(operands: Operands) -> list[mx.array]:
         gates, shapes = operands.gates, output_shapes(problem, operands)
         blocks = (gates.size // problem.experts, 1)
-        return kernel([gates], shapes, (mx.uint32, gates.dtype), (), blocks)
+        dtypes, count = (mx.uint32, gates.dtype), prod(shapes[0])
+        if count >= _FEWEST_ON_DEVICE:
+            return kernel([gates], shapes, dtypes, (), blocks)
+        padded = kernel([gates], [(_FEWEST_ON_DEVICE,)] * 2, dtypes, (), blocks)
+        return [y[:count].reshape(shape) for y, shape in zip(padded, shapes, strict=True)]
 
     return run
 

@@ -70,19 +70,19 @@ def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:
 
 
 def seeds(one: Matmul, matrices: int, backend: Backend) -> Iterable[Params]:
-    """Enough warps to fill the card a few times, and no more: each costs a share of the sums."""
+    """Enough warps to fill the card, each with a few turns along K."""
 
-    def distance(params: Params) -> tuple[float, ...]:
+    def cost(params: Params) -> tuple[float, ...]:
         chunks, turns = _turns(one, params)
         warps = matrices * cdiv(one.n, 16 * params["tiles"]) * params["warps"]
-        fill = warps / (2 * params["resident"] * backend.device.cores)
+        idle = max(1, params["resident"] * backend.device.cores / warps)
         used = chunks / (turns * params["warps"] * params["unroll"])
-        return max(fill, 1 / fill) / used**2, abs(params["warps"] * params["wn"] - 4)
+        # Short turns are mostly the adding of sums, and long ones leave a tail of late blocks.
+        length = (1 + 0.5 / turns) * (1 + turns / 16)
+        return idle * length / used**2, abs(params["warps"] * params["wn"] - 6)
 
-    shapes = ((1, 1, 1, 32), (1, 1, 0, 32), (1, 2, 0, 32), (2, 2, 0, 16), (2, 1, 1, 16))
-    for tiles, unroll, ahead, resident in shapes:
-        named = {"tiles": tiles, "unroll": unroll, "ahead": ahead, "resident": resident}
+    for tiles, unroll, resident in ((1, 2, 32), (1, 1, 32), (2, 2, 16), (1, 4, 16), (1, 2, 16)):
+        named = {"tiles": tiles, "unroll": unroll, "ahead": 0, "resident": resident}
         teams = product(SPACE["warps"], SPACE["wn"])
-        points = sorted(({**named, "warps": w, "wn": wn} for w, wn in teams), key=distance)
-        yield from points[:2]
+        yield from sorted(({**named, "warps": w, "wn": wn} for w, wn in teams), key=cost)[:2]
     yield {"tiles": 1, "warps": 1, "wn": 1, "unroll": 1, "ahead": 0, "resident": 16}

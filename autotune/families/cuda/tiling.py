@@ -124,7 +124,7 @@ def seeds(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, 
 
 def stacked_seeds(problem: Matmul, bm: int, backend: Backend) -> Iterator[dict[str, int]]:
     """Tiles of one height for a stack of weights, whose many blocks leave no need to share K."""
-    for bn, wn, stages in ((128, 4, 3), (128, 8, 3), (64, 4, 3), (128, 4, 2), (64, 4, 2)):
+    for bn, wn, stages in ((128, 4, 3), (128, 4, 2), (64, 4, 3), (128, 8, 3), (64, 4, 2)):
         tile = {"bm": bm, "bn": bn, "wm": 2 if bm == 128 else 1, "wn": wn, "wk": 1}
         points = ({**tile, "bk": bk, "stages": stages} for bk in (256, 128, 64)[bm > 16 :])
         yield from islice((p for p in points if not tile_objection(problem, p, backend, 1)), 1)

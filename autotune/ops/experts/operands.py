@@ -62,15 +62,20 @@ def random_operands(problem: ExpertProduct, seed: int, like: Operands | None = N
     keys, dtype = mx.random.split(mx.random.key(seed), 3), DTYPES[problem.dtype]
     leading = (problem.m, problem.combine) if problem.combine else (problem.m,)
     chosen = routing.draw(problem.choices, problem.experts, seed)
-    indices = mx.array((np.sort(chosen) if problem.sorted else chosen).reshape(leading))
+    indices = _on_device(mx.array(np.sort(chosen) if problem.sorted else chosen), leading)
     x = mx.random.normal((*leading, 1, problem.k), key=keys[0]).astype(dtype)
     scores = residual = None
     if problem.combine:
-        shares = mx.random.uniform(0.2, 1.6, (*leading, 1), key=keys[1])
-        scores = (shares * problem.combine**-0.5).astype(dtype)
+        shares = mx.random.uniform(0.2, 1.6, (problem.choices,), key=keys[1])
+        scores = _on_device((shares * problem.combine**-0.5).astype(dtype), (*leading, 1))
     if problem.residual:
         residual = mx.random.normal((problem.m, problem.n), key=keys[2]).astype(dtype)
     return Operands(x, like.weights if like else _stacks(problem, seed), indices, scores, residual)
+
+
+def _on_device(values: mx.array, shape: Shape) -> mx.array:
+    """On CUDA, MLX leaves an array from NumPy, or one of up to 8 bytes, in the host's memory."""
+    return mx.concatenate([values] * 5)[: values.size].reshape(shape)
 
 
 def _stacks(problem: ExpertProduct, seed: int) -> tuple[Weight, ...]:

@@ -114,7 +114,7 @@ OPERATION = Operation(
     _verify,
     (
         Router(3, 128, 8, scoring="normalized"),
-        Router(2, 300, 4, "float16", "softmax", largest_first=True),
+        Router(1, 300, 4, "float16", "softmax", largest_first=True),
         Router(1, 5, 5, "float32"),
     ),
     hard_cases=_ties,
