@@ -27,8 +27,17 @@ def _cuda_kernel(**settings: Any) -> list[mx.array]:
     return list(mx.depends(list(outputs), list(settings["inputs"])))
 
 
-# MLX exports neither a `Contiguous` nor machine code. These read the same arrays.
-_STAND_INS = ((mx, "contiguous", _contiguous), (mx.fast, "precompiled_cuda_kernel", _cuda_kernel))
+def _attention(q: mx.array, k: mx.array, v: mx.array, **settings: Any) -> mx.array:
+    arrays = [value for value in settings.values() if isinstance(value, mx.array)]
+    return mx.depends(mx.zeros((*q.shape[:-1], v.shape[-1]), q.dtype), [q, k, v, *arrays])
+
+
+# For what MLX cannot export, on some device at least. Each reads the same arrays.
+_STAND_INS = (
+    (mx, "contiguous", _contiguous),
+    (mx.fast, "precompiled_cuda_kernel", _cuda_kernel),
+    (stock, "attention", _attention),
+)
 
 
 def events(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> list[Event]:

@@ -49,7 +49,7 @@ def run(step, inputs):
     outputs = mx.compile(fusion.lowered(step, inputs, {}))(*inputs)
     counts = read()
     tuned = Counter({problem: tally.tuned for problem, tally in counts.items()})
-    missed = Counter({p: tally.fallback for p, tally in counts.items() if p != fusion.UNFUSED})
+    missed = Counter({p: tally.fallback for p, tally in counts.items() if not isinstance(p, str)})
     return outputs, +tuned, +missed
 
 

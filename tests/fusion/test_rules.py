@@ -173,7 +173,7 @@ def test_a_step_that_changes_its_calls_runs_unfused(db, parts):
     runs.clear()
     [y] = fusion.lowered(step, [x], {})(x)
     assert mx.allclose(y, a(x) + x, atol=ROUNDING)
-    assert fusion.UNFUSED in autotune.stats()["untuned"]
+    assert f"{fusion.UNFUSED}: its calls differ from run to run" in autotune.stats()["untuned"]
 
 
 def test_a_step_whose_calls_follow_its_shapes_is_analysed_again(db, parts):
@@ -188,6 +188,18 @@ def test_a_step_whose_calls_follow_its_shapes_is_analysed_again(db, parts):
         before = autotune.stats()["tuned"]
         y, _ = mx.compile(fusion.lowered(step, inputs, memo))(*inputs)
         assert mx.allclose(y, a(x) + x, atol=ROUNDING) and autotune.stats()["tuned"] > before
+
+
+@pytest.mark.parametrize(("length", "transposes"), [(1, 0), (3, 1)])
+def test_two_views_that_only_reshape_become_one(db, length, transposes):
+    def step(x):
+        return [mx.exp(x).reshape(2, length, 4, -1).transpose(0, 2, 1, 3)]
+
+    x = mx.random.normal((2, length, 24))
+    [y], _, _ = steps.run(step, [x])
+    mx.export_to_dot(graph := io.StringIO(), y)
+    assert graph.getvalue().count("Transpose") == transposes
+    assert mx.array_equal(y, step(x)[0])
 
 
 def test_a_programs_own_patch_is_still_called(db, parts, monkeypatch):

@@ -17,10 +17,11 @@ from autotune.replay.fusion import graph
 from autotune.replay.fusion.intercept import intercepting
 from autotune.replay.fusion.rule import Fusion, Rule
 from autotune.replay.fusion.substitution import Diverged, Substitution
+from autotune.replay.refusal import first_line
 
 Step = Callable[..., list[mx.array]]
 
-UNFUSED = "a replayed step is not fused, since its dataflow could not be read"
+UNFUSED = "a replayed step is not fused"
 
 
 class _Analysis(NamedTuple):
@@ -38,18 +39,20 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
     like = [mx.zeros(array.shape, array.dtype) for array in inputs]
 
     def fused(*arrays: mx.array) -> list[mx.array]:
+        cause = "its calls differ from run to run"
         # Longer buffers may change the step's calls, and then it is analysed once more.
         for analyse in (not memo, True):
             if analyse:
                 memo["analysis"] = _analyse(step, like)
-            if memo["analysis"] is None:
+            if isinstance(memo["analysis"], str):
+                cause = memo["analysis"]
                 break
             substitution = Substitution(*memo["analysis"])
             with suppress(Diverged), hooks.suspended(), intercepting(substitution.answer):
                 outputs = step(*arrays)
                 substitution.finish()
                 return outputs
-        dispatcher.tally(UNFUSED).fallback += 1
+        dispatcher.tally(f"{UNFUSED}: {cause}").fallback += 1
         with transforms.bare_plans():
             return step(*arrays)
 
@@ -63,13 +66,13 @@ def _rules() -> tuple[Rule, ...]:
     return products.fusions, rope.fusions, router.fusions, experts.fusions
 
 
-def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | None:
-    """None for a step that MLX cannot export, such as one with a custom function."""
+def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | str:
+    """For a step that MLX cannot export, such as one with a custom function, the cause."""
     try:
         with hooks.suspended():
             found = graph.trace(step, inputs)
-    except (ValueError, RuntimeError):
-        return None
+    except (ValueError, RuntimeError) as error:
+        return f"MLX cannot show its dataflow ({first_line(error)})"
     fusions = [fusion for rule in _rules() for fusion in rule(found)]
     # A norm's weight or a frequency that the model derives would be derived again in every replay.
     derived = [site.fixed.get("weight") for site in found.sites if site.function == "rms_norm"]

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from autotune.backends import export
 from autotune.backends.backend import Shape
-from autotune.replay.fusion.intercept import ELEMENTWISE, SUM, Invocation, intercepting
+from autotune.replay.fusion.intercept import ELEMENTWISE, SUM, VIEW, Invocation, intercepting
 
 INPUT, CONSTANT = "input", "constant"
 
@@ -95,7 +95,7 @@ def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array
         if node and node.site is None and node not in operands.values():
             node.site = site
             # What a call is made of differs between back ends, so rules see it as one node.
-            if call.function not in (ELEMENTWISE, SUM):
+            if call.function not in (ELEMENTWISE, SUM, VIEW):
                 node.kind, node.inputs = call.function, tuple(operands.values())
     graph = Graph(given, list(rest), sites)
     _find_readers(graph.outputs)

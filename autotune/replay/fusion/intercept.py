@@ -41,6 +41,7 @@ Handler = Callable[[Invocation], mx.array]
 
 # A fusion takes effect at its last call, so each way in which one can end is intercepted.
 ELEMENTWISE, SUM, TAKE, ROWS = "elementwise", "sum", "take_along_axis", "rows"
+VIEW = "view"
 GATHERS = ("gather_mm", "gather_qmm")
 
 
@@ -57,6 +58,10 @@ def _quantized_matmul(
     x, w, /, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"
 ):
     return locals()
+
+
+def _view(a, /, *sizes_or_axes):
+    return {"a": a}
 
 
 def _sum(a, /, axis=None, keepdims=False):
@@ -111,6 +116,8 @@ _PLACES = (
     _Place(mx.array, "sum", mx.array.sum, SUM, _sum),
     _Place(mx, "take_along_axis", mx.take_along_axis, TAKE, _take_along_axis),
     _Place(mx.array, "__getitem__", mx.array.__getitem__, ROWS, _rows),
+    _Place(mx.array, "reshape", mx.array.reshape, VIEW, _view),
+    _Place(mx.array, "transpose", mx.array.transpose, VIEW, _view),
     _Place(mx.fast, "rms_norm", stock.rms_norm, "rms_norm", _rms_norm),
     _Place(mx.fast, "rope", stock.rope, "rope", _rope),
     *(_Place(*place, own, ELEMENTWISE, _binary) for place, own in stock.ELEMENTWISE.items()),

@@ -13,7 +13,7 @@ from autotune.ops import registry as operations
 from autotune.ops.operation import Call
 from autotune.ops.problem import Problem
 from autotune.replay.fusion.graph import Node, Site
-from autotune.replay.fusion.intercept import Invocation
+from autotune.replay.fusion.intercept import VIEW, Invocation
 from autotune.replay.fusion.rule import Fusion
 
 
@@ -44,11 +44,10 @@ class Substitution:
             self._values.setdefault(node, copy(arrays[name]))
         if site.result is None:
             return call.stock()
-        if site.result not in self._values:
-            if site.result in self._chosen:
-                self._launch(*self._chosen[site.result])
-            else:
-                self._values[site.result] = self._alone(site, call)
+        if site.result not in self._chosen:
+            self._values[site.result] = self._alone(site, call)
+        elif site.result not in self._values:
+            self._launch(*self._chosen[site.result])
         return copy(self._values[site.result])
 
     def finish(self) -> None:
@@ -69,6 +68,8 @@ class Substitution:
         """A call that ends no fusion."""
         if site.function == "rms_norm" and "weight" in site.fixed:
             return stock.rms_norm(call.arguments["x"], site.fixed["weight"], call.arguments["eps"])
+        if site.function == VIEW and site.result and (source := _reshaped(site.result)):
+            return self._values[source].reshape(call.stock().shape)
         tuned = None if site.result in self._replaced else _through_its_operation(call)
         return call.stock() if tuned is None else tuned
 
@@ -96,6 +97,24 @@ def _choose(fusions: Sequence[Fusion]) -> dict[Node, tuple[Fusion, Call]]:
                 taken |= fusion.replaces
                 chosen |= dict.fromkeys(fusion.outputs, (fusion, plan))
     return chosen
+
+
+def _reshaped(view: Node) -> Node | None:
+    """What two views in a row only reshape, as a transposition does when a step has one token.
+
+    A view launches nothing, but the host pays for each at every replay.
+    """
+    inner = view.inputs[0] if view.inputs else None
+    if inner and inner.site and inner.site.function == VIEW:
+        return inner.site.operands["a"] if _keeps_order(view) and _keeps_order(inner) else None
+    return None
+
+
+def _keeps_order(view: Node) -> bool:
+    if view.kind != "Transpose":
+        return view.kind == "Reshape"
+    moved = [axis for axis in view.arguments[0] if view.inputs[0].shape[axis] != 1]
+    return moved == sorted(moved)
 
 
 def _is_served(problem: Problem) -> bool:
