@@ -23,9 +23,9 @@ _SHARES = ("tuned", "stock_is_best", "left")
 def describe(model: Traced) -> Record:
     backend = backends.current()
     table = stored.dispatch_table(backend)
-    shown = [s for s in model.trace.replayed if s[:2] in _SHOWN and s.cached == steps.SHORT]
+    shown = [s for s in model.trace.plain if s[:2] in _SHOWN and s.cached == steps.SHORT]
     shown += [s for s in model.trace.plain if s.m == _PROMPT]
-    shown += [s for s in model.trace.replayed if s.m == 1 and s.cached > steps.SHORT]
+    shown += [s for s in model.trace.plain if s.m == 1 and s.cached > steps.SHORT]
     choices = [table.choose(problem) for problem in model.trace.calls]
     left = [choice for choice in choices if _standing(choice) == "left"]
     return {

@@ -54,9 +54,11 @@ def hollow(shape: Any, dtype: mx.Dtype) -> mx.array:
 
 def is_transposed(weight: mx.array) -> bool:
     """A pending transposition is all that shows of a layout before evaluation."""
+    if weight.ndim != 2 or not mx.issubdtype(weight.dtype, mx.floating):
+        return False
     graph = io.StringIO()
     mx.export_to_dot(graph, weight)
-    return weight.ndim == 2 and graph.getvalue().count("Transpose") % 2 == 1
+    return graph.getvalue().count("Transpose") % 2 == 1
 
 
 def _randomize(model: Any, initial: dict[str, mx.array]) -> None:

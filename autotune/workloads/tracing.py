@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx.utils import tree_map
+from mlx.utils import tree_map_with_path
 
 from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
@@ -16,9 +16,11 @@ from autotune.patching import hooks, layouts, recording
 from autotune.replay import problems as replayed
 from autotune.replay import ways
 from autotune.results import Way
-from autotune.workloads import caches, from_headers, models, recurrent, steps
+from autotune.workloads import caches, from_headers, layers, models, steps
 from autotune.workloads.steps import Step
 from autotune.workloads.workload import Workload
+
+Calls = dict[Step, Counter[Problem]]
 
 # mlx-lm decodes up to this many rows together. Beyond is prefill, whose logits it never evaluates.
 _LARGEST_BATCH = 32
@@ -30,18 +32,17 @@ class Trace(NamedTuple):
     Attributes:
         calls: All of them, with their calls in the assumed mix of steps.
         notes: The reason for each kind of call that is never tuned.
-        plain, replayed: The calls of one step, as the model's own code makes them and in a replay.
+        plain: The calls of each step, as the model's own code makes them.
     """
 
     calls: Workload
     notes: list[str]
-    plain: dict[Step, Counter[Problem]]
-    replayed: dict[Step, Counter[Problem]]
+    plain: Calls
 
 
 def trace(model: Any, ms: Sequence[int] | None) -> Trace:
     """The problems at each M, or in typical use. This spoils the model's weights."""
-    found = Trace(Counter(), [], {}, {})
+    found = Trace(Counter(), [], {})
     with watching(model):
         for step in steps.fresh(ms):
             calls, vocabulary = _calls(model, step, caches.empty(model))
@@ -51,14 +52,13 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
             found.calls.update({problem: count * step.times for problem, count in calls.items()})
         # Only from here do the reasons matter: a prompt's attention is always MLX's own.
         read = recording.meter()
-        for step, cache in _after_a_prompt(model, ms):
+        for step, cache in _after_a_prompt(model, ms, caches.empty(model)):
             found.plain[step], _ = _calls(model, step, cache)
-            # That step has brought a sliding window's buffer to the size that it will keep.
-            found.replayed[step] = replayed.problems(model, _tokens(step), cache)
-            for problem, count in (found.plain[step] | found.replayed[step]).items():
+        found.notes.extend(sorted(reason for reason in read() if isinstance(reason, str)))
+        for step, calls in _replays(model, ms, found.plain).items():
+            for problem, count in (calls | found.plain[step]).items():
                 for each in _on_the_way(problem, step):
                     found.calls.setdefault(each, count * step.times)
-        found.notes.extend(sorted(reason for reason in read() if isinstance(reason, str)))
     if not found.calls:
         raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
     return found._replace(calls=_one_for_each_entry(found.calls))
@@ -67,14 +67,46 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
 @contextmanager
 def watching(model: Any) -> Iterator[None]:
     """Within this, the model's own code runs on hollow weights, and its calls are counted."""
-    model.update(tree_map(_hollow, model.parameters()))
+    model.update(tree_map_with_path(_hollow, model.parameters()))
     tracing = dispatcher.paused("a model is being traced")
     with tracing, hooks.counting(), ways.forced(model, Way.TUNED):
         yield
 
 
-def _after_a_prompt(model: Any, ms: Sequence[int] | None) -> Iterator[tuple[Step, caches.Cache]]:
-    begun = caches.empty(model)
+def _replays(model: Any, ms: Sequence[int] | None, plain: Calls) -> Calls:
+    """What each step asks for in a replay. That is slow to trace, so the first layers stand in."""
+    whole, cached = len(getattr(model, "layers", ())), len(caches.empty(model))
+    found: Calls = {}
+    with suppress(AutotuneError), layers.first_of_each_kind(model) as count:
+        cache = caches.empty(model)
+        few = _replayed(model, ms, cache[:count] if len(cache) == cached else cache)
+        found = {step: _scaled(calls, whole / count, plain[step]) for step, calls in few.items()}
+    # Some models count on having all their layers.
+    return found if any(found.values()) else _replayed(model, ms, caches.empty(model))
+
+
+def _replayed(model: Any, ms: Sequence[int] | None, empty: caches.Cache) -> Calls:
+    found = {}
+    for step, cache in _after_a_prompt(model, ms, empty):
+        # One step brings a sliding window's buffer to the size that it will keep.
+        _calls(model, step, cache)
+        found[step] = replayed.problems(model, _tokens(step), cache)
+    return found
+
+
+def _scaled(few: Counter[Problem], ratio: float, plain: Counter[Problem]) -> Counter[Problem]:
+    """An estimate for all the layers. A fused call is no commoner than its parts, such as a head."""
+
+    def calls(problem: Problem) -> int:
+        known = [plain[each] for each in problem.parts or [problem] if each in plain]
+        return min([round(few[problem] * ratio), *known])
+
+    return Counter({problem: calls(problem) for problem in few})
+
+
+def _after_a_prompt(
+    model: Any, ms: Sequence[int] | None, begun: caches.Cache
+) -> Iterator[tuple[Step, caches.Cache]]:
     _calls(model, Step(1, 4, 0, 1), begun)
     longer: dict[int, caches.Cache] = {}
     for step in steps.generating(ms, models.longest_context(model)):
@@ -98,7 +130,7 @@ def _calls(model: Any, step: Step, cache: caches.Cache) -> tuple[Counter[Problem
     """The calls of one step, which moves the cache on, and the size of the vocabulary."""
     read = recording.meter()
     try:
-        with recurrent.traced_once(model) as skipped:
+        with layers.recurrent_once(model) as skipped:
             logits = model(_tokens(step), cache=cache)
     except Exception as error:  # An architecture's code may raise anything.
         cause = f"its step cannot be traced at M={step.m} ({models.describe(error)})"
@@ -116,7 +148,8 @@ def _one_for_each_entry(calls: Workload) -> Workload:
     }
 
 
-def _hollow(weight: mx.array) -> mx.array:
+def _hollow(path: str, weight: mx.array) -> mx.array:
     hollow = from_headers.hollow(weight.shape, weight.dtype)
-    layouts.notes(hollow).transposed = from_headers.is_transposed(weight)
+    packed = path.endswith(("scales", "biases"))
+    layouts.notes(hollow).transposed = not packed and from_headers.is_transposed(weight)
     return hollow

@@ -86,7 +86,7 @@ def test_every_job_reports_its_tokens_and_calls(tmp_path, db, monkeypatch):
         ("decode", 1, 64, 0, 17),
         ("verify", 4, 64, 15, 2),
         ("batch", 4, 64, 15, 2),
-        ("prompt", 5, 0, 15, 19),
+        ("prompt", 5, 0, 15, 2),
         ("long", 1, 300, 0, 17),
     ]
     for record in records:
