@@ -20,20 +20,24 @@ def recurrent_once(model: Any) -> Iterator[Counter[Problem]]:
     from mlx_lm.models.cache import ArraysCache
 
     skipped: Counter[Problem] = Counter()
-    answers: dict[object, tuple[Any, Counter[Problem]]] = {}
+    answers: dict[object, tuple[Any, Counter[Problem], list[Any]]] = {}
     layers = {id(layer) for layer in getattr(model, "layers", ())}
 
     def hook(own: Callable[..., Any]) -> Callable[..., Any]:
         def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
             given = (*arguments, *keywords.values())
-            if id(layer) not in layers or not any(type(each) is ArraysCache for each in given):
+            cache = next((each for each in given if type(each) is ArraysCache), None)
+            if id(layer) not in layers or cache is None:
                 return own(layer, *arguments, **keywords)
             kind = (getattr(given[0], "dtype", None), _kind(layer))
             if kind in answers:
-                skipped.update(answers[kind][1])
+                _, calls, state = answers[kind]
+                skipped.update(calls)
+                cache.cache = list(state)
             else:
                 read = recording.meter()
-                answers[kind] = own(layer, *arguments, **keywords), recording.problems(read())
+                answer = own(layer, *arguments, **keywords)
+                answers[kind] = answer, recording.problems(read()), cache.cache
             return answers[kind][0]
 
         return call
@@ -48,7 +52,7 @@ def recurrent_once(model: Any) -> Iterator[Counter[Problem]]:
 
 @contextmanager
 def first_of_each_kind(model: Any) -> Iterator[int]:
-    """Within this, the model ends at the last layer that is unlike all before it. Gives the count."""
+    """Within this, the model has only as many layers as it takes to have one of each kind."""
     whole = list(getattr(model, "layers", ()))
     kinds = [_kind(layer) for layer in whole]
     count = max((kinds.index(kind) + 1 for kind in set(kinds)), default=0)

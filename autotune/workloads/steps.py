@@ -17,7 +17,7 @@ SHORT, MIDDLING, _LONG = 200, (4000, 16000), 32600
 _LONG_CHATS = {(1, 1): _LONG, (1, 4): _LONG, (4, 1): MIDDLING[0]}
 # One step in this many is late in a long chat.
 _RARITY = 16
-_DRAFTS, _BATCHES = (1, 2, 4, 8, 16), (2, 3, 4, 8)
+_DRAFTS, _BATCHES = (1, 4, 8, 16), (2, 3, 4, 8)
 
 
 class Step(NamedTuple):
@@ -39,7 +39,7 @@ def fresh(ms: Sequence[int] | None) -> list[Step]:
 
 
 def generating(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
-    """The steps after a prompt, which can be replayed, and in which attention counts."""
+    """The steps after a prompt, in which attention counts."""
     few = [m for m in ms or () if m <= _DRAFTS[-1]]
     sizes = [(1, m) for m in (few if ms else _DRAFTS)]
     sizes += [(m, 1) for m in (few if ms else _BATCHES) if m > 1]
@@ -49,3 +49,8 @@ def generating(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
         for step in short
         if (cached := min(_LONG_CHATS.get(step[:2], 0), (longest or 2**31) - 2 * SHORT)) > SHORT
     ]
+
+
+def replayed(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
+    """Enough of those steps to list a replay's problems. The search fills in the sizes between."""
+    return [s for s in generating(ms, longest) if ms or s.batch == 1 or s[:3] == (4, 1, SHORT)]

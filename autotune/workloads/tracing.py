@@ -52,11 +52,13 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
             found.calls.update({problem: count * step.times for problem, count in calls.items()})
         # Only from here do the reasons matter: a prompt's attention is always MLX's own.
         read = recording.meter()
-        for step, cache in _after_a_prompt(model, ms, caches.empty(model)):
+        generating = steps.generating(ms, longest := models.longest_context(model))
+        for step, cache in _after_a_prompt(model, generating, caches.empty(model)):
             found.plain[step], _ = _calls(model, step, cache)
         found.notes.extend(sorted(reason for reason in read() if isinstance(reason, str)))
-        for step, calls in _replays(model, ms, found.plain).items():
-            for problem, count in (calls | found.plain[step]).items():
+        replays = _replays(model, steps.replayed(ms, longest), found.plain)
+        for step in filter(found.plain.__contains__, generating):
+            for problem, count in (replays.get(step, Counter()) | found.plain[step]).items():
                 for each in _on_the_way(problem, step):
                     found.calls.setdefault(each, count * step.times)
     if not found.calls:
@@ -73,21 +75,21 @@ def watching(model: Any) -> Iterator[None]:
         yield
 
 
-def _replays(model: Any, ms: Sequence[int] | None, plain: Calls) -> Calls:
+def _replays(model: Any, chosen: list[Step], plain: Calls) -> Calls:
     """What each step asks for in a replay. That is slow to trace, so the first layers stand in."""
     whole, cached = len(getattr(model, "layers", ())), len(caches.empty(model))
     found: Calls = {}
     with suppress(AutotuneError), layers.first_of_each_kind(model) as count:
         cache = caches.empty(model)
-        few = _replayed(model, ms, cache[:count] if len(cache) == cached else cache)
+        few = _replayed(model, chosen, cache[:count] if len(cache) == cached else cache)
         found = {step: _scaled(calls, whole / count, plain[step]) for step, calls in few.items()}
     # Some models count on having all their layers.
-    return found if any(found.values()) else _replayed(model, ms, caches.empty(model))
+    return found if any(found.values()) else _replayed(model, chosen, caches.empty(model))
 
 
-def _replayed(model: Any, ms: Sequence[int] | None, empty: caches.Cache) -> Calls:
+def _replayed(model: Any, chosen: list[Step], empty: caches.Cache) -> Calls:
     found = {}
-    for step, cache in _after_a_prompt(model, ms, empty):
+    for step, cache in _after_a_prompt(model, chosen, empty):
         # One step brings a sliding window's buffer to the size that it will keep.
         _calls(model, step, cache)
         found[step] = replayed.problems(model, _tokens(step), cache)
@@ -95,7 +97,7 @@ def _replayed(model: Any, ms: Sequence[int] | None, empty: caches.Cache) -> Call
 
 
 def _scaled(few: Counter[Problem], ratio: float, plain: Counter[Problem]) -> Counter[Problem]:
-    """An estimate for all the layers. A fused call is no commoner than its parts, such as a head."""
+    """An estimate for all the layers. A fused call, as a head's, is no commoner than its parts."""
 
     def calls(problem: Problem) -> int:
         known = [plain[each] for each in problem.parts or [problem] if each in plain]
@@ -105,11 +107,11 @@ def _scaled(few: Counter[Problem], ratio: float, plain: Counter[Problem]) -> Cou
 
 
 def _after_a_prompt(
-    model: Any, ms: Sequence[int] | None, begun: caches.Cache
+    model: Any, chosen: list[Step], begun: caches.Cache
 ) -> Iterator[tuple[Step, caches.Cache]]:
     _calls(model, Step(1, 4, 0, 1), begun)
     longer: dict[int, caches.Cache] = {}
-    for step in steps.generating(ms, models.longest_context(model)):
+    for step in chosen:
         if step.cached not in longer:
             longer[step.cached] = caches.lengthened(begun, step.cached)
         if step.batch == 1 or caches.can_batch(begun):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import inf
 
 import pytest
-from autotune.replay.verdicts import fingerprint
 
 from autotune import backends
 from autotune.bench import race, sampling, shortening, subject
@@ -14,6 +13,7 @@ from autotune.cli import racing
 from autotune.cli.selection import Selection
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
+from autotune.replay.verdicts import fingerprint
 from autotune.results import STOCK, Verdict, Way
 from autotune.store.database import open_store
 from autotune.workloads import models

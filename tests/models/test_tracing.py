@@ -12,7 +12,7 @@ from autotune.cli import selection
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
-from autotune.workloads import models, presets, steps, tracing
+from autotune.workloads import layers, models, presets, steps, tracing
 from tests.models import forcing
 from tests.models.commands import ROOT, data
 from tests.models.forcing import TINY_EXPERTS, TINY_GPT2, folder, tiny
@@ -145,3 +145,22 @@ def test_dry_run_lists_fused_problems_after_their_parts(tmp_path):
     shapes = [(entry["n"], entry["k"], entry["residual"]) for entry in products]
     assert shapes.index((128, 192, False)) < shapes.index((128, 192, True))
     assert {(entry["m"], entry["bits"]) for entry in products} == {(4, 4)}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 64},
+        TINY_EXPERTS | {"mlp_only_layers": [0]},
+        {"model_type": "mamba", "state_size": 4, "conv_kernel": 4, "time_step_rank": 4}
+        | {"use_bias": False, "use_conv_bias": True},
+    ],
+    ids=["sliding", "experts", "recurrent"],
+)
+def test_skipping_repeated_layers_loses_no_problem(tmp_path, monkeypatch, changes):
+    name = folder(tmp_path, **changes | {"num_hidden_layers": 4})
+    quick = trace(name, Q4)
+    monkeypatch.setattr(layers, "_kind", id)
+    whole = trace(name, Q4)
+    assert quick.plain == whole.plain and quick.calls.keys() == whole.calls.keys()
+    assert quick.calls.keys() - {problem for calls in quick.plain.values() for problem in calls}
