@@ -75,7 +75,7 @@ KERNEL_NAME(const char* q, CACHE_INPUTS(k), CACHE_INPUTS(v), const char* mask,
   const bool meets = flags & JOINS && busy > 1;
   if (meets && threadIdx.x == 0) open_counter(counter);
 
-  Scoring scoring = {{}, scale, mask_kind, mask_key * mask_kind};
+  Scoring scoring = {{}, scale * LOG2_E, mask_kind, mask_key * mask_kind};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int own = min(16 * row_warp + 8 * side + int(threadIdx.x % 32 / 4), own_rows - 1);
@@ -104,8 +104,7 @@ KERNEL_NAME(const char* q, CACHE_INPUTS(k), CACHE_INPUTS(v), const char* mask,
     if (16 * row_warp < own_rows && first + own_key < span.end) {
       float scores[WARP_KEYS / 8][4] = {};
       queries.multiply(scores, key_tile + own_key * KEY_PITCH);
-      scoring.apply(scores, span, first + own_key);
-      softmax.weigh(scores);
+      softmax.weigh(scores, scoring.apply(scores, span, first + own_key));
       softmax.add(scores, value_tile + own_key * VALUE_PITCH + 2 * first_column);
     }
     __syncthreads();
@@ -119,15 +118,17 @@ KERNEL_NAME(const char* q, CACHE_INPUTS(k), CACHE_INPUTS(v), const char* mask,
   __syncthreads();
   const Output output = {out, flags & WITH_SINKS ? sinks : nullptr, heads, rows};
   parts += first_query * query_floats;
+#pragma unroll 1
   for (int item = threadIdx.x; item < own_rows * QUADS; item += THREADS) {
     const int row = item / QUADS, quad = item % QUADS;
-    Part part = Part::empty();
+    Part part = Part::empty(), others[KEY_WARPS];
 #pragma unroll
     for (int other = 0; other < KEY_WARPS; ++other) {
       const float* theirs = warp_parts + (other * BLOCK_ROWS + row) * PART_FLOATS;
       const float4 sums = reinterpret_cast<const float4*>(theirs)[quad];
-      part.absorb({theirs[PART_SUMS], theirs[PART_SUMS + 1], sums});
+      others[other] = {theirs[PART_SUMS], theirs[PART_SUMS + 1], sums};
     }
+    part.absorb(others);
     if (flags & JOINS && !meets) {
       output.store(part, first_query + row, quad);
     } else {
@@ -142,8 +143,10 @@ KERNEL_NAME(const char* q, CACHE_INPUTS(k), CACHE_INPUTS(v), const char* mask,
   if (threadIdx.x == 0) last = arrives_last(counter, busy);
   __syncthreads();
   if (!last) return;
+#pragma unroll 1
   for (int item = threadIdx.x; item < own_rows * QUADS; item += THREADS) {
     const int row = item / QUADS, quad = item % QUADS;
-    output.store(join_stored<1>(parts + row * query_floats, quad, 0, busy), first_query + row, quad);
+    const Part part = join_stored<1>(parts + row * query_floats, quad, 0, busy);
+    output.store(part, first_query + row, quad);
   }
 }

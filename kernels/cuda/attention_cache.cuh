@@ -66,27 +66,34 @@ DEVICE void store_piece(char* to, const Words<16>& piece) {
 // the cache holds there.
 template <int COUNT, int WIDTH>
 DEVICE void copy_rows(char* to, const Rows& rows, const Span& span, int first) {
-  constexpr unsigned PIECES = 2 * cdiv(WIDTH, 16), TURNS = cdiv(COUNT * PIECES, THREADS);
-  const auto copy = [&](unsigned turn, bool whole) {
-    const unsigned index = threadIdx.x + turn * THREADS;
-    if (COUNT * PIECES % THREADS && index >= COUNT * PIECES) return;
-    const int row = index / PIECES, piece = index % PIECES;
-    const bool present = first + row < span.end && (WIDTH % 16 == 0 || 8 * piece < WIDTH);
-    const char* from = rows.first + span.slot(first + row) * rows.pitch;
-    char* place = to + row * row_pitch(WIDTH) + 16 * piece;
-    if (whole) {
-      copy_async<16>(place, present ? from + 16 * piece : rows.first, present);
-    } else {
-      from += 8 * piece * rows.step;
-      store_piece(place, present ? gather_piece<2>(from, rows.step) : Words<16>{});
-    }
-  };
-  if (rows.in_whole_pieces(2)) {
+  constexpr unsigned PIECES = 2 * cdiv(WIDTH, 16), PITCH = row_pitch(WIDTH);
+  const bool whole = rows.in_whole_pieces(2);
+  const int slot = span.slot(first);
+  // Most tiles are full and do not wrap, and then a thread's pieces are evenly spaced.
+  if constexpr (WIDTH % 16 == 0 && THREADS % PIECES == 0 && COUNT * PIECES % THREADS == 0) {
+    if (whole && first + COUNT <= span.end && slot + COUNT <= span.capacity) {
+      constexpr int APART = THREADS / PIECES;
+      const int row = threadIdx.x / PIECES, byte = threadIdx.x % PIECES * 16;
+      const char* from = rows.first + (slot + row) * rows.pitch + byte;
 #pragma unroll
-    for (unsigned turn = 0; turn < TURNS; ++turn) copy(turn, true);
-  } else {
+      for (int down = 0; down < COUNT; down += APART, from += APART * rows.pitch) {
+        copy_async<16>(to + (row + down) * PITCH + byte, from, true);
+      }
+      return;
+    }
+  }
 #pragma unroll 1
-    for (unsigned turn = 0; turn < TURNS; ++turn) copy(turn, false);
+  for (unsigned index = threadIdx.x; index < COUNT * PIECES; index += THREADS) {
+    const int row = index / PIECES, piece = index % PIECES;
+    const char* from = rows.first + span.slot(first + row) * rows.pitch;
+    char* place = to + row * PITCH + 16 * piece;
+    if (first + row >= span.end || 8 * piece >= WIDTH) {
+      store_piece(place, {});
+    } else if (whole) {
+      copy_async<16>(place, from + 16 * piece, true);
+    } else {
+      store_piece(place, gather_piece<2>(from + 8 * piece * rows.step, rows.step));
+    }
   }
 }
 
@@ -115,28 +122,38 @@ struct Cache {
 // A packed tile waits in registers, and is unpacked once for all the warps that will read it.
 template <int WIDTH>
 struct Cache {
-  static constexpr unsigned RUNS = WIDTH / RUN, TURNS = cdiv(TILE * RUNS, THREADS);
+  // A thread takes a stretch of runs from one row, which share a scale and most of an address.
+  static constexpr unsigned STRETCH = least(GROUP_SIZE, 64), RUNS = STRETCH / RUN;
+  static constexpr unsigned ACROSS = WIDTH / STRETCH, TURNS = cdiv(TILE * ACROSS, THREADS);
   Rows codes, scales, biases;
-  Run runs[TURNS];
+  Run runs[TURNS][RUNS];
   unsigned scale[TURNS], bias[TURNS];
 
   // Eight neighbouring lanes take eight rows, so that their stores fall in different banks.
-  static DEVICE bool locate(unsigned turn, int& row, int& run) {
+  static DEVICE bool locate(unsigned turn, int& row, int& column) {
     const unsigned index = threadIdx.x + turn * THREADS;
-    row = index / (8 * RUNS) * 8 + index % 8, run = index / 8 % RUNS;
-    return TILE * RUNS % THREADS == 0 || index < TILE * RUNS;
+    row = index / (8 * ACROSS) * 8 + index % 8, column = index / 8 % ACROSS * STRETCH;
+    return TILE * ACROSS % THREADS == 0 || index < TILE * ACROSS;
   }
 
+  // Past the span its last key is read again, and will have no weight.
   DEVICE void fetch(char*, const Span& span, int first) {
     const bool whole = codes.in_whole_pieces(4);
 #pragma unroll
     for (unsigned turn = 0; turn < TURNS; ++turn) {
-      int row, run;
-      runs[turn] = {}, scale[turn] = bias[turn] = 0;
-      if (!locate(turn, row, run) || first + row >= span.end) continue;
-      const int slot = span.slot(first + row), group = run * RUN / GROUP_SIZE;
-      const char* from = codes.first + slot * codes.pitch + 4 * run * codes.step;
-      runs[turn] = whole ? load<16, 16, true>(from, 16) : gather_piece<4>(from, codes.step);
+      int row, column;
+      if (!locate(turn, row, column)) continue;
+      const int slot = span.slot(min(first + row, span.end - 1)), group = column / GROUP_SIZE;
+      const char* from = codes.first + slot * codes.pitch + column * BITS / 32 * codes.step;
+      if (whole) {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) runs[turn][run] = load<16, 16>(from + 16 * run, 16);
+      } else {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run, from += 4 * codes.step) {
+          runs[turn][run] = gather_piece<4>(from, codes.step);
+        }
+      }
       read_global<2, false>(&scale[turn], scales.first + slot * scales.pitch + group * scales.step);
       read_global<2, false>(&bias[turn], biases.first + slot * biases.pitch + group * biases.step);
     }
@@ -145,15 +162,17 @@ struct Cache {
   DEVICE void land(char* tile) const {
 #pragma unroll
     for (unsigned turn = 0; turn < TURNS; ++turn) {
-      int row, run;
-      if (!locate(turn, row, run)) continue;
+      int row, column;
+      if (!locate(turn, row, column)) continue;
       const HalfScaling scaling = half_scaling(scale[turn] * BOTH, bias[turn] * BOTH);
 #pragma unroll
-      for (int piece = 0; piece < RUN / 8; ++piece) {
+      for (int item = 0; item < STRETCH; item += 8) {
         Words<16> halves;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) halves.at[i] = weight_pair(runs[turn], 4 * piece + i, scaling);
-        store_piece(tile + row * row_pitch(WIDTH) + 2 * RUN * run + 16 * piece, halves);
+        for (int i = 0; i < 4; ++i) {
+          halves.at[i] = weight_pair(runs[turn][item / RUN], item % RUN / 2 + i, scaling);
+        }
+        store_piece(tile + row * row_pitch(WIDTH) + 2 * (column + item), halves);
       }
     }
   }

@@ -20,9 +20,9 @@ DEVICE void load_matrices(unsigned (&to)[4], const char* row) {
   }
 }
 
-DEVICE float exponential(float x) {
+DEVICE float two_to_the(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

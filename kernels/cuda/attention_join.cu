@@ -13,9 +13,8 @@ KERNEL_NAME(const float* parts, const Element* sinks, Element* out, int heads, i
   for (int apart = 8; apart < 32; apart *= 2) {
     const auto theirs = [&](float own) { return from_lane_xor(own, apart); };
     const float4 sums = part.sums;
-    part.absorb({theirs(part.top),
-                 theirs(part.total),
-                 {theirs(sums.x), theirs(sums.y), theirs(sums.z), theirs(sums.w)}});
+    const float4 other = {theirs(sums.x), theirs(sums.y), theirs(sums.z), theirs(sums.w)};
+    part.absorb<1>({Part{theirs(part.top), theirs(part.total), other}});
   }
   if (lane < 8 && quad < QUADS) {
     Output{out, with_sinks ? sinks : nullptr, heads, rows}.store(part, query, quad);

@@ -4,6 +4,8 @@
 #include "elements.cuh"
 
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
+// Scores are kept multiplied by this, since the hardware raises 2, not e.
+constexpr float LOG2_E = 1.44269504f;
 
 // A stored part is its sums, then its top and its total, and is padded to 16 bytes.
 constexpr int PART_SUMS = 16 * cdiv(VALUE_SIZE, 16), PART_FLOATS = PART_SUMS + 4;
@@ -15,19 +17,27 @@ DEVICE float shift_for(float top) {
   return top == MINUS_INFINITY ? 0.0f : top;
 }
 
-// The top score, the total of exp(score - top), and four columns of the values so weighted.
+// The top score, the total of 2^(score - top), and four columns of the values so weighted.
 struct Part {
   float top, total;
   float4 sums;
 
   static DEVICE Part empty() { return {MINUS_INFINITY, 0.0f, {}}; }
 
-  DEVICE void absorb(const Part& other) {
-    const float higher = fmaxf(top, other.top), shift = shift_for(higher);
-    const float own = exponential(top - shift), theirs = exponential(other.top - shift);
-    top = higher, total = total * own + other.total * theirs;
-    sums = {sums.x * own + other.sums.x * theirs, sums.y * own + other.sums.y * theirs,
-            sums.z * own + other.sums.z * theirs, sums.w * own + other.sums.w * theirs};
+  template <int COUNT>
+  DEVICE void absorb(const Part (&others)[COUNT]) {
+    float higher = top;
+#pragma unroll
+    for (const Part& other : others) higher = fmaxf(higher, other.top);
+    const float shift = shift_for(higher), own = two_to_the(top - shift);
+    *this = {higher, total * own, {sums.x * own, sums.y * own, sums.z * own, sums.w * own}};
+#pragma unroll
+    for (const Part& other : others) {
+      const float theirs = two_to_the(other.top - shift);
+      total += other.total * theirs;
+      sums = {sums.x + other.sums.x * theirs, sums.y + other.sums.y * theirs,
+              sums.z + other.sums.z * theirs, sums.w + other.sums.w * theirs};
+    }
   }
 
   DEVICE void store(float* row, int quad) const {
@@ -43,16 +53,15 @@ DEVICE Part join_stored(const float* parts, int quad, int first, int count) {
   constexpr int BATCH = 8;
   Part joined = Part::empty();
   for (; first < count; first += BATCH * STEP) {
-    float4 sums[BATCH], weights[BATCH];
+    Part batch[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const float* part = parts + min(first + i * STEP, count - 1) * PART_FLOATS;
-      sums[i] = read_coherent(part + 4 * quad), weights[i] = read_coherent(part + PART_SUMS);
+      const float4 weights = read_coherent(part + PART_SUMS);
+      const float top = first + i * STEP < count ? weights.x : MINUS_INFINITY;
+      batch[i] = {top, weights.y, read_coherent(part + 4 * quad)};
     }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (first + i * STEP < count) joined.absorb({weights[i].x, weights[i].y, sums[i]});
-    }
+    joined.absorb(batch);
   }
   return joined;
 }
@@ -66,8 +75,8 @@ struct Output {
   // `query` counts through (batch, heads, rows). A row that saw no key becomes zeros.
   DEVICE void store(Part part, int query, int quad) const {
     const int row = query % rows, head = query / rows % heads, batch = query / rows / heads;
-    if (sinks) part.absorb({read_element(sinks + head), 1.0f, {}});
-    const float factor = part.total == 0.0f ? 0.0f : 1.0f / part.total;
+    if (sinks) part.absorb<1>({Part{read_element(sinks + head) * LOG2_E, 1.0f, {}}});
+    const float factor = part.total == 0.0f ? 0.0f : __fdividef(1.0f, part.total);
     Element* to = first + ((Offset(batch) * rows + row) * heads + head) * VALUE_SIZE;
     reinterpret_cast<uint2*>(to)[quad] = {
         round_to_halves(part.sums.x * factor, part.sums.y * factor),

@@ -21,29 +21,42 @@ struct Scoring {
   float scale;
   int mask_kind, mask_step;
 
-  DEVICE float masked(float score, const View& view, const Span& span, int position) const {
-    if (position < view.begin || position >= view.end) return MINUS_INFINITY;
-    if (mask_kind == NO_MASK) return score;
-    const char* from = view.mask + Offset(span.slot(position)) * mask_step;
-    if (mask_kind == ADDED_MASK) return score + read_element(reinterpret_cast<const Element*>(from));
-    unsigned seen;
-    read_global<1, false>(&seen, from);
-    return seen ? score : MINUS_INFINITY;
-  }
-
-  // Scales and masks the products with the keys from position `first` on.
-  DEVICE void apply(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
-    bool plain = mask_kind == NO_MASK;
-#pragma unroll
-    for (const View& view : views) plain &= first >= view.begin && first + WARP_KEYS <= view.end;
-#pragma unroll
-    for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] *= scale;
-    if (plain) return;
+  // Reads the mask for each score. No read has a condition, so that all are in flight together.
+  template <int ITEM_BYTES>
+  DEVICE void add_mask(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
-      const int position = first + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      scores[i / 4][i % 4] = masked(scores[i / 4][i % 4], views[i / 2 % 2], span, position);
+      const int slot = span.slot(min(first + i / 4 * 8 + i % 2, span.end - 1));
+      unsigned item;
+      read_global<ITEM_BYTES, false>(&item, views[i / 2 % 2].mask + slot * mask_step);
+      float& score = scores[i / 4][i % 4];
+      if constexpr (ITEM_BYTES == 1) {
+        score = item ? score : MINUS_INFINITY;
+      } else {
+        score += element_at(&item, 0) * LOG2_E;
+      }
     }
+  }
+
+  // Masks the products with the keys from position `first` on. Gives the positive factor by which
+  // they are still to be multiplied: where nothing is masked, that costs no instruction of its own.
+  DEVICE float apply(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
+    bool plain = mask_kind == NO_MASK && scale > 0.0f;
+#pragma unroll
+    for (const View& view : views) plain &= first >= view.begin && first + WARP_KEYS <= view.end;
+    if (plain) return scale;
+    first += threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] *= scale;
+    if (mask_kind == BOOLEAN_MASK) add_mask<1>(scores, span, first);
+    if (mask_kind == ADDED_MASK) add_mask<2>(scores, span, first);
+#pragma unroll
+    for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      const int position = first + i / 4 * 8 + i % 2;
+      const View& view = views[i / 2 % 2];
+      if (position < view.begin || position >= view.end) scores[i / 4][i % 4] = MINUS_INFINITY;
+    }
+    return 1.0f;
   }
 };
 
@@ -82,27 +95,34 @@ struct Softmax {
   // Each lane totals its own keys only, until `store`.
   float tops[2], totals[2], sums[2 * VALUE_STEPS][4];
 
-  // Turns scores into weights, and brings what was summed before to the same top.
-  DEVICE void weigh(float (&scores)[WARP_KEYS / 8][4]) {
+  // Turns `scale` times the scores into weights, and brings what was summed before to their top.
+  DEVICE void weigh(float (&scores)[WARP_KEYS / 8][4], float scale) {
+    float highest[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      float top = tops[side];
+      float top = MINUS_INFINITY;
 #pragma unroll
       for (const auto& four : scores) top = fmaxf(top, fmaxf(four[2 * side], four[2 * side + 1]));
-      top = fmaxf(top, from_lane_xor(top, 1));
-      top = fmaxf(top, from_lane_xor(top, 2));
-      const float shift = shift_for(top);
-      if (top != tops[side]) {
-        const float factor = exponential(tops[side] - shift);
-        tops[side] = top, totals[side] *= factor;
+      highest[side] = fmaxf(tops[side], top * scale);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      highest[i % 2] = fmaxf(highest[i % 2], from_lane_xor(highest[i % 2], 1 + i / 2));
+    }
+    const float shifts[2] = {shift_for(highest[0]), shift_for(highest[1])};
+    if (highest[0] != tops[0] || highest[1] != tops[1]) {
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const float factor = two_to_the(tops[side] - shifts[side]);
+        tops[side] = highest[side], totals[side] *= factor;
 #pragma unroll
         for (auto& four : sums) four[2 * side] *= factor, four[2 * side + 1] *= factor;
       }
+    }
 #pragma unroll
-      for (int i = 0; i < WARP_KEYS / 4; ++i) {
-        float& score = scores[i / 2][2 * side + i % 2];
-        totals[side] += score = exponential(score - shift);
-      }
+    for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      float& score = scores[i / 4][i % 4];
+      totals[i / 2 % 2] += score = two_to_the(__fmaf_rn(score, scale, -shifts[i / 2 % 2]));
     }
   }
 
@@ -139,7 +159,9 @@ struct Softmax {
         float* pair = part + first_column + 8 * j + lane % 4 * 2;
         *reinterpret_cast<float2*>(pair) = {sums[j][2 * side], sums[j][2 * side + 1]};
       }
-      if (first_column == 0 && lane % 4 == 0) part[PART_SUMS] = tops[side], part[PART_SUMS + 1] = total;
+      if (first_column == 0 && lane % 4 == 0) {
+        part[PART_SUMS] = tops[side], part[PART_SUMS + 1] = total;
+      }
     }
   }
 };

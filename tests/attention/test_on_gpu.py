@@ -53,7 +53,7 @@ def test_offsets_past_2_to_the_32(bounded):
     queries = mx.repeat(one.queries, 9, axis=0)
     bounds = one.bounds[0] if bounded else None
     call = one._replace(queries=queries, keys=(keys,), values=(values,), bounds=bounds)
-    [found] = cases.plan(problem, backends.current(), splits=2)(call)
+    [found] = cases.plan(problem, backends.current(), splits=4)(call)
     verify(problem, one, [found[8:]])
 
 

@@ -19,7 +19,7 @@ void load_matrices(unsigned (&to)[4], const char* row) {
   meet_warp();
 }
 
-inline float exponential(float x) { return expf(x); }
+inline float two_to_the(float x) { return exp2f(x); }
 
 inline float4 read_coherent(const float* from) {
   if (reinterpret_cast<size_t>(from) % 16) fault = "misaligned read";

@@ -21,11 +21,11 @@ _BLOCKS = {
     "key_warps": (1, 2, 4, 8),
     "value_warps": (1, 2, 4),
     "warp_keys": (16, 32, 64),
-    "stages": (1, 2, 3, 4),
-    "resident": (1, 2, 3, 4),
+    "stages": (1, 2, 3),
+    "resident": (1, 2, 3),
 }
 _SEEDS = 6
-_SPLITS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SPLITS = (1, 4, 8, 16, 32, 64, 128)
 # A multiprocessor keeps this much shared memory for each block's own use.
 _RESERVED_BYTES = 1024
 
@@ -84,13 +84,18 @@ def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
 
 
 def _doubt(problem: Attention, block: Params) -> float:
-    """In doublings, how far a block is from keeping the memory busy with little repeated work."""
-    tiling = Tiling(problem, block)
-    rows = min(max(problem.group * problem.rows, 16), 128) if problem.keys > ONE_LAUNCH_KEYS else 16
-    in_flight = block["resident"] * tiling.shared_bytes
-    ratios = (tiling.rows / rows, in_flight / 2**17, block["resident"] * tiling.threads / 256)
+    """In doublings, how far a block is from one of eight warps that has a multiprocessor to itself.
+
+    Fewer, larger blocks leave fewer parts to join. A short cache wants short tiles and few rows
+    instead, so that it spreads over more multiprocessors.
+    """
+    tiling, long = Tiling(problem, block), problem.keys > ONE_LAUNCH_KEYS
+    rows = min(max(problem.group * problem.rows, 16), 128) if long else 16
+    first = (tiling.rows / rows, tiling.threads / 256, block["resident"])
+    warp_keys = block["warp_keys"] / (32 if long else 16)
+    second = (tiling.shared_bytes / 160e3, warp_keys, block["value_warps"])
     unpipelined = block["stages"] == 1 and not problem.quantization
-    return sum(abs(log2(ratio)) for ratio in ratios) + unpipelined + log2(block["value_warps"])
+    return sum(abs(log2(ratio)) for ratio in (*first, *first, *second)) + 2 * unpipelined
 
 
 def scratch_bytes(problem: Attention, params: Params) -> int:

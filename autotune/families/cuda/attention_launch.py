@@ -1,6 +1,5 @@
 """The sizes of kernels/cuda/attention.cu for one config, and the plan that launches it."""
 
-from ctypes import c_float
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -58,8 +57,10 @@ class Tiling:
     def registers(self) -> int:
         problem, packed = self.problem, 0
         if packing := problem.quantization:
-            runs = self.keys * (problem.head_size + problem.value_size) * packing.bits // 128
-            packed = 6 * cdiv(runs, self.threads)
+            stretch = min(packing.group_size, 64)
+            sizes = problem.head_size, problem.value_size
+            turns = sum(cdiv(self.keys * size // stretch, self.threads) for size in sizes)
+            packed = turns * (2 + stretch * packing.bits // 32)
         sums, queries = problem.value_size // (2 * self.value_warps), problem.head_size // 4
         return 64 + sums + queries * self.holds_queries + self.params["warp_keys"] // 2 + packed
 
@@ -99,9 +100,7 @@ def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
         flags = fixed_flags + _CAUSAL * call.causal + _JOINS * joins
         flags += _OWN_BOUNDS * (bounds is not None and bounds.ndim > 1)
         sizes = (heads, problem.kv_heads, rows, slots)
-        # MLX refuses a float that float32 does not hold exactly.
-        scale = c_float(call.scale).value
-        settings = (scale, call.reach, flags, _MASK_KINDS[problem.mask])
+        settings = (float(call.scale), call.reach, flags, _MASK_KINDS[problem.mask])
         inputs = _with_strides(call) if views else _whole(call)
         shape = stored_shape(call, width)
         # The kernel's outputs share one dtype, in which a float is two items and a counter four.

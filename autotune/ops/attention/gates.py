@@ -9,6 +9,7 @@ from autotune.backends.chips import Chip
 from autotune.ops.attention.problem import Attention
 from autotune.ops.operation import StockKernel
 
+FALLBACK = "sdpa_fallback"
 _VECTOR_SIZES = {(64, 64), (96, 96), (128, 128), (256, 256), (192, 128), (96, 64)}
 _SPLIT_SIZES = {(size, size) for size in (64, 96, 128, 192, 256)}
 _FULL_SIZES = {(64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (96, 64)}
@@ -35,7 +36,7 @@ def _fused(name: str, detail: str) -> StockKernel:
 
 def _fallback(reason: str) -> StockKernel:
     detail = f"MLX falls back to separate products and stores every score: {reason}."
-    return StockKernel.untiled("sdpa_fallback", detail)
+    return StockKernel.untiled(FALLBACK, detail)
 
 
 def _first(reasons: dict[str, object]) -> str | None:

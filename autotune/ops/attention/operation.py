@@ -1,5 +1,8 @@
 """Attention, as the rest of the package sees it."""
 
+from dataclasses import replace
+
+from autotune.backends.backend import Backend
 from autotune.ops.attention import calls, gates, inputs, operands, stock, verification
 from autotune.ops.attention.problem import Attention
 from autotune.ops.formats import Quantization
@@ -12,6 +15,16 @@ _EXAMPLES = (
     Attention(6, 1, 96, 77, 7, "float16", 2, value_size=64, mask="boolean"),
     Attention(2, 1, 256, 70, quantization=Quantization(4, 64), mask="additive"),
 )
+
+
+def _stock_warmup(problem: Attention, backend: Backend) -> Attention | None:
+    """On CUDA, MLX compiles kernels for a mask's arithmetic and for its fallback, at any size."""
+    if backend.name != "cuda" or backend.simulated:
+        return None
+    if not problem.bounded and gates.stock_kernel(problem, backend, None).name != gates.FALLBACK:
+        return None
+    return replace(problem, keys=64, rows=min(problem.row_range[1], 4), batch=1)
+
 
 OPERATION = Operation(
     "attention",
@@ -26,6 +39,7 @@ OPERATION = Operation(
     hard_cases=inputs.hard_cases,
     from_text=Attention.from_text,
     stock_kernel=gates.stock_kernel,
+    stock_warmup=_stock_warmup,
     functions=(
         Function("mlx.core.fast", "scaled_dot_product_attention", calls.read_call),
         Function(
