@@ -23,9 +23,9 @@ from autotune.measure import inputs, timing
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import expression
 from autotune.results import STOCK, Config
-from autotune.store.records import problem_to_dict
 
 ROUNDS, SECONDS, LINKS = 5, 0.012, 48
+PLAIN = ("matmul", "quantized_matmul")
 
 
 def replayed(step, count):
@@ -87,8 +87,8 @@ def torch_sampler(problem, copies):
     return replayed(step, max(copies, LINKS if problem.weight_bytes < 2**27 else 4))
 
 
-def samplers(staged, config):
-    problem, backend = staged.problem, staged.backend
+def samplers(drawn, config):
+    problem, backend = drawn.problem, drawn.backend
 
     def sampler(config, call=None, on_device=True):
         if call is None and config != STOCK:
@@ -97,7 +97,7 @@ def samplers(staged, config):
             call = transforms.compiled(problem, plan, backend.target)
         call = call or expression.stock_call(problem)
         contender = timing.Contender(config, call, on_device=on_device, seconds=SECONDS)
-        return timing.chain_timer(staged, contender)
+        return timing.chain_timer(drawn, contender)
 
     found = {
         "stock": sampler(STOCK),
@@ -105,7 +105,7 @@ def samplers(staged, config):
         "link": sampler(STOCK, lambda x, *weights: [x]),
         "host_stock": sampler(STOCK, on_device=False),
         "host_tuned": sampler(config, on_device=False),
-        "torch": torch_sampler(problem, len(staged.pool)),
+        "torch": torch_sampler(problem, len(drawn.pool)),
     }
     if problem.quantization and problem.m > 16:
         found["dequantize"] = sampler(Config.of("dequantize", {"upcast": 0}))
@@ -113,15 +113,14 @@ def samplers(staged, config):
 
 
 def main(path):
-    backend, choices = backends.current(), dispatcher.current_table().choices
+    backend, table = backends.current(), dispatcher.current_table()
     results = {"device": asdict(backend.device), "bandwidth": copy_bandwidth(), "results": []}
-    for problem in sorted(choices, key=lambda p: (p.kind, p.n, p.k, p.m)):
-        if not problem.plain or problem.extended:
-            continue
-        config = choices[problem].winner.config if choices[problem].tuned else STOCK
+    products = [entry.problem for entry in table.entries.values() if entry.problem.op in PLAIN]
+    for problem in sorted(products, key=lambda p: (p.kind, p.n, p.k, p.m)):
+        config = table.entries[problem.key].config if table.choose(problem).tuned else STOCK
         samples = timing.interleave(samplers(inputs.build(problem, backend), config), ROUNDS)
         times = {name: round(median(taken), 2) for name, taken in samples.items()}
-        entry = {**problem_to_dict(problem), "kernel": config.family, "us": times}
+        entry = {**problem.to_record(), "kernel": config.family, "us": times}
         results["results"].append({**entry, "bytes": problem.moved_bytes})
         print(problem, config.family, times)
         Path(path).write_text(json.dumps(results))

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 from matplotlib.figure import Figure
 
-from autotune.store.records import problem_from_dict
+from autotune.ops.registry import from_record
 from autotune.workloads.presets import PRESETS
 
 SHAPES = list(PRESETS["llama-3-8b"])
@@ -40,7 +40,7 @@ def share(entry, bandwidth):
 
 def llama(entries, kind):
     """For each M that has them all, the entries of the five weight shapes."""
-    found = {(e["m"], e["n"], e["k"]): e for e in entries if problem_from_dict(e).kind == kind}
+    found = {(e["m"], e["n"], e["k"]): e for e in entries if from_record(e).kind == kind}
     ms = sorted({m for m, _, _ in found})
     rows = {m: [found.get((m, *shape)) for shape in SHAPES] for m in ms}
     return {m: row for m, row in rows.items() if all(row)}
@@ -79,7 +79,7 @@ def main(source, picture):
     table(["M", *RIVALS], means)
     table(["M", *names], [[m, *(share(e, bandwidth) for e in packed[m])] for m in (1, 4, 8)])
     rows = [
-        [problem_from_dict(e), e["kernel"], e["us"]["stock"], e["us"]["tuned"]]
+        [from_record(e), e["kernel"], e["us"]["stock"], e["us"]["tuned"]]
         + [gain([e], rival) for rival in ("stock", "host_stock", "torch")]
         + [share(e, bandwidth)]
         for e in entries
