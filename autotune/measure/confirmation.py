@@ -40,24 +40,23 @@ def against(
 ) -> Confirmation:
     """Race each rival for about `seconds`. The first is stock, at the problem's own size."""
     first, *others = rivals
-    main, family = _race(first, ours, timer, seconds), ours.config.family
+    # A fused problem runs only in a replayed step, and the verdict's race guards that whole step.
+    fused, family = bool(first.inputs.problem.parts), ours.config.family
+    main = _race(first, ours, timer, seconds, break_ties=fused)
     if main.decision is not Decision.WIN:
         return Confirmation(main.decision, main, error)
     for rival in others:
-        if (decision := _race(rival, ours, timer, seconds).decision) is not Decision.WIN:
+        decision = _race(rival, ours, timer, seconds, break_ties=True).decision
+        if decision is not Decision.WIN:
             return Confirmation(decision, main, error, f"{family} did not beat {rival.name}")
-    if _loses_uncompiled(first, ours, timer, main):
+    if not fused and _loses_uncompiled(first, ours, timer, main):
         note = f"{family} costs the host more than it saves"
         return Confirmation(Decision.STOCK, main, error, note)
     return Confirmation(Decision.WIN, main, error)
 
 
-def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
-    """By the host's clock. For a fused problem, the device's own clock breaks a tie.
-
-    A fused problem runs only in a replayed step, whose plans are bare. A chain of short calls
-    waits on the host where that step need not, and the verdict's race guards the whole step.
-    """
+def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float, break_ties: bool) -> Race:
+    """By the host's clock, on which short calls all look alike. The device's may break a tie."""
     inputs, fused = rival.inputs, bool(rival.inputs.problem.parts)
 
     def run(on_device: bool, looks: tuple[int, ...] = comparing.LOOKS) -> Race:
@@ -68,7 +67,7 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
         timing.warm_up(inputs.backend, theirs)
         return comparing.landslide(theirs, mine) or comparing.race(theirs, mine, seconds, looks)
 
-    if not (fused and dependency.has_clock(inputs.backend)):
+    if not (break_ties and dependency.has_clock(inputs.backend)):
         return run(on_device=False)
     race = run(on_device=False, looks=(statistics.LEAST_ROUNDS,))
     tied = race.decision is not Decision.WIN and race.gain.high >= _TOLERATED_LOSS
@@ -77,7 +76,7 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
 
 def _loses_uncompiled(stock: Rival, ours: Contender, timer: Timer, main: Race) -> bool:
     """Whether a program that compiles nothing would lose, by the wrapper's cost to the host."""
-    if stock.inputs.problem.parts or main.baseline_us - main.candidate_us > _DEAREST_WRAPPER_US:
+    if main.baseline_us - main.candidate_us > _DEAREST_WRAPPER_US:
         return False
     pair = (Contender(STOCK, stock.call), ours)
     samplers = {each.config: timer(stock.inputs, each._replace(compiled=False)) for each in pair}

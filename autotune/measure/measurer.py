@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from autotune import stock
 from autotune.dispatch import transforms
 from autotune.errors import AutotuneError
 from autotune.measure import comparing, confirmation, inputs, timing
@@ -66,7 +67,9 @@ class Measurer:
 
     def run_stock(self, problem: Problem) -> None:
         """Run stock once, so that MLX compiles whatever it needs into its own disk cache."""
-        mx.eval(self._call(problem, STOCK)(*operations.of(problem).inputs(problem, 0, None).arrays))
+        call, operands = self._call(problem, STOCK), operations.of(problem).inputs(problem, 0, None)
+        # Timing compiles the call, and MLX then builds a kernel for its elementwise steps.
+        mx.eval((stock.compile(call) if problem.traceable else call)(*operands.arrays))
 
     def estimate(self, problem: Problem) -> float:
         """Stock's seconds for one call, scaled up from a small size."""
@@ -91,13 +94,12 @@ class Measurer:
         self, problem: Problem, config: Config, best: float, ceilings: Ceilings
     ) -> Measurement:
         """Verify, then time beside stock. `best` is the least share of stock's time so far."""
-        held, stock = self._inputs(problem), self._stock_sampler(problem)
+        held, theirs = self._inputs(problem), self._stock_sampler(problem)
         error = _verified(held, self._call(problem, config, poison=True))
-        samplers = {config: self._trial_sampler(problem, config), STOCK: stock}
-        timing.warm_up(held.backend, stock)
+        samplers = {config: self._trial_sampler(problem, config), STOCK: theirs}
+        timing.warm_up(held.backend, theirs)
         samples = timing.interleave(samplers, 1)
-        [ours], [theirs] = samples[config], samples[STOCK]
-        if ours < min(_CLEAR_LOSER * min(best, 1) * theirs, _LONG_CALL_US):
+        if samples[config][0] < min(_CLEAR_LOSER * min(best, 1) * samples[STOCK][0], _LONG_CALL_US):
             for name, more in timing.interleave(samplers, _TRIAL_ROUNDS - 1).items():
                 samples[name] += more
         time_us, stock_us = median(samples[config]), median(samples[STOCK])

@@ -11,15 +11,16 @@ from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Trial
-from autotune.search import hints
+from autotune.search import hints, order
 from autotune.search.confirming import Judge
 from autotune.search.hints import Hints
+from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.schedule import Turn, trusted
 from autotune.search.study import Study
 
-# In the large spaces: with nothing to go by, with a lent winner, and where stock won the band.
-TRIALS, _TRIALS_FROM_A_WINNER, _TRIALS_FROM_STOCK = 44, 24, 8
+# In the large spaces: with nothing to go by, with a lent winner, and where little can be gained.
+_TRIALS, _TRIALS_FROM_A_WINNER, _FEW_TRIALS = 44, 24, 12
 # Asked ahead, and so compiled together. More would learn less from the results before them.
 AHEAD = 8
 _FINALISTS, _RANKED = 6, 3
@@ -100,8 +101,12 @@ class ProblemSearch:
     def _trials_allowed(self) -> int:
         known = self._turn.hints
         if known.lender and known.lender.config == STOCK:
-            return _TRIALS_FROM_STOCK
-        return _TRIALS_FROM_A_WINNER if known.lent else TRIALS
+            return _FEW_TRIALS
+        if not known.lent:
+            return _TRIALS
+        return (
+            _FEW_TRIALS if order.tier(self._problem) is Tier.FEW_TOKENS else _TRIALS_FROM_A_WINNER
+        )
 
     def _is_settled(self, outcome: Outcome) -> bool:
         """Whether a search could add nothing. No kernel cures noise or slow launches."""

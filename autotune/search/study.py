@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
@@ -36,6 +36,12 @@ class _Opening(NamedTuple):
     queue: list[Config]
     survey: list[Config]
     large: list[str]
+
+
+@lru_cache(32)
+def _points(family: Family, problem: Problem, backend: Backend) -> Sequence[Params]:
+    """A problem has one study for compiling ahead, and then another for its search."""
+    return tuple(legality.legal_points(family, problem, backend))
 
 
 class Study:
@@ -108,9 +114,6 @@ class Study:
         known = all(value in family.space[name] for name, value in params.items())
         return known and not legality.objection(family, self._problem, params, self._backend)
 
-    def _points(self, family: Family) -> list[Params]:
-        return list(legality.legal_points(family, self._problem, self._backend))
-
     def _seeds(self, family: Family, count: int) -> list[Config]:
         points = family.seeds(self._problem.compiled, self._backend)
         configs = dict.fromkeys(Config.of(family.name, point) for point in points)
@@ -125,7 +128,7 @@ class Study:
             seeds = self._seeds(family, _SEEDS_IN_REGION if in_region else _SEEDS_ELSEWHERE)
             if seeds and math.prod(map(len, family.space.values())) > _WIDE:
                 openers[name] = seeds
-            elif len(points := self._points(family)) > _ENUMERATED:
+            elif len(points := _points(family, self._problem, self._backend)) > _ENUMERATED:
                 openers[name] = seeds or [Config.of(name, points[len(points) // 2])]
             else:
                 small += dict.fromkeys([*seeds, *(Config.of(name, point) for point in points)])
@@ -171,7 +174,8 @@ class Study:
 
     def _proposer(self, name: str) -> Proposer:
         if name not in self._proposers:
-            proposer = self._new_proposer(self._points(self._families[name]), self._seed)
+            points = _points(self._families[name], self._problem, self._backend)
+            proposer = self._new_proposer(points, self._seed)
             for config in (config for config in self._offered if config.family == name):
                 proposer.claim(config.params)
                 if config in self.shares:

@@ -1,6 +1,7 @@
 """Tunes a workload: gives each problem its turn, and stores what the turn returns."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -18,6 +19,8 @@ from autotune.store.database import Store
 # Work that is under way at the end of the budget may go on for this much of it, and these seconds.
 _GRACE_SHARE, _GRACE_SECONDS = 0.05, 2.5
 _COMPILED_AHEAD = 2
+# A commit takes a quarter as long as a quick trial, so those are saved a few at a time.
+_SAVE_SECONDS = 0.12
 
 
 def tune(
@@ -41,7 +44,8 @@ def tune(
             yield turn
             continue
         _compile_ahead(session, schedule)
-        outcome = run_turn(session, turn, store.add_trial)
+        with _saving(store, session.clock) as save:
+            outcome = run_turn(session, turn, save)
         if outcome.new:
             store.put_entry(outcome.new)
         if schedule.finish(outcome):
@@ -66,6 +70,27 @@ def run_turn(
             if failure.transient:
                 outcome = Outcome(problem, Reason.MACHINE_FAULT, failure.detail)
     return replace(search.judge.close(outcome, search.kept), between=turn.between)
+
+
+@contextmanager
+def _saving(store: Store, clock: Callable[[], float]) -> Iterator[Callable[[Trial], None]]:
+    """A function that saves trials. However the block ends, none is left unsaved."""
+    waiting: list[Trial] = []
+    saved = clock()
+
+    def save(trial: Trial) -> None:
+        nonlocal saved
+        waiting.append(trial)
+        if clock() > saved + _SAVE_SECONDS:
+            store.merge((), waiting)
+            waiting.clear()
+            saved = clock()
+
+    try:
+        yield save
+    finally:
+        if waiting:
+            store.merge((), waiting)
 
 
 def _compile_ahead(session: Session, schedule: Schedule) -> None:

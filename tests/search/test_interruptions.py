@@ -144,11 +144,11 @@ def interrupt(dialect, connection):
     DefaultDialect.do_close = close
     raise KeyboardInterrupt
 
-def add_trial(store, trial):
-    DefaultDialect.do_close = interrupt
-    add(store, trial)
+def merge(store, *results):
+    Store.merge, DefaultDialect.do_close = add, interrupt
+    add(store, *results)
 
-close, add, Store.add_trial = DefaultDialect.do_close, Store.add_trial, add_trial
+close, add, Store.merge = DefaultDialect.do_close, Store.merge, merge
 """
     process = start("Script({})", setup=setup)
     _, errors = process.communicate()

@@ -38,3 +38,15 @@ def test_the_decision(monkeypatch, problem, compiled, on_device, uncompiled, dec
     result = measurer.confirm(problem, Config.of("faulty", {"fault": 0}), [], 1.0)
     assert result.decision is decision
     assert decision is not Decision.WIN or result.race.gain.low == 2.0
+
+
+@pytest.mark.parametrize(("host", "decision"), [(100.0, Decision.WIN), (115.0, Decision.STOCK)])
+def test_a_tie_at_the_end_of_a_range_goes_to_the_devices_clock(monkeypatch, host, decision):
+    def timer(inputs, contender):
+        ours = host if inputs.problem.m == 33 and not contender.on_device else 50.0
+        return lambda: 100.0 if contender.config == STOCK else ours
+
+    monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
+    measurer = Measurer(harness(timer, faulty("none")))
+    result = measurer.confirm(PROBLEM.at(64), Config.of("faulty", {"fault": 0}), [], 1.0)
+    assert result.decision is decision
