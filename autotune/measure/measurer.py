@@ -71,6 +71,16 @@ class Measurer:
         # Timing compiles the call, and MLX then builds a kernel for its elementwise steps.
         mx.eval((stock.compile(call) if problem.traceable else call)(*operands.arrays))
 
+    def rehearse(self, problem: Problem) -> None:
+        """The same for all that tuning it will ask of MLX: its inputs, reference and hard cases."""
+        self.run_stock(problem)
+        operation, call = operations.of(problem), self._call(problem, STOCK)
+        operands = operation.inputs(problem, 0, None)
+        for case in (operands, *dict(operation.hard_cases(problem, operands)).values()):
+            # Stock may be less accurate than a candidate has to be.
+            with contextlib.suppress(WrongResult):
+                operation.verify(problem, case, call(*case.arrays))
+
     def estimate(self, problem: Problem) -> float:
         """Stock's seconds for one call, scaled up from a small size."""
         small = problem

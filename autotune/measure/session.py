@@ -28,6 +28,8 @@ _SETUP_SECONDS = 1800.0
 # A trial makes its call some ten times, and a candidate may be several times slower than stock.
 _CALLS_ALLOWED = 60
 _ATTEMPTS = 3
+# A warm-up that finds its kernels in the cache takes less than this.
+_CACHED_SECONDS = 3.0
 # Less work than this is quick in any kernel.
 _TRIVIAL_FLOPS = 1e8
 
@@ -123,19 +125,17 @@ class Session:
             return 0.0
         return self.call(_SETUP_SECONDS, Measurer.estimate, problem)
 
-    def warm(self, problems: Collection[Problem]) -> None:
-        """Have MLX start on the kernels of its own that these problems need."""
-        if any(map(self.warmup.stand_in, problems)):
-            # These are measured first: a process that is starting on the GPU would spoil them.
-            _ = self.ceilings
-            self.warmup.start(problems)
+    def warm(self, problems: Collection[Problem], rehearse: bool = False) -> None:
+        """Have MLX start on its slowest kernels for these problems, or with `rehearse` on all."""
+        # The ceilings come first: a process that is starting on the GPU would spoil them.
+        self.warmup.start(problems, rehearse, first=lambda: self.ceilings)
 
     def wait_for_stock(self, problem: Problem) -> None:
-        """Let MLX finish compiling its own kernel, which no budget or time limit should count."""
+        """Let MLX finish compiling its own kernels, which no budget or time limit should count."""
         self.warm([problem])
-        if self.warmup.busy(problem):
+        if not self.warmup.wait(problem, _CACHED_SECONDS):
             began = time.monotonic()
-            self._announce("MLX is preparing its own kernel, which the first time takes minutes")
+            self._announce("MLX is preparing its own kernels, which the first time takes minutes")
             self.warmup.wait(problem)
             self._waited += time.monotonic() - began
 

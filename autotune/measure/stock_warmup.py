@@ -1,13 +1,16 @@
-"""Has MLX compile its own slow kernels in the background, while other problems are tuned.
+"""Has MLX compile its own kernels in the background, while other problems are tuned.
 
-On CUDA, MLX builds a tiled quantized kernel for each format and tile height on first use. That
-takes a minute or two, once: the result stays in MLX's disk cache.
+On CUDA, MLX builds a kernel on first use for each chain of elementwise steps, which takes
+seconds, and for each quantized format and tile height, which takes a minute or two. The result
+stays in MLX's disk cache, which all processes share.
 """
 
 import contextlib
 import os
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Hashable
+from typing import NamedTuple
 
 from autotune.errors import AutotuneError
 from autotune.measure.child_process import ChildProcess, Failure
@@ -17,39 +20,80 @@ from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 
 _SECONDS = 1800.0
+# Several rehearsals hold their arrays at once, beside the problem that is being tuned.
+_MEMORY_SHARE = 16
+
+
+class _Job(NamedTuple):
+    method: Callable[[Measurer, Problem], None]
+    problem: Problem
+    done: threading.Event
 
 
 class StockWarmup:
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
-        self._pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 3))
-        self._jobs: dict[Problem | None, Future[None]] = {}
+        self._jobs: dict[Hashable, _Job] = {}
+        self._queue: deque[_Job] = deque()
         self._children: list[ChildProcess] = []
 
-    def start(self, problems: Iterable[Problem]) -> None:
-        for small in map(self.stand_in, problems):
-            if small and small not in self._jobs:
-                self._children.append(child := ChildProcess(self._harness))
-                self._jobs[small] = self._pool.submit(_run, child, small)
+    def start(
+        self, problems: Collection[Problem], rehearse: bool, first: Callable[[], object]
+    ) -> None:
+        """Run each problem's stand-in, and with `rehearse` one problem of each kind.
+
+        If there is anything to run, `first` is called before the device is touched.
+        """
+        backend = self._harness.backend
+        rehearse = rehearse and backend.name == "cuda" and not backend.simulated
+        new: dict[Hashable, _Job] = {}
+        for problem in problems:
+            if rehearse and _MEMORY_SHARE * problem.tuning_bytes < backend.limits.memory_bytes:
+                new.setdefault(_kind(problem), _Job(Measurer.rehearse, problem, threading.Event()))
+            if small := self.stand_in(problem):
+                new.setdefault(small, _Job(Measurer.run_stock, small, threading.Event()))
+        new = {key: job for key, job in new.items() if key not in self._jobs}
+        count = min(len(new), max(1, (os.cpu_count() or 1) // 2))
+        children = [ChildProcess(self._harness) for _ in range(count)]
+        self._children += children
+        for child in children:
+            child.start()
+        if new:
+            first()
+        self._jobs |= new
+        self._queue += new.values()
+        for child in children:
+            threading.Thread(target=self._serve, args=(child,), daemon=True).start()
 
     def busy(self, problem: Problem) -> bool:
-        job = self._jobs.get(self.stand_in(problem))
-        return job is not None and not job.done()
+        return not self.wait(problem, 0)
 
-    def wait(self, problem: Problem) -> None:
-        wait([self._jobs[self.stand_in(problem)]])
+    def wait(self, problem: Problem, seconds: float | None = None) -> bool:
+        """Whether all that the problem needs is done, after waiting that long for each part."""
+        jobs = (self._jobs.get(key) for key in (_kind(problem), self.stand_in(problem)))
+        return all(job.done.wait(seconds) for job in jobs if job)
 
     def stop(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        for child in self._children:
-            child.kill()
+        self._queue.clear()
+        self._jobs.clear()
+        while self._children:
+            self._children.pop().kill()
 
     def stand_in(self, problem: Problem) -> Problem | None:
-        """A tiny problem for which MLX picks the same compiled kernel, if it picks one."""
+        """A tiny problem for which MLX picks the same slow kernel, if it picks one."""
         return operations.of(problem).stock_warmup(problem, self._harness.backend)
 
+    def _serve(self, child: ChildProcess) -> None:
+        with child, contextlib.suppress(IndexError):
+            while job := self._queue.popleft():
+                try:
+                    # If stock cannot run this, the problem itself will say so.
+                    with contextlib.suppress(Failure, AutotuneError):
+                        child.call(_SECONDS, job.method, job.problem)
+                finally:
+                    job.done.set()
 
-def _run(child: ChildProcess, problem: Problem) -> None:
-    # If stock cannot run this, the problem itself will say so.
-    with child, contextlib.suppress(Failure, AutotuneError):
-        child.call(_SECONDS, Measurer.run_stock, problem)
+
+def _kind(problem: Problem) -> Hashable:
+    """Equal for problems that need the same kernels of MLX's. One token needs no causal mask."""
+    return problem.operation, problem.kind, problem.step_tokens == 1

@@ -33,7 +33,8 @@ def tune(
     schedule.start()
     total = len(schedule.waiting)
     _compile_ahead(session, schedule)
-    session.warm([problem for problem in schedule.waiting if not schedule.current(problem)])
+    untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
+    session.warm(untuned, rehearse=True)
     while True:
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):
