@@ -11,7 +11,7 @@ from autotune.ops.matmul.problem import Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
 from tests.cuda import cards
 from tests.cuda.cases import FULL, Q4
-from tests.experts.cases import every_value, one_point_each
+from tests.experts.cases import every_value, exhaustive, one_point_each
 from tests.quantized_cases import FORMATS, extreme_operands
 
 NAMES = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn")
@@ -52,8 +52,7 @@ def test_edge_sizes_and_epilogues(where, name):
 
 
 @pytest.mark.slow
-@everywhere
-@every_family
+@pytest.mark.parametrize(("where", "name"), exhaustive(NAMES, emulated=["cuda_packed_nn"]))
 def test_every_value_of_every_parameter(where, name):
     backend = cards.running(where)
     check(name, backend, every_value(FAMILIES[name], DEEP, backend))

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 
 from autotune.families import legality
 from autotune.ops import accuracy
@@ -10,6 +11,7 @@ from autotune.ops.experts import reference, verification
 from autotune.ops.experts.operands import output_shape, random_operands, unflatten
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.formats import Quantization
+from tests.cuda import cards
 
 Q4, MXFP4 = Quantization(4, 64), Quantization.of(None, None, "mxfp4")
 EDGES = [
@@ -42,6 +44,15 @@ def every_value(family, problems, backend):
         assert missing & point.items(), f"{family.name} never allows {missing}"
         missing -= point.items()
         yield problem, point
+
+
+def exhaustive(names, emulated):
+    """Each CUDA family on a GPU. The emulator is slow, and sees most of their loops elsewhere."""
+    return [
+        pytest.param(*where.values, name, marks=where.marks)
+        for where in cards.WHERE
+        for name in (names if where.values == ("gpu",) else emulated)
+    ]
 
 
 def assert_matches_float64(problem, operands, outputs):

@@ -44,8 +44,7 @@ def test_edge_sizes_and_hard_routings(where, name):
 
 
 @pytest.mark.slow
-@everywhere
-@every_family
+@pytest.mark.parametrize(("where", "name"), cases.exhaustive(FAMILIES, ["cuda_gather_skinny"]))
 def test_every_value_of_every_parameter(where, name):
     backend = running(where, name)
     cases.check(FAMILIES[name], backend, cases.every_value(FAMILIES[name], DEEP, backend))
