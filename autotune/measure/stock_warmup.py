@@ -8,6 +8,7 @@ stays in MLX's disk cache, which all processes share.
 import contextlib
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
@@ -72,6 +73,12 @@ class StockWarmup:
         """Whether all that the problem needs is done, after waiting that long for each part."""
         jobs = (self._jobs.get(key) for key in (_kind(problem), self.stand_in(problem)))
         return all(job.done.wait(seconds) for job in jobs if job)
+
+    def settle(self, seconds: float) -> None:
+        """Wait a little for all of it: with a full cache, timing then has the device alone."""
+        until = time.monotonic() + seconds
+        for job in self._jobs.values():
+            job.done.wait(max(0, until - time.monotonic()))
 
     def stop(self) -> None:
         self._queue.clear()

@@ -35,7 +35,8 @@ def test_only_the_problems_that_need_a_slow_compile_wait_for_it(monkeypatch):
     assert all(warmup.wait(problem) for problem in problems[:-1])
     assert warmup.busy(replace(FUSED, n=64))
     compiled.set()
-    assert warmup.wait(FUSED)
+    warmup.settle(60)
+    assert not warmup.busy(FUSED)
     warmup.start(problems, rehearse=True, first=lambda: calls.append("again"))
     assert calls[0] == "first"
     assert len(calls) == 5
