@@ -20,6 +20,7 @@ from autotune.service import cluster_roster, cluster_worker, extras
 from autotune.service.cluster_roster import Roster
 from autotune.store.database import Store
 from autotune.store.location import printable
+from autotune.store.rows import warn
 
 _CONNECT_SECONDS, _CLOSE_SECONDS = 10, 2
 # How long a kind of device may be without a worker: enough for a dead one to be restarted.
@@ -146,6 +147,10 @@ def _collect(store: Store, work: _DeviceWork, workers: list[str], grace: float) 
     for problem, task in list(work.in_hand.items()):
         answer = cluster_roster.reply(task.future) if task.future and task.future.done() else None
         if task.worker and not isinstance(answer, Outcome) and task.worker not in workers:
+            warn(
+                f"the worker {task.worker} does not answer, so {problem} goes to another; "
+                "if it is only stopped, others on its card wait until it ends or resumes"
+            )
             task.worker, task.future, answer = None, None, None
             task.lost_workers += 1
         if isinstance(answer, Outcome):

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -138,16 +139,23 @@ def test_a_stopped_worker_does_not_outlast_the_budget(db, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_stopped_workers_problem_goes_to_another(db, monkeypatch):
+def test_a_stopped_workers_problem_goes_to_another(db, monkeypatch, tmp_path):
     monkeypatch.setattr(cluster_roster, "SILENT_SECONDS", 5)
     halted = []
+
+    def lock_a_device_of_its_own():
+        tempfile.tempdir = tempfile.mkdtemp(dir=tmp_path)
+
     with local_cluster(2) as dask, open_store(db) as store, ExitStack() as stack:
+        with distributed.Client(dask) as client:
+            client.run(lock_a_device_of_its_own)
 
         def progress(text, done):
             if not halted and "in hand" in text:
                 halted.append(stack.enter_context(stopped(until(lambda: searching(dask))[0].pid)))
 
-        (outcome,) = cluster.tune(dask.scheduler_address, store, {EASY: 1}, Effort(), progress)
+        with pytest.warns(RuntimeWarning, match="does not answer"):
+            (outcome,) = cluster.tune(dask.scheduler_address, store, {EASY: 1}, Effort(), progress)
     assert halted and outcome.trials and not outcome.failed
 
 
