@@ -11,6 +11,7 @@ from autotune.replay.caches import Caches, state_of
 POISON = 64.0
 # Relative errors in norm. Rounding adds up over the layers, and GPUs multiply float32 as TF32.
 _HALF_TOLERANCE, _FLOAT_TOLERANCE = 0.1, 0.01
+_SMALL = 2**16
 
 
 def written(caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx.array]) -> list:
@@ -70,10 +71,17 @@ def difference(found: Sequence[mx.array], wanted: Sequence[mx.array]) -> str | N
     return None
 
 
+def _few(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """The small ones as one array, since each operation on each is a launch."""
+    small = [array.flatten() for array in arrays if array.size < _SMALL]
+    large = [array for array in arrays if array.size >= _SMALL]
+    return [mx.concatenate(small), *large] if small else large
+
+
 def _error(found: Sequence[mx.array], wanted: Sequence[mx.array]) -> float:
     """The relative error in norm. Equal infinities, as in the logits of banned tokens, agree."""
     misses, sizes = [], []
-    for ours, theirs in zip(found, wanted, strict=True):
+    for ours, theirs in zip(_few(found), _few(wanted), strict=True):
         ours, theirs = ours.astype(mx.float32), theirs.astype(mx.float32)
         misses.append(mx.where(ours == theirs, 0, ours - theirs).square().sum())
         sizes.append(mx.where(mx.isinf(theirs), 0, theirs).square().sum())

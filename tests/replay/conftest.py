@@ -6,6 +6,7 @@ import pytest
 
 import autotune
 from autotune.dispatch import dispatcher
+from autotune.replay import caches
 
 _NO_FUSE, _ENABLED = 2, 3
 
@@ -16,13 +17,15 @@ def _set_compile_mode(mode):
 
 
 @pytest.fixture(autouse=True)
-def pristine(db):
+def pristine(db, monkeypatch):
     """MLX traces and replays as ever, but joins no elementwise operations.
 
     On the CPU it runs a C++ compiler for each such chain, which takes seconds. Tests that start a
     process, and those that ask for `joining`, go through that too.
     """
     dispatcher.use(db)
+    # The choice of a way is then the same on every machine.
+    monkeypatch.setattr(caches, "on_gpu", lambda: False)
     _set_compile_mode(_NO_FUSE)
     yield
     _set_compile_mode(_ENABLED)

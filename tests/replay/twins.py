@@ -12,6 +12,8 @@ from autotune.replay import ways
 from autotune.results import Way
 
 REPLAYED = None
+# A GPU multiplies float32 as TF32 in some kernels and not in others.
+_GPU_ROUNDING = 5e-3 if mx.default_device() == mx.gpu else 0
 
 
 def tokens(count, batch=1):
@@ -20,6 +22,7 @@ def tokens(count, batch=1):
 
 def close(found, wanted, tolerance=1e-4):
     assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    tolerance = max(tolerance, _GPU_ROUNDING)
     found, wanted = (np.array(a.astype(mx.float32)) for a in (found, wanted))
     assert np.linalg.norm(found - wanted) <= tolerance * np.linalg.norm(wanted)
 
