@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from autotune.replay.adapters import Move
 from autotune.replay.caches import Caches, state_of
@@ -11,7 +12,7 @@ from autotune.replay.caches import Caches, state_of
 POISON = 64.0
 # Relative errors in norm. Rounding adds up over the layers, and GPUs multiply float32 as TF32.
 _HALF_TOLERANCE, _FLOAT_TOLERANCE = 0.1, 0.01
-_SMALL = 2**16
+_MOST_COMPARED = 2**16
 
 
 def written(caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx.array]) -> list:
@@ -31,7 +32,7 @@ def written(caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx
 
 
 def _rows(buffer: mx.array, move: Move, tokens: int) -> mx.array:
-    return mx.take(buffer, mx.array(list(range(move.row, move.row + tokens))), axis=2)
+    return mx.contiguous(buffer[:, :, move.row : move.row + tokens])
 
 
 def held(caches: Caches, moves: Sequence[Move], tokens: int) -> Iterator[mx.array]:
@@ -71,19 +72,19 @@ def difference(found: Sequence[mx.array], wanted: Sequence[mx.array]) -> str | N
     return None
 
 
-def _few(arrays: Sequence[mx.array]) -> list[mx.array]:
-    """The small ones as one array, since each operation on each is a launch."""
-    small = [array.flatten() for array in arrays if array.size < _SMALL]
-    large = [array for array in arrays if array.size >= _SMALL]
-    return [mx.concatenate(small), *large] if small else large
+def _on_the_host(arrays: Sequence[mx.array]) -> np.ndarray:
+    """One copy of them all, or of a sample of each long one.
+
+    Copying needs no kernel that MLX would first compile. Nor may NumPy read a cache's own buffer,
+    which on CUDA would move it off the device.
+    """
+    samples = [array.flatten()[:: 1 + array.size // _MOST_COMPARED] for array in arrays]
+    return np.array(mx.concatenate([*samples, samples[0][:1]]).astype(mx.float32), np.float64)
 
 
 def _error(found: Sequence[mx.array], wanted: Sequence[mx.array]) -> float:
     """The relative error in norm. Equal infinities, as in the logits of banned tokens, agree."""
-    misses, sizes = [], []
-    for ours, theirs in zip(_few(found), _few(wanted), strict=True):
-        ours, theirs = ours.astype(mx.float32), theirs.astype(mx.float32)
-        misses.append(mx.where(ours == theirs, 0, ours - theirs).square().sum())
-        sizes.append(mx.where(mx.isinf(theirs), 0, theirs).square().sum())
-    miss, size = (mx.stack(parts).sum() for parts in (misses, sizes))
-    return float(mx.sqrt(miss / mx.maximum(size, 1e-30)))
+    ours, theirs = _on_the_host(found), _on_the_host(wanted)
+    with np.errstate(all="ignore"):
+        miss = np.square(np.where(ours == theirs, 0, ours - theirs)).sum()
+        return float(np.sqrt(miss / max(np.square(theirs[np.isfinite(theirs)]).sum(), 1e-30)))

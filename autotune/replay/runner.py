@@ -135,7 +135,7 @@ class Runner:
         recent: bool,
     ) -> tuple[mx.array, str | None]:
         with self._lock:
-            if (replayer := self.replayer) and not replayer.watch.holds(model):
+            if (replayer := self.replayer) and not replayer.watch.glance(model):
                 self.forget()
                 if not choice.asked:
                     raise Refusal("the model had just changed", lasting=False)

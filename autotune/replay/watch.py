@@ -20,9 +20,14 @@ CHANGES_ITSELF = "it changes its own attributes in a step, which a replay would 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 # These give an array new values while it stays the same object.
 IN_PLACE = ("__setitem__", *(f"__i{name}__" for name in _OPERATORS.split()))
+STORES = ("__setattr__", "__setitem__")
+# A store that goes round both, as one into `vars(layer)` does, is found within this many steps.
+_GLANCES = 64
 
 # The ids of each watch's arrays. A write to one of them empties the set.
 _watched: dict[int, set[int]] = {}
+# Replaced by a new object at every store to any module.
+_epoch = [object()]
 _frozen = ContextVar("frozen", default=False)
 
 
@@ -45,11 +50,22 @@ def noting_writes(own: Callable[..., Any]) -> Callable[..., Any]:
     return hook
 
 
+def noting_stores(own: Callable[..., None]) -> Callable[..., None]:
+    """In place of one of the `STORES` methods of `nn.Module`."""
+
+    @wraps(own)
+    def hook(module: Any, name: Any, value: Any) -> None:
+        own(module, name, value)
+        _epoch[0] = object()
+
+    return hook
+
+
 class Watch:
     """All that a model holds, as it was. It does not keep the model itself alive.
 
-    Every step compares thousands of references, so the collector lists them and `==` on lists
-    compares them, both in C. A loop in Python would cost a tenth of a replayed step.
+    That is thousands of references, so the collector lists them and `==` on lists compares them,
+    both in C. Even so it would cost 5% of a replayed step, which therefore takes only a `glance`.
 
     Attributes:
         modules: Those below the model.
@@ -65,10 +81,15 @@ class Watch:
         self._holders = [value for value in found if isinstance(value, dict | list)]
         self._held = gc.get_referents(model, *self._holders)
         # Two layers with no weights are equal dictionaries, so for these `==` is not enough.
-        own = {id(vars(module)) for module in self.modules}
+        own = {id(vars(module)) for module in (model, *self.modules)}
         alike = [i for i, v in enumerate(self._held) if id(v) not in own and _may_have_an_equal(v)]
         self._alike = itemgetter(0, 0, *alike)
         self._same = self._alike(self._held)
+        # No hook sees a store to a list or a plain dictionary.
+        self._plain = [h for h in self._holders if not isinstance(h, Module) and id(h) not in own]
+        self._plain_held = gc.get_referents(*self._plain)
+        self._size = self._entries(model)
+        self._epoch, self._glances = _epoch[0], 0
 
         self.spaces = provenance.namespaces({type(model), *map(type, self.modules), *cache_kinds})
         # A class shows only a proxy of its dictionary.
@@ -87,7 +108,25 @@ class Watch:
 
     def holds(self, model: Any) -> bool:
         """Whether nothing has changed."""
-        return self._same_data(model) and self._same_code()
+        epoch = _epoch[0]
+        if holds := self._same_data(model) and self._same_code():
+            self._epoch, self._glances = epoch, 0
+        return holds
+
+    def glance(self, model: Any) -> bool:
+        """`holds`, relying on the hooks to tell of any store to a module."""
+        self._glances += 1
+        if self._epoch is not _epoch[0] or self._glances >= _GLANCES:
+            return self.holds(model)
+        return (
+            bool(self._ids)
+            and self._entries(model) == self._size
+            and all(map(is_, gc.get_referents(*self._plain), self._plain_held))
+            and self._same_code()
+        )
+
+    def _entries(self, model: Any) -> int:
+        return sum(map(len, self._holders), len(model))
 
     def _same_data(self, model: Any) -> bool:
         held = gc.get_referents(model, *self._holders)

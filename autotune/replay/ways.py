@@ -178,6 +178,7 @@ def _wanted(active: bool) -> dict[hooks.Place, hooks.Maker]:
     wanted |= {(kind, "__call__"): _stepping for kind in _model_classes(Module)}
     if watch.is_watching():
         wanted |= {(mx.array, name): watch.noting_writes for name in watch.IN_PLACE}
+        wanted |= {(Module, name): watch.noting_stores for name in watch.STORES}
     return wanted
 
 

@@ -48,6 +48,8 @@ CHANGES = {
     "swapped layers": lambda m: m.model.layers.reverse(),
     "a new layer": lambda m: m.model.layers.__setitem__(1, llama.TransformerBlock(m.args)),
     "a layer with no weights": lambda m: setattr(m.layers[0].self_attn, "rope", nn.RoPE(32, True)),
+    "an item": lambda m: m.model.norm.__setitem__("weight", m.model.norm.weight * 2),
+    "a shadowed weight": lambda m: object.__setattr__(m.model.norm, "weight", mx.full(64, 2.0)),
     "a setting": lambda m: setattr(m.layers[0].self_attn, "scale", 3.0),
     "an argument": lambda m: setattr(m.args, "tie_word_embeddings", True),
 }
@@ -60,6 +62,12 @@ def test_a_change_ends_the_trace(change):
     CHANGES[change](twins.model)
     twins.replays(1, 1)
     assert all(trace is not old for trace in traces(twins.model))
+
+
+def test_a_store_that_goes_round_the_hooks_is_found_at_the_next_prompt():
+    twins = warmed()
+    vars(twins.model.layers[0].self_attn)["scale"] = 3.0
+    Twins(twins.model, prompt=20).replays(1, 1)
 
 
 def test_a_write_while_unpatched_is_not_missed():
