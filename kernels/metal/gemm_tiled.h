@@ -78,29 +78,17 @@ METAL_FUNC void k_loop(
   }
 }
 
-// Computes and stores a tile that has rows. Every thread of the threadgroup must call it.
-METAL_FUNC void multiply_tile(
+typedef Fragments TileSums;
+
+METAL_FUNC void store_tile(
     const thread Operands& operands,
     const thread Tile& tile,
-    const thread TileViews& views,
-    threadgroup float* staging,
+    const thread TileSums& sums,
     int simd,
     int lane) {
-  threadgroup Staged* staged = (threadgroup Staged*)staging;
-  const int first = tile.partition * PARTITION_DEPTH;
-  const int end = min(first + PARTITION_DEPTH, int(K));
-  const int whole_end = views.wide ? end - end % BK : first;
-
-  Fragments sums;
-  clear(sums);
-  if (first < whole_end) {
-    k_loop<true, PREFETCH>(sums, views, staged, simd, lane, first, whole_end);
-  }
-  if (whole_end < end) {
-    k_loop<false, false>(sums, views, staged, simd, lane, whole_end, end);
-  }
-  store_fragments<8, 8>(
-      operands, tile, sums, first_row(simd, lane), first_column(simd, lane));
+  store_fragments<8, 8>(operands, tile, sums, first_row(simd, lane), first_column(simd, lane));
 }
 
 } // namespace autotune
+
+#include "multiply_tile.h"

@@ -89,27 +89,17 @@ METAL_FUNC void k_loop(
   }
 }
 
-// Computes and stores a tile that has rows. Every thread of the threadgroup must call it.
-METAL_FUNC void multiply_tile(
+typedef NaxSums TileSums;
+
+METAL_FUNC void store_tile(
     const thread Operands& operands,
     const thread Tile& tile,
-    const thread TileViews& views,
-    threadgroup float* staging,
+    const thread TileSums& sums,
     int simd,
     int lane) {
-  threadgroup T* staged = (threadgroup T*)staging;
-  const int first = tile.partition * PARTITION_DEPTH;
-  const int end = min(first + PARTITION_DEPTH, int(K));
-  const int whole_end = views.wide ? end - end % BK : first;
-
-  NaxSums sums = {};
-  if (first < whole_end) {
-    k_loop<true, PREFETCH>(sums, views, staged, simd, lane, first, whole_end);
-  }
-  if (whole_end < end) {
-    k_loop<false, false>(sums, views, staged, simd, lane, whole_end, end);
-  }
   store_block(operands, tile, sums, lane, block_row(simd), block_column(simd));
 }
 
 } // namespace autotune
+
+#include "multiply_tile.h"

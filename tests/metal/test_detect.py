@@ -62,8 +62,8 @@ def test_a_virtual_mac_has_no_core_count(monkeypatch, ioreg):
 
 @pytest.mark.parametrize(("setting", "word"), [(0, "off"), (1, "on")])
 def test_nax_and_tf32_are_part_of_the_environment(monkeypatch, setting, word):
-    with mx.config.scoped_update(MLX_ENABLE_TF32=setting):
-        environment = detect(monkeypatch, nax=bool(setting)).environment
+    monkeypatch.setenv("MLX_ENABLE_TF32", str(setting))
+    environment = detect(monkeypatch, nax=bool(setting)).environment
     assert (environment.nax, environment.tf32) == (word, word)
 
 
