@@ -34,8 +34,6 @@ _CLEAR_LOSER = 2.0
 _LONG_CALL_US = 5000.0
 # A read-only stream may beat a copy's bandwidth, but not by this much.
 _UNDER_FLOOR = 0.6
-# Under a second's work in the slowest of MLX's CPU kernels.
-_PROBE_FLOPS = 1e8
 
 
 class UnderFloor(ArithmeticError):
@@ -81,14 +79,14 @@ class Measurer:
             with contextlib.suppress(WrongResult):
                 operation.verify(problem, case, call(*case.arrays))
 
-    def estimate(self, problem: Problem) -> float:
-        """Stock's seconds for one call, scaled up from a small size."""
+    def estimate(self, problem: Problem, most_flops: float) -> float:
+        """Stock's seconds for a lone call, scaled up from a smaller size if it has more work."""
         small = problem
         # An operation may have a least size, and then the problem is its own probe.
         with contextlib.suppress(AutotuneError):
-            small = problem.at(max(1, int(problem.size * min(1, _PROBE_FLOPS / problem.flops))))
-        arrays, call = self._inputs(small).operands.arrays, self._call(small, STOCK)
-        # The first call may compile.
+            small = problem.at(max(1, int(problem.size * min(1, most_flops / problem.flops))))
+        arrays, call = operations.of(small).inputs(small, 0, None).arrays, self._call(small, STOCK)
+        # The first call also makes the arrays.
         seconds = min(timeit.repeat(lambda: mx.eval(call(*arrays)), number=1, repeat=2))
         return seconds * problem.flops / small.flops
 

@@ -30,8 +30,8 @@ _CALLS_ALLOWED = 60
 _ATTEMPTS = 3
 # A warm-up that finds its kernels in the cache takes less than this.
 _CACHED_SECONDS = 3.0
-# Less work than this is quick in any kernel.
-_TRIVIAL_FLOPS = 1e8
+# Under a second's work in the slowest of MLX's CPU kernels.
+_PROBE_FLOPS = 1e8
 
 
 class OutOfTime(Exception):
@@ -121,9 +121,9 @@ class Session:
         if self.backend.target == mx.gpu or self.backend.simulated:
             return self.ceilings.floor_us(problem) / 1e6
         # MLX's CPU kernels are anywhere from once to a hundred times their floor.
-        if problem.flops < _TRIVIAL_FLOPS or problem.size == 1:
+        if problem.flops < _PROBE_FLOPS or problem.size == 1:
             return 0.0
-        return self.call(_SETUP_SECONDS, Measurer.estimate, problem)
+        return self.call(_SETUP_SECONDS, Measurer.estimate, problem, _PROBE_FLOPS)
 
     def warm(self, problems: Collection[Problem], rehearse: bool = False) -> None:
         """Have MLX start on its slowest kernels for these problems, or with `rehearse` on all."""
@@ -139,14 +139,20 @@ class Session:
             self.warmup.wait(problem)
             self._waited += time.monotonic() - began
 
-    def prepare(self, problem: Problem) -> tuple[float, float]:
+    def prepare(self, problem: Problem, unrivalled: bool = False) -> tuple[float, float]:
         """Make the problem's arrays. Returns stock's microseconds, and a trial's time limit.
+
+        On a CPU, a lone call times an `unrivalled` problem well enough, and compiles nothing.
 
         Raises:
             Failure: If stock MLX itself cannot run it.
         """
         self.wait_for_stock(problem)
-        stock_us = self.call(_SETUP_SECONDS, Measurer.baseline, problem)
+        self.say(f"{problem}: timing stock")
+        if unrivalled and self.backend.name == "cpu":
+            stock_us = 1e6 * self.call(_SETUP_SECONDS, Measurer.estimate, problem, math.inf)
+        else:
+            stock_us = self.call(_SETUP_SECONDS, Measurer.baseline, problem)
         return stock_us, max(self.harness.trial_seconds, _CALLS_ALLOWED * stock_us / 1e6)
 
     def _announce(self, wait: str) -> None:

@@ -128,6 +128,8 @@ class ProblemSearch:
         session, problem = self._session, self._problem
         if cause := inputs.why_too_big(problem, session.backend) or _why_too_long(session, problem):
             raise Skipped(Reason.TOO_BIG, cause)
+        if self._study.empty:
+            return *session.prepare(problem, unrivalled=True), 0.0
         if self._turn.effort.budget:
             self._check_time(session.estimate(problem))
         stock_us, limit = session.prepare(problem)

@@ -71,6 +71,11 @@ class Study:
         self._turn = 0
         self.shares: dict[Config, float | None] = {}
 
+    @property
+    def empty(self) -> bool:
+        """Whether every family refuses the problem."""
+        return not self._families
+
     def legal(self, configs: Iterable[Config]) -> list[Config]:
         return list(filter(self._is_legal, dict.fromkeys(configs)))
 

@@ -9,6 +9,7 @@ from autotune import AutotuneError
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import STOCK
 from autotune.search.outcome import Reason
+from tests.search import faults
 from tests.search.faults import PROBLEM, stored
 from tests.search.virtual import Device, tune
 
@@ -89,3 +90,15 @@ def test_a_problem_too_big_for_memory_is_skipped_unless_it_is_all_there_is():
     skipped, tuned = tune(Device(), [PROBLEM, huge])
     assert (skipped.reason, skipped.failed, tuned.reason) == (Reason.TOO_BIG, False, Reason.TUNED)
     assert "too big for memory" in skipped.note
+
+
+def test_a_problem_that_no_family_serves_costs_one_call():
+    [outcome] = tune(device := Device(), [replace(PROBLEM, dtype="float32")], ["upcast"], budget=9)
+    assert (outcome.entry.config, outcome.entry.stock_us) == (STOCK, pytest.approx(100))
+    assert [request[0] for request in device.requests] == ["ceilings", "estimate"]
+
+
+def test_a_real_hang_is_ended_at_the_deadline_and_not_held_against_the_candidate():
+    made = faults.harness(faults.Script({}), faults.faulty("hang"), trial_seconds=600)
+    [outcome] = faults.tune(made, budget=2)
+    assert (outcome.reason, stored()) == (Reason.HURRIED, ([], []))

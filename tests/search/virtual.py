@@ -61,7 +61,7 @@ class Device:
     def ceilings(self):
         return self.limits
 
-    def estimate(self, problem):
+    def estimate(self, problem, most_flops):
         return self.stock_seconds(problem)
 
     def baseline(self, problem):
