@@ -34,7 +34,9 @@ class Judge:
         on_trial: Callable[[Trial], None] | None = None,
         earlier: Sequence[Trial] = (),
     ) -> None:
-        self._session, self._problem, self._parts = session, problem, parts
+        self._session, self._problem = session, problem
+        entries = (trusted(entry, session.backend) for entry in parts)
+        self._parts = [entry.config if entry else STOCK for entry in entries]
         self._on_trial, self._earlier = on_trial, earlier
         self._confirmations: dict[Config, Confirmation] = {}
         self._machine_fault: Failure | None = None
@@ -62,6 +64,11 @@ class Judge:
         """Confirm finalists in order until one wins. Each race may take about `seconds`."""
         problem, notes, raced, noisy = self._problem, [], 0, False
         for config in finalists:
+            rewrite = not self._session.harness.family(config.family).sources
+            if rewrite and set(self._parts) == {config}:
+                # A rewrite fuses nothing, so this would be a race between two copies of one thing.
+                notes.append(f"{config.family} is what the unfused form runs")
+                break
             try:
                 result = self._confirm(config, limit, seconds)
             except Failure as failure:
@@ -120,11 +127,9 @@ class Judge:
     def _confirm(self, config: Config, limit: float, seconds: float) -> Confirmation:
         session, problem = self._session, self._problem
         if config not in self._confirmations:
-            entries = (trusted(entry, session.backend) for entry in self._parts)
-            parts = [entry.config if entry else STOCK for entry in entries]
             session.say(f"{problem}: confirming {config.family}")
             limit = _TRIALS_IN_A_CONFIRMATION * limit + 5 * seconds
-            result = session.call(limit, Measurer.confirm, problem, config, parts, seconds)
+            result = session.call(limit, Measurer.confirm, problem, config, self._parts, seconds)
             self._confirmations[config] = result
         return self._confirmations[config]
 

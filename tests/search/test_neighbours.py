@@ -76,6 +76,7 @@ def test_a_fused_search_starts_from_the_winner_of_its_part():
     tune(device := Device(lambda problem, config: 0.5 if config == SWAP else 0.9), [fused])
     assert device.tried(PROBLEM)[0] != SWAP
     assert device.tried(fused)[0] == SWAP
+    assert ("confirm", fused, SWAP) not in device.requests
 
 
 def test_the_winner_of_a_similar_chip_is_tried_first():

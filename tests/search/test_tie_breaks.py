@@ -9,7 +9,7 @@ from autotune.measure.measurer import Measurer
 from autotune.measure.statistics import Decision
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config
-from tests.search.faults import PROBLEM, faulty, harness
+from tests.search.faults import PROBLEM, faulty, harness, unfused_is_as_fast
 
 FUSED = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
 GROUP = replace(PROBLEM, group=(32, 16))
@@ -50,3 +50,15 @@ def test_a_tie_at_the_end_of_a_range_goes_to_the_devices_clock(monkeypatch, host
     measurer = Measurer(harness(timer, faulty("none")))
     result = measurer.confirm(PROBLEM.at(64), Config.of("faulty", {"fault": 0}), [], 1.0)
     assert result.decision is decision
+
+
+def test_a_fused_kernel_that_only_ties_with_its_parts_winners_is_not_kept():
+    config, measurer = (
+        Config.of("faulty", {"fault": 0}),
+        Measurer(harness(unfused_is_as_fast, faulty("none"))),
+    )
+    result = measurer.confirm(FUSED, config, [config], 1.0)
+    assert (result.decision, result.note) == (
+        Decision.STOCK,
+        "faulty did not beat the unfused form",
+    )
