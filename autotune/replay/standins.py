@@ -45,7 +45,8 @@ class Shared:
         self.adapter, self.tokens = layout.adapter, tokens
         self.settings = dict(zip(self.adapter.settings, layout.settings, strict=True))
         scalars = list(islice(arrays, 5))
-        offset, self.padding = islice(arrays, 2) if self.adapter.batched else (None, None)
+        offset = next(arrays) if self.adapter.batched else None
+        self.padding = next(arrays) if self.adapter.batched else None
         self.layers = [StandIn(self, arrays) for _ in range(layout.layers)]
         self.capacity: int = self.layers[0].buffers()[0].shape[2]
         numbers = _on_the_device(scalars, self.capacity, tokens)
@@ -137,6 +138,8 @@ class StandIn:
         return tuple(map(self._put, held, mx.quantize(new, **self.shared.settings)))
 
     def _put(self, buffer: mx.array, new: mx.array) -> mx.array:
+        if new.shape[:2] != buffer.shape[:2] or new.shape[3] != buffer.shape[3]:
+            raise Refusal("its tokens do not fit its cache", lasting=False)
         if not new.size:
             return buffer
         # One launch. `mx.slice_update` takes a second to read a start that is on the device.
