@@ -27,7 +27,7 @@ __all__ = ["Effort", "Schedule", "Turn", "schedule", "trusted"]
 _DECODING, _SEARCHING, _CONFIRMING = 2.0, 1.0, 0.25
 # However light a problem is, a search with less than this of the heaviest's share finds nothing.
 _LEAST_WEIGHT = 0.4
-_RETRIES = 2
+_RETRIES = 3
 # No device settles more problems in a second.
 _MOST_A_SECOND = 50
 
@@ -151,7 +151,8 @@ class Schedule:
         between = problem in self._between
         if (left := self.left) <= 0:
             kept = self.current(problem)
-            reason = Reason.ALREADY_TUNED if kept else Reason.UNREACHED
+            unsettled = Reason.NOISY if self._retries[problem] else Reason.UNREACHED
+            reason = Reason.ALREADY_TUNED if kept else unsettled
             return Outcome(problem, reason, entry=kept, between=between)
         history = self.history
         history.refresh(problem)
@@ -185,9 +186,9 @@ class Schedule:
         noisy = retry and outcome.reason is Reason.NOISY and self.left > 0
         if not noisy or tier >= Tier.PROMPT or self._retries[problem] == _RETRIES:
             return True
-        # It goes last in its tier, then last before the prompts, by when the noise may have passed.
-        after = Tier.FEW_TOKENS if self._retries[problem] else tier
         self._retries[problem] += 1
+        # It goes last in its tier, and finally last before the prompts, when the noise may be over.
+        after = Tier.FEW_TOKENS if self._retries[problem] == _RETRIES else tier
         self.waiting[problem] = _SEARCHING
         for later in [other for other in self.waiting if order.tier(other) > after]:
             self.waiting.move_to_end(later)

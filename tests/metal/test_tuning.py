@@ -140,7 +140,7 @@ def test_calibration_chains_no_more_than_one_submission_may_take(monkeypatch, li
 
     monkeypatch.setattr(calibration, "_fastest", timed)
     backend = mac(batch_seconds=limit)
-    calibration._best_seconds(backend, lambda x: steps.append(x) or x, mx.ones(1), 8)
+    calibration._seconds_each(backend, lambda x: steps.append(x) or x, mx.ones(1), 8)
     assert max(chains) == longest
 
 

@@ -64,7 +64,7 @@ def test_a_slow_machine_ends_on_time_with_decoding_done_first(budget):
 
 def test_a_noisy_decode_problem_is_retried_before_any_prompt():
     other = replace(PROBLEM, n=24)
-    device = Device(noisy=Counter({PROBLEM: 2, PROMPT: 1}))
+    device = Device(noisy=Counter({PROBLEM: 3, PROMPT: 1}))
     outcomes = tune(device, [PROMPT, PROBLEM, other, replace(other, m=9, n=12)])
     assert [(outcome.problem, outcome.reason) for outcome in outcomes] == [
         (other, Reason.TUNED),
@@ -102,3 +102,9 @@ def test_a_real_hang_is_ended_at_the_deadline_and_not_held_against_the_candidate
     made = faults.harness(faults.Script({}), faults.faulty("hang"), trial_seconds=600)
     [outcome] = faults.tune(made, budget=2)
     assert (outcome.reason, stored()) == (Reason.HURRIED, ([], []))
+
+
+def test_a_noisy_problem_whose_retry_is_never_reached_is_still_called_noisy():
+    device = Device(noisy=Counter({PROBLEM: 1}), stock_seconds=lambda p: 1e-4 if p.n == 48 else 0.1)
+    outcomes = tune(device, [PROBLEM, replace(PROBLEM, n=24)], ["upcast"], budget=2)
+    assert (outcomes[-1].problem, outcomes[-1].reason) == (PROBLEM, Reason.NOISY)
