@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
+from autotune.dispatch.matmul_routes import backward
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
@@ -34,16 +34,6 @@ def trace(model: Any, ms: Sequence[int] | None) -> Workload:
                 cause = f"its training step cannot be traced ({models.describe(error)})"
                 raise AutotuneError(f"{cause}; {models.RECORD_INSTEAD}") from None
             for problem, count in recording.problems(read()).items():
-                calls.update(dict.fromkeys((problem, *_backward(problem)), count * times))
+                gradient = backward(problem) if isinstance(problem, Matmul) else None
+                calls.update(dict.fromkeys(filter(None, (problem, gradient)), count * times))
     return dict(calls)
-
-
-def _backward(problem: Problem) -> list[Problem]:
-    """The gradient with respect to x reads the same weight the other way round."""
-    if not isinstance(problem, Matmul):
-        return []
-    layout = "nn" if problem.layout == "nt" else "nt"
-    plain = Matmul(
-        problem.m, problem.n, problem.k, problem.dtype, problem.layout, problem.quantization
-    )
-    return [replace(plain, n=problem.k, k=problem.n, layout=layout)]

@@ -102,11 +102,23 @@ def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json
     from autotune.bench import subject, throughput, ways
 
     records: list[output.Record] = []
-    with output.progress_bar() as progress:
-        progress(f"loading {name}", 0)
-        loaded = subject.load(name, kind.dtype, kind.quantization, output.note)
-        records += throughput.run(loaded, chosen, ways.choose(fuse), progress, output.note)
-    device, weights = backends.current().device, "real" if loaded.real else "random"
+    try:
+        with output.progress_bar() as progress:
+            progress(f"loading {name}", 0)
+            loaded = subject.load(name, kind.dtype, kind.quantization, output.note)
+            for record in throughput.run(loaded, chosen, ways.choose(fuse), progress, output.note):
+                records.append(record)
+    except (AutotuneError, KeyboardInterrupt):
+        if records:
+            _print_model(name, loaded.real, records, as_json)
+        raise
+    _print_model(name, loaded.real, records, as_json)
+
+
+def _print_model(name: str, real: bool, records: list[output.Record], as_json: bool) -> None:
+    from autotune.bench import subject, ways
+
+    device, weights = backends.current().device, "real" if real else "random"
     if as_json:
         setting = {"model": name, "weights": weights, "cached_tokens": subject.CACHED_TOKENS}
         output.print_json({"device": asdict(device), **setting, "results": records})
@@ -115,7 +127,7 @@ def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json
     headers = ["job", "way", "tokens/s", "speed-up", "95% interval", "tuned calls", "logit error"]
     rows = (_model_row(record, ways.TITLES[record["way"]]) for record in records)
     output.print_table([*headers, "greedy text"], rows, right=range(2, len(headers)))
-    if not loaded.real and not all(record["same_text"] for record in records):
+    if not real and not all(record["same_text"] for record in records):
         output.note("random weights leave the likeliest tokens nearly tied, so text parts early")
     if not any(record["tuned"] for record in records):
         output.tell("No call in these steps ran a tuned kernel; `show --model` says why.")
