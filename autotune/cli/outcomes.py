@@ -40,6 +40,7 @@ def _print(outcomes: list["Outcome"], as_json: bool) -> None:
         output.print_results(rows)
     if between := sum(o.between and o.reason is Reason.TUNED for o in outcomes):
         output.tell(f"Also tuned: {output.counted(between, 'size')} between those asked for.")
-    if unreached := sum(outcome.reason is Reason.UNREACHED for outcome in outcomes):
-        left = output.counted(unreached, "problem")
+    if unreached := [outcome for outcome in outcomes if outcome.reason is Reason.UNREACHED]:
+        named = sum(not outcome.between for outcome in unreached)
+        left = output.counted(named, "problem") if named else "some of the sizes in between"
         output.tell(f"The budget ran out before {left}; the same command carries on.")

@@ -48,16 +48,19 @@ def folders(tmp_path_factory):
 
 def force_all(db, folder, ms):
     """A rewrite that is legal on every device wins each product of the model."""
-    calls = tracing.trace(models.build(folder, None, None)[0], ms, False).calls
+    steps = tracing.trace(models.build(folder, None, None)[0], ms).plain.values()
+    calls = {problem for step in steps for problem in step if problem.operation == "matmul"}
     rewrites = {False: ("upcast", {}), True: ("split_k", {"parts": 2})}
     chosen = {problem: rewrites[problem.dtype == "float32"] for problem in calls}
     winners.store(db, *(winners.made_up(p, name, **params) for p, (name, params) in chosen.items()))
 
 
 def tuned_share(report):
+    """Of the products. Attention is counted among them, and has no winner here."""
     counts = re.search(r"([\d,]+) of ([\d,]+) products ran tuned", report).groups()
     tuned, total = (int(count.replace(",", "")) for count in counts)
-    return tuned / total
+    attention = re.findall(r"^ +([\d,]+) x .*attention", report, re.M)
+    return tuned / (total - sum(int(count.replace(",", "")) for count in attention))
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "4-bit", "gpt2"])
@@ -70,7 +73,7 @@ def test_the_config_alone_gives_the_real_calls_and_the_logits_hold(db, tmp_path,
         models.locate(folders[kind]).joinpath("config.json").read_bytes()
     )
     for source in (folders[kind], str(tmp_path)):
-        traced = tracing.trace(models.build(source, None, None)[0], [2], False).calls
+        traced, *_ = tracing.trace(models.build(source, None, None)[0], [2]).plain.values()
         assert traced == read_workload(tmp_path / "calls.json")
     force_all(db, folders[kind], [2])
     autotune.patch()
@@ -96,7 +99,7 @@ def test_speculative_decoding_runs_tuned(db, tmp_path, folders):
     command = [sys.executable, *GENERATE, *pair, "--num-draft-tokens", "2", "--max-tokens", "3"]
     result = cli("run", "--record", tmp_path / "calls.json", "--", *command)
     assert "Paris" in result.stdout and tuned_share(result.stderr) == 1
-    assert 3 in {p.m for p in read_workload(tmp_path / "calls.json") if not p.quantization}
+    assert 3 in {p.m for p in read_workload(tmp_path / "calls.json") if p.op == "matmul"}
 
 
 def test_the_server_answers_and_reports_when_it_is_interrupted(db, tmp_path, folders):
