@@ -77,7 +77,8 @@ class Job:
         found = []
         for key, record in self.problems.items():
             with suppress(AutotuneError):
-                found.append((registry.from_record(record), self.results.get(key)))
+                if (problem := registry.from_record(record)).key == key:
+                    found.append((problem, self.results.get(key)))
         return found
 
     @property
