@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _MODEL_SECONDS = 300.0
 # Of the budget: what the search has however long tracing took, and where a race must end.
 _LEAST_SEARCH, _OVERRUN = 0.1, 1.05
+# Starting up may take this long for free, or a short budget would buy only imports.
+_START_SECONDS = 2.0
 
 
 def tune(
@@ -73,11 +75,10 @@ def tune(
         if traced and (scheduler or store.path is None):
             output.note("a model is raced only by a `tune` on its own machine, into a file")
             traced = []
-        if budget and selection.models:
-            spent = time.monotonic() - began + racing.reserve(budget, len(traced), selection.ms)
+        if budget:
+            spent = max(0.0, time.monotonic() - began - _START_SECONDS)
+            spent += racing.reserve(budget, len(traced), selection.ms)
             effort = replace(effort, budget=max(budget - spent, budget * _LEAST_SEARCH))
-        else:
-            effort = replace(effort, budget=budget)
         status = outcomes.report(_search(store, calls, effort, scheduler), as_json)
         # The JSON is the list of entries alone.
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
