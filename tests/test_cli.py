@@ -24,7 +24,7 @@ KIND = ["--dtype", "float16", "--bits", "4"]
         (["tune", "4x8x100", "--bits", "4"], "group size"),
         (["tune", "4x8x8", "--budget", "nan"], "budget"),
         (["tune", "4x8x8", "--budget", "soon"], "--budget"),
-        (["tune", "4x8x8", "900000x900000x900000"], "too big for memory"),
+        (["tune", "900000x900000x900000"], "too big for memory"),
         (["tune", "--workload", "absent.csv"], "absent.csv"),
         (["explain", "4x8x8", "--chip", "M99"], "M2 Pro"),
         (["bench"], "nothing is tuned"),
@@ -42,6 +42,11 @@ def test_bad_input_gets_one_line_before_any_work(db, arguments, cause):
     assert cause in line
     assert result.stdout == ""
     assert not db.exists()
+
+
+def test_a_problem_that_is_too_big_is_skipped_beside_one_that_fits():
+    found = {e["m"]: e["note"] for e in data("tune", "4x8x8", "900000x900000x900000", "--budget=3")}
+    assert "too big for memory" in found[900000] and "too big" not in found[4]
 
 
 def test_an_unwritable_database_gets_one_line(tmp_path):

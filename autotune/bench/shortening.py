@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from autotune.errors import AutotuneError
@@ -22,8 +23,8 @@ def shortened(model: Any, name: str, packing: Quantization | None, room: float) 
         spare += weight_bytes(model.layers[count])
     if spare >= 0:
         weights = (weight for _, weight in tree_flatten(model.parameters()))
-        matrices = (w for w in weights if w.ndim > 1 and "float" in str(w.dtype))
-        dtype = str(max(matrices, key=lambda weight: weight.size).dtype)
+        floats = (weight for weight in weights if mx.issubdtype(weight.dtype, mx.floating))
+        dtype = str(max(floats, key=lambda weight: weight.size).dtype)
         short, _ = models.build(name, dtype, packing, layers=count)
         if fingerprint(short) == fingerprint(model) and weight_bytes(short) <= room:
             return short

@@ -53,6 +53,7 @@ def tune(
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
     began = time.monotonic()
     from autotune.cli import racing
+    from autotune.measure import inputs
     from autotune.search import schedule
     from autotune.store.database import open_store
 
@@ -66,6 +67,11 @@ def tune(
     if dry_run:
         _list({problem: calls[problem] for problem in schedule.schedule(calls)}, as_json)
         return
+    if scheduler is None:
+        # A problem that is too big is skipped, unless even the smallest is.
+        inputs.check_fits(
+            min(calls, key=lambda p: p.weight_bytes + p.tuning_bytes), backends.current()
+        )
     with open_store() as store:
         place = backends.current().device if scheduler is None else "the cluster"
         limit = "" if budget is None else f", for up to about {budget:g} s"
