@@ -58,6 +58,11 @@ class Rope(Problem):
         return (1, _LAUNCH_BOUND_TOKENS) if few else octave(self.tokens)
 
     @property
+    def step_tokens(self) -> int:
+        """Plain decoding needs the first range's entry, whichever size named it."""
+        return self.size_range[0]
+
+    @property
     def key(self) -> str:
         return "/".join(map(str, self.compiled.to_record().values()))
 
