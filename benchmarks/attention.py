@@ -3,12 +3,13 @@
     python benchmarks/attention.py OUT.json [--keys 32000] [--rows 1 4 8]
 
 Ours is the stored winner, or where there is none the fastest of the family's seeds. Times are per
-link of a dependent chain over rotating slices of caches, by the GPU's clock. PyTorch runs under a
-CUDA graph in the fastest of four ways, and is spared the causal mask and the sinks.
+link of a dependent chain over rotating slices of caches, by the GPU's clock. Each chain is one
+CUDA graph. PyTorch runs in the fastest of four ways, and is spared the causal mask and the sinks.
 """
 
 import argparse
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -105,6 +106,8 @@ def measure(problem, backend):
 
 
 def main():
+    # Left to itself MLX would cut a chain into several graphs, and the GPU would wait between them.
+    os.environ.update(MLX_MAX_OPS_PER_BUFFER="10000", MLX_MAX_MB_PER_BUFFER="1000000")
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--keys", type=int, default=32000)

@@ -32,7 +32,7 @@ struct Rows {
 };
 
 // MLX tells a precompiled kernel no strides. So with STRIDED each array comes with four views,
-// which start one further along each axis, and a stride is the difference of two addresses.
+// each of the next item along one axis, and a stride is the difference of two addresses.
 #if STRIDED
 #define CACHE_ARRAY(a) \
   const char *a, const char *a##_batch, const char *a##_head, const char *a##_key, const char *a##_item

@@ -18,8 +18,9 @@ SOURCES = ("cuda/attention.cu", "cuda/attention_join.cu")
 _CAUSAL, _WITH_SINKS, _WITH_BOUNDS, _OWN_BOUNDS, _JOINS = 1, 2, 4, 8, 16
 _MASK_KINDS = {None: 0, "boolean": 1, "additive": 2}
 _JOIN_WARPS = 2
-# Views that start one further along each of an array's four axes.
-_NEXT = [(*[slice(None)] * axis, slice(1, None)) for axis in range(4)]
+# The second item along each of an array's four axes. MLX ends a graph once its inputs add up to
+# some size, and would count a longer view in full.
+_NEXT = [tuple(slice(1, 2) if i == axis else slice(1) for i in range(4)) for axis in range(4)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +138,10 @@ def _with_strides(call: Operands) -> list[mx.array]:
     inputs = [queries]
     for array in (*call.keys, *call.values):
         inputs.append(array)
-        inputs += [array[on] if n > 1 else array for on, n in zip(_NEXT, array.shape, strict=True)]
+        # The stride of an axis of one is never used.
+        inputs += [
+            array[on] if n > 1 else queries for on, n in zip(_NEXT, array.shape, strict=True)
+        ]
     inputs += [queries if a is None else mx.contiguous(a) for a in (call.mask, call.sinks)]
     return [*inputs, queries]
 
