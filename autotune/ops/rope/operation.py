@@ -59,7 +59,8 @@ def poses(problem: Rope, operands: Operands) -> bool:
     low, high = problem.size_range
     if len(steps) != 2 or not low <= steps[0] * steps[1] <= high:
         return False
-    wanted = [((*steps, n * problem.head_size), dtype) for n in (problem.heads, problem.kv_heads)]
+    wanted: list[tuple[Shape, mx.Dtype]] = []
+    wanted += [((*steps, n * problem.head_size), dtype) for n in (problem.heads, problem.kv_heads)]
     wanted += [(steps[:1] if operands.offsets.ndim else (), mx.int32)]
     wanted += [((problem.dims // 2,), mx.float32)]
     wanted += [((problem.head_size,), dtype)] * (2 if problem.norm else 0)

@@ -10,6 +10,7 @@ from autotune.ops.problem import Problem, Record, check_choice, check_epsilon, c
 
 # Up to here the launch sets the time, so one entry serves every step.
 _LAUNCH_BOUND_TOKENS = 256
+_SIZES = ("tokens", "heads", "kv_heads", "head_size", "dims")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class Rope(Problem):
     norm: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("tokens", "heads", "kv_heads", "head_size", "dims"):
+        for name in _SIZES:
             check_size(name, getattr(self, name))
         check_choice("dtype", self.dtype, ITEM_BYTES)
         check_choice("traditional flag", self.traditional, (False, True))
@@ -50,7 +51,9 @@ class Rope(Problem):
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         given = {field.name: record[field.name] for field in fields(cls) if field.name in record}
-        return cls(**dict.fromkeys(("tokens", "heads", "kv_heads", "head_size", "dims")) | given)
+        if missing := [name for name in _SIZES if name not in given]:
+            raise AutotuneError(f"{missing[0]} is missing")
+        return cls(**given)
 
     @property
     def size_range(self) -> tuple[int, int]:

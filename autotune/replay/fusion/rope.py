@@ -87,6 +87,7 @@ def _fusion(queries: _Side, keys: _Side) -> Iterator[Fusion]:
         return
     norms = [s.norm.fixed["weight"] for s in (queries, keys) if s.norm and "weight" in s.norm.fixed]
     nodes = queries.projection, keys.projection, offsets
-    if operation.poses(problem, operation.Operands(*map(placeholder, nodes), freqs, *norms)):
+    arrays = [*map(placeholder, nodes), freqs, *norms]
+    if operation.poses(problem, operation.Operands(*arrays)):
         outputs = queries.result, keys.result
         yield Fusion(problem, (*nodes, freqs, *norms), outputs, frozenset(outputs))
