@@ -1,9 +1,5 @@
 """What only a real GPU can show: offsets past 2^31, NVIDIA's sanitizer, and repeatability."""
 
-import os
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import mlx.core as mx
@@ -14,7 +10,7 @@ from autotune.families import legality
 from autotune.ops.matmul.operands import Weight, random_operands
 from autotune.ops.matmul.problem import Matmul
 from tests.accuracy import assert_matches_float64
-from tests.cuda import cards, cases
+from tests.cuda import cards, cases, sanitizer
 
 pytestmark = pytest.mark.gpu
 # A prime number of rows, repeated: an offset that wraps lands on other values.
@@ -101,17 +97,6 @@ def launch_ragged_cases():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@sanitizer.each_tool
 def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool):
-    program = "from tests.cuda.test_at_scale import *; launch_ragged_cases()"
-    options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-    result = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, "-c", program],
-        env=os.environ | {"MLX_USE_CUDA_GRAPHS": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-1000:]
-    assert "launched" in result.stdout
-    assert " 0 errors" in result.stdout or "(0 errors" in result.stdout
+    sanitizer.assert_clean(tool, launch_ragged_cases)
