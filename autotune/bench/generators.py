@@ -10,6 +10,8 @@ import mlx.core as mx
 
 from autotune.bench.jobs import Job
 from autotune.bench.subject import CACHED_TOKENS, Subject
+from autotune.dispatch import dispatcher
+from autotune.dispatch.state import REPLAYED
 from autotune.workloads import caches
 from autotune.workloads.caches import Cache
 
@@ -22,10 +24,11 @@ _MOST_DRAFTS = 15
 
 
 class LoneStep(NamedTuple):
-    """A step outside any generator: its logits, and the seconds spent building its graph."""
+    """A step outside any generator: its logits, the time to build its graph, and how it ran."""
 
     logits: mx.array
     graph_seconds: float
+    replayed: bool
 
 
 def refusal(job: Job, cache: Cache) -> str | None:
@@ -58,7 +61,8 @@ def finish() -> None:
 
 def first_inputs(subject: Subject, job: Job, cache: Cache) -> tuple[mx.array, Cache]:
     """Tokens that are the same in every way, so that logits can be compared, and a new cache."""
-    tokens = mx.array([subject.tokens(job.m, CACHED_TOKENS)])
+    # As the samplers give them. Another dtype would be another size of step to a replay.
+    tokens = mx.array([subject.tokens(job.m, CACHED_TOKENS)], mx.uint32)
     if job.name == "batch":
         return tokens.T, caches.batched(cache, job.m)
     return tokens, caches.empty(subject.model) if job.name == "prompt" else copy.deepcopy(cache)
@@ -70,10 +74,11 @@ def lone_step(subject: Subject, job: Job, cache: Cache) -> LoneStep:
     if job.name == "prompt" and job.m > 1:
         subject.model(tokens[:, :-1], cache=cache)
         tokens = tokens[:, -1:]
+    replays = dispatcher.steps[REPLAYED]
     logits = subject.model(tokens, cache=cache)
     built = time.perf_counter()
     mx.eval(logits)
-    return LoneStep(logits, built - began)
+    return LoneStep(logits, built - began, dispatcher.steps[REPLAYED] > replays)
 
 
 def _decode(subject: Subject, cache: Cache) -> Steps:
@@ -106,8 +111,13 @@ def _batch(subject: Subject, count: int, cache: Cache) -> Steps:
 
 
 def _speculate(subject: Subject, count: int, cache: Cache) -> Steps:
-    """The draft model costs nothing and always proposes token 0, so the time is the checking's."""
+    """The draft model costs nothing and always proposes token 0, so the time is the checking's.
+
+    The context is held at one length. On CUDA, stock attention builds a plan for each new number
+    of keys, once in a process, and whichever way came to a length first would pay for the others.
+    """
     from mlx_lm.generate import speculative_generate_step
+    from mlx_lm.models.cache import trim_prompt_cache
 
     proposal = mx.array([[[1.0, 0.0]]])
 
@@ -118,6 +128,7 @@ def _speculate(subject: Subject, count: int, cache: Cache) -> Steps:
     how = {"num_draft_tokens": count - 1, "max_tokens": _ENDLESS, "prompt_cache": cache}
     with closing(speculative_generate_step(first, subject.model, draft, **how)) as tokens:
         for token, _, drafted in tokens:
+            trim_prompt_cache(cache, 1)
             # Every step ends with one token of the model's own.
             if not drafted:
                 yield [token]

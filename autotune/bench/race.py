@@ -11,7 +11,7 @@ from autotune.replay import verdicts
 from autotune.results import Verdict
 
 # What one model's race takes on a GPU, loading included.
-SECONDS = 20.0
+SECONDS = 30.0
 _MOST_TOKENS = 16
 
 
@@ -37,14 +37,14 @@ def run(
     progress: Callable[[str, float], None],
     note: Callable[[str], None],
 ) -> Iterator[Verdict]:
-    """A verdict for each job that can end by the deadline, which is on `time.monotonic`."""
+    """A verdict for the first job, and each other that can end by the `time.monotonic` deadline."""
     token_seconds, refusals = 0.0, set()
     with sampling.measuring(subject):
         cache = filled_cache(subject)
         for index, job in enumerate(chosen):
             if generators.refusal(job, cache):
                 continue
-            if time.monotonic() + least_seconds(job, token_seconds) > deadline:
+            if index and time.monotonic() + least_seconds(job, token_seconds) > deadline:
                 note(f"the budget left no time to race {job}; run this again to do so")
                 continue
             progress(f"racing {name}, {job}", index / len(chosen))
@@ -53,6 +53,10 @@ def run(
             if (reason := runs["fused"].refusal) and reason not in refusals:
                 refusals.add(reason)
                 note(f"{name} is not replayed: {reason}")
-            samples = {ways.RACED[way]: r.samples for way, r in runs.items() if not r.refusal}
+            samples = {
+                ways.RACED[way]: r.samples
+                for way, r in runs.items()
+                if way != "fused" or not reason
+            }
             batch, tokens = (job.m, 1) if job.name == "batch" else (1, job.m)
             yield verdicts.decide(subject.model, name, batch, tokens, samples)

@@ -41,7 +41,7 @@ class Run:
     Attributes:
         text: The greedy tokens that it has given.
         samples: Seconds a step, in each round.
-        refusal: Why its steps were not replayed, when that was asked for.
+        refusal: Why its latest step was not replayed.
     """
 
     model: Any
@@ -62,7 +62,7 @@ class Run:
                 generators.finish()
             taken = time.perf_counter() - began
             generators.finish()
-            self.refusal = refusal(self.model) if self.way == "fused" else None
+            self.refusal = refusal(self.model) if self.way != "stock" else "it is stock"
         return taken / count
 
     def warm(self, first_steps: int) -> float:

@@ -28,6 +28,7 @@ from autotune.workloads.caches import Cache
 Record = dict[str, Any]
 
 _COMPARED_TOKENS = 64
+_PROBES = 3
 
 
 def run(
@@ -64,7 +65,7 @@ def _records(
 ) -> Iterator[Record]:
     samples = {way: run.samples for way, run in runs.items()}
     chosen, quick = list(runs), sampling.is_quick(median(samples["stock"]))
-    probes = {way: _probe(subject, job, cache, way, quick) for way in chosen}
+    probes = {way: _probe(subject, job, cache, run, quick) for way, run in runs.items()}
     compared = min(_COMPARED_TOKENS, *(len(run.text) for run in runs.values()))
     compared = 1 if job.name == "prompt" else compared
     cached = {"prompt": 0, "long": max(job.full_size, CACHED_TOKENS)}.get(job.name, CACHED_TOKENS)
@@ -92,29 +93,33 @@ def _records(
 
 
 def _probe(
-    subject: Subject, job: Job, cache: Cache, way: str, quick: bool
+    subject: Subject, job: Job, cache: Cache, run: sampling.Run, quick: bool
 ) -> tuple[mx.array, Record]:
     """What a generator does not show: a step's logits, its calls, and the time of its graph."""
     step = partial(generators.lone_step, subject, job, cache)
+    way = run.way
     with ways.running(subject.model, way):
-        taken = [step() for _ in range(3 if quick else 1)]
-        tuned, fallback, replayed = (0, 0, False) if way == "stock" else _calls(subject, job, cache)
+        taken = [step() for _ in range(_PROBES if quick else 1)]
+        # The first steps of a size are the model's own, and a replay is compared with a replay.
+        while run.refusal is None and not taken[-1].replayed and len(taken) < 2 * _PROBES:
+            taken.append(step())
+        tuned, fallback = (0, 0) if way == "stock" else _calls(subject, job, cache)
     if way != "stock" and not tuned + fallback:
         # The step was left to stock MLX, where nothing is counted.
         with ways.running(subject.model, "calls"):
-            fallback = sum(_calls(subject, job, cache)[:2])
+            fallback = sum(_calls(subject, job, cache))
     graph_ms = median(step.graph_seconds for step in taken) * 1e3
-    counts = {"replayed": replayed, "tuned": tuned, "fallback": fallback}
+    counts = {"replayed": taken[-1].replayed, "tuned": tuned, "fallback": fallback}
     return taken[-1].logits, {"graph_ms": graph_ms, **counts}
 
 
-def _calls(subject: Subject, job: Job, cache: Cache) -> tuple[int, int, bool]:
-    """One step's tuned and untuned calls, and whether it was a replay."""
-    read, replays = recording.meter(), dispatcher.stats()["replayed"]
+def _calls(subject: Subject, job: Job, cache: Cache) -> tuple[int, int]:
+    """One step's tuned and untuned calls."""
+    read = recording.meter()
     with hooks.counting(recording=False):
-        generators.lone_step(subject, job, cache)
-    if job.name == "prompt" or dispatcher.stats()["replayed"] == replays:
-        return *recording.totals(read()), False
+        replayed = generators.lone_step(subject, job, cache).replayed
+    if job.name == "prompt" or not replayed:
+        return recording.totals(read())
     # A replay makes its calls only while it is traced.
     calls = problems(subject.model, *generators.first_inputs(subject, job, cache))
     table = dispatcher.current_table()
@@ -124,7 +129,7 @@ def _calls(subject: Subject, job: Job, cache: Cache) -> tuple[int, int, bool]:
         # With no winner, a residual is added after a plain product, which is counted itself.
         if table.choose(problem).tuned or not problem.to_record().get("residual")
     }
-    return *recording.totals(tallies), True
+    return recording.totals(tallies)
 
 
 def _difference(stock: mx.array, other: mx.array) -> Record:

@@ -61,13 +61,15 @@ def settle(store: Store, model: Traced, selection: Selection, deadline: float) -
     raced = {_job(verdict) for verdict in standing}
     try:
         if jobs := [job for job in race.jobs(selection.ms) if job not in raced]:
-            _check_time(model, entries, jobs[0], deadline)
+            # Without a first verdict, little of the tuning is used, so that race may run late.
+            latest_end = max(deadline, time.monotonic() + race.SECONDS * (not standing))
+            _check_time(model, entries, jobs[0], latest_end)
             dispatcher.reload()
             kind = selection.kind
             with output.progress_bar() as progress:
                 progress(f"loading {model.name}", 0)
                 loaded = subject.load_to_race(
-                    model.name, kind.dtype, kind.quantization, deadline, output.note
+                    model.name, kind.dtype, kind.quantization, latest_end, output.note
                 )
                 for verdict in race.run(loaded, model.name, jobs, deadline, progress, output.note):
                     store.put_verdict(verdict)

@@ -94,6 +94,8 @@ def test_every_job_reports_its_tokens_and_calls(tmp_path, db, monkeypatch):
         assert record["tokens_per_second"] == pytest.approx(record["m"] / record["step_ms"] * 1e3)
         assert record["low"] <= record["speedup"] <= record["high"]
         assert record["logit_error"] < 1e-3 and record["same_text"]
+    replayed = {record["job"] for record in records if record["replayed"]}
+    assert replayed >= {"verify", "batch"} and "decode" not in replayed
 
 
 @pytest.mark.parametrize(("factor", "error", "same"), [(1.25, 0.25, True), (-1, 2, False)])
@@ -108,6 +110,20 @@ def test_a_kernel_that_is_off_shows(tmp_path, db, monkeypatch, factor, error, sa
     _, tuned = bench(name, "decode")
     assert tuned["logit_error"] == pytest.approx(error, abs=1e-3)
     assert tuned["same_text"] is same and tuned["same_top"] == same
+
+
+def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch):
+    loaded = subject.load(folder(tmp_path), None, None)
+    cache, own, offsets = subject.filled_cache(loaded), type(loaded.model).__call__, []
+
+    def spy(model, tokens, cache):
+        offsets.append(cache[0].offset)
+        return own(model, tokens, cache=cache)
+
+    monkeypatch.setattr(type(loaded.model), "__call__", spy)
+    with closing(generators.start(loaded, Job("verify"), cache)) as steps:
+        list(islice(steps, 5))
+    assert offsets == [64] * 5
 
 
 def test_a_long_context_has_its_length_and_leaves_the_first_cache_alone(tmp_path):

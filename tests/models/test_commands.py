@@ -95,7 +95,9 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
 
     assert settled() == [] and "none of its problems is settled" in capsys.readouterr().err
     winners.store(db, won(HEAD))
-    assert settled(deadline=0) == [] and "budget did not leave" in capsys.readouterr().err
+    assert [(v.batch, v.tokens) for v in settled(deadline=0)] == [(1, 1)]
+    assert "no time to race verify" in capsys.readouterr().err
+    assert len(settled(deadline=0)) == 1 and "budget did not leave" in capsys.readouterr().err
     first = settled()
     assert {(v.batch, v.tokens) for v in first} == {(1, 1), (1, 4), (4, 1)}
     assert all(v.model == traced.fingerprint and dict(v.rates).keys() == set(Way) for v in first)
