@@ -1,6 +1,7 @@
 """Compiles candidates ahead of their trials, in parallel, into the disk cache."""
 
 import contextlib
+import math
 import os
 import threading
 from collections import deque
@@ -18,6 +19,7 @@ Job = tuple[Problem, Config]
 _MOST_PROCESSES = 10
 # A timing by the host's clock needs a core for MLX's caller, its scheduler and the driver each.
 _RESERVED_CORES = 4
+_LONGEST_WAIT = threading.TIMEOUT_MAX / 2
 
 
 class Compilers:
@@ -43,14 +45,16 @@ class Compilers:
         if self._beside_timing:
             self._submit(jobs, urgent=False)
 
-    def first_ready(self, jobs: Sequence[Job]) -> Job:
-        """Start on all of these, and return the first that needs no more compiling."""
+    def first_ready(self, jobs: Sequence[Job], seconds: float = math.inf) -> Job | None:
+        """Start on all of these, and return the first that is compiled within `seconds`."""
         if not self._beside_timing:
             self.compile(jobs)
         self._submit(jobs, urgent=True)
         with self._changed:
-            self._changed.wait_for(lambda: any(map(self._is_ready, jobs)))
-            return next(filter(self._is_ready, jobs))
+            self._changed.wait_for(
+                lambda: any(map(self._is_ready, jobs)), min(seconds, _LONGEST_WAIT)
+            )
+            return next(filter(self._is_ready, jobs), None)
 
     def compile(self, jobs: Sequence[Job]) -> None:
         """Return when all are done."""

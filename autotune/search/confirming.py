@@ -78,11 +78,11 @@ class Judge:
             if result.decision is Decision.WIN:
                 winner = self._winner(config, result)
                 return Outcome(problem, Reason.TUNED, entry=winner, new=winner)
-            stock_us, noisy = result.race.baseline_us, noisy or result.decision is Decision.NOISY
+            stock_us, noisy = result.race.baseline_us, result.decision is Decision.NOISY
             notes += filter(None, [result.note])
             raced += 1
-            # With no note, the fastest finalist did not beat stock, so the slower ones will not.
-            if not result.note or raced == _MOST_RACED:
+            # Slower finalists will not beat stock where this one did not, or show through noise.
+            if noisy or not result.note or raced == _MOST_RACED:
                 break
         if noisy:
             return Outcome(problem, Reason.NOISY)

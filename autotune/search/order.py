@@ -49,7 +49,8 @@ def ordered(workload: Mapping[Problem, int]) -> dict[Problem, float]:
     """
     chosen: dict[str, Problem] = {}
     weights: dict[Problem, float] = defaultdict(float)
-    for problem, calls in sorted(workload.items(), key=lambda entry: -entry[1]):
+    # A key that serves several sizes of step is tuned with the most urgent of them.
+    for problem, calls in sorted(workload.items(), key=lambda item: (tier(item[0]), -item[1])):
         weights[chosen.setdefault(problem.key, problem)] += calls * problem.cost
     groups: dict[tuple[Tier, Hashable], list[Problem]] = defaultdict(list)
     for problem in sorted(weights, key=lambda p: (tier(p), -weights[p])):

@@ -1,10 +1,11 @@
 """One problem's search: its neighbours' winners first, and the whole study only if they lose."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from autotune.measure import inputs
+from autotune.measure import dependency, inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
@@ -94,9 +95,12 @@ class ProblemSearch:
         if not self._try_many(trials) and self._done_before:
             return already
         outcome = self._decide()
-        lost = outcome.new and outcome.new.config == STOCK
-        hurried = lost and study.unsurveyed(trials)
-        return Outcome(self._problem, Reason.HURRIED) if hurried else outcome
+        if outcome.new and outcome.new.config == STOCK and not self._is_host_bound(outcome):
+            if self._survey(lambda: study.unsurveyed(trials)):
+                outcome = self._decide()
+            if outcome.new and outcome.new.config == STOCK and study.unsurveyed(trials):
+                return Outcome(self._problem, Reason.HURRIED)
+        return outcome
 
     def _trials_allowed(self) -> int:
         known = self._turn.hints
@@ -112,8 +116,14 @@ class ProblemSearch:
         """Whether a search could add nothing. No kernel cures noise or slow launches."""
         if entry := outcome.new:
             stock_shipped = self._turn.hints.shipped == STOCK
-            return entry.config != STOCK or stock_shipped or entry.bound == "launch"
+            slow_launches = entry.bound == "launch" or self._is_host_bound(outcome)
+            return entry.config != STOCK or stock_shipped or slow_launches
         return outcome.reason is Reason.NOISY
+
+    def _is_host_bound(self, lost: Outcome) -> bool:
+        """Whether a candidate that wins by the device's clock gained nothing by the host's."""
+        clocked = dependency.has_clock(self._session.backend)
+        return clocked and self._is_winning() and not lost.detail
 
     def _still_holds(self, trial: Trial) -> bool:
         """Whether an earlier trial ran the same source in the same software."""
@@ -160,16 +170,19 @@ class ProblemSearch:
         if not (waiting := study.ask(AHEAD, trials)):
             return False
         compilers.ahead((self._problem, config) for config in study.opening)
-        while waiting and not self._past_share():
-            self._try_one(waiting)
+        while waiting and not self._past_share() and self._try_one(waiting, self._prepared[2]):
             waiting += study.ask(AHEAD - len(waiting), trials)
         # Past its share it goes on only to see every family, and not the rewrites once it wins.
-        stock_seconds = self._prepared[0] / 1e6
-        while self._session.clock() + self._confirming_seconds(stock_seconds) < self._end:
-            if not (waiting := self._unsurveyed(trials)):
-                break
-            self._try_one(waiting)
+        self._survey(lambda: self._unsurveyed(trials))
         return True
+
+    def _survey(self, untried: Callable[[], list[Config]]) -> bool:
+        """Try these while there would still be time to confirm one, and say whether any was."""
+        until = self._end - self._confirming_seconds(self._prepared[0] / 1e6)
+        before = len(self._study.shares)
+        while self._session.clock() < until and (waiting := untried()):
+            self._try_one(waiting, until)
+        return len(self._study.shares) > before
 
     def _unsurveyed(self, trials: int) -> list[Config]:
         family, winning = self._session.harness.family, self._is_winning()
@@ -182,17 +195,19 @@ class ProblemSearch:
         return self._session.clock() > self._prepared[2] and bool(self.judge.trials)
 
     def _best(self) -> float:
-        return min((share for _, share in self._study.ranking()), default=float("inf"))
+        return min((share for _, share in self._study.ranking()), default=math.inf)
 
     def _is_winning(self) -> bool:
         return self._best() < _WINNING
 
-    def _try_one(self, waiting: list[Config]) -> None:
-        """Take out whichever is compiled first, and try it."""
+    def _try_one(self, waiting: list[Config], until: float = math.inf) -> bool:
+        """Take out whichever is compiled first, and try it. False if none is by `until`."""
         session, problem, study = self._session, self._problem, self._study
         limit = self._prepared[1]
-        _, config = session.compilers.first_ready([(problem, config) for config in waiting])
-        waiting.remove(config)
+        seconds = until - session.clock()
+        if not (job := session.compilers.first_ready([(problem, c) for c in waiting], seconds)):
+            return False
+        waiting.remove(config := job[1])
         session.say(f"{problem}: trial {len(study.shares) + 1}, {config.family}")
         if not session.child.running:
             # Making the arrays again after a crash is not the next candidate's time.
@@ -207,6 +222,7 @@ class ProblemSearch:
         else:
             self.judge.record(config, result)
             study.tell(config, result.time_us / result.stock_us)
+        return True
 
     def _decide(self) -> Outcome:
         stock_us, limit, _ = self._prepared

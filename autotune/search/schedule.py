@@ -28,6 +28,8 @@ _DECODING, _SEARCHING, _CONFIRMING = 2.0, 1.0, 0.25
 # However light a problem is, a search with less than this of the heaviest's share finds nothing.
 _LEAST_WEIGHT = 0.4
 _RETRIES = 3
+# Of the budget. On a noisy machine a tie is never decided, and must not starve the rest.
+_RETRY_SHARE = 0.05
 # No device settles more problems in a second.
 _MOST_A_SECOND = 50
 
@@ -106,6 +108,7 @@ class Schedule:
         self._portions_left = sum(self.waiting.values())
         self._unfinished = {problem.key for problem in self.waiting}
         self._retries: Counter[Problem] = Counter()
+        self._retry_seconds, self._taken = _RETRY_SHARE * (effort.budget or math.inf), 0.0
         self._deadline: float | None = None
         # A search that is to be done again cannot lean on earlier ones.
         self._since = results.now() if effort.retune else ""
@@ -154,7 +157,7 @@ class Schedule:
             unsettled = Reason.NOISY if self._retries[problem] else Reason.UNREACHED
             reason = Reason.ALREADY_TUNED if kept else unsettled
             return Outcome(problem, reason, entry=kept, between=between)
-        history = self.history
+        history, self._taken = self.history, self._clock()
         history.refresh(problem)
         return Turn(
             problem,
@@ -183,7 +186,11 @@ class Schedule:
         if outcome.new:
             self.history.add(outcome.new)
         tier = order.tier(problem)
-        noisy = retry and outcome.reason is Reason.NOISY and self.left > 0
+        if self._retries[problem]:
+            self._retry_seconds -= self._clock() - self._taken
+        # A first retry is always worth its time.
+        affordable = self.left > 0 and (self._retry_seconds > 0 or not self._retries[problem])
+        noisy = retry and affordable and outcome.reason is Reason.NOISY
         if not noisy or tier >= Tier.PROMPT or self._retries[problem] == _RETRIES:
             return True
         self._retries[problem] += 1
@@ -209,6 +216,8 @@ class Schedule:
             scale = max(_LEAST_WEIGHT, math.sqrt(weight / heaviest[tier]))
             search = scale * (_DECODING if tier <= Tier.FOUR_TOKENS else _SEARCHING)
             served = band in searched and not self._effort.trials
-            portions[problem] = _CONFIRMING if served else search
+            # A range is verified and raced at its ends too.
+            confirming = _CONFIRMING * len({problem.size, *problem.size_range})
+            portions[problem] = confirming if served else max(search, confirming)
             searched.add(band)
         return portions

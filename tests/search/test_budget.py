@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import AutotuneError
+from autotune.measure.statistics import Decision
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import STOCK
 from autotune.search.outcome import Reason
@@ -108,3 +109,25 @@ def test_a_noisy_problem_whose_retry_is_never_reached_is_still_called_noisy():
     device = Device(noisy=Counter({PROBLEM: 1}), stock_seconds=lambda p: 1e-4 if p.n == 48 else 0.1)
     outcomes = tune(device, [PROBLEM, replace(PROBLEM, n=24)], ["upcast"], budget=2)
     assert (outcomes[-1].problem, outcomes[-1].reason) == (PROBLEM, Reason.NOISY)
+
+
+def test_a_tie_that_is_never_decided_takes_little_of_the_budget():
+    device = Device(noisy=Counter({PROBLEM: 99}), stock_seconds=lambda problem: 0.05)
+    [outcome] = tune(device, [PROBLEM], ["upcast"], budget=10)
+    races = [request for request in device.requests if request[0] == "confirm"]
+    assert (outcome.reason, len(races)) == (Reason.NOISY, 2)
+
+
+def test_when_a_promising_candidate_loses_its_race_the_other_families_are_still_tried():
+    def share(problem, config):
+        return {"upcast": 0.5, "swap": 0.6}.get(config.family, 1.5)
+
+    class Fickle(Device):
+        def confirm(self, problem, config, *rest):
+            result = super().confirm(problem, config)
+            lost = replace(result, decision=Decision.STOCK, note="it lost at an end")
+            return lost if config.family == "upcast" else result
+
+    others = [replace(PROBLEM, n=n, m=16) for n in range(1, 400)]
+    first, *_ = tune(Fickle(share), [PROBLEM, *others], ["upcast", "swap"], budget=1)
+    assert first.entry.config.family == "swap"

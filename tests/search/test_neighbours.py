@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config, State
 from autotune.search import order
@@ -100,3 +101,10 @@ def test_the_order_weighs_calls_and_merges_a_range():
     rare, common = replace(PROBLEM, n=480), PROBLEM
     low, high = replace(PROBLEM, m=40), replace(PROBLEM, m=60)
     assert list(order.ordered({rare: 1, common: 100, low: 2, high: 1})) == [common, rare, low]
+
+
+def test_a_key_that_several_steps_share_is_tuned_with_the_one_token_step():
+    alone = Attention(32, 8, 128, 1024, bounded=True)
+    batched = replace(alone, batch=4)
+    assert alone.key == batched.key
+    assert list(order.ordered({batched: 1000, alone: 1})) == [alone]

@@ -1,0 +1,31 @@
+"""Candidates are compiled beside the timings, and a slow compile holds up no other."""
+
+import threading
+
+from autotune.measure import harness, precompiling
+from autotune.measure.child_process import ChildProcess
+from autotune.results import Config
+from tests.cuda.cards import H100
+from tests.search.faults import PROBLEM
+
+SLOW, QUICK = ((PROBLEM, Config.of("cuda_skinny", {"warps": warps})) for warps in (1, 2))
+
+
+def test_whichever_is_compiled_first_is_offered_and_none_is_compiled_twice(monkeypatch):
+    finished, compiled = threading.Event(), []
+
+    def call(child, seconds, method, *job):
+        compiled.append(job)
+        if job == SLOW:
+            finished.wait()
+
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(ChildProcess, "call", call)
+    compilers = precompiling.Compilers(harness.for_backend(H100))
+    compilers.ahead([SLOW, QUICK])
+    assert compilers.first_ready([SLOW, QUICK]) == QUICK
+    assert compilers.first_ready([SLOW], seconds=-1) is None
+    finished.set()
+    assert compilers.first_ready([SLOW]) == SLOW
+    compilers.stop()
+    assert sorted(compiled, key=str) == [SLOW, QUICK]
