@@ -71,7 +71,8 @@ class Measurer:
 
     def rehearse(self, problem: Problem) -> None:
         """The same for all that tuning it will ask of MLX: its inputs, reference and hard cases."""
-        self.run_stock(problem)
+        for size in {problem.size, *problem.size_range}:
+            self.run_stock(problem.at(size))
         operation, call = operations.of(problem), self._call(problem, STOCK)
         operands = operation.inputs(problem, 0, None)
         for case in (operands, *dict(operation.hard_cases(problem, operands)).values()):

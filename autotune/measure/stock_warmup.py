@@ -49,7 +49,10 @@ class StockWarmup:
         rehearse = rehearse and backend.name == "cuda" and not backend.simulated
         new: dict[Hashable, _Job] = {}
         for problem in problems:
-            if rehearse and _MEMORY_SHARE * problem.tuning_bytes < backend.limits.memory_bytes:
+            if (
+                rehearse
+                and _MEMORY_SHARE * problem.compiled.tuning_bytes < backend.limits.memory_bytes
+            ):
                 new.setdefault(_kind(problem), _Job(Measurer.rehearse, problem, threading.Event()))
             if small := self.stand_in(problem):
                 new.setdefault(small, _Job(Measurer.run_stock, small, threading.Event()))
@@ -102,5 +105,5 @@ class StockWarmup:
 
 
 def _kind(problem: Problem) -> Hashable:
-    """Equal for problems that need the same kernels of MLX's. One token needs no causal mask."""
-    return problem.operation, problem.kind, problem.step_tokens == 1
+    """Equal for problems that need the same kernels of MLX's. A size of one makes its own."""
+    return problem.operation, problem.kind, problem.step_tokens == 1, problem.size_range[0] == 1

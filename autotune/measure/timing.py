@@ -31,6 +31,8 @@ Chain = Callable[[mx.array, Sequence[Weights]], mx.array]
 _LENGTHS = (1, 4, 16, 48)
 # Several chains make a sample, so that the host prepares one while the device runs another.
 _LEAST_CHAINS = 4
+# MLX launches up to 100 kernels as one graph, and the device's clock would see a wait between two.
+_LONGEST_CLOCKED = 16
 # The device's clock sees no wait for the host, so a far shorter sample is as good.
 _DEVICE_SHARE = 3
 # An Apple GPU lowers its clock when it is idle, as it is while Metal compiles.
@@ -162,7 +164,8 @@ def _by_the_device(
         return float(timed(*fixed, list(islice(pool, length))).item()) / 1e3 / length
 
     sample(1)
-    estimate = sample(1)
-    length = max((n for n in _LENGTHS if n * estimate <= target_us), default=1)
+    estimate = max(sample(1), 1.0)
+    most = min(target_us / estimate, _LONGEST_CLOCKED)
+    length = max((n for n in _LENGTHS if n <= most), default=1)
     sample(length)
     return partial(sample, length)

@@ -1,7 +1,7 @@
 """Which problems a workload needs, and the order in which a user gains most from them."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields
 from enum import IntEnum
 from itertools import pairwise
@@ -19,7 +19,9 @@ class Tier(IntEnum):
     ONE_TOKEN = 0
     FOUR_TOKENS = 1
     FEW_TOKENS = 2
-    PROMPT = 3
+    # What a step needs only when it is not replayed.
+    UNREPLAYED = 3
+    PROMPT = 4
 
 
 def tier(problem: Problem) -> Tier:
@@ -27,6 +29,18 @@ def tier(problem: Problem) -> Tier:
     if tokens > _MOST_DECODED_TOKENS:
         return Tier.PROMPT
     return {1: Tier.ONE_TOKEN, 4: Tier.FOUR_TOKENS}.get(tokens, Tier.FEW_TOKENS)
+
+
+def tiers(problems: Collection[Problem]) -> dict[Problem, Tier]:
+    """Each one's tier, which is later if a replayed step poses another of these in its place."""
+    keys = {problem.key for problem in problems}
+
+    def among(problem: Problem) -> Tier:
+        twin = getattr(problem, "as_replayed", problem)
+        spare = twin is not problem and twin.key != problem.key and twin.key in keys
+        return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)
+
+    return {problem: among(problem) for problem in problems}
 
 
 def weights_of(problem: Problem) -> Hashable:
@@ -53,8 +67,9 @@ def ordered(workload: Mapping[Problem, int]) -> dict[Problem, float]:
     for problem, calls in sorted(workload.items(), key=lambda item: (tier(item[0]), -item[1])):
         weights[chosen.setdefault(problem.key, problem)] += calls * problem.cost
     groups: dict[tuple[Tier, Hashable], list[Problem]] = defaultdict(list)
-    for problem in sorted(weights, key=lambda p: (tier(p), -weights[p])):
-        groups[tier(problem), weights_of(problem)].append(problem)
+    rank = tiers(weights)
+    for problem in sorted(weights, key=lambda p: (rank[p], -weights[p])):
+        groups[rank[problem], weights_of(problem)].append(problem)
     result: dict[Problem, float] = {}
     for problem in (problem for group in groups.values() for problem in group):
         for part in (*problem.parts, problem):

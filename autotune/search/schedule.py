@@ -103,7 +103,8 @@ class Schedule:
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
         gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)
         self._between = frozenset(gaps)
-        weights = dict(sorted((asked | gaps).items(), key=lambda item: order.tier(item[0])))
+        self._tiers = order.tiers(asked | gaps)
+        weights = dict(sorted((asked | gaps).items(), key=lambda item: self._tiers[item[0]]))
         self.waiting = self._portions(weights)
         self._portions_left = sum(self.waiting.values())
         self._unfinished = {problem.key for problem in self.waiting}
@@ -185,7 +186,7 @@ class Schedule:
         self.history.add_trials(problem, outcome.trials)
         if outcome.new:
             self.history.add(outcome.new)
-        tier = order.tier(problem)
+        tier = self._tiers[problem]
         if self._retries[problem]:
             self._retry_seconds -= self._clock() - self._taken
         # A first retry is always worth its time.
@@ -195,9 +196,9 @@ class Schedule:
             return True
         self._retries[problem] += 1
         # It goes last in its tier, and finally last before the prompts, when the noise may be over.
-        after = Tier.FEW_TOKENS if self._retries[problem] == _RETRIES else tier
+        after = Tier.UNREPLAYED if self._retries[problem] == _RETRIES else tier
         self.waiting[problem] = _SEARCHING
-        for later in [other for other in self.waiting if order.tier(other) > after]:
+        for later in [other for other in self.waiting if self._tiers[other] > after]:
             self.waiting.move_to_end(later)
         self._portions_left += _SEARCHING
         self._unfinished.add(problem.key)
@@ -207,11 +208,11 @@ class Schedule:
         """The first problem of each band is searched, and the others confirm what it finds."""
         heaviest: dict[Tier, float] = defaultdict(lambda: 1.0)
         for problem, weight in weights.items():
-            heaviest[order.tier(problem)] = max(heaviest[order.tier(problem)], weight)
+            heaviest[self._tiers[problem]] = max(heaviest[self._tiers[problem]], weight)
         portions: OrderedDict[Problem, float] = OrderedDict()
         searched: set[Hashable] = set()
         for problem, weight in weights.items():
-            tier, band = order.tier(problem), order.band(problem)
+            tier, band = self._tiers[problem], order.band(problem)
             # The square root: twice the trials do not find twice the gain.
             scale = max(_LEAST_WEIGHT, math.sqrt(weight / heaviest[tier]))
             search = scale * (_DECODING if tier <= Tier.FOUR_TOKENS else _SEARCHING)

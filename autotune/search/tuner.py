@@ -17,9 +17,9 @@ from autotune.search.schedule import Effort, Schedule, Turn
 from autotune.store.database import Store
 
 # Work that is under way at the end of the budget may go on for this much of it, and these seconds.
-_GRACE_SHARE, _GRACE_SECONDS = 0.05, 2.5
+_GRACE_SHARE, _GRACE_SECONDS = 0.02, 2.5
 _COMPILED_AHEAD = 2
-_SETTLING_SECONDS = 5.0
+_SETTLING_SHARE, _SETTLING_SECONDS = 0.05, 5.0
 # A commit takes a quarter as long as a quick trial, so those are saved a few at a time.
 _SAVE_SECONDS = 0.12
 
@@ -36,7 +36,7 @@ def tune(
     _compile_ahead(session, schedule)
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
     session.warm(untuned, rehearse=True)
-    session.warmup.settle(min(_SETTLING_SECONDS, _GRACE_SHARE * schedule.left))
+    session.warmup.settle(min(_SETTLING_SECONDS, _SETTLING_SHARE * schedule.left))
     while True:
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):

@@ -108,3 +108,11 @@ def test_a_key_that_several_steps_share_is_tuned_with_the_one_token_step():
     batched = replace(alone, batch=4)
     assert alone.key == batched.key
     assert list(order.ordered({batched: 1000, alone: 1})) == [alone]
+
+
+def test_attention_that_a_replayed_step_would_not_use_waits_for_all_that_it_would():
+    plain = Attention(32, 8, 128, 1024)
+    bounded, few, prompt = replace(plain, bounded=True), PROBLEM.at(16), PROBLEM.at(512)
+    assert list(order.ordered({plain: 9, prompt: 9, few: 1})) == [plain, few, prompt]
+    calls = {plain: 9, prompt: 9, few: 1, bounded: 1}
+    assert list(order.ordered(calls)) == [bounded, few, plain, prompt]
