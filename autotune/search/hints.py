@@ -7,10 +7,12 @@ from functools import cache
 from math import inf
 
 from autotune import locations
+from autotune.measure.harness import Harness
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry, Trial
 from autotune.search import order
 from autotune.search.history import History
+from autotune.search.study import Study
 from autotune.store.exchange import read_export
 
 _MOST_HINTS = 6
@@ -64,6 +66,24 @@ def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) ->
     others[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
     first = tuple(dict.fromkeys(others))[:_MOST_HINTS]
     return Hints(tuple(lent), first, next(exact, None), lender, hopeless)
+
+
+def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
+    configs = [*known.lent, *known.others]
+    return Study(harness.families, problem, harness.backend, configs, known.hopeless)
+
+
+def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
+    """The few configs whose win would make a search needless, if any."""
+    if known.shipped and known.shipped != STOCK:
+        return study.legal([known.shipped])
+    if not (known.lender or known.shipped):
+        return []
+    sizes = problem.compiled.size, (known.lender.problem if known.lender else problem).compiled.size
+    # At half or twice the size another tile may well be better, and the seeds know which.
+    far = known.shipped or max(sizes) >= 2 * min(sizes)
+    guesses = [*study.legal(known.others)[:2], *study.best_guesses()] if far else []
+    return study.legal([*known.lent, *guesses])
 
 
 def share_of_stock(trial: Trial) -> float | None:

@@ -7,18 +7,15 @@ from functools import cached_property
 
 from autotune.measure import dependency, inputs
 from autotune.measure.child_process import Failure
-from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Trial
 from autotune.search import hints, order
 from autotune.search.confirming import Judge
-from autotune.search.hints import Hints
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.schedule import Turn, trusted
-from autotune.search.study import Study
 
 # In the large spaces: with nothing to go by, with a lent winner, and where little can be gained.
 _TRIALS, _TRIALS_FROM_A_WINNER, _FEW_TRIALS = 44, 24, 12
@@ -40,24 +37,6 @@ class Skipped(Exception):
     """The problem cannot be tuned here and now. Its arguments are a `Reason` and its detail."""
 
 
-def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
-    configs = [*known.lent, *known.others]
-    return Study(harness.families, problem, harness.backend, configs, known.hopeless)
-
-
-def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
-    """The few configs whose win would make a search needless, if any."""
-    if known.shipped and known.shipped != STOCK:
-        return study.legal([known.shipped])
-    if not (known.lender or known.shipped):
-        return []
-    sizes = problem.compiled.size, (known.lender.problem if known.lender else problem).compiled.size
-    # At half or twice the size another tile may well be better, and the seeds know which.
-    far = known.shipped or max(sizes) >= 2 * min(sizes)
-    guesses = [*study.legal(known.others)[:2], *study.best_guesses()] if far else []
-    return study.legal([*known.lent, *guesses])
-
-
 class ProblemSearch:
     """It measures through the session, and touches no store."""
 
@@ -68,7 +47,7 @@ class ProblemSearch:
         earlier = list(filter(self._still_holds, turn.trials))
         self.judge = Judge(session, turn.problem, turn.parts, on_trial, earlier)
         self.kept = trusted(turn.stored, session.backend)
-        self._study = study_of(session.harness, turn.problem, turn.hints)
+        self._study = hints.study_of(session.harness, turn.problem, turn.hints)
         for trial in earlier:
             if not (turn.effort.retune and trial.time_us):
                 self._study.tell(trial.config, hints.share_of_stock(trial))
@@ -87,7 +66,7 @@ class ProblemSearch:
         if (known.lender or known.shipped) and not insisted:
             if self._done_before:
                 return already
-            if configs := short_list(study, self._problem, known):
+            if configs := hints.short_list(study, self._problem, known):
                 self._try_few(configs)
                 if study.ranking() and self._is_settled(outcome := self._decide()):
                     return outcome

@@ -10,7 +10,7 @@ from autotune.measure.child_process import Failure
 from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import Trial
-from autotune.search import problem_search
+from autotune.search import hints
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.problem_search import ProblemSearch, Skipped
 from autotune.search.schedule import Effort, Schedule, Turn
@@ -103,6 +103,6 @@ def _compile_ahead(session: Session, schedule: Schedule) -> None:
     for problem in islice(schedule.waiting, _COMPILED_AHEAD):
         if not schedule.current(problem):
             known = schedule.hints(problem)
-            study = problem_search.study_of(session.harness, problem, known)
-            configs = problem_search.short_list(study, problem, known) or study.opening
+            study = hints.study_of(session.harness, problem, known)
+            configs = hints.short_list(study, problem, known) or study.opening
             session.compilers.ahead((problem, config) for config in configs)
