@@ -163,6 +163,11 @@ class Problem(ABC):
         return ()
 
     @property
+    def as_replayed(self) -> Self:
+        """The problem that a replayed step poses in its place. Search takes that one first."""
+        return self
+
+    @property
     def traceable(self) -> bool:
         """Whether its stock call can be put under `mx.compile`."""
         return True

@@ -36,8 +36,8 @@ def tiers(problems: Collection[Problem]) -> dict[Problem, Tier]:
     keys = {problem.key for problem in problems}
 
     def among(problem: Problem) -> Tier:
-        twin = getattr(problem, "as_replayed", problem)
-        spare = twin is not problem and twin.key != problem.key and twin.key in keys
+        twin = problem.as_replayed
+        spare = twin.key != problem.key and twin.key in keys
         return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)
 
     return {problem: among(problem) for problem in problems}

@@ -110,9 +110,7 @@ def test_a_key_that_several_steps_share_is_tuned_with_the_one_token_step():
     assert list(order.ordered({batched: 1000, alone: 1})) == [alone]
 
 
-def test_attention_that_a_replayed_step_would_not_use_waits_for_all_that_it_would(monkeypatch):
-    twin = property(lambda problem: replace(problem, bounded=True))
-    monkeypatch.setattr(Attention, "as_replayed", twin, raising=False)
+def test_attention_that_a_replayed_step_would_not_use_waits_for_all_that_it_would():
     plain = Attention(32, 8, 128, 1024)
     bounded, few, prompt = replace(plain, bounded=True), PROBLEM.at(16), PROBLEM.at(512)
     assert list(order.ordered({plain: 9, prompt: 9, few: 1})) == [plain, few, prompt]

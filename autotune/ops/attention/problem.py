@@ -148,6 +148,11 @@ class Attention(Problem):
         return replace(self, keys=self.size_range[1], rows=self.row_range[1])
 
     @property
+    def as_replayed(self) -> Self:
+        """Bounds take the place of the mask that a cache makes."""
+        return replace(self, bounded=True, mask=None)
+
+    @property
     def key(self) -> str:
         """Kernels take the scale, the window and the batch as values.
 
