@@ -1,6 +1,5 @@
 """The rows of `selfcheck` that depend on stock's own GPU kernels. Each runs in a child process."""
 
-import mlx.core as mx
 import pytest
 
 from autotune import backends
@@ -10,10 +9,7 @@ from autotune.measure.session import Session
 from autotune.replay import selfcheck as replayed_step
 from autotune.search import selfcheck
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not (mx.cuda.is_available() or mx.metal.is_available()), reason="no GPU"),
-]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
