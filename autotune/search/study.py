@@ -21,7 +21,7 @@ _WIDE = 256
 _SEEDS_IN_REGION, _SEEDS_ELSEWHERE = 4, 2
 # A family whose best is further behind than this is unlikely to catch up by tuning.
 _CONTENDING = 1.2
-# A family that has failed so often, and never run, is broken here.
+# A family that has been given so many trials, and has never run, gets no more.
 _MOST_FAILURES = 3
 
 
@@ -162,7 +162,7 @@ class Study:
 
     def _propose(self) -> Config | None:
         """A point of the leading family, or every third turn of one that is close behind."""
-        tried = Counter(config.family for config in self.shares)
+        tried = Counter(config.family for config in self._offered)
         best = {name: math.inf for name in self._opening.large if tried[name] < _MOST_FAILURES}
         for config, share in reversed(self.ranking()):
             if config.family in self._opening.large:
