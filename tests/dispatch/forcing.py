@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 import autotune
 from autotune import backends
@@ -49,3 +50,8 @@ def assert_close(got, want):
     got, want = to_float64(got), to_float64(want)
     scale = np.abs(want).max(initial=0, where=np.isfinite(want))
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
+
+
+def also_on_gpu(test):
+    """The test runs anywhere, and is among those of `-m gpu` where there is one."""
+    return pytest.mark.gpu(test) if mx.cuda.is_available() else test

@@ -10,7 +10,7 @@ from autotune import explain, tuned_addmm, tuned_matmul, tuned_quantized_matmul
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.accuracy import offset_view
-from tests.dispatch.forcing import assert_close, counting, force_any, normal
+from tests.dispatch.forcing import also_on_gpu, assert_close, counting, force_any, normal
 
 M, N, K = 4, 24, 128
 DENSE = Matmul(M, N, K, "float16")
@@ -203,6 +203,7 @@ def breaks_stock_on_cuda(op, rows, batch, views):
     return misaligned or reversed_batch or scattered_packing
 
 
+@also_on_gpu
 @pytest.mark.parametrize("op", ["matmul", "addmm", "quantized"])
 @settings(
     max_examples=100,

@@ -8,7 +8,7 @@ import pytest
 
 from autotune.backends import host
 from autotune.ops.matmul.problem import Matmul
-from tests.dispatch.forcing import force_any
+from tests.dispatch.forcing import also_on_gpu, force_any
 from tests.models.commands import cli, environment
 
 SMALL = Matmul(4, 32, 64, "float32")
@@ -21,6 +21,7 @@ def python(code, **variables):
     return done.stdout.split()
 
 
+@also_on_gpu
 def test_tf32_can_be_turned_off_after_the_device_is_detected(db, monkeypatch):
     monkeypatch.delenv("MLX_ENABLE_TF32", raising=False)
     force_any(db, SMALL)
@@ -68,6 +69,7 @@ print(autotune.stats()["tuned"])
     assert [python(code) for _ in range(runs)] == [["1"]] * runs
 
 
+@also_on_gpu
 def test_a_tuned_call_on_a_joined_thread_does_not_abort_the_exit(db):
     ends_cleanly(db, 6)
 
