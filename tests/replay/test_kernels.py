@@ -17,7 +17,13 @@ pytestmark = pytest.mark.slow
 
 def run_uncompiled(monkeypatch):
     """A simulator needs its inputs' values, so each step runs the function that a trace records."""
-    analyse = fusion._analyse
+    analyse, attend, reshape = fusion._analyse, attending.Attending.attend, mx.array.reshape
+
+    def unseen(*arguments):
+        """Fusion would take the simulator's own reshapes for the model's."""
+        with monkeypatch.context() as patches:
+            patches.setattr(mx.array, "reshape", reshape)
+            return attend(*arguments)
 
     def without_attention(*arguments):
         with monkeypatch.context() as patches:
@@ -25,6 +31,7 @@ def run_uncompiled(monkeypatch):
             return analyse(*arguments)
 
     monkeypatch.setattr(fusion, "_analyse", without_attention)
+    monkeypatch.setattr(attending.Attending, "attend", unseen)
     monkeypatch.setattr(tracing, "compiled", lambda function: function)
     monkeypatch.setattr(tracing, "is_traced", lambda *arrays: False)
 
@@ -50,6 +57,10 @@ def test_on_metal(db, backend, monkeypatch):  # noqa: F811
     check_a_batch_whose_window_wraps(db, backend)
 
 
-@pytest.mark.gpu
-def test_on_cuda(db):
-    check_a_batch_whose_window_wraps(db, cards.running("gpu"))
+@pytest.mark.parametrize("where", cards.WHERE)
+def test_on_cuda(db, where, monkeypatch, request):
+    if where == "emulator":
+        mx.disable_compile()
+        request.addfinalizer(mx.enable_compile)
+        run_uncompiled(monkeypatch)
+    check_a_batch_whose_window_wraps(db, cards.running(where))
