@@ -13,8 +13,10 @@ STEPS = {
     **{32: 32, 64: 32, 128: 8, 256: 4, 512: 2, 1024: 1, 2048: 1},
 }
 # Tokens in the cache: a short chat, and long ones. Each leaves room in its buffer for a step.
-SHORT, MIDDLING, _LONG = 200, (4000, 16000), 32600
-_LONG_CHATS = {(1, 1): _LONG, (1, 4): _LONG, (4, 1): MIDDLING[0]}
+SHORT, _MIDDLING, _LONG = 200, 4000, 32600
+# One size from each range that a context passes through as it grows.
+PASSED = (1024, _MIDDLING, 16000)
+_LONG_CHATS = {(1, 1): _LONG, (1, 4): _LONG, (4, 1): _MIDDLING}
 # One step in this many is late in a long chat.
 _RARITY = 16
 _DRAFTS, _BATCHES = (1, 4, 8, 16), (2, 3, 4, 8)

@@ -119,9 +119,12 @@ def _after_a_prompt(
 
 
 def _on_the_way(problem: Problem, step: Step) -> list[Problem]:
-    """A problem whose size is the context's has passed through the shorter contexts too."""
-    grows = problem.size >= step.cached > steps.MIDDLING[0]
-    return [problem, *(problem.at(size) for size in steps.MIDDLING if grows and size < step.cached)]
+    """A problem whose size is the context's, or its buffer's, is met at the smaller sizes too.
+
+    A replay's buffers may have fewer spare slots than those of the layers that stood in here.
+    """
+    passed = [size for size in steps.PASSED if size < problem.size >= step.cached]
+    return [problem, *map(problem.at, passed)]
 
 
 def _tokens(step: Step) -> mx.array:

@@ -200,7 +200,8 @@ def breaks_stock_on_cuda(op, rows, batch, views):
         views[1] == "reversed" and batch
     )
     scattered_packing = op == "quantized" and views[1] != "dense"
-    return misaligned or reversed_batch or scattered_packing
+    lone_vector = op == "quantized" and not rows
+    return misaligned or reversed_batch or scattered_packing or lone_vector
 
 
 @also_on_gpu

@@ -41,7 +41,8 @@ def prepared(block, quantized=True, dtype=DTYPE):
         if "bias" in layer:
             layer.bias = 4 * mx.random.normal(layer.bias.shape)
     if quantized:
-        nn.quantize(block)
+        # With one group to a row, stock on Hopper compiles a kernel that needs the CUDA toolkit.
+        nn.quantize(block, group_size=32 if mx.cuda.is_available() else 64)
     block.set_dtype(dtype)
     mx.eval(block.parameters())
     return block

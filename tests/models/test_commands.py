@@ -13,6 +13,7 @@ from autotune.cli import racing
 from autotune.cli.selection import Selection
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
+from autotune.replay.caches import Caches
 from autotune.replay.verdicts import fingerprint
 from autotune.results import STOCK, Verdict, Way
 from autotune.store.database import open_store
@@ -56,6 +57,13 @@ def test_models_and_workloads_add_up(tmp_path):
     listed = data("tune", *named, "--m=1", "--dry-run")
     calls = {entry["n"]: entry["calls"] for entry in listed if entry["op"] == "matmul"}
     assert (calls[320], calls[384], calls[192], calls[8]) == (1, 1, 8, 704)
+
+
+def test_a_short_chat_is_listed_however_many_spare_slots_its_buffers_have(tmp_path, monkeypatch):
+    monkeypatch.setattr(Caches, "granule", lambda caches, weight_bytes: 2048)
+    listed = data("tune", "--model", folder(tmp_path), "--m=1,4", "--dry-run")
+    bounded = {(e["rows"], e["keys"]) for e in listed if e["op"] == "attention" and e["bounded"]}
+    assert bounded >= {(1, 1024), (4, 1024)}
 
 
 def test_attention_and_experts_are_listed_and_can_be_named(tmp_path):
