@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from autotune.ops.problem import Problem
 
-_MOST_DECODED_TOKENS = 16
+_MOST_USUAL_TOKENS, _MOST_DECODED_TOKENS = 8, 16
 # The best tile changes about every three doublings: up to 8 rows, 64, 512 and so on.
 _DOUBLINGS_IN_A_BAND = 3
 
@@ -19,15 +19,18 @@ class Tier(IntEnum):
     ONE_TOKEN = 0
     FOUR_TOKENS = 1
     FEW_TOKENS = 2
+    MANY_TOKENS = 3
     # What a step needs only when it is not replayed.
-    UNREPLAYED = 3
-    PROMPT = 4
+    UNREPLAYED = 4
+    PROMPT = 5
 
 
 def tier(problem: Problem) -> Tier:
     tokens = problem.step_tokens
     if tokens > _MOST_DECODED_TOKENS:
         return Tier.PROMPT
+    if tokens > _MOST_USUAL_TOKENS:
+        return Tier.MANY_TOKENS
     return {1: Tier.ONE_TOKEN, 4: Tier.FOUR_TOKENS}.get(tokens, Tier.FEW_TOKENS)
 
 

@@ -88,7 +88,9 @@ class ProblemSearch:
         if not known.lent:
             return _TRIALS
         return (
-            _FEW_TRIALS if order.tier(self._problem) is Tier.FEW_TOKENS else _TRIALS_FROM_A_WINNER
+            _FEW_TRIALS
+            if order.tier(self._problem) in (Tier.FEW_TOKENS, Tier.MANY_TOKENS)
+            else _TRIALS_FROM_A_WINNER
         )
 
     def _is_settled(self, outcome: Outcome) -> bool:

@@ -110,6 +110,12 @@ def test_a_key_that_several_steps_share_is_tuned_with_the_one_token_step():
     assert list(order.ordered({batched: 1000, alone: 1})) == [alone]
 
 
+def test_every_weight_has_its_usual_steps_before_a_dear_one_has_its_rare_steps():
+    head = replace(PROBLEM, n=64 * PROBLEM.n)
+    wanted = [head.at(2), PROBLEM.at(2), head.at(12), PROBLEM.at(12)]
+    assert list(order.ordered(dict.fromkeys(reversed(wanted), 1))) == wanted
+
+
 def test_attention_that_a_replayed_step_would_not_use_waits_for_all_that_it_would():
     plain = Attention(32, 8, 128, 1024)
     bounded, few, prompt = replace(plain, bounded=True), PROBLEM.at(16), PROBLEM.at(512)
