@@ -77,10 +77,6 @@ class Dispatcher:
         with self.lock:
             return self._pauses[-1] if self._pauses else self.current_table()
 
-    @property
-    def is_paused(self) -> bool:
-        return bool(self._pauses)
-
     def use(self, location: str | Path | None, backend: Backend | None = None) -> None:
         """Dispatch from this database from now on, on this back end."""
         loaded = table.load(location, backend)

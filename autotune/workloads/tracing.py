@@ -123,8 +123,9 @@ def _on_the_way(problem: Problem, step: Step) -> list[Problem]:
 
     A replay's buffers may have fewer spare slots than those of the layers that stood in here.
     """
-    passed = [size for size in steps.PASSED if size < problem.size >= step.cached]
-    return [problem, *map(problem.at, passed)]
+    if problem.size < step.cached:
+        return [problem]
+    return [problem, *(problem.at(size) for size in steps.PASSED if size < problem.size)]
 
 
 def _tokens(step: Step) -> mx.array:
