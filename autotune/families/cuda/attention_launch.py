@@ -1,20 +1,22 @@
-"""The sizes of kernels/cuda/attention.cu for one config, and the plan that launches it."""
+"""The sizes of kernels/cuda/attention.cuh for one config, and the plan that launches it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from autotune.backends import cuda
-from autotune.backends.backend import Backend
+from autotune.backends.backend import Backend, Shape
 from autotune.families.family import Params, Plan
 from autotune.ops.attention.operands import Operands, as_output, stored_shape
 from autotune.ops.attention.problem import Attention
 from autotune.ops.problem import cdiv
 
 SOURCES = ("cuda/attention.cu", "cuda/attention_join.cu")
-# `Flag` in attention.cu, and `MaskKind` in attention_softmax.cuh.
+# `Flag` in attention.cuh, and `MaskKind` in attention_softmax.cuh.
 _CAUSAL, _WITH_SINKS, _WITH_BOUNDS, _OWN_BOUNDS, _JOINS = 1, 2, 4, 8, 16
 _MASK_KINDS = {None: 0, "boolean": 1, "additive": 2}
 _JOIN_WARPS = 2
@@ -71,58 +73,75 @@ class Tiling:
         key_pitch, value_pitch = (32 * cdiv(size, 16) + 16 for size in sizes)
         tiles = self.params["stages"] * self.keys * (key_pitch + value_pitch)
         parts = 4 * self.params["key_warps"] * self.rows * self.part_floats
-        return self.rows * key_pitch + max(tiles, parts)
+        new_keys = self.problem.row_range[1] if self.problem.operation == "append" else 0
+        return (self.rows + new_keys) * key_pitch + max(tiles, parts)
 
     def teams(self, batch: int, rows: int) -> int:
         return batch * self.problem.kv_heads * cdiv(self.problem.group * rows, self.rows)
 
 
-def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
+class Launch(NamedTuple):
+    """One call's grid, and what follows from it.
+
+    Attributes:
+        sizes: The scalars that every kernel over attention.cuh takes first.
+        shapes: Those of its output and its parts.
+        join: Gives the output, from those two.
+    """
+
+    blocks: tuple[int, int]
+    sizes: tuple[float, ...]
+    shapes: list[Shape]
+    join: Callable[[mx.array, mx.array], mx.array]
+
+
+def launcher(tiling: Tiling, backend: Backend) -> Callable[[Operands, Shape], Launch]:
     """One launch, or for two passes a second that joins the splits."""
-    tiling, heads, width = Tiling(problem, params), problem.heads, problem.value_size
-    attend = cuda.build(
-        backend, SOURCES[0], _constants(tiling), tiling.threads, tiling.shared_bytes
-    )
+    problem, params = tiling.problem, tiling.params
+    heads, width, part_floats = problem.heads, problem.value_size, tiling.part_floats
     join = _join_kernel(problem, backend) if params["passes"] > 1 else None
-    room, tile, part_floats = (
-        params["resident"] * backend.device.cores,
-        tiling.keys,
-        tiling.part_floats,
-    )
-    views, most_splits = not problem.bounded, params["splits"]
+    room, tile = params["resident"] * backend.device.cores, tiling.keys
     fixed_flags = _WITH_SINKS * problem.sinks + _WITH_BOUNDS * problem.bounded
 
-    def run(call: Operands) -> list[mx.array]:
-        queries, slots, bounds = call.queries, call.slots, call.bounds
-        batch, _, rows, _ = queries.shape
-        teams = tiling.teams(batch, rows)
-        splits = max(1, min(most_splits, room // teams, cdiv(slots, tile)))
+    def launch(call: Operands, shape: Shape) -> Launch:
+        batch, rows = call.queries.shape[0], call.queries.shape[-2]
+        teams, slots, bounds = tiling.teams(batch, rows), call.slots, call.bounds
+        splits = max(1, min(params["splits"], room // teams, cdiv(slots, tile)))
         joins = join is None or splits == 1
         flags = fixed_flags + _CAUSAL * call.causal + _JOINS * joins
         flags += _OWN_BOUNDS * (bounds is not None and bounds.ndim > 1)
-        sizes = (heads, problem.kv_heads, rows, slots)
-        settings = (float(call.scale), call.reach, flags, _MASK_KINDS[problem.mask])
-        inputs = _with_strides(call) if views else _whole(call)
-        shape = stored_shape(call, width)
         # The kernel's outputs share one dtype, in which a float is two items and a counter four.
         scratch = (2 * batch * heads * rows * splits * part_floats + 4 * teams,)
-        output, parts = attend(
-            inputs,
-            [shape if joins else (width,), scratch if splits > 1 else (width,)],
-            queries.dtype,
-            (*sizes, *settings, *_mask_strides(call.mask)),
-            (teams, splits),
-            views,
-        )
-        if join and not joins:
-            [output] = join(
+
+        def joined(output: mx.array, parts: mx.array) -> mx.array:
+            if join is None or joins:
+                return output
+            return join(
                 [parts, parts if call.sinks is None else call.sinks],
                 [shape],
-                queries.dtype,
+                output.dtype,
                 (heads, rows, splits, int(problem.sinks)),
                 (batch * heads * rows, cdiv(width, 32 * _JOIN_WARPS)),
-            )
-        return as_output(call, output)
+            )[0]
+
+        sizes = (heads, problem.kv_heads, rows, slots, float(call.scale), call.reach, flags)
+        shapes = [shape if joins else (width,), scratch if splits > 1 else (width,)]
+        return Launch((teams, splits), sizes, shapes, joined)
+
+    return launch
+
+
+def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
+    tiling, views = Tiling(problem, params), not problem.bounded
+    attend = cuda.build(backend, SOURCES[0], constants(tiling), tiling.threads, tiling.shared_bytes)
+    launch_for = launcher(tiling, backend)
+
+    def run(call: Operands) -> list[mx.array]:
+        launch = launch_for(call, stored_shape(call, problem.value_size))
+        inputs = _with_strides(call) if views else _whole(call)
+        scalars = (*launch.sizes, _MASK_KINDS[problem.mask], *_mask_strides(call.mask))
+        found = attend(inputs, launch.shapes, call.queries.dtype, scalars, launch.blocks, views)
+        return as_output(call, launch.join(*found))
 
     return run
 
@@ -160,7 +179,7 @@ def _formats(problem: Attention) -> dict[str, int]:
     return {"FLOAT32": 0, "BFLOAT16": bfloat16, "WIDE_FETCH": 0, "VALUE_SIZE": problem.value_size}
 
 
-def _constants(tiling: Tiling) -> dict[str, int]:
+def constants(tiling: Tiling) -> dict[str, int]:
     problem, params, packing = tiling.problem, tiling.params, tiling.problem.quantization
     return {
         **_formats(problem),

@@ -15,7 +15,7 @@ from autotune.ops.formats import DTYPES
 from autotune.ops.operation import Call, Operation
 from autotune.ops.rope.problem import Rope
 
-_FAR_POSITION = 20_000
+FAR_POSITION = 20_000
 
 
 class Operands(NamedTuple):
@@ -68,7 +68,7 @@ def poses(problem: Rope, operands: Operands) -> bool:
 
 
 def _stock_call(problem: Rope) -> Call:
-    def rotated(x: mx.array, norm: mx.array | None, operands: Operands) -> mx.array:
+    def side(x: mx.array, norm: mx.array | None, operands: Operands) -> mx.array:
         x = x.reshape(*x.shape[:2], -1, problem.head_size)
         x = stock.rms_norm(x, norm, problem.norm) if problem.norm else x
         how = {"traditional": problem.traditional, "base": None, "scale": 1.0}
@@ -79,7 +79,7 @@ def _stock_call(problem: Rope) -> Call:
 
     def call(*arrays: mx.array) -> list[mx.array]:
         operands = Operands(*arrays)
-        return [rotated(x, norm, operands) for x, norm in operands.sides]
+        return [side(x, norm, operands) for x, norm in operands.sides]
 
     return call
 
@@ -109,12 +109,13 @@ def _inputs(problem: Rope, seed: int, like: Operands | None) -> Operands:
 
 def _far_on(problem: Rope, operands: Operands) -> Iterator[tuple[str, Operands]]:
     batch = operands.queries.shape[0]
-    each = mx.array(_FAR_POSITION - 7 * np.arange(batch, dtype=np.int32))
+    each = mx.array(FAR_POSITION - 7 * np.arange(batch, dtype=np.int32))
     yield "a distant position for each sequence", operands._replace(offsets=each)
-    yield "one distant position", operands._replace(offsets=mx.array(_FAR_POSITION))
+    yield "one distant position", operands._replace(offsets=mx.array(FAR_POSITION))
 
 
-def _reference(problem: Rope, values: mx.array, norm: mx.array | None, angles: Matrix) -> Matrix:
+def rotated(problem: Rope, values: mx.array, norm: mx.array | None, angles: Matrix) -> Matrix:
+    """The float64 reference for one projection."""
     x = to_float64(values).reshape(*values.shape[:2], -1, problem.head_size)
     if problem.norm:
         x = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + problem.norm) * to_float64(norm)
@@ -133,7 +134,7 @@ def _verify(problem: Rope, operands: Operands, found: Sequence[mx.array]) -> flo
     # An angle is held in float32, here as in MLX.
     limit = accuracy.LIMITS[problem.dtype] + angles.max() * 2.0**-24
     return max(
-        accuracy.check_values(to_float64(y), _reference(problem, x, norm, angles), limit)
+        accuracy.check_values(to_float64(y), rotated(problem, x, norm, angles), limit)
         for y, (x, norm) in zip(found, operands.sides, strict=True)
     )
 

@@ -1,0 +1,48 @@
+"""Decode attention that also rotates the step's rows and appends them, in the same launch."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from autotune.backends import cuda
+from autotune.backends.backend import Backend
+from autotune.families.cuda import attention, attention_launch, launching
+from autotune.families.family import Params, Plan
+from autotune.ops.append.operands import Operands, attending, output_shapes
+from autotune.ops.append.problem import Append
+
+_SOURCES = ("cuda/append.cu", attention_launch.SOURCES[1])
+
+
+def plan(problem: Append, params: Params, backend: Backend) -> Plan:
+    tiling = attention_launch.Tiling(problem, params)
+    constants = {
+        **attention_launch.constants(tiling),
+        **launching.norm_constants(problem.norm),
+        "MOST_ROWS": problem.row_range[1],
+        "WITH_SINKS_INPUT": problem.sinks,
+        "DIMS": problem.dims,
+        "TRADITIONAL": problem.traditional,
+        "GAIN_BITS": cuda.float_bits(problem.gain),
+    }
+    kernel = cuda.build(backend, _SOURCES[0], constants, tiling.threads, tiling.shared_bytes)
+    launch_for = attention_launch.launcher(tiling, backend)
+
+    def run(call: Operands) -> list[mx.array]:
+        output_shape, page_shape = output_shapes(problem, call)
+        plain = attending(problem, call, call.queries, call.keys, call.values, call.bounds)
+        launch = launch_for(plain, output_shape)
+        # `Order` in append.cu.
+        order = sum((array.ndim == 3) << i for i, array in enumerate(call.arrays[:3]))
+        offset_step = 0 if call.offsets is None else call.offsets.ndim
+        scalars = (*launch.sizes, page_shape[2], order, offset_step)
+        shapes = [*launch.shapes, page_shape]
+        *found, page = kernel(call.arrays, shapes, call.queries.dtype, scalars, launch.blocks)
+        return [launch.join(*found), page]
+
+    return run
+
+
+FAMILY = replace(
+    attention.FAMILY, name="cuda_append", plan=plan, sources=_SOURCES, operation="append"
+)
