@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
@@ -19,6 +19,7 @@ from autotune.ops.problem import Problem
 
 # From a call's arrays and its outputs' cotangents to the first's gradient; None for stock's.
 Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], mx.array | None]
+Kinds = tuple[tuple[tuple[int, ...], mx.Dtype], ...]
 
 _serials = count()
 _bare = ContextVar("bare", default=False)
@@ -102,18 +103,30 @@ def _listed(given: Any) -> Sequence[Any]:
     return given if isinstance(given, tuple | list) else [given]
 
 
-def _is_float(array: mx.array) -> bool:
-    return bool(mx.issubdtype(array.dtype, mx.floating))
+def _kinds(arrays: Sequence[mx.array]) -> Kinds:
+    return tuple((array.shape, array.dtype) for array in arrays)
 
 
 def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Call:
     """`forward`, whose derivatives and batched form are those of `fallback`."""
     function = mx.custom_function(forward)
 
+    @lru_cache(64)
+    def has_gradient(kinds: Kinds, index: int) -> bool:
+        """Stock has none for packed weights, nor for scales where x is a vector."""
+        if not mx.issubdtype(kinds[index][1], mx.floating):
+            return False
+        try:
+            _differentiate(fallback, kinds, index)
+        except (ValueError, RuntimeError):
+            return False
+        return True
+
     @function.vjp
     def vjp(given: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
         primals = _listed(given)
-        floats = [i for i, array in enumerate(primals) if _is_float(array)]
+        kinds = _kinds(primals)
+        floats = [i for i in range(len(primals)) if has_gradient(kinds, i)]
         call = _varying(fallback, primals, floats)
         _, found = tracing.vjp(call, [primals[i] for i in floats], list(cotangents))
         gradients = dict(zip(floats, found, strict=True))
@@ -135,10 +148,10 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
         return outputs, [0] * len(outputs)
 
     def call(*arrays: mx.array) -> Sequence[mx.array]:
-        kinds = [(array.shape, array.dtype) for array in arrays]
+        kinds = _kinds(arrays)
         watched = [
             _watched(array, partial(_differentiate, fallback, kinds, index))
-            if not _is_float(array) and tracing.is_traced(array)
+            if tracing.is_traced(array) and not has_gradient(kinds, index)
             else array
             for index, array in enumerate(arrays)
         ]
@@ -161,7 +174,7 @@ def _watched(array: mx.array, asked: Callable[[], None]) -> mx.array:
     return watched
 
 
-def _differentiate(fallback: Call, kinds: Sequence[tuple[Any, mx.Dtype]], index: int) -> None:
+def _differentiate(fallback: Call, kinds: Kinds, index: int) -> None:
     """Raise whatever stock raises for the gradient of one input. Nothing is evaluated."""
     arrays = [mx.zeros(shape, dtype) for shape, dtype in kinds]
     tracing.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))

@@ -52,6 +52,23 @@ def test_the_gradient_of_an_integer_part_raises_as_stocks_does(db, mode, part):
         assert error(tuned_quantized_matmul) == error(mx.quantized_matmul)
 
 
+def test_a_vector_has_its_gradient_though_stock_has_none_for_the_scales(db):
+    force_any(db, Matmul(1, N, K, "float16", quantization=Quantization()))
+    arrays = normal(K), *mx.quantize(normal(N, K))
+
+    def gradient(product, index):
+        return mx.grad(lambda *arrays: product(*arrays).sum(), index)(*arrays)
+
+    with counting(tuned=2):
+        got = gradient(tuned_quantized_matmul, 0)
+        for product in (tuned_quantized_matmul, mx.quantized_matmul):
+            with pytest.raises(ValueError, match="flatten"):
+                gradient(product, 2)
+    with mx.stream(mx.cpu):
+        want = gradient(mx.quantized_matmul, 0)
+    assert_close(got, want)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("winners", [0, 1, 2])
 def test_a_training_step_is_recorded_both_ways(db, tmp_path, compiled, winners):
