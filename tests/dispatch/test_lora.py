@@ -1,0 +1,28 @@
+"""A step of mlx-lm's LoRA training, with a winner for all that `tune --train` lists."""
+
+import mlx.core as mx
+
+from autotune.ops.formats import Quantization
+from autotune.patching import hooks, recording
+from autotune.workloads import training
+from benchmarks import lora_step
+from tests.models.forcing import force_plain, tiny
+
+BATCH, TOKENS = 2, 16
+
+
+def test_what_is_listed_is_what_a_step_dispatches(db, tmp_path, monkeypatch):
+    listed = training.trace(tiny(tmp_path, Quantization()), [BATCH * TOKENS])
+    model = tiny(tmp_path, Quantization())
+    lora_step.adapt(model, layers=2)
+    batch = mx.arange(BATCH * (TOKENS + 1)).reshape(BATCH, -1)
+    _, wanted = lora_step.compiled_step(model, batch)()
+    force_plain(db, monkeypatch, listed)
+    with hooks.counting():
+        read = recording.meter()
+        _, found = lora_step.compiled_step(model, batch)()
+        counts = read()
+    frozen = {p: tally for p, tally in counts.items() if getattr(p, "quantization", None)}
+    assert frozen.keys() == listed.keys()
+    assert all(tally.tuned and not tally.fallback for tally in frozen.values())
+    assert lora_step.gap(found, wanted) < 1e-3
