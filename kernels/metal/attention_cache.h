@@ -36,6 +36,12 @@ METAL_FUNC Rows<U> rows_of(Strided<U> array, int batch, int head) {
   return rows;
 }
 
+// One query, key or value of such an array.
+METAL_FUNC Line<T> line_of(Strided<T> array, int batch, int head, int row) {
+  const constant int64_t* steps = array.steps;
+  return {array.first + (batch * steps[0] + head * steps[1] + row * steps[2]), steps[3]};
+}
+
 template <int COUNT, int WIDTH, typename U>
 METAL_FUNC void read_items(thread U* items, Rows<U> rows, int row, int item) {
   const device U* source = rows.first + row * rows.pitch;
@@ -92,11 +98,12 @@ METAL_FUNC Head head_of(Cache cache, int batch, int head) {
   return rows_of<WIDEST>(cache.elements, batch, head);
 }
 
-METAL_FUNC void read_run(thread float* elements, Head head, int slot, int first) {
+template <typename U>
+METAL_FUNC void read_run(thread U* elements, Head head, int slot, int first) {
   T stored[RUN];
   read_items<RUN, WIDEST>(stored, head, slot, first);
   UNROLLED for (int i = 0; i < RUN; i++) {
-    elements[i] = static_cast<float>(stored[i]);
+    elements[i] = static_cast<U>(stored[i]);
   }
 }
 #endif

@@ -18,6 +18,13 @@ METAL_FUNC bool is_aligned(const device U* address, int bytes) {
   return reinterpret_cast<ulong>(address) % ulong(bytes) == 0;
 }
 
+// Elements that lie `step` apart.
+template <typename U>
+struct Line {
+  const device U* first;
+  long step;
+};
+
 // Copies COUNT elements in loads of WIDTH, to which `source` must be aligned.
 template <typename U, int COUNT, int WIDTH>
 METAL_FUNC void fetch(thread U* elements, const device U* source) {

@@ -12,6 +12,11 @@ METAL_FUNC int fragment_column(int lane) {
   return ((lane >> 1) & 4) | ((lane & 1) << 1);
 }
 
+// The lane that holds an element.
+METAL_FUNC int fragment_lane(int row, int column) {
+  return ((row & 4) << 2) | ((column & 4) << 1) | ((row & 3) << 1) | ((column & 2) >> 1);
+}
+
 // This lane's elements of a * b + c. All 32 lanes must call it together.
 METAL_FUNC float2 multiply_add(float2 a, float2 b, float2 c) {
   metal::simdgroup_matrix<float, 8, 8> left;

@@ -25,7 +25,10 @@ def refusal(problem: Attention, backend: Backend) -> str | None:
     return None
 
 
-def objection(problem: Attention, params: Params, backend: Backend) -> str | None:
+def objection(
+    problem: Attention, params: Params, backend: Backend, more_bytes: int = 0
+) -> str | None:
+    """`more_bytes` is the threadgroup memory that a variant of the kernel adds."""
     tiling, splits = Tiling(problem, params), params["splits"]
     if constraints.oversized(tiling.rows, problem.group * problem.rows, 8):
         return "half of the tile's rows would be empty"
@@ -33,8 +36,8 @@ def objection(problem: Attention, params: Params, backend: Backend) -> str | Non
         return "half of the simdgroup's columns would be empty"
     if not tiling.rows <= tiling.threads <= _MOST_THREADS:
         return f"{tiling.threads} threads are too few for the rows, or too many for a group"
-    if tiling.shared_bytes > backend.limits.shared_bytes:
-        return f"it needs {tiling.shared_bytes} bytes of threadgroup memory, over the limit"
+    if (needed := tiling.shared_bytes + more_bytes) > backend.limits.shared_bytes:
+        return f"it needs {needed} bytes of threadgroup memory, over the limit"
     if splits > 1 and splits * tiling.keys > problem.keys:
         return "some splits would have no keys"
     return constraints.register_objection(tiling.registers)

@@ -1,12 +1,13 @@
-"""The sizes of kernels/metal/attention.metal for one config, and the plan that launches it."""
+"""The sizes of kernels/metal/attention.h for one config, and the launch of its kernels."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import mlx.core as mx
 
 from autotune.backends import metal, sources
-from autotune.backends.backend import Backend
+from autotune.backends.backend import Backend, Shape
 from autotune.families.family import Params, Plan
 from autotune.ops.attention.operands import Operands, as_output, stored_shape
 from autotune.ops.attention.problem import Attention
@@ -16,6 +17,9 @@ from autotune.ops.problem import cdiv
 SOURCES = ("metal/attention.metal", "metal/attention_body.metal", "metal/attention_join.metal")
 # MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
 _FEWEST_ITEMS = 8
+
+# Takes a call, the shapes of the outputs, and the arrays that its `Variant` names.
+Launch = Callable[[Operands, Sequence[Shape], Sequence[mx.array]], list[mx.array]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,43 +60,67 @@ class Tiling:
         return batch * self.problem.kv_heads * cdiv(self.problem.group * rows, self.rows)
 
 
-def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
-    """One launch, or for split keys one that makes parts and one that joins them.
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """A file that includes attention.h, and the fields that its `Inputs` has beside the call.
 
-    Metal promises no order between threadgroups, so no one of them can join the rest.
+    Attributes:
+        arrays, outputs: Each is a parameter of the kernel, and a field of the same name.
+        values: The expression that fills each other field.
     """
-    tiling, dtype, split = Tiling(problem, params), DTYPES[problem.dtype], params["splits"] > 1
-    attend = metal.launcher(
-        backend, _kernel(tiling), tiling.threads, mx.float32 if split else dtype
-    )
-    join = metal.launcher(backend, _join_kernel(problem), 32, dtype)
-    width, tile = problem.value_size, tiling.keys
+
+    source: str
+    arrays: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    values: Mapping[str, str] = field(default_factory=dict)
+    constants: Mapping[str, float] = field(default_factory=dict)
+
+
+def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
+    launch = launcher(Tiling(problem, params), Variant(SOURCES[0]), backend)
 
     def run(call: Operands) -> list[mx.array]:
-        batch, heads, rows, _ = call.queries.shape
-        shape, teams = stored_shape(call, width), tiling.teams(batch, rows)
-        sinks = [] if call.sinks is None else [_in_device_memory(call.sinks[None])]
-        inputs = [*_views(call), *sinks, call.reach, float(call.scale)]
-        if not split:
-            return as_output(call, *attend(inputs, [shape], teams, 1))
-        # A batch fills the chip with fewer splits.
-        splits = max(1, min(params["splits"] // batch, cdiv(call.slots, tile)))
-        parts = attend(inputs, [(batch * heads, rows, splits, width + 2)], teams, splits)
-        return as_output(
-            call, *join([*parts, *sinks], [shape], batch * heads * rows, cdiv(width, 32))
-        )
+        return as_output(call, *launch(call, [stored_shape(call, problem.value_size)], ()))
 
     return run
 
 
+def launcher(tiling: Tiling, variant: Variant, backend: Backend) -> Launch:
+    """One launch, or for split keys one that makes parts and one that joins them.
+
+    Metal promises no order between threadgroups, so no one of them can join the rest.
+    """
+    problem, most_splits = tiling.problem, tiling.params["splits"]
+    dtype, width, tile = DTYPES[problem.dtype], problem.value_size, tiling.keys
+    dtypes = (mx.float32 if most_splits > 1 else dtype, *(dtype for _ in variant.outputs))
+    attend = metal.launcher(backend, _kernel(tiling, variant), tiling.threads, dtypes)
+    join = metal.launcher(backend, _join_kernel(problem), 32, dtype)
+
+    def launch(call: Operands, shapes: Sequence[Shape], more: Sequence[mx.array]) -> list[mx.array]:
+        batch, heads, rows, _ = call.queries.shape
+        teams = tiling.teams(batch, rows)
+        sinks = [] if call.sinks is None else [_in_device_memory(call.sinks[None])]
+        arrays = [*_views(call), *sinks, *map(_in_device_memory, more)]
+        inputs = [*arrays, call.reach, float(call.scale)]
+        if most_splits == 1:
+            return attend(inputs, shapes, teams, 1)
+        # A batch fills the chip with fewer splits.
+        splits = max(1, min(most_splits // batch, cdiv(call.slots, tile)))
+        parts_shape = batch * heads, rows, splits, width + 2
+        parts, *others = attend(inputs, [parts_shape, *shapes[1:]], teams, splits)
+        return [*join([parts, *sinks], shapes[:1], batch * heads * rows, cdiv(width, 32)), *others]
+
+    return launch
+
+
 def _views(call: Operands) -> list[mx.array]:
-    """The inputs that `_kernel` names, but for the sinks. None of them is copied."""
+    """The call's inputs that `_bindings` names, but for the sinks. None of them is copied."""
     batch, heads, rows, _ = call.queries.shape
     arrays = [call.queries, *call.keys, *call.values]
     if call.mask is not None:
         arrays.append(mx.broadcast_to(call.mask, (batch, heads, rows, call.slots)))
     if call.bounds is not None:
-        arrays.append(mx.broadcast_to(call.bounds, (batch, 3)))
+        arrays.append(mx.broadcast_to(call.bounds, (batch, call.bounds.shape[-1])))
     return [_in_device_memory(array) for array in arrays]
 
 
@@ -109,17 +137,24 @@ def _in_device_memory(array: mx.array) -> mx.array:
     return mx.broadcast_to(array, shape)
 
 
-def _kernel(tiling: Tiling) -> metal.Kernel:
-    problem, params, packing = tiling.problem, tiling.params, tiling.problem.quantization
-    parts = ("words", "scales", "biases") if packing else ("elements",)
-    fields = {"q": "queries"}
+def _bindings(problem: Attention, variant: Variant) -> dict[str, str]:
+    """Each input array's name, and the field of `Inputs` that it fills."""
+    parts = ("words", "scales", "biases") if problem.quantization else ("elements",)
+    bindings = {"q": "call.queries"}
     for name, cache in (("k", "keys"), ("v", "values")):
-        fields |= {f"{name}{i}": f"{cache}.{part}" for i, part in enumerate(parts)}
+        bindings |= {f"{name}{i}": f"call.{cache}.{part}" for i, part in enumerate(parts)}
     optional = {"mask": problem.mask, "bounds": problem.bounded, "sinks": problem.sinks}
-    fields |= {name: name for name, present in optional.items() if present}
-    lines = ["autotune::Call call = {};\n"]
-    for name, field in fields.items():
-        lines.append(f"call.{field}.first = {name};\ncall.{field}.steps = {name}_strides;\n")
+    bindings |= {name: f"call.{name}" for name, present in optional.items() if present}
+    return bindings | {name: name for name in variant.arrays}
+
+
+def _kernel(tiling: Tiling, variant: Variant) -> metal.Kernel:
+    problem, params, packing = tiling.problem, tiling.params, tiling.problem.quantization
+    bindings = _bindings(problem, variant)
+    values = {**variant.values, **{name: name for name in variant.outputs}}
+    for name, slot in bindings.items():
+        values |= {f"{slot}.first": name, f"{slot}.steps": f"{name}_strides"}
+    lines = [f"inputs.{slot} = {value};\n" for slot, value in values.items()]
     types = {
         "Scale": "T",
         "Mask": "bool" if problem.mask == "boolean" else "T",
@@ -138,11 +173,16 @@ def _kernel(tiling: Tiling) -> metal.Kernel:
         "SINKS": problem.sinks,
         "BOUNDED": problem.bounded,
         **({"BITS": packing.bits, "GROUP": packing.group_size, "AFFINE": True} if packing else {}),
+        **variant.constants,
     }
-    header = _declarations(problem, types, constants) + sources.read(SOURCES[0])
-    body = "".join(lines) + sources.read(SOURCES[1])
-    inputs = (*fields, "window", "scale")
-    return metal.Kernel("autotune_attention", inputs, ("out",), header, body, views=True)
+    return metal.Kernel(
+        name=f"autotune_{Path(variant.source).stem}",
+        inputs=(*bindings, "window", "scale"),
+        outputs=("out", *variant.outputs),
+        header=_declarations(problem, types, constants) + sources.read(variant.source),
+        body="".join(["autotune::Inputs inputs = {};\n", *lines, sources.read(SOURCES[1])]),
+        views=True,
+    )
 
 
 def _join_kernel(problem: Attention) -> metal.Kernel:
@@ -161,7 +201,7 @@ def _join_kernel(problem: Attention) -> metal.Kernel:
 
 
 def _declarations(
-    problem: Attention, types: Mapping[str, str], constants: Mapping[str, int]
+    problem: Attention, types: Mapping[str, str], constants: Mapping[str, float]
 ) -> str:
     sizes = {"HEADS": problem.heads, "VALUE_SIZE": problem.value_size}
     block = metal.declarations({"T": metal.TYPES[problem.dtype], **types}, {**sizes, **constants})

@@ -21,11 +21,19 @@ def _refusal(problem: Rope, backend: Backend) -> str | None:
     return None
 
 
+def rotation_constants(
+    dims: int, traditional: bool, norm: float | None, gain: float = 1.0
+) -> dict[str, float]:
+    """What kernels/metal/rotation.h expects before it, beside the size of a head."""
+    turning = {"DIMS": dims, "TRADITIONAL": traditional, "GAIN": gain}
+    return {**turning, "NORM": bool(norm), "EPSILON": norm or 0.0}
+
+
 def _plan(problem: Rope, params: Params, backend: Backend) -> Plan:
-    sizes = ("heads", "kv_heads", "head_size", "dims", "traditional")
+    sizes = ("heads", "kv_heads", "head_size")
     constants = {name.upper(): getattr(problem, name) for name in sizes}
-    constants |= {"SIMDGROUPS": _SIMDGROUPS, "NORM": bool(problem.norm)}
-    constants["EPSILON"] = problem.norm or 0.0
+    constants["SIMDGROUPS"] = _SIMDGROUPS
+    constants |= rotation_constants(problem.dims, problem.traditional, problem.norm)
     kernel = metal.Kernel(
         name="autotune_rope",
         inputs=(*_ARRAYS, "tokens", "length", "offset_step"),
