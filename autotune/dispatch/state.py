@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+
 from autotune.backends.backend import Backend
 from autotune.dispatch import table
 from autotune.dispatch.route import Route, Tally
@@ -129,10 +131,10 @@ class Dispatcher:
     def plan(self, problem: Problem) -> Call | None:
         """The winner's bare plan, for a trace that no transform will see. It counts as one call."""
         route = self.route(problem)
-        if route.plan is None:
+        if route.plan is None or mx.default_device().type != route.target:
             route.tally.fallback += 1
-        else:
-            route.tally.tuned += 1
+            return None
+        route.tally.tuned += 1
         return route.plan
 
     def learn(self, key: object, read: Reader, *arguments: Any) -> Route:

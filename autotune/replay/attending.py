@@ -1,13 +1,14 @@
 """Attention over the stand-ins' whole buffers, by a winner that reads the length on the device.
 
-Without a winner it is the model's own call, with the array mask that the stand-in gave it.
+With a page it is a fusion that appends, which `fusion.append` finds. Without either, it is
+the model's own call, with the array mask that the stand-in gave it.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
@@ -15,10 +16,12 @@ import mlx.core as mx
 
 from autotune import stock
 from autotune.dispatch.attention import bare_plan
+from autotune.ops.append import operands as append
 from autotune.ops.attention import calls
 from autotune.ops.attention.operands import Operands
-from autotune.replay.refusal import Refusal
-from autotune.replay.standins import Shared, StandIns
+from autotune.replay.fusion.intercept import APPEND, PAGE, announce
+from autotune.replay.refusal import Refusal, Unpaged
+from autotune.replay.standins import StandIn, StandIns
 
 Attend = Callable[..., mx.array]
 
@@ -32,26 +35,47 @@ class Attending:
     Attributes:
         needs_winner: Refuse the step unless its attention has a winner.
         plain_calls: Those that took one layer's buffers, with the mask that goes with them.
+        appended: The layers whose rows a winner has added to their page.
+        lacks_winner: Whether a call over a page was given a placeholder, for want of a winner.
     """
 
     caches: StandIns
     needs_winner: bool
     plain_calls: int = 0
+    appended: set[int] = field(default_factory=set)
+    lacks_winner: bool = False
 
     @property
     def is_plain(self) -> bool:
         """Whether the model did nothing with its buffers that could depend on their capacity."""
         return self.plain_calls >= sum(len(group.layers) for group in self.caches.groups)
 
+    @property
+    def fills_pages(self) -> bool:
+        layers = sum(len(group.layers) for group in self.caches.groups if group.paged)
+        return len(self.appended) == layers and not self.lacks_winner
+
     def attend(self, call: Operands) -> mx.array | None:
-        group = self._holder([*call.keys, *call.values])
-        if group is None:
+        layer = self._holder([*call.keys, *call.values])
+        if layer is None:
+            if any(group.paged for group in self.caches.groups):
+                raise Unpaged
             if self.needs_winner and isinstance(call.mask, mx.array):
                 raise Refusal(NO_WINNER)
             return None
         if call.window or not isinstance(call.mask, mx.array):
             raise Refusal("its attention does not use the mask of its cache")
+        group = layer.shared
         window = next((size for size, mask in group.masks.items() if mask is call.mask), None)
+        if group.paged:
+            if (
+                window is None
+                or call.keys[0] is not layer.keys
+                or call.values[0] is not layer.values
+            ):
+                raise Unpaged
+            self.plain_calls += 1
+            return self._append(call._replace(window=window), layer)
         if window is None:
             call = call._replace(bounds=group.bounds)
         else:
@@ -63,12 +87,31 @@ class Attending:
             raise Refusal(NO_WINNER)
         return None
 
-    def _holder(self, arrays: list[mx.array]) -> Shared | None:
+    def _append(self, call: Operands, layer: StandIn) -> mx.array:
+        """Two calls for fusion to answer. Their own results are placeholders."""
+        (batch, heads, rows, _), size = call.queries.shape, layer.values.shape[3]
+
+        def attended() -> mx.array:
+            return mx.depends(
+                mx.zeros((batch, rows, heads * size), call.queries.dtype), call.queries
+            )
+
+        def page() -> mx.array:
+            self.lacks_winner = True
+            return mx.depends(layer.page, output)
+
+        arrays = call.queries, *layer.added, layer.keys, layer.values, layer.page
+        bounds, how = layer.shared.page_bounds, {"scale": call.scale, "window": call.window}
+        given = append.Operands(*arrays, bounds, call.sinks)._asdict() | how
+        output = announce(APPEND, attended, given)
+        layer.new_page = announce(PAGE, page, {"output": output})
+        self.appended.add(id(layer))
+        return output.reshape(batch, rows, heads, size).transpose(0, 2, 1, 3)
+
+    def _holder(self, arrays: list[mx.array]) -> StandIn | None:
         wanted = set(map(id, arrays))
-        for group in self.caches.groups:
-            if any(c.written and wanted <= set(map(id, c.buffers())) for c in group.layers):
-                return group
-        return None
+        layers = (layer for group in self.caches.groups for layer in group.layers)
+        return next((c for c in layers if c.written and wanted <= set(map(id, c.buffers()))), None)
 
 
 _current: ContextVar[Attending | None] = ContextVar("attending", default=None)

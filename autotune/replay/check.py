@@ -15,7 +15,9 @@ _HALF_TOLERANCE, _FLOAT_TOLERANCE = 0.1, 0.01
 _MOST_COMPARED = 2**16
 
 
-def written(caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx.array]) -> list:
+def written(
+    caches: Caches, moves: Sequence[Move], tokens: int, paged: bool, outputs: list[mx.array]
+) -> list[mx.array]:
     """What a step's `outputs` add to the caches. It takes them out of the list.
 
     They are copies, since the caches still hold the originals. Evaluating them in order, and
@@ -25,7 +27,11 @@ def written(caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx
     for group, move in zip(caches.groups, moves, strict=True):
         if group.adapter.batched:
             kept += outputs.pop(0), outputs.pop(0)
-        kept += [_rows(outputs.pop(0), move, tokens) for _ in group.buffers()]
+        if paged and group.adapter.parts == 1:
+            for keys in group.buffers()[::2]:
+                kept += mx.split(outputs.pop(0)[:, :, :tokens], [keys.shape[3]], axis=3)
+        else:
+            kept += [_rows(outputs.pop(0), move, tokens) for _ in group.buffers()]
     kept += outputs
     outputs.clear()
     return kept

@@ -7,6 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from autotune import backends
+from autotune.dispatch import dispatcher
+from autotune.families import registry
+from autotune.ops.append.problem import Append
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, recording
 from autotune.replay import fusion, tracing, ways
@@ -19,13 +23,30 @@ def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Prob
 
     Nothing is evaluated, and the cache is left as it is.
     """
-    watch = Watch(model, [])
-    weight_bytes = sum(array.nbytes for array in watch.arrays)
     token = ways.inside.set(True)
     try:
+        watch = Watch(model, [])
+        if registry.serving(
+            (dispatcher.current_table().backend or backends.current()).name, Append.operation
+        ):
+            found = _asked(model, watch, tokens, cache, paged=True)
+            if any(problem.operation == Append.operation for problem in found):
+                return found
+        return _asked(model, watch, tokens, cache, paged=False)
+    finally:
+        ways.inside.reset(token)
+
+
+def _asked(
+    model: Any, watch: Watch, tokens: mx.array, cache: Sequence[Any], paged: bool
+) -> Counter[Problem]:
+    weight_bytes = sum(array.nbytes for array in watch.arrays)
+    try:
         caches = Caches(cache)
-        inputs = caches.inputs(tokens, caches.moves(tokens.shape[1], caches.granule(weight_bytes)))
+        moves = caches.moves(tokens.shape[1], caches.granule(weight_bytes))
+        inputs = caches.inputs(tokens, moves, paged)
         step = tracing.Step(weakref.ref(model), type(model).__call__, watch, caches.layout)
+        step.paged = paged
         runs: list[Counter[Problem]] = []
 
         def metered(*arrays: mx.array) -> list[mx.array]:
@@ -42,5 +63,3 @@ def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Prob
         return recording.problems(read()) - sum(runs[:-1], Counter())
     except Exception:  # A refusal, or whatever a model's code raises at a stand-in.
         return Counter()
-    finally:
-        ways.inside.reset(token)

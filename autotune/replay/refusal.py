@@ -15,6 +15,13 @@ class Refusal(Exception):
         self.reason, self.lasting = reason, lasting
 
 
+class Unpaged(Refusal):
+    """The step must write to the cache's own buffers, and is traced again to do so."""
+
+    def __init__(self) -> None:
+        super().__init__("no winner appends to its cache")
+
+
 def first_line(error: Exception) -> str:
     line = next(iter(str(error).strip().splitlines()), "").rstrip(".")
     return f"{type(error).__name__}: {line}" if line else type(error).__name__

@@ -2,16 +2,19 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
 
 import mlx.core as mx
 
+from autotune.dispatch import dispatcher
+from autotune.ops.append.problem import Append
 from autotune.replay import check, fusion, provenance, tracing
 from autotune.replay.adapters import Move, adapters
 from autotune.replay.caches import DISAGREE, Caches, containers, on_gpu
-from autotune.replay.refusal import Refusal, first_line
+from autotune.replay.refusal import Refusal, Unpaged, first_line
 from autotune.replay.watch import CHANGES_ITSELF, Watch
 
 MOST_TRACES = 32
@@ -19,6 +22,8 @@ MOST_TRACES = 32
 _FREE_TRACES, _STEPS_PER_TRACE, _STEPS_PER_WATCH = 24, 64, 8
 # One step may differ by chance, as when rounding routes a token to another expert.
 _CHECKS = 3
+# A second copy of the cache may take this share of the memory that the weights do.
+_COPIED_SHARE = 0.04
 
 
 @dataclass(slots=True)
@@ -72,6 +77,9 @@ class Replayer:
         # Least recently used first.
         self.traces: dict[object, _Trace] = {}
         self._refusal: str | None = None
+        self._weight_bytes = sum(array.nbytes for array in self.watch.arrays)
+        winners = dispatcher.current_table().candidates()
+        self._appends = any(problem.operation == Append.operation for problem in winners)
         tracing.require_untransformed(self.watch.arrays)
         try:
             provenance.inspect([model, *self.watch.modules], self.watch.spaces)
@@ -94,12 +102,27 @@ class Replayer:
         if self._refusal:
             raise Refusal(self._refusal)
         caches = Caches(cache)
-        shape = self._shapes.get(size := (tokens.shape, tokens.dtype, caches.layout, on_gpu()))
-        if shape is None:
-            weight_bytes = sum(array.nbytes for array in self.watch.arrays)
-            shape = _keep(self._shapes, size, _Shape(caches.granule(weight_bytes)))
+        if self._appends and any(group.adapter.parts == 1 for group in caches.groups):
+            with suppress(Unpaged):
+                return self._step(model, tokens, cache, caches, may_trace, longest_masked, True)
+            caches = Caches(cache)
+        return self._step(model, tokens, cache, caches, may_trace, longest_masked, False)
+
+    def _step(
+        self,
+        model: Any,
+        tokens: mx.array,
+        cache: Sequence[Any],
+        caches: Caches,
+        may_trace: bool,
+        longest_masked: float,
+        paged: bool,
+    ) -> tuple[mx.array, str | None]:
+        size = tokens.shape, tokens.dtype, caches.layout, on_gpu(), paged
+        if (shape := self._shapes.get(size)) is None:
+            shape = _keep(self._shapes, size, _Shape(caches.granule(self._weight_bytes)))
         if shape.refusal:
-            raise Refusal(shape.refusal)
+            raise Unpaged if paged else Refusal(shape.refusal)
         moves = caches.moves(tokens.shape[1], shape.granule)
         capacities = [move.capacity for move in moves]
         needs_winner = max(capacities, default=0) > longest_masked
@@ -109,22 +132,22 @@ class Replayer:
                 raise Refusal("it was the first step of its size", lasting=False)
             self._allowance.spend(_STEPS_PER_TRACE)
             step = tracing.Step(weakref.ref(model), self._forward, self.watch, caches.layout)
-            step.needs_winner = needs_winner
+            step.needs_winner, step.paged = needs_winner, paged
             trace = _Trace(step, checked=shape.checked)
         _keep(self.traces, key, trace)
         if trace.refusal:
-            raise Refusal(trace.refusal)
+            raise Unpaged if paged else Refusal(trace.refusal)
         if _positions(caches) and not _same(_positions(caches), shape.positions):
             _require_agreement(caches)
         try:
-            inputs = caches.inputs(tokens, moves, 0 if trace.checked else check.POISON)
+            inputs = caches.inputs(tokens, moves, paged, 0 if trace.checked else check.POISON)
             outputs = trace.run(*inputs) if trace.run else self._trace(trace, shape, inputs)
             del inputs
             if not trace.checked:
-                found = _evaluated(caches, moves, tokens, outputs)
+                found = _evaluated(caches, moves, tokens, paged, outputs)
         except Refusal as refusal:
             trace.refusal = refusal.reason if refusal.lasting else None
-            raise
+            raise Unpaged if paged and refusal.lasting else refusal from None
         if not trace.checked:
             with self.watch.settling(model):
                 wanted = self._forward(model, tokens, cache=cache)
@@ -133,7 +156,10 @@ class Replayer:
             return _judge(trace, shape, caches, moves, found, wanted)
         arrays = iter(outputs)
         logits = next(arrays)
-        caches.commit(moves, arrays)
+        caches.commit(moves, tokens.shape[1], arrays)
+        # While the step before still reads the buffers, MLX would write to copies of them.
+        if caches.flushed_bytes > _COPIED_SHARE * self._weight_bytes:
+            mx.synchronize()
         shape.positions = _positions(caches)
         return logits, None
 
@@ -143,7 +169,9 @@ class Replayer:
             try:
                 # A weight that is still lazy would be computed again in every replay.
                 mx.eval(self.watch.arrays)
-                run = tracing.compiled(fusion.lowered(trace.step, inputs, shape.memo))
+                run = tracing.compiled(
+                    trace.step.whole(fusion.lowered(trace.step, inputs, shape.memo))
+                )
             except Refusal:
                 raise
             except Exception as error:  # A model's code may raise anything at a stand-in.
@@ -180,10 +208,10 @@ def _require_agreement(caches: Caches) -> None:
 
 
 def _evaluated(
-    caches: Caches, moves: list[Move], tokens: mx.array, outputs: list[mx.array]
+    caches: Caches, moves: list[Move], tokens: mx.array, paged: bool, outputs: list[mx.array]
 ) -> list[mx.array]:
     logits = outputs.pop(0)
-    found = [*check.written(caches, moves, tokens.shape[1], outputs), logits]
+    found = [*check.written(caches, moves, tokens.shape[1], paged, outputs), logits]
     try:
         for array in found:
             mx.eval(array)

@@ -8,28 +8,26 @@ from itertools import islice
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from autotune.replay.caches import STATE, GroupLayout, Layout, containers, set_state, state_of
 from autotune.replay.refusal import Refusal
 
 _UNUSUAL = "it does not add each token to each cache exactly once"
+# Shift, length and oldest; a page's first slot and its kept rows; the offset; and the row.
+_SCALARS = 7
 
 
 def _on_the_device(scalars: list[mx.array], capacity: int, tokens: int) -> mx.array:
-    """[shift, length, oldest, offset, capacity], then each token's slot, then each one's position.
+    """The scalars but for the row, the capacity, each token's slot, and each one's position.
 
     It is one launch for all layers, which would otherwise each read a scalar from the host's
     memory. The capacity is in an array since MLX compiles a kernel for each new scalar constant.
     """
-    none, each = [0] * tokens, [1] * tokens
-    factors = (
-        [1, 0, 0, 0, 0, *none, *none],
-        [0, 1, 0, 0, 0, *none, *each],
-        [0, 0, 1, 0, 0, *none, *none],
-        [0, 0, 0, 1, 0, *none, *none],
-        [0, 0, 0, 0, 0, *each, *none],
-    )
-    constants = mx.array([0, 0, 0, 0, capacity, *range(tokens), *range(-tokens, 0)])
+    factors = np.zeros((_SCALARS, _SCALARS + 2 * tokens), np.int32)
+    np.fill_diagonal(factors[:-1], 1)
+    factors[-1, _SCALARS:-tokens] = factors[1, -tokens:] = 1
+    constants = mx.array([0] * (_SCALARS - 1) + [capacity, *range(tokens), *range(-tokens, 0)])
     return sum((mx.array(f) * s for f, s in zip(factors, scalars, strict=True)), constants)
 
 
@@ -38,26 +36,36 @@ class Shared:
 
     Attributes:
         bounds: [start, length, oldest] of the keys held after the step, or those of each sequence.
+        page_bounds: The same, with the page's first slot and its kept rows.
         masks: Each mask that was handed out, by its window, which is 0 if there is none.
     """
 
-    def __init__(self, layout: GroupLayout, tokens: int, arrays: Iterator[mx.array]) -> None:
+    def __init__(
+        self, layout: GroupLayout, tokens: int, paged: bool, arrays: Iterator[mx.array]
+    ) -> None:
         self.adapter, self.tokens = layout.adapter, tokens
+        self.paged = paged and self.adapter.parts == 1
         self.settings = dict(zip(self.adapter.settings, layout.settings, strict=True))
-        scalars = list(islice(arrays, 5))
+        scalars = list(islice(arrays, _SCALARS))
         offset = next(arrays) if self.adapter.batched else None
         self.padding = next(arrays) if self.adapter.batched else None
         self.layers = [StandIn(self, arrays) for _ in range(layout.layers)]
+        for layer in self.layers if self.paged else ():
+            layer.page = layer.new_page = next(arrays)
         self.capacity: int = self.layers[0].buffers()[0].shape[2]
         numbers = _on_the_device(scalars, self.capacity, tokens)
-        self.bounds, self._oldest, self._slots = numbers[:3], numbers[2], numbers[4]
-        self.rows = numbers[5 : 5 + tokens].reshape(1, 1, -1, 1)
-        self._positions = numbers[5 + tokens :, None]
-        if self.padding is not None:
-            self.bounds = self.padding[:, None] * mx.array([1, 0, 0]) + self.bounds
-        self.offset = numbers[3] if offset is None else offset
+        self._oldest, self._slots = numbers[2], numbers[_SCALARS - 1]
+        self.rows = numbers[_SCALARS:-tokens].reshape(1, 1, -1, 1)
+        self._positions = numbers[-tokens:, None]
+        self.bounds, self.page_bounds = (self._padded(numbers[:count]) for count in (3, 5))
+        self.offset = numbers[5] if offset is None else offset
         self.later = self.offset + tokens
         self.masks: dict[int, mx.array] = {}
+
+    def _padded(self, bounds: mx.array) -> mx.array:
+        if self.padding is None:
+            return bounds
+        return self.padding[:, None] * mx.array([1] + [0] * (bounds.size - 1)) + bounds
 
     def mask(self, window: int) -> mx.array:
         """Which slots each token attends to, in the shape that the real cache's mask has."""
@@ -75,15 +83,24 @@ class Shared:
         if not all(layer.written for layer in self.layers):
             raise Refusal(_UNUSUAL)
         arrays = [buffer for layer in self.layers for buffer in layer.buffers()]
+        arrays = [layer.new_page for layer in self.layers] if self.paged else arrays
         if self.padding is None:
             return arrays
-        return [self.later, self.bounds[:, 0] if self.settings else self.padding, *arrays]
+        bounds = self.page_bounds if self.paged else self.bounds
+        return [self.later, bounds[:, 0] if self.settings else self.padding, *arrays]
 
 
 class StandIn:
-    """One layer's keys and values. Whatever else a model asks of it raises, and so is refused."""
+    """One layer's keys and values. Whatever else a model asks of it raises, and so is refused.
 
-    __slots__ = ("keys", "shared", "values", "written")
+    With a page, it hands out its buffers unchanged and keeps the `added` keys and values. Only the
+    launch that appends those to the page may then read the buffers.
+    """
+
+    __slots__ = ("added", "keys", "new_page", "page", "shared", "values", "written")
+    added: tuple[mx.array, mx.array]
+    page: mx.array
+    new_page: mx.array
 
     def __init__(self, shared: Shared, arrays: Iterator[mx.array]) -> None:
         self.shared, self.written = shared, False
@@ -115,7 +132,12 @@ class StandIn:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         if self.written or not keys.shape[2] == values.shape[2] == self.shared.tokens:
             raise Refusal(_UNUSUAL)
-        self.keys, self.values = self._write(self.keys, keys), self._write(self.values, values)
+        if self.shared.paged:
+            _require_fit(self.keys, keys)
+            _require_fit(self.values, values)
+            self.added = keys.__copy__(), values.__copy__()
+        else:
+            self.keys, self.values = self._write(self.keys, keys), self._write(self.values, values)
         self.written = True
         return self.keys, self.values
 
@@ -138,19 +160,25 @@ class StandIn:
         return tuple(map(self._put, held, mx.quantize(new, **self.shared.settings)))
 
     def _put(self, buffer: mx.array, new: mx.array) -> mx.array:
-        if new.shape[:2] != buffer.shape[:2] or new.shape[3] != buffer.shape[3]:
-            raise Refusal("its tokens do not fit its cache", lasting=False)
+        _require_fit(buffer, new)
         if not new.size:
             return buffer
         # One launch. `mx.slice_update` takes a second to read a start that is on the device.
         return mx.put_along_axis(buffer, self.shared.rows, new, axis=2)
 
 
+def _require_fit(buffer: mx.array, new: mx.array) -> None:
+    if new.shape[:2] != buffer.shape[:2] or new.shape[3] != buffer.shape[3]:
+        raise Refusal("its tokens do not fit its cache", lasting=False)
+
+
 class StandIns:
     """A list of caches made of the arrays of `Caches.inputs`."""
 
-    def __init__(self, layout: Layout, tokens: int, arrays: Iterator[mx.array]) -> None:
-        self.groups = [Shared(group, tokens, arrays) for group in layout.groups]
+    def __init__(
+        self, layout: Layout, tokens: int, paged: bool, arrays: Iterator[mx.array]
+    ) -> None:
+        self.groups = [Shared(group, tokens, paged, arrays) for group in layout.groups]
         state_kind, list_kind = containers()
         # A state-space cache has no counters on the host, so its own class will do.
         self.states = [state_kind(0) for _ in layout.states]

@@ -14,7 +14,7 @@ from autotune.dispatch import thread_exit
 from autotune.dispatch.tracing import is_placeholder, is_traced, scalar
 from autotune.replay.attending import Attending, attending
 from autotune.replay.caches import Layout
-from autotune.replay.refusal import TRANSFORMED, Refusal, first_line
+from autotune.replay.refusal import TRANSFORMED, Refusal, Unpaged, first_line
 from autotune.replay.standins import StandIns
 from autotune.replay.watch import Watch
 
@@ -31,7 +31,8 @@ class Step:
 
     Attributes:
         forward: The `__call__` of the model's class.
-        plain: `Attending.is_plain`, of the last run.
+        paged: Whether it appends to pages, which it then returns in place of the buffers.
+        plain, fills_pages: Those of the last run's `Attending`.
     """
 
     model: weakref.ref[Any]
@@ -39,19 +40,34 @@ class Step:
     watch: Watch
     layout: Layout
     needs_winner: bool = False
+    paged: bool = False
     plain: bool = False
+    fills_pages: bool = False
 
     def __call__(self, *arrays: mx.array) -> list[mx.array]:
         # Handles of its own, which the model may change in place.
         given = (array.__copy__() for array in arrays)
         tokens = next(given)
-        run = Attending(StandIns(self.layout, tokens.shape[1], given), self.needs_winner)
+        run = Attending(
+            StandIns(self.layout, tokens.shape[1], self.paged, given), self.needs_winner
+        )
         with self.watch.frozen(model := self.model()), attending(run):
             logits = self.forward(model, tokens, cache=run.caches.entries)
         if not isinstance(logits, mx.array):
             raise Refusal("it returns more than its logits")
-        self.plain = run.is_plain
+        self.plain, self.fills_pages = run.is_plain, run.fills_pages
         return [logits, *run.caches.outputs()]
+
+    def whole(self, lowered: Arrays) -> Arrays:
+        """`lowered`, which raises rather than give the placeholders of a page with no winner."""
+
+        def checked(*arrays: mx.array) -> list[mx.array]:
+            outputs = lowered(*arrays)
+            if not self.fills_pages:
+                raise Unpaged
+            return outputs
+
+        return checked
 
 
 def compiled(function: Arrays) -> Arrays:

@@ -1,12 +1,18 @@
 import ctypes
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
 
 import autotune
+from autotune import backends
 from autotune.dispatch import dispatcher
+from autotune.families import registry
+from autotune.ops.append.problem import Append
+from autotune.ops.append.stock import stock_call
 from autotune.replay import caches
+from tests.fusion import steps
 
 _NO_FUSE, _ENABLED = 2, 3
 
@@ -36,3 +42,29 @@ def pristine(db, monkeypatch):
 @pytest.fixture
 def joining(pristine):
     _set_compile_mode(_ENABLED)
+
+
+@pytest.fixture
+def paged(pristine, db, monkeypatch):
+    """Every step that can append to a page does, by stock's own arithmetic. Pages are short."""
+    family = replace(steps.STOCK_LIKE[0], name="as_stock_append", operation="append")
+    monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
+    steps.force(db, [Append(1, 1, 8, 8)])
+    plan, asked = dispatcher.plan, []
+
+    def appending(problem):
+        found = plan(problem)
+        if not isinstance(problem, Append):
+            return found
+        asked.append(problem)
+        return stock_call(problem)
+
+    monkeypatch.setattr(dispatcher, "plan", appending)
+    monkeypatch.setattr(caches, "PAGE_ROWS", 16)
+    return asked
+
+
+@pytest.fixture(params=["in place", "paged"])
+def either_write(request):
+    if request.param == "paged":
+        request.getfixturevalue("paged")

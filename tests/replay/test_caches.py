@@ -19,6 +19,8 @@ from autotune.replay.caches import DISAGREE
 from tests.replay.architectures import build
 from tests.replay.twins import REPLAYED, Twins, close, merged, tokens, traces
 
+pytestmark = pytest.mark.usefixtures("either_write")
+
 KINDS = {
     "plain": KVCache,
     "quantized": lambda: QuantizedKVCache(32, 8),
@@ -136,6 +138,7 @@ def test_buffers_that_someone_else_holds_do_not_change():
     close(twins.model(given, cache=fork), twins.stock(given, wanted))
 
 
+@pytest.mark.parametrize("either_write", ["in place"], indirect=True)
 def test_steps_write_in_place_and_the_check_holds_no_second_cache():
     twins = Twins(build("llama", num_hidden_layers=16), prompt=1)
     cache, twins.theirs = twins.ours, None

@@ -10,6 +10,8 @@ from autotune.replay import caches
 from tests.replay.architectures import build
 from tests.replay.twins import traces
 
+pytestmark = pytest.mark.usefixtures("either_write")
+
 PROMPT = mx.array([5, 9, 2, 77, 31, 8] * 4)
 
 

@@ -46,7 +46,7 @@ def check_a_batch_whose_window_wraps(db, backend):  # noqa: F811
     twins, read = Twins(model, cache, prompt=0, tolerance=0.01), recording.meter()
     twins.replays(1, 1, 1, batch=2)
     tuned = [problem for problem, tally in read().items() if tally.tuned]
-    assert any(p.operation == "attention" and p.bounded for p in tuned)
+    assert any(p.operation == "append" and p.dims for p in tuned)
     assert any(p.operation == "matmul" and p.norm and p.group for p in tuned)
 
 

@@ -34,11 +34,19 @@ def same_caches(found, wanted, tolerance=1e-4):
         if isinstance(ours, CacheList):
             same_caches(ours.caches, theirs.caches, tolerance)
             continue
+        ours = _seen(ours)
         assert vars(ours).keys() == vars(theirs).keys()
         for name in vars(ours).keys() - {"keys", "values"}:
             _same(getattr(ours, name), getattr(theirs, name), tolerance)
         if not isinstance(ours, ArraysCache):
             _same(ours.keys_and_values(), theirs.keys_and_values(), tolerance)
+
+
+def _seen(cache):
+    """What a program would find in the cache, which itself keeps any page."""
+    twin = object.__new__(type(cache))
+    vars(twin).update(vars(cache))
+    return copy.copy(twin)
 
 
 def _same(ours, theirs, tolerance):

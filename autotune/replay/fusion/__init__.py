@@ -25,7 +25,9 @@ UNFUSED = "a replayed step is not fused"
 
 
 class _Analysis(NamedTuple):
-    sites: Sequence[graph.Site]
+    """`fusions` are those that hold for buffers of any capacity."""
+
+    graph: graph.Graph
     fusions: Sequence[Fusion]
 
 
@@ -47,7 +49,7 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
             if isinstance(memo["analysis"], str):
                 cause = memo["analysis"]
                 break
-            substitution = Substitution(*memo["analysis"])
+            substitution = _substitution(memo["analysis"], like)
             with suppress(Diverged), hooks.suspended(), intercepting(substitution.answer):
                 outputs = step(*arrays)
                 substitution.finish()
@@ -57,6 +59,16 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
             return step(*arrays)
 
     return fused
+
+
+def _substitution(analysis: _Analysis, inputs: Sequence[mx.array]) -> Substitution:
+    from autotune.replay.fusion import append
+
+    for node, array in zip(analysis.graph.inputs, inputs, strict=True):
+        node.shape = tuple(array.shape)
+    appending = list(append.fusions(analysis.graph))
+    mx.eval([a for fusion in appending for a in fusion.arrays if isinstance(a, mx.array)])
+    return Substitution(analysis.graph.sites, [*appending, *analysis.fusions])
 
 
 def _rules() -> tuple[Rule, ...]:
@@ -78,4 +90,4 @@ def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | str:
     derived = [site.fixed.get("weight") for site in found.sites if site.function == "rms_norm"]
     derived += [a for f in fusions if f.problem.operation == "rope" for a in f.arrays]
     mx.eval([array for array in derived if isinstance(array, mx.array)])
-    return _Analysis(found.sites, fusions)
+    return _Analysis(found, fusions)

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -42,6 +43,8 @@ Handler = Callable[[Invocation], mx.array]
 # A fusion takes effect at its last call, so each way in which one can end is intercepted.
 ELEMENTWISE, SUM, TAKE, ROWS = "elementwise", "sum", "take_along_axis", "rows"
 VIEW = "view"
+# These two are no functions of MLX. They are announced.
+APPEND, PAGE = "append", "page"
 GATHERS = ("gather_mm", "gather_qmm")
 
 
@@ -124,15 +127,32 @@ _PLACES = (
 )
 
 
+_handler: ContextVar[Handler | None] = ContextVar("handler", default=None)
+
+
+def announce(function: str, own: Callable[[], mx.array], arguments: dict[str, Any]) -> mx.array:
+    """Make a call of our own as if it had been intercepted."""
+    call = Invocation(function, arguments, own, (), {})
+    return (_handler.get() or Invocation.stock)(call)
+
+
 @contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
     """A function that the program has replaced with its own is left as it is."""
     thread = threading.get_ident()
     answering = False
 
+    def answer(call: Invocation) -> mx.array:
+        """The handler's own calls are no part of the step."""
+        nonlocal answering
+        answering = True
+        try:
+            return handler(call)
+        finally:
+            answering = False
+
     def hook(place: _Place) -> Callable[..., mx.array]:
         def call(*arguments: Any, **keywords: Any) -> mx.array:
-            nonlocal answering
             # Judging a winner in mid-step makes calls too, but only the first time.
             ours = sys._getframe(1).f_globals.get("__name__", "").startswith("autotune.")
             if ours or answering or threading.get_ident() != thread:
@@ -141,16 +161,12 @@ def intercepting(handler: Handler) -> Iterator[None]:
                 named = place.bind(*arguments, **keywords)
             except TypeError:
                 return place.own(*arguments, **keywords)
-            # The handler's own calls are no part of the step.
-            answering = True
-            try:
-                return handler(Invocation(place.function, named, place.own, arguments, keywords))
-            finally:
-                answering = False
+            return answer(Invocation(place.function, named, place.own, arguments, keywords))
 
         return call
 
     with ExitStack() as stack:
+        stack.callback(_handler.reset, _handler.set(answer))
         for place in _PLACES:
             if getattr(place.owner, place.attribute) is place.own:
                 stack.callback(setattr, place.owner, place.attribute, place.own)

@@ -56,8 +56,8 @@ def _paired(wanted: Node, node: Node, pairs: dict[Node, Node]) -> dict[Node, Nod
     if wanted.dtype != node.dtype:
         return None
     if wanted.fixed:
-        number = _number(wanted)
-        return pairs if number is not None and number == _number(node) else None
+        value = number(wanted)
+        return pairs if value is not None and value == number(node) else None
     if wanted in pairs:
         return pairs if pairs[wanted] is node else None
     if wanted.kind == INPUT:
@@ -73,7 +73,7 @@ def _paired(wanted: Node, node: Node, pairs: dict[Node, Node]) -> dict[Node, Nod
     return None
 
 
-def _number(node: Node) -> float | None:
+def number(node: Node) -> float | None:
     """The value of a scalar, however it was broadcast."""
     while node.kind == "Broadcast":
         node = node.inputs[0]

@@ -1,6 +1,6 @@
 """Answers a step's calls with winners, as its Python runs for the second time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 
 import mlx.core as mx
@@ -15,6 +15,8 @@ from autotune.ops.problem import Problem
 from autotune.replay.fusion.graph import Node, Site
 from autotune.replay.fusion.intercept import VIEW, Invocation
 from autotune.replay.fusion.rule import Fusion
+
+_PLAIN = (bool, int, float, str)
 
 
 class Diverged(Exception):
@@ -34,6 +36,11 @@ class Substitution:
     def answer(self, call: Invocation) -> mx.array:
         site, arrays = next(self._sites, None), call.arrays
         if site is None or (site.function, site.operands.keys()) != (call.function, arrays.keys()):
+            raise Diverged
+        # A longer buffer may bring a window with it.
+        if any(
+            type(v) in _PLAIN and v != call.arguments[name] for name, v in site.settings.items()
+        ):
             raise Diverged
         for name, node in site.operands.items():
             if node.site is None and node in self._chosen:
@@ -68,8 +75,10 @@ class Substitution:
         """A call that ends no fusion."""
         if site.function == "rms_norm" and "weight" in site.fixed:
             return stock.rms_norm(call.arguments["x"], site.fixed["weight"], call.arguments["eps"])
-        if site.function == VIEW and site.result and (source := _reshaped(site.result)):
-            return self._values[source].reshape(call.stock().shape)
+        if site.function == VIEW and site.result:
+            sources = [node for node in _in_the_same_order(site.result) if node in self._values]
+            if sources:
+                return self._values[sources[-1]].reshape(call.stock().shape)
         tuned = None if site.result in self._replaced else _through_its_operation(call)
         return call.stock() if tuned is None else tuned
 
@@ -99,15 +108,20 @@ def _choose(fusions: Sequence[Fusion]) -> dict[Node, tuple[Fusion, Call]]:
     return chosen
 
 
-def _reshaped(view: Node) -> Node | None:
-    """What two views in a row only reshape, as a transposition does when a step has one token.
+def _in_the_same_order(view: Node) -> Iterator[Node]:
+    """The arrays that some views in a row only reshape, as a transposition does at one token.
 
     A view launches nothing, but the host pays for each at every replay.
     """
-    inner = view.inputs[0] if view.inputs else None
-    if inner and inner.site and inner.site.function == VIEW:
-        return inner.site.operands["a"] if _keeps_order(view) and _keeps_order(inner) else None
-    return None
+    while True:
+        inner = view.inputs[0] if view.inputs else view
+        if _keeps_order(view):
+            view = inner
+        elif view.kind == inner.kind == "Transpose" and _undoes(view, inner):
+            view = inner.inputs[0]
+        else:
+            return
+        yield view
 
 
 def _keeps_order(view: Node) -> bool:
@@ -115,6 +129,10 @@ def _keeps_order(view: Node) -> bool:
         return view.kind == "Reshape"
     moved = [axis for axis in view.arguments[0] if view.inputs[0].shape[axis] != 1]
     return moved == sorted(moved)
+
+
+def _undoes(outer: Node, inner: Node) -> bool:
+    return all(inner.arguments[0][axis] == i for i, axis in enumerate(outer.arguments[0]))
 
 
 def _is_served(problem: Problem) -> bool:

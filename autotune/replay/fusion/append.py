@@ -1,0 +1,85 @@
+"""The rule for attention over a page, with the rotation and the norms that come before it."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.errors import AutotuneError
+from autotune.ops.append.operands import Operands, poses
+from autotune.ops.append.problem import Append
+from autotune.ops.formats import DTYPE_NAMES
+from autotune.replay.fusion import rope
+from autotune.replay.fusion.graph import INPUT, Graph, Node, Site
+from autotune.replay.fusion.intercept import APPEND
+from autotune.replay.fusion.rule import Fusion, placeholder
+
+
+def fusions(graph: Graph) -> Iterator[Fusion]:
+    """Nothing else may read the buffers, which lack the page's rows."""
+    for site, page in pairwise(graph.sites):
+        if site.function != APPEND or not (site.result and page.result):
+            continue
+        given, outputs = site.operands, (site.result, page.result)
+        if not all(_is_private(given[name]) for name in ("keys", "values")):
+            continue
+        plain: dict[str, Any] = given | {"new_values": rope.tokens_first(given["new_values"])}
+        rotated = given["queries"], given["new_keys"]
+        if rotation := _rotation(*rotated):
+            arrays, how = rotation
+            yield from _fusion(site, plain | arrays, how, outputs, rotated)
+        yield from _fusion(site, plain, {}, outputs, ())
+
+
+def _is_private(buffer: Node) -> bool:
+    return buffer.kind == INPUT and all(r and r.kind == APPEND for r in buffer.readers)
+
+
+def _rotation(*rotated: Node) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The operands and the problem's fields, if queries and keys come from the same rotation."""
+    if not all(node.kind == "rope" and len(node.readers) == 1 for node in rotated):
+        return None
+    queries, keys = map(rope.read, rotated)
+    offsets, freqs = queries.rope.operands.get("offset"), rope.freqs(queries.rope)
+    if queries.how != keys.how or offsets is None or freqs is None:
+        return None
+    arrays = {
+        "queries": queries.source,
+        "new_keys": keys.source,
+        "offsets": offsets,
+        "freqs": freqs,
+    }
+    norms = {"query_norm": queries.norm_weight, "key_norm": keys.norm_weight}
+    how = {name: queries.rope.settings[name] for name in ("dims", "traditional")}
+    return arrays | norms, how | {"norm": queries.epsilon, "gain": queries.gain}
+
+
+def _fusion(
+    site: Site,
+    given: dict[str, Any],
+    rotation: dict[str, Any],
+    outputs: tuple[Node, Node],
+    replaces: tuple[Node, ...],
+) -> Iterator[Fusion]:
+    """The call as a fusion, if its arrays pose a problem."""
+    queries, values = site.operands["queries"], site.operands["values"]
+    (batch, heads, rows, size), (_, kv_heads, slots, value_size) = queries.shape, values.shape
+    scale, window = site.settings["scale"], site.settings["window"]
+    try:
+        problem = Append(
+            *(heads, kv_heads, size, slots, rows, DTYPE_NAMES.get(queries.dtype, "")),
+            batch=batch,
+            value_size=value_size,
+            causal=True,
+            window=window,
+            sinks="sinks" in given,
+            scale=scale,
+            **rotation,
+        )
+    except AutotuneError:
+        return
+    like = {name: placeholder(a) if isinstance(a, Node) else a for name, a in given.items()}
+    if scale and poses(problem, Operands(**like)):
+        arrays: list[mx.array | Node] = [*Operands(**given).arrays]
+        yield Fusion(problem, tuple(arrays), outputs, frozenset({*outputs, *replaces}))
