@@ -168,11 +168,6 @@ class Problem(ABC):
         return self
 
     @property
-    def subsumes(self) -> tuple["Problem", ...]:
-        """Those that a replayed step does not pose once this one has a winner."""
-        return ()
-
-    @property
     def traceable(self) -> bool:
         """Whether its stock call can be put under `mx.compile`."""
         return True

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from autotune.errors import AutotuneError
 from autotune.ops.attention.problem import Attention
-from autotune.ops.problem import Problem, Record, check_choice, check_epsilon, check_size
+from autotune.ops.problem import Record, check_choice, check_epsilon, check_size
 
 # Each step copies the page, and each full page costs two launches a layer.
 PAGE_ROWS = 64
@@ -81,10 +81,6 @@ class Append(Attention):
             f"gain={self.gain:g}": self.gain != 1,
         }
         return " ".join(word for word, holds in present.items() if holds)
-
-    @property
-    def subsumes(self) -> tuple[Problem, ...]:
-        return (self.attention,)
 
 
 def _attention_fields(problem: Attention) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def _rules() -> tuple[Rule, ...]:
     """They load `mlx.nn`, which importing this package must not."""
     from autotune.replay.fusion import experts, products, rope, router
 
-    return products.fusions, rope.fusions, router.fusions, experts.fusions
+    return router.fusions, products.fusions, rope.fusions, experts.fusions
 
 
 def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | str:
