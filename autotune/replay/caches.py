@@ -21,8 +21,8 @@ EMPTY = "its cache was still empty"
 DISAGREE = "its layers' caches differ in their offsets or padding"
 # mlx-lm's own growth, and the most spare slots that are worth reading past a mask.
 _LEAST_GRANULE, _MOST_GRANULE = 256, 2048
-# Spare slots may take this share of the memory that the weights do.
-_SPARE_SHARE = 0.03
+# Spare slots beyond mlx-lm's own may take this share of the memory that the weights do.
+_SPARE_SHARE = 0.035
 
 
 class GroupLayout(NamedTuple):
@@ -182,7 +182,8 @@ class Caches:
             return _LEAST_GRANULE
         each = sum(b.nbytes // max(g.capacity, 1) for g in self.groups for b in g.buffers())
         slots = _LEAST_GRANULE
-        while slots < _MOST_GRANULE and 2 * slots * each <= _SPARE_SHARE * weight_bytes:
+        room = _SPARE_SHARE * weight_bytes
+        while slots < _MOST_GRANULE and (2 * slots - _LEAST_GRANULE) * each <= room:
             slots *= 2
         return slots
 

@@ -1,8 +1,10 @@
 """Makes a model's step a pure function of arrays, and compiles it."""
 
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -81,7 +83,7 @@ def compiled(function: Arrays) -> Arrays:
         thread_exit.note()
         if not is_placeholder(marker):
             raise Refusal(TRANSFORMED, lasting=False)
-        with lock:
+        with lock, _uncollected():
             return function(*arrays)
 
     # Each thread caches traces by the function's address, which a later function may reuse.
@@ -96,6 +98,18 @@ def compiled(function: Arrays) -> Arrays:
             raise untraceable(error) from None
 
     return call
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A trace makes objects enough to set off a full collection, which takes as long as it does."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def untraceable(error: Exception) -> Refusal:

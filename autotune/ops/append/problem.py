@@ -67,7 +67,9 @@ class Append(Attention):
 
     @property
     def key(self) -> str:
-        return f"append {self.attention.key} {'/'.join(str(getattr(self, n)) for n in _ROTATION)}"
+        return (
+            f"append {super(Append, self).key} {'/'.join(str(getattr(self, n)) for n in _ROTATION)}"
+        )
 
     @property
     def kind(self) -> str:

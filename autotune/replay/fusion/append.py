@@ -1,11 +1,11 @@
 """The rule for attention over a page, with the rotation and the norms that come before it."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-import mlx.core as mx
-
+from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
 from autotune.ops.append.operands import Operands, poses
 from autotune.ops.append.problem import Append
@@ -13,7 +13,7 @@ from autotune.ops.formats import DTYPE_NAMES
 from autotune.replay.fusion import rope
 from autotune.replay.fusion.graph import INPUT, Graph, Node, Site
 from autotune.replay.fusion.intercept import APPEND
-from autotune.replay.fusion.rule import Fusion, placeholder
+from autotune.replay.fusion.rule import Fusion, outline, placeholders
 
 
 def fusions(graph: Graph) -> Iterator[Fusion]:
@@ -63,23 +63,26 @@ def _fusion(
     replaces: tuple[Node, ...],
 ) -> Iterator[Fusion]:
     """The call as a fusion, if its arrays pose a problem."""
-    queries, values = site.operands["queries"], site.operands["values"]
-    (batch, heads, rows, size), (_, kv_heads, slots, value_size) = queries.shape, values.shape
-    scale, window = site.settings["scale"], site.settings["window"]
+    operands = Operands(**given, scale=site.settings["scale"], window=site.settings["window"])
+    if problem := _posed(outline(operands), site.operands["queries"].shape, **rotation):
+        yield Fusion(problem, tuple(operands.arrays), outputs, frozenset({*outputs, *replaces}))
+
+
+@lru_cache(64)
+def _posed(outlined: Operands, queries: Shape, **rotation: Any) -> Append | None:
+    call, (batch, heads, rows, size) = placeholders(outlined), queries
+    _, kv_heads, slots, value_size = call.values.shape
     try:
         problem = Append(
-            *(heads, kv_heads, size, slots, rows, DTYPE_NAMES.get(queries.dtype, "")),
+            *(heads, kv_heads, size, slots, rows, DTYPE_NAMES.get(call.queries.dtype, "")),
             batch=batch,
             value_size=value_size,
             causal=True,
-            window=window,
-            sinks="sinks" in given,
-            scale=scale,
+            window=call.window,
+            sinks=call.sinks is not None,
+            scale=call.scale,
             **rotation,
         )
     except AutotuneError:
-        return
-    like = {name: placeholder(a) if isinstance(a, Node) else a for name, a in given.items()}
-    if scale and poses(problem, Operands(**like)):
-        arrays: list[mx.array | Node] = [*Operands(**given).arrays]
-        yield Fusion(problem, tuple(arrays), outputs, frozenset({*outputs, *replaces}))
+        return None
+    return problem if call.scale and poses(problem, call) else None

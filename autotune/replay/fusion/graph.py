@@ -1,7 +1,6 @@
 """A function's dataflow, as MLX exports it, with each intercepted call placed in it."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,8 +73,8 @@ def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array
     def note(call: Invocation) -> mx.array:
         result = call.stock()
         # A copy is a second handle on one array: `*=` would point the first at another.
-        arrays = {name: copy(array) for name, array in call.arrays.items()}
-        seen.append((call, arrays, copy(result) if isinstance(result, mx.array) else None))
+        arrays = {name: array.__copy__() for name, array in call.arrays.items()}
+        seen.append((call, arrays, result.__copy__() if isinstance(result, mx.array) else None))
         return result
 
     def exported(*arrays: mx.array) -> list[mx.array]:

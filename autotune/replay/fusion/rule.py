@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from autotune.backends.backend import Shape
 from autotune.ops.problem import Problem
 from autotune.replay.fusion.graph import Graph, Node
 
@@ -33,3 +35,29 @@ Rule = Callable[[Graph], Iterable[Fusion]]
 def placeholder(node: Node) -> mx.array:
     """An array of the node's shape and dtype, for checking operands. It is never evaluated."""
     return mx.zeros(node.shape, node.dtype)
+
+
+class _Outline(NamedTuple):
+    shape: Shape
+    dtype: mx.Dtype
+
+
+def outline(operands: Any) -> Any:
+    """Nested tuples with only the shape and dtype of each node and array.
+
+    Layers that are alike have equal outlines, and so a problem need be read only once.
+    """
+    if isinstance(operands, Node | mx.array):
+        return _Outline(operands.shape, operands.dtype)
+    return _each(outline, operands)
+
+
+def placeholders(outlined: Any) -> Any:
+    """Operands with this outline, which are never evaluated."""
+    if isinstance(outlined, _Outline):
+        return mx.zeros(outlined.shape, outlined.dtype)
+    return _each(placeholders, outlined)
+
+
+def _each(function: Callable[[Any], Any], given: Any) -> Any:
+    return tuple.__new__(type(given), map(function, given)) if isinstance(given, tuple) else given

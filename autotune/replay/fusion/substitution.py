@@ -1,7 +1,6 @@
 """Answers a step's calls with winners, as its Python runs for the second time."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 
 import mlx.core as mx
 
@@ -48,14 +47,15 @@ class Substitution:
                 if node not in self._values:
                     self._launch(*self._chosen[node])
                 call = call.replacing(arrays[name], self._value(node))
-            self._values.setdefault(node, copy(arrays[name]))
+            if node not in self._values:
+                self._values[node] = arrays[name].__copy__()
         if site.result is None:
             return call.stock()
         if site.result not in self._chosen:
             self._values[site.result] = self._alone(site, call)
         elif site.result not in self._values:
             self._launch(*self._chosen[site.result])
-        return copy(self._values[site.result])
+        return self._values[site.result].__copy__()
 
     def finish(self) -> None:
         if next(self._sites, None):
