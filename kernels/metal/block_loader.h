@@ -63,10 +63,29 @@ METAL_FUNC void store_panel(
   }
 }
 
+struct WeightPanels {
+  WeightPanel parts[PARTS];
+};
+
+template <bool WHOLE>
+METAL_FUNC void load_panels(
+    thread WeightPanels& panels, const thread TileViews& views, int worker, int k) {
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    load_panel<WHOLE>(panels.parts[part], views.weights[part], worker, k);
+  }
+}
+
+METAL_FUNC void store_panels(
+    const thread WeightPanels& panels, threadgroup Staged* staged, int worker) {
+  UNROLLED for (int part = 0; part < PARTS; part++) {
+    store_panel(panels.parts[part], staged + part * WeightPanel::SIZE, worker);
+  }
+}
+
 // One step of K of all that a tile multiplies. In threadgroup memory x comes first, then each part.
 struct Panels {
   InputPanel x;
-  WeightPanel weights[PARTS];
+  WeightPanels weights;
 };
 
 constant constexpr int PANELS_SIZE = InputPanel::SIZE + PARTS * WeightPanel::SIZE;
@@ -75,16 +94,12 @@ template <bool WHOLE>
 METAL_FUNC void load_panels(
     thread Panels& panels, const thread TileViews& views, int worker, int k) {
   load_panel<WHOLE>(panels.x, views.x, worker, k);
-  UNROLLED for (int part = 0; part < PARTS; part++) {
-    load_panel<WHOLE>(panels.weights[part], views.weights[part], worker, k);
-  }
+  load_panels<WHOLE>(panels.weights, views, worker, k);
 }
 
 METAL_FUNC void store_panels(const thread Panels& panels, threadgroup Staged* staged, int worker) {
   store_panel(panels.x, staged, worker);
-  UNROLLED for (int part = 0; part < PARTS; part++) {
-    store_panel(panels.weights[part], staged + InputPanel::SIZE + part * WeightPanel::SIZE, worker);
-  }
+  store_panels(panels.weights, staged + InputPanel::SIZE, worker);
 }
 
 // Where the element at (row, k) of x, or (k, column) of a part, was stored.

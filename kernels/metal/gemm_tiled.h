@@ -1,5 +1,5 @@
-// The main loop of a tiled GEMM. WM by WN simdgroups share panels in threadgroup memory, and
-// each keeps one block of the tile in registers. A threadgroup covers PARTITION_DEPTH of K.
+// A tiled GEMM's products. WM by WN simdgroups share panels in threadgroup memory, and each
+// keeps one block of the tile in registers. A threadgroup covers PARTITION_DEPTH of K.
 #pragma once
 #include "block_loader.h"
 #include "simdgroup_tile.h"
@@ -8,6 +8,9 @@ namespace autotune {
 
 static_assert(TILE_ROWS == 8 * WM * DOWN && TILE_COLUMNS == 8 * WN * ACROSS, "blocks cover it");
 static_assert(PANELS_SIZE * sizeof(Staged) <= STAGING_BYTES, "the panels fit");
+
+typedef Panels TilePanels;
+typedef Fragments TileSums;
 
 // Where in the tile a lane's first sum lies.
 METAL_FUNC int first_row(int simd, int lane) {
@@ -18,9 +21,19 @@ METAL_FUNC int first_column(int simd, int lane) {
   return simd % WN * 8 * ACROSS + fragment_column(lane);
 }
 
-// `inputs` and `weights` point at this lane's first element of its first fragments.
+template <bool WHOLE>
 METAL_FUNC void multiply_panels(
-    thread Fragments& sums, const threadgroup Staged* inputs, const threadgroup Staged* weights) {
+    thread TileSums& sums,
+    const thread TileViews& views,
+    const threadgroup Staged* staged,
+    int simd,
+    int lane,
+    int first_k) {
+  // This lane's first element of its first fragments.
+  const threadgroup Staged* inputs =
+      staged + input_index(first_row(simd, lane), fragment_column(lane));
+  const threadgroup Staged* weights = staged +
+      (weight_index(0, fragment_row(lane), first_column(simd, lane)) - weight_index(0, 0, 0));
   UNROLLED for (int k = 0; k < BK; k += 8) {
     // Keeps the compiler from hoisting every step's loads, which would not fit in registers.
     simdgroup_barrier(mem_flags::mem_none);
@@ -42,43 +55,6 @@ METAL_FUNC void multiply_panels(
     }
   }
 }
-
-// Multiplies the panels from `k` to `end`, of which there must be one. With AHEAD, the next panels
-// travel while these are multiplied, at the price of the registers that they fill.
-template <bool WHOLE, bool AHEAD>
-METAL_FUNC void k_loop(
-    thread Fragments& sums,
-    const thread TileViews& views,
-    threadgroup Staged* staged,
-    int simd,
-    int lane,
-    int k,
-    int end) {
-  const int worker = 32 * simd + lane;
-  const threadgroup Staged* inputs =
-      staged + input_index(first_row(simd, lane), fragment_column(lane));
-  const threadgroup Staged* weights = staged +
-      (weight_index(0, fragment_row(lane), first_column(simd, lane)) - weight_index(0, 0, 0));
-  Panels panels;
-  if (AHEAD) {
-    load_panels<WHOLE>(panels, views, worker, k);
-  }
-  for (; k < end; k += BK) {
-    if (!AHEAD) {
-      load_panels<WHOLE>(panels, views, worker, k);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    store_panels(panels, staged, worker);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (AHEAD) {
-      // The last panels are loaded twice, which keeps the loop free of branches.
-      load_panels<WHOLE>(panels, views, worker, min(k + BK, end - BK));
-    }
-    multiply_panels(sums, inputs, weights);
-  }
-}
-
-typedef Fragments TileSums;
 
 METAL_FUNC void store_tile(
     const thread Operands& operands,

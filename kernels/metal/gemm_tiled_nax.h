@@ -1,4 +1,4 @@
-// The main loop of a tiled GEMM on the matrix units, in place of gemm_tiled.h. Only the weights are
+// A tiled GEMM's products on the matrix units, in place of gemm_tiled.h. Only the weights are
 // staged, so that each is unpacked once for WM simdgroups; x comes straight from device memory.
 #pragma once
 #include "nax_tile.h"
@@ -9,6 +9,9 @@ namespace autotune {
 static_assert(TILE_ROWS == 16 * WM * DOWN && TILE_COLUMNS == 32 * WN * ACROSS, "blocks cover it");
 static_assert(PARTS * WeightPanel::SIZE * sizeof(T) <= STAGING_BYTES, "the panels fit");
 static_assert(BK % STEP == 0, "a panel is whole steps");
+
+typedef WeightPanels TilePanels;
+typedef NaxSums TileSums;
 
 // A weight's panel, read as a dense matrix is. It is zero past K, so no read needs a guard.
 struct StagedMatrix {
@@ -28,14 +31,6 @@ METAL_FUNC void load(
   }
 }
 
-template <bool WHOLE>
-METAL_FUNC void load_weights(
-    thread WeightPanel* panels, const thread TileViews& views, int worker, int k) {
-  UNROLLED for (int part = 0; part < PARTS; part++) {
-    load_panel<WHOLE>(panels[part], views.weights[part], worker, k);
-  }
-}
-
 METAL_FUNC int block_row(int simd) {
   return simd / WN * 16 * DOWN;
 }
@@ -44,52 +39,28 @@ METAL_FUNC int block_column(int simd) {
   return simd % WN * 32 * ACROSS;
 }
 
-// Multiplies the panels from `k` to `end`, of which there must be one. With AHEAD, the next panels
-// travel while these are multiplied, at the price of the registers that they fill.
-template <bool WHOLE, bool AHEAD>
-METAL_FUNC void k_loop(
-    thread NaxSums& sums,
+template <bool WHOLE>
+METAL_FUNC void multiply_panels(
+    thread TileSums& sums,
     const thread TileViews& views,
-    threadgroup T* staged,
+    const threadgroup T* staged,
     int simd,
     int lane,
-    int k,
-    int end) {
-  const int worker = 32 * simd + lane;
+    int first_k) {
   const int row = block_row(simd);
   const int column = block_column(simd);
   StagedMatrix weights[PARTS];
   UNROLLED for (int part = 0; part < PARTS; part++) {
     weights[part].values = staged + part * WeightPanel::SIZE;
   }
-  WeightPanel panels[PARTS];
-  if (AHEAD) {
-    load_weights<WHOLE>(panels, views, worker, k);
-  }
-  for (; k < end; k += BK) {
-    if (!AHEAD) {
-      load_weights<WHOLE>(panels, views, worker, k);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    UNROLLED for (int part = 0; part < PARTS; part++) {
-      store_panel(panels[part], staged + part * WeightPanel::SIZE, worker);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (AHEAD) {
-      // The last panels are loaded twice, which keeps the loop free of branches.
-      load_weights<WHOLE>(panels, views, worker, min(k + BK, end - BK));
-    }
-    // A block below the last row only helps to stage.
-    if (!RAGGED_ROWS || row < views.x.count) {
-      // Unrolled, every step's loads would be hoisted, and would not fit in registers.
-      _Pragma("clang loop unroll(disable)") for (int step = 0; step < BK; step += STEP) {
-        add_step<WHOLE, DenseRun>(sums, views.x, weights, lane, row, column, k + step, step);
-      }
+  // A block below the last row only helps to stage.
+  if (!RAGGED_ROWS || row < views.x.count) {
+    // Unrolled, every step's loads would be hoisted, and would not fit in registers.
+    _Pragma("clang loop unroll(disable)") for (int step = 0; step < BK; step += STEP) {
+      add_step<WHOLE, DenseRun>(sums, views.x, weights, lane, row, column, first_k + step, step);
     }
   }
 }
-
-typedef NaxSums TileSums;
 
 METAL_FUNC void store_tile(
     const thread Operands& operands,
