@@ -113,7 +113,8 @@ METAL_FUNC void stage_step(
   }
 }
 
-// The threadgroups of a KV head divide its page between them. Rows that are not in use get zeros.
+// The threadgroups of a KV head divide its page between them. Rows that are not in use are copied
+// too, as stock does, because a winner's first use compares whole outputs with stock's.
 METAL_FUNC void write_page(
     const thread Inputs& inputs, const thread Team& team, Paged<StagedKeys> keys,
     Paged<Head> values) {
@@ -123,14 +124,12 @@ METAL_FUNC void write_page(
   for (int start = worker * RUN; start < items; start += team.peers * THREADS * RUN) {
     const int row = start / PAGE_WIDTH, item = start % PAGE_WIDTH;
     T run[RUN];
-    if (row >= keys.used) {
-      UNROLLED for (int i = 0; i < RUN; i++) {
-        run[i] = T(0);
-      }
+    if (row < keys.kept || row >= keys.used) {
+      read_run(run, keys.page, row, item);
     } else if (item < HEAD_SIZE) {
-      read_run(run, keys, keys.first + row, item);
+      read_run(run, keys.added, row - keys.kept, item);
     } else {
-      read_run(run, values, values.first + row, item - HEAD_SIZE);
+      read_run(run, values.added, row - keys.kept, item - HEAD_SIZE);
     }
     UNROLLED for (int i = 0; i < RUN; i += 4) {
       vec<T, 4> four;

@@ -90,6 +90,16 @@ def test_wild_bounds_touch_nothing_outside(backend, wild):
 
 
 @pytest.mark.metal
+def test_metal_leaves_the_unused_rows_of_the_page_as_stock_does(metal_backend):  # noqa: F811
+    """Or a winner would be withdrawn at its first use, which compares whole outputs."""
+    call = inputs.random_operands(PLAIN, 2)
+    both = plan(PLAIN, metal_backend, splits=4)(call), OPERATION.stock_call(PLAIN)(*call.arrays)
+    used = call.bounds[0, 4].item() + PLAIN.rows
+    found, wanted = (outputs[1][:, :, used:] for outputs in both)
+    assert wanted.any() and mx.array_equal(found, wanted)
+
+
+@pytest.mark.metal
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_metal_reads_every_input_where_it_lies(metal_backend, dtype):  # noqa: F811
     """This problem fills all of Metal's buffers, and some with arrays of under 8 elements."""
