@@ -6,6 +6,7 @@ from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
+from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.results import STOCK, Entry, State
@@ -102,6 +103,8 @@ def _fault(session: Session, entry: Entry) -> str | None:
         session.wait_for_stock(entry.problem)
         with session.device():
             session.call(_VERIFY_SECONDS, Measurer.verify, entry.problem, entry.config)
+    except HolderStoppedError:
+        raise
     except (AutotuneError, Failure) as error:
         return str(error)
     return None

@@ -7,6 +7,7 @@ from autotune.errors import AutotuneError
 from autotune.families import legality, registry
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
+from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry
@@ -34,6 +35,8 @@ def revalidate(session: Session, store: Store, everything: bool = False) -> Iter
             with session.device():
                 stock_us, limit = session.prepare(problem)
                 outcome = judge.decide(finalists, stock_us, limit, _RACE_SECONDS)
+        except HolderStoppedError:
+            raise
         except (AutotuneError, Failure) as error:
             yield Outcome.failure(problem, f"left as it was: {error}")
             continue
