@@ -53,11 +53,16 @@ def _agrees_with_stock(entry: Entry, plan: Plan, backend: Backend) -> bool:
     arrays = operation.inputs(problem, 0, None).arrays
     if problem.tuning_bytes > backend.limits.memory_bytes // _MEMORY_SHARE:
         arrays = [mx.zeros_like(array) for array in arrays]
-    found = plan(operation.unflatten(problem, arrays))
-    mx.eval(found)
+    operands = operation.unflatten(problem, arrays)
+    mx.eval(found := plan(operands))
     wanted = operation.stock_call(problem)(*arrays)
     pairs = [
         (y.astype(mx.float32), z.astype(mx.float32)) for y, z in zip(found, wanted, strict=True)
     ]
     gap = sum(mx.square(y - z).sum().item() for y, z in pairs)
-    return bool(gap <= _WIDEST_GAP**2 * sum(mx.square(z).sum().item() for _, z in pairs))
+    near = bool(gap <= _WIDEST_GAP**2 * sum(mx.square(z).sum().item() for _, z in pairs))
+    if not near and any(mx.issubdtype(y.dtype, mx.integer) for y in found):
+        # Rounding can change an index, and only the operation knows when. It raises if not.
+        operation.verify(problem, operands, found)
+        return True
+    return near

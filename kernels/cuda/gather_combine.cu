@@ -7,14 +7,16 @@
 #include "streaming.cuh"
 
 KERNEL(32 * WARPS * TOP_K)
-KERNEL_NAME(INPUTS, const unsigned* indices, const Element* scores OUTPUTS SIZES, int experts) {
+KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, int experts) {
   Call call = {};
   TAKE_SIZES;
   TAKE_OPERANDS;
   TAKE_EPILOGUE;
   const int warp = threadIdx.x / 32, token = blockIdx.y, choice = token * TOP_K + warp / WARPS;
   const bool aligned = stacks_aligned(call);
-  const float score = read_element(scores + choice);
+  constexpr int SCORE_BYTES = FLOAT32_SCORES ? 4 : ELEMENT_BYTES;
+  const auto bits = load<SCORE_BYTES, SCORE_BYTES>(scores + choice * SCORE_BYTES, SCORE_BYTES);
+  const float score = FLOAT32_SCORES ? __uint_as_float(bits.at[0]) : element_at(bits.at, 0);
   call = with_expert(call, expert_at(indices, choice, experts));
   const Tile tile = find_tile(call, blockIdx.x, 8 * TILES);
   float sums[TILES][1][4] = {};

@@ -1,18 +1,22 @@
 """An expert block in a replayed step: what is fused, and that the result is the block's."""
 
 import io
+from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.models import gpt_oss, mixtral, qwen3_moe
+from mlx_lm.models import deepseek_v3, gpt_oss, mixtral, nemotron_h, qwen3_moe
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from autotune import backends
+from autotune.backends import export
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.ops.experts.problem import FEATURES
+from autotune.replay import fusion
 from tests.cuda import cards
 from tests.fusion import steps
 from tests.metal.conftest import backend  # noqa: F401 (a fixture)
@@ -20,6 +24,17 @@ from tests.metal.conftest import backend  # noqa: F401 (a fixture)
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 128}
 ARGS = SimpleNamespace(
     **SIZES, num_experts=8, num_local_experts=8, num_experts_per_tok=3, norm_topk_prob=True
+)
+GROUPED = SimpleNamespace(
+    **SIZES,
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
+    n_group=4,
+    topk_group=2,
+    topk_method="noaux_tc",
+    n_shared_experts=None,
 )
 ROUNDING = 1e-5 if mx.default_device() == mx.cpu else 3e-2
 DTYPE = mx.float32 if mx.default_device() == mx.cpu else mx.bfloat16
@@ -32,7 +47,7 @@ def families(monkeypatch):
     like = steps.STOCK_LIKE[0]
     for name in ("experts", "router"):
         parts = (f"as_stock_{name}", frozenset(), {}, like.refusal, like.plan)
-        family = Family(*parts, operation=name, features=FEATURES)
+        family = Family(*parts, operation=name, features=FEATURES | {"product"})
         monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
 
 
@@ -44,8 +59,18 @@ def prepared(block, quantized=True, dtype=DTYPE):
         # With one group to a row, stock on Hopper compiles a kernel that needs the CUDA toolkit.
         nn.quantize(block, group_size=32 if mx.cuda.is_available() else 64)
     block.set_dtype(dtype)
+    for layer in block.modules():
+        if "e_score_correction_bias" in layer:
+            layer.weight = (mx.random.normal(layer.weight.shape) / 8).astype(dtype)
+            layer.e_score_correction_bias = mx.random.normal(layer.weight.shape[:1]) / 8
     mx.eval(block.parameters())
     return block
+
+
+def after_a_norm(block, dtype=DTYPE):
+    weight = mx.random.uniform(0.5, 1.5, (64,)).astype(dtype)
+    mx.eval(weight)
+    return lambda x: [x + block(mx.fast.rms_norm(x, weight, 1e-5))]
 
 
 def inputs(tokens=2):
@@ -67,7 +92,7 @@ def found(db, function, tokens=2):
         (mixtral.MixtralSparseMoeBlock, False, ["softmax first", "swiglu", "combine=3 residual"]),
     ],
 )
-def test_a_block_is_four_launches_and_nothing_that_they_replace_runs(db, block, quantized, wanted):
+def test_with_no_norm_a_block_is_four_launches(db, block, quantized, wanted):
     block = prepared(block(ARGS), quantized)
     assert found(db, lambda x: x + block(x)) == wanted
     [y], tuned, _ = steps.run(lambda x: [x + block(x)], inputs())
@@ -78,14 +103,96 @@ def test_a_block_is_four_launches_and_nothing_that_they_replace_runs(db, block, 
     assert graph.getvalue().count("GatherQMM" if quantized else "GatherMM") == 3
 
 
-def test_each_winner_works_without_the_others(db):
-    block = prepared(gpt_oss.MLPBlock(ARGS))
+BLOCKS = {
+    "qwen3": (qwen3_moe.Qwen3MoeSparseMoeBlock, ARGS),
+    "gpt-oss": (gpt_oss.MLPBlock, ARGS),
+    "deepseek": (deepseek_v3.DeepseekV3MoE, GROUPED),
+}
 
-    def step(x):
-        return [x + block(x)]
 
+def named_block(name, dtype=DTYPE):
+    make, arguments = BLOCKS[name]
+    return after_a_norm(prepared(make(arguments), dtype=dtype), dtype)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_with_its_norm_is_three_launches_and_one_view(db, name):
+    launches = []
+
+    def launch(**settings):
+        launches.append(settings["name"].rpartition("_")[0].removeprefix("autotune_"))
+        outputs = map(mx.zeros, settings["output_shapes"], settings["output_dtypes"])
+        return mx.depends(list(outputs), settings["inputs"])
+
+    card, step = replace(cards.H100, launcher=launch), named_block(name, mx.bfloat16)
+    x = [inputs()[0].astype(mx.bfloat16)]
+    steps.force(db, [], card)
+    steps.force(db, steps.run(step, x)[2], card)
+    lowered = fusion.lowered(step, x, {})
+    launches.clear()
+    nodes = Counter(e["name"] for e in export.events(lowered, x) if e["type"] == "primitive")
+    assert launches == ["router_product", "gather_skinny", "gather_combine"]
+    # The rest are this launcher's zeros.
+    del nodes["Broadcast"], nodes["Full"]
+    assert nodes == {"Depends": 3, "ExpandDims": 1}
+
+
+@pytest.mark.parametrize(
+    ("select", "change", "wanted"),
+    [
+        (deepseek_v3, {}, "groups=2/4 normalized factor=2.5"),
+        (deepseek_v3, {"n_group": 1, "routed_scaling_factor": 1.8}, "normalized factor=1.8"),
+        (deepseek_v3, {"topk_group": 3, "norm_topk_prob": False}, "groups=3/4 plain factor=2.5"),
+        (nemotron_h, {}, "groups=2/4 normalized guard=1e-20 factor=2.5"),
+    ],
+)
+def test_sigmoid_routers_are_read_with_their_settings(db, monkeypatch, select, change, wanted):
+    monkeypatch.setattr(deepseek_v3, "group_expert_select", select.group_expert_select)
+    block = prepared(deepseek_v3.DeepseekV3MoE(SimpleNamespace(**vars(GROUPED) | change)))
+    ran = steps.fused(db, after_a_norm(block), inputs(), tolerance=ROUNDING)
+    [router] = (problem for problem in ran if problem.operation == "router")
+    assert router.kind.endswith(f"norm=1e-05 sigmoid-gated {wanted} largest-first")
+
+
+@pytest.mark.parametrize(
+    ("best", "fill", "fused"), [(2, 0.0, True), (1, 0.0, False), (2, -1.0, False)]
+)
+def test_groups_that_are_dropped_by_another_rule_stay_stocks(db, best, fill, fused):
+    experts, gate = prepared(SwitchGLU(64, 128, 8)), prepared(nn.Linear(64, 8))
+    correction = mx.random.normal((8,))
+    mx.eval(correction)
+
+    def block(x):
+        gates = mx.sigmoid(gate(x).astype(mx.float32))
+        grouped = mx.unflatten(gates + correction, -1, (2, 4))
+        totals = mx.topk(grouped, best, axis=-1).sum(axis=-1, keepdims=True)
+        lowest = mx.argpartition(totals, kth=0, axis=-2)[..., :1, :]
+        kept = mx.put_along_axis(grouped, lowest, mx.array(fill), axis=-2)
+        indices = largest(mx.flatten(kept, -2, -1))
+        scores = mx.take_along_axis(gates, indices, axis=-1)
+        return x + weighted(experts(x, indices), scores).astype(x.dtype)
+
+    assert ("plain" in found(db, block)) == fused
+
+
+def test_indices_that_something_else_reads_stay_stocks(db):
+    experts = prepared(SwitchGLU(64, 128, 8))
+
+    def block(x):
+        indices = largest(gates := mx.abs(x[..., :8]))
+        y = weighted(experts(x, indices), mx.take_along_axis(gates, indices, axis=-1))
+        return y * mx.max(indices).astype(y.dtype)
+
+    assert found(db, block) == ["swiglu", "combine=3"]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek"])
+def test_each_winner_works_without_the_others(db, name):
+    step = named_block(name)
     steps.force(db, [])
-    for problem in steps.run(step, inputs())[2]:
+    asked = steps.run(step, inputs())[2]
+    choices = [p.choice for p in asked if p.operation == "router"]
+    for problem in (*asked, *choices):
         steps.force(db.with_name(f"{abs(hash(problem))}.db"), [problem])
         [y], tuned, _ = steps.run(step, inputs())
         assert problem in tuned
@@ -141,22 +248,23 @@ def test_only_the_formula_itself_is_fused(db, pick, score, join, wanted):
     assert found(db, block) == wanted
 
 
-def check_on_kernels(db, device):
-    block = prepared(gpt_oss.MLPBlock(ARGS), dtype=mx.bfloat16)
-    x = inputs()[0].astype(mx.bfloat16)
-    ran = steps.fused(db, lambda x: [x + block(x)], [x], backend=device, tolerance=3e-2)
-    assert [p.operation for p in ran] == ["matmul", "router", "experts", "experts"]
+def check_on_kernels(db, device, name):
+    step, x = named_block(name, mx.bfloat16), inputs()[0].astype(mx.bfloat16)
+    ran = steps.fused(db, step, [x], backend=device, tolerance=3e-2)
+    assert sorted(p.operation for p in ran) == ["experts", "experts", "router"]
 
 
 @pytest.mark.metal
-def test_a_fused_block_on_metal(db, backend):  # noqa: F811
-    check_on_kernels(db, backend)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_fused_block_on_metal(db, backend, name):  # noqa: F811
+    check_on_kernels(db, backend, name)
 
 
+@pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.parametrize("where", cards.WHERE)
-def test_a_fused_block_on_cuda(db, where, request):
+def test_a_fused_block_on_cuda(db, where, name, request):
     if where == "emulator":
         # It needs its inputs' values, which a trace does not have.
         mx.disable_compile()
         request.addfinalizer(mx.enable_compile)
-    check_on_kernels(db, cards.running(where))
+    check_on_kernels(db, cards.running(where), name)

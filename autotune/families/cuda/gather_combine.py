@@ -53,6 +53,7 @@ def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
 def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
     warps, across = _warps(problem, params), _across(problem, params)
     named = {**streaming.constants(params, warps, 1), "top_k": problem.combine}
+    named["float32_scores"] = problem.float32_scores
     shared = streaming.sum_bytes(params, warps, 1)
     kernel = gathering.build(problem, backend, _SOURCE, named, 32 * warps, shared)
 

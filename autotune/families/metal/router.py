@@ -1,4 +1,6 @@
-"""A router's top-k and scores in one launch, where MLX sorts, gathers, sums and divides."""
+"""A router's gates, top-k and scores in one launch, where MLX makes five or more."""
+
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -6,46 +8,62 @@ from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
 from autotune.families import routers
 from autotune.families.family import Family, Params, Plan
-from autotune.ops.formats import DTYPES
 from autotune.ops.problem import cdiv
-from autotune.ops.router.operation import Operands, output_shapes
+from autotune.ops.router.operands import Operands, output_dtypes, output_shapes
 from autotune.ops.router.problem import Router
 
 _SOURCE = "metal/router.metal"
 # Every pipeline can have this many, whatever registers it needs.
 _MOST_SIMDGROUPS = 8
+_OUTPUTS = ("indices", "scores", "normed", "logits")
 _BODY = """
-threadgroup uint keys[autotune::EXPERTS];
-threadgroup float chosen[autotune::TOP_K];
+threadgroup float gates[autotune::EXPERTS + autotune::TOP_K];
+threadgroup uint keys[autotune::EXPERTS + autotune::GROUPS];
 const long token = long(threadgroup_position_in_grid.y);
-autotune::pick_experts(
-    gates + token * autotune::EXPERTS,
-    indices + token * autotune::TOP_K,
-    scores + token * autotune::TOP_K,
-    keys,
-    chosen,
-    int(thread_index_in_threadgroup));
+const int worker = int(thread_index_in_threadgroup);
+{}
+const long first = token * autotune::TOP_K;
+autotune::choose(gates, keys, {}, indices + first, scores + first, worker);
 """
+_READ = "autotune::read_logits(x + token * autotune::EXPERTS, gates, worker);"
 
 
 def _refusal(problem: Router, backend: Backend) -> str | None:
     return routers.refusal(problem)
 
 
-def _plan(problem: Router, params: Params, backend: Backend) -> Plan:
-    simdgroups = min(cdiv(problem.experts, 32), _MOST_SIMDGROUPS)
-    constants = {**routers.constants(problem), "SIMDGROUPS": simdgroups}
-    header = metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
+def launch(
+    problem: Router,
+    backend: Backend,
+    simdgroups: int,
+    source: str,
+    declarations: str,
+    inputs: tuple[str, ...],
+    logits: str,
+) -> Plan:
+    """The plan of a kernel whose statements `logits` fill `gates` from its `inputs`."""
+    constants = {**routers.constants(problem), "GUARD": problem.guard, "FACTOR": problem.factor}
+    declarations += metal.declarations({"Score": metal.TYPES[problem.score_dtype]}, constants)
+    dtypes = output_dtypes(problem)
     kernel = metal.Kernel(
-        "autotune_router", ("gates",), ("indices", "scores"), header + sources.read(_SOURCE), _BODY
+        f"autotune_{Path(source).stem}",
+        (*inputs, "correction") if problem.corrected else inputs,
+        _OUTPUTS[: len(dtypes)],
+        declarations + sources.read(source),
+        _BODY.format(logits, "correction" if problem.corrected else "nullptr"),
     )
-    launch = metal.launcher(backend, kernel, 32 * simdgroups, (mx.uint32, DTYPES[problem.dtype]))
+    start = metal.launcher(backend, kernel, 32 * simdgroups, dtypes)
 
     def run(operands: Operands) -> list[mx.array]:
-        tokens = operands.gates.size // problem.experts
-        return launch(operands.arrays, output_shapes(problem, operands), tokens, 1)
+        return start(operands.arrays, output_shapes(problem, operands), operands.tokens, 1)
 
     return run
+
+
+def _plan(problem: Router, params: Params, backend: Backend) -> Plan:
+    simdgroups = min(cdiv(problem.experts, 32), _MOST_SIMDGROUPS)
+    known = metal.declarations({"T": metal.TYPES[problem.dtype]}, {"SIMDGROUPS": simdgroups})
+    return launch(problem, backend, simdgroups, _SOURCE, known, ("x",), _READ)
 
 
 FAMILY = Family(

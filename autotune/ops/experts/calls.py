@@ -9,7 +9,7 @@ from autotune.errors import AutotuneError
 from autotune.ops.experts import layout
 from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import ExpertProduct
-from autotune.ops.formats import DTYPE_NAMES, Quantization
+from autotune.ops.formats import DTYPE_NAMES, DTYPES, Quantization
 from autotune.ops.matmul.operands import Weight, weight_shapes
 from autotune.ops.problem import check_choice
 
@@ -52,6 +52,7 @@ def read(
         activation,
         combine,
         operands.residual is not None,
+        operands.scores is not None and operands.scores.dtype == mx.float32,
     )
     own_rows = operands.fanout == 1 and x.ndim == indices.ndim + 2 > 2
     if len(operands.weights) != problem.stacks or (combine and not own_rows):
@@ -158,6 +159,7 @@ def _needed(problem: ExpertProduct, operands: Operands) -> list[Any]:
         ((problem.experts, problem.n), dtype) if problem.bias else None,
         None,
     ]
-    scores = ((*operands.indices.shape, 1), dtype) if problem.combine else None
+    score_dtype = DTYPES[problem.score_dtype]
+    scores = ((*operands.indices.shape, 1), score_dtype) if problem.combine else None
     residual = (output_shape(problem, operands), dtype) if problem.residual else None
     return [*weight * problem.stacks, scores, residual]

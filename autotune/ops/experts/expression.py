@@ -37,7 +37,7 @@ def assemble(problem: ExpertProduct, calls: Sequence[Call]) -> Call:
             sums.append(y if weight.bias is None else y + mx.expand_dims(weight.bias[indices], -2))
         y = _gate(problem.activation, *sums) if problem.activation else sums[0]
         if scores is not None:
-            y = (y.squeeze(-2) * scores).sum(axis=-2)
+            y = (y.squeeze(-2) * scores).sum(axis=-2).astype(y.dtype)
         return [y if residual is None else y + residual]
 
     return call

@@ -67,7 +67,8 @@ def random_operands(problem: ExpertProduct, seed: int, like: Operands | None = N
     scores = residual = None
     if problem.combine:
         shares = mx.random.uniform(0.2, 1.6, (problem.choices,), key=keys[1])
-        scores = _on_device((shares * problem.combine**-0.5).astype(dtype), (*leading, 1))
+        shares = (shares * problem.combine**-0.5).astype(DTYPES[problem.score_dtype])
+        scores = _on_device(shares, (*leading, 1))
     if problem.residual:
         residual = mx.random.normal((problem.m, problem.n), key=keys[2]).astype(dtype)
     return Operands(x, like.weights if like else _stacks(problem, seed), indices, scores, residual)

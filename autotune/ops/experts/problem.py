@@ -1,7 +1,7 @@
 """The frozen value that says which expert product is computed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf, log2
 from typing import Any, ClassVar, Self
 
@@ -23,7 +23,7 @@ _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
 _USUAL_TOP_K = 8
 _SIZES = ("m", "n", "k", "experts")
-_OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
+_OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual", "float32_scores")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,7 @@ class ExpertProduct(Problem):
         combine: The top-k, if each token's results are added up, times their scores. M is then
             the tokens. Otherwise 0.
         residual: Whether an MxN array is added to that sum.
+        float32_scores: Whether the scores are float32, though the rows are narrower.
     """
 
     operation: ClassVar[str] = "experts"
@@ -56,11 +57,12 @@ class ExpertProduct(Problem):
     activation: str | None = None
     combine: int = 0
     residual: bool = False
+    float32_scores: bool = False
 
     def __post_init__(self) -> None:
         for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("experts", self.experts)):
             check_size(name, size)
-        for name in ("sorted", "bias", "residual"):
+        for name in ("sorted", "bias", "residual", "float32_scores"):
             check_choice(f"{name} flag", getattr(self, name), (False, True))
         if self.activation is not None:
             check_choice("activation of experts", self.activation, GATES)
@@ -68,8 +70,10 @@ class ExpertProduct(Problem):
             check_size("combine", self.combine)
             if self.sorted or self.activation:
                 raise AutotuneError("combine needs unsorted indices and no activation")
-        elif self.residual:
-            raise AutotuneError("an expert product takes a residual only with combine")
+        elif self.residual or self.float32_scores:
+            raise AutotuneError("an expert product takes a residual or scores only with combine")
+        if self.dtype == "float32":
+            object.__setattr__(self, "float32_scores", False)
         # One expert's product checks the dtype and the format.
         self.product(1)
 
@@ -88,6 +92,8 @@ class ExpertProduct(Problem):
 
     def to_record(self) -> Record:
         named = {name: getattr(self, name) for name in (*_SIZES, *_OPTIONS)}
+        if not self.float32_scores:
+            del named["float32_scores"]
         return {**named, **packing_to_record(self.quantization), "op": self.op}
 
     @classmethod
@@ -117,6 +123,10 @@ class ExpertProduct(Problem):
         return 2 if self.activation else 1
 
     @property
+    def score_dtype(self) -> str:
+        return "float32" if self.float32_scores else self.dtype
+
+    @property
     def choices(self) -> int:
         return self.m * (self.combine or 1)
 
@@ -133,7 +143,8 @@ class ExpertProduct(Problem):
     def steps(self) -> tuple[str, ...]:
         """What follows the product, in order."""
         combine = f"combine={self.combine}" if self.combine else ""
-        named = ("bias" * self.bias, self.activation, combine, "residual" * self.residual)
+        named: tuple[str | None, ...] = ("bias" * self.bias, self.activation, combine)
+        named += ("float32_scores" * self.float32_scores, "residual" * self.residual)
         return tuple(step for step in named if step)
 
     @property
@@ -174,8 +185,8 @@ class ExpertProduct(Problem):
         """The bare product of each stack."""
         if not self.steps:
             return ()
-        bare = replace(self, m=self.choices, bias=False, activation=None, combine=0, residual=False)
-        return (bare,) * self.stacks
+        sizes = (self.choices, self.n, self.k, self.experts)
+        return (ExpertProduct(*sizes, self.dtype, self.quantization, self.sorted),) * self.stacks
 
     @property
     def flops(self) -> int:

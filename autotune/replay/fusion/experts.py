@@ -90,12 +90,17 @@ def _with_bias(product: _Product) -> _Product:
 
 def _weighted_sum(result: Node) -> tuple[Node, Node] | None:
     """`(result.squeeze(-2) * scores).sum(axis=-2)` and the scores, if nothing else reads it."""
-    chain = patterns.only_readers(result, "Squeeze", "Multiply", "Reduce", "Squeeze")
-    if chain is None:
+    summing = ("Multiply", "Reduce", "Squeeze")
+    if chain := patterns.only_readers(result, "Squeeze", *summing):
+        squeezed, scaled, reduced, total = chain
+    # Scores in float32 widen the results, and the sum is rounded back.
+    elif chain := patterns.only_readers(result, "Squeeze", "AsType", *summing, "AsType"):
+        squeezed, _, scaled, reduced, _, total = chain
+    else:
         return None
-    squeezed, scaled, reduced, total = chain
     over_choices = patterns.sums_along(reduced, -2) and squeezed.shape == scaled.shape
-    if not (over_choices and scaled.site and total.site):
+    seen = total.site or all(reader and reader.site for reader in total.readers)
+    if not (over_choices and scaled.site and seen):
         return None
     scores = [node for node in scaled.site.operands.values() if node is not squeezed]
     plain = squeezed.shape == (*result.shape[:-2], result.shape[-1])

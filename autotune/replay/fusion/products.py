@@ -30,7 +30,7 @@ FORMULAS: dict[str, patterns.Formula] = {
 }
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     """`call` is what the product's own call returned, and `result` that with any bias."""
 
     call: Node
@@ -44,16 +44,14 @@ class _Product(NamedTuple):
 class _Form(NamedTuple):
     """Products of one input, with what follows them."""
 
-    products: Sequence[_Product]
+    products: Sequence[Product]
     outputs: Sequence[Node]
     activation: str | None = None
     residual: Node | None = None
 
 
 def fusions(graph: Graph) -> Iterator[Fusion]:
-    calls = graph.results("matmul", "addmm", "quantized_matmul")
-    bare = [product for node in calls if node.site and (product := _read(node, node.site))]
-    products = {product.result: product for product in map(_with_bias, bare)}
+    bare, products = _bare(graph), by_result(graph)
     activated = list(_activated(graph, products))
     gated = [form for form in activated if len(form.products) > 1]
     taken = {product.call for form in gated for product in form.products}
@@ -75,7 +73,17 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
             yield from _fusion(_Form([product], [product.call]))
 
 
-def _read(node: Node, site: Site) -> _Product | None:
+def by_result(graph: Graph) -> dict[Node, Product]:
+    """Every product whose weight is the same at every step, with any bias."""
+    return {product.result: product for product in map(_with_bias, _bare(graph))}
+
+
+def _bare(graph: Graph) -> list[Product]:
+    calls = graph.results("matmul", "addmm", "quantized_matmul")
+    return [product for node in calls if node.site and (product := _read(node, node.site))]
+
+
+def _read(node: Node, site: Site) -> Product | None:
     """The call as a product, if its weight is the same at every step."""
     given, settings = site.fixed, site.settings
     if site.function == "quantized_matmul":
@@ -87,12 +95,12 @@ def _read(node: Node, site: Site) -> _Product | None:
             return None
         weight = Weight(given["w"], given["scales"], given.get("biases"))
         layout = "nt" if settings["transpose"] else "nn"
-        return _Product(node, node, site.operands["x"], weight, layout, packing)
+        return Product(node, node, site.operands["x"], weight, layout, packing)
     unit = settings.get("alpha", 1) == settings.get("beta", 1) == 1
     if site.operands.keys() - given.keys() != {"a"} or "b" not in given or not unit:
         return None
     stored, layout = _as_stored(site.operands["b"], given["b"])
-    return _Product(node, node, site.operands["a"], Weight(stored, bias=given.get("c")), layout)
+    return Product(node, node, site.operands["a"], Weight(stored, bias=given.get("c")), layout)
 
 
 def _as_stored(node: Node, right: mx.array) -> tuple[mx.array, str]:
@@ -116,7 +124,7 @@ def addend(node: Node) -> tuple[Node, Site, str] | None:
     return (total, total.site, others[0]) if direct and total.dtype == node.dtype else None
 
 
-def _with_bias(product: _Product) -> _Product:
+def _with_bias(product: Product) -> Product:
     if product.weight.bias is None and (found := addend(product.call)):
         total, site, name = found
         bias = site.fixed.get(name)
@@ -132,7 +140,7 @@ def _with_residual(form: _Form) -> _Form | None:
     return None
 
 
-def _activated(graph: Graph, products: dict[Node, _Product]) -> Iterator[_Form]:
+def _activated(graph: Graph, products: dict[Node, Product]) -> Iterator[_Form]:
     for root in graph.results(ELEMENTWISE):
         for activation, formula in FORMULAS.items():
             arguments = patterns.match(formula, root) or ()
@@ -141,12 +149,12 @@ def _activated(graph: Graph, products: dict[Node, _Product]) -> Iterator[_Form]:
                 yield _Form(found, [root], activation)
 
 
-def _kind(product: _Product) -> tuple[object, ...]:
+def _kind(product: Product) -> tuple[object, ...]:
     """What the products of one launch have in common."""
     return product.x, product.layout, product.packing, product.weight.bias is None
 
 
-def _groups(products: Sequence[_Product]) -> Iterator[_Form]:
+def _groups(products: Sequence[Product]) -> Iterator[_Form]:
     alike = defaultdict(list)
     for product in products:
         alike[_kind(product)].append(product)

@@ -1,0 +1,71 @@
+"""A router in stock MLX operations, as mlx-lm writes it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import mlx.core as mx
+
+from autotune import stock
+from autotune.ops.matmul import expression as matmul
+from autotune.ops.matmul.operands import Operands
+from autotune.ops.operation import Call
+from autotune.ops.router.operands import unflatten
+from autotune.ops.router.problem import Router
+
+
+def stock_call(problem: Router) -> Call:
+    if not problem.k:
+        return partial(_choose, problem)
+    [product] = problem.product.parts or [problem.product]
+    return assemble(problem, [matmul.stock_call(product), stock_call(problem.choice)])
+
+
+def assemble(problem: Router, calls: Sequence[Call]) -> Call:
+    """The whole problem, from one call for each of its `parts`."""
+    multiply, choose = calls
+
+    def call(*arrays: mx.array) -> list[mx.array]:
+        x, (weight,), norm, _ = unflatten(problem, arrays)
+        normed = stock.rms_norm(x, norm, problem.norm)
+        # Only a dense product takes its bias with it.
+        addend = weight.bias if problem.quantization else None
+        weight = weight if addend is None else weight._replace(bias=None)
+        [logits] = multiply(*Operands(normed, (weight,)).arrays)
+        logits = logits if addend is None else logits + addend
+        return [*choose(logits, *arrays[len(arrays) - problem.corrected :]), normed, logits]
+
+    return call
+
+
+def without_groups(corrected: mx.array, groups: int, dropped: int) -> mx.array:
+    """Zeros in place of the groups whose two largest add up to the least."""
+    grouped = mx.unflatten(corrected, -1, (groups, -1))
+    totals = mx.topk(grouped, 2, axis=-1).sum(axis=-1, keepdims=True)
+    lowest = mx.argpartition(totals, kth=dropped - 1, axis=-2)[..., :dropped, :]
+    return mx.flatten(mx.put_along_axis(grouped, lowest, mx.array(0.0), axis=-2), -2, -1)
+
+
+def _choose(problem: Router, logits: mx.array, *correction: mx.array) -> list[mx.array]:
+    k = problem.top_k
+    gates = ranked = logits
+    if problem.gating == "softmax":
+        gates = ranked = mx.softmax(logits, axis=-1, precise=True)
+    elif problem.corrected:
+        gates = mx.sigmoid(logits.astype(mx.float32))
+        ranked = gates + correction[0]
+    if problem.dropped:
+        ranked = without_groups(ranked, problem.groups, problem.dropped)
+    if problem.largest_first:
+        indices = mx.argpartition(-ranked, kth=k - 1, axis=-1)[..., :k]
+    else:
+        indices = mx.argpartition(ranked, kth=-k, axis=-1)[..., -k:]
+    scores = mx.take_along_axis(gates, indices, axis=-1)
+    if problem.scoring == "normalized":
+        total = scores.sum(axis=-1, keepdims=True)
+        scores = scores / (total + problem.guard if problem.guard else total)
+    elif problem.scoring == "softmax":
+        scores = mx.softmax(scores, axis=-1, precise=True)
+    if problem.factor != 1:
+        scores = scores * problem.factor
+    # The indices are a strided view, which each expert product would copy.
+    return [mx.contiguous(indices), scores[..., None]]

@@ -1,0 +1,82 @@
+// A whole router in one launch: the norm, the product and the choice. A block takes one token, so
+// no block waits for another. Each team of WARPS warps shares K for 16 experts.
+#include "router.cuh"
+#include "streaming.cuh"
+
+constexpr int TEAMS = cdiv(EXPERTS, 16), THREADS = 32 * WARPS * TEAMS;
+
+struct Shared {
+  float4 sums[THREADS];
+  uint4 row[K / 8];
+  float squares[THREADS / 32];
+  Choosing choosing;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "it must be provided");
+
+// Every token of the tile is this one.
+struct SharedRow {
+  const uint4* row;
+
+  template <int WIDTH>
+  DEVICE Words<16> read(int, Offset byte, int present) const {
+    const uint4 words = present ? row[byte / 16] : uint4{};
+    return {words.x, words.y, words.z, words.w};
+  }
+};
+
+// Rounded twice, as MLX does it, since the experts read this row too.
+DEVICE void normalize(Shared& shared, const Element* x, const Element* weight, Element* out) {
+  constexpr int EACH = cdiv(K, THREADS);
+  float own[EACH], scales[EACH], squares = 0.0f;
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    const int at = i * THREADS + threadIdx.x;
+    own[i] = at < K ? read_element(x + at) : 0.0f;
+    scales[i] = at < K ? read_element(weight + at) : 0.0f;
+    squares += own[i] * own[i];
+  }
+  squares = warp_sum(squares);
+  const int lane = threadIdx.x % 32;
+  if (lane == 0) shared.squares[threadIdx.x / 32] = squares;
+  __syncthreads();
+  squares = warp_sum(lane < THREADS / 32 ? shared.squares[lane] : 0.0f);
+  const float inverse = 1.0f / sqrtf(squares / K + __uint_as_float(NORM_EPSILON_BITS));
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    const int at = i * THREADS + threadIdx.x;
+    const Element normed = to_element(rounded(own[i] * inverse) * scales[i]);
+    if (at < K) out[at] = reinterpret_cast<Element*>(shared.row)[at] = normed;
+  }
+  __syncthreads();
+}
+
+KERNEL(THREADS)
+KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, unsigned* indices, Score* scores,
+            Element* normed, Element* logits) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  Call call = {};
+  TAKE_OPERANDS;
+  TAKE_BIAS(0);
+  call.weights[0].n = EXPERTS;
+  const Offset token = blockIdx.x;
+  normalize(shared, reinterpret_cast<const Element*>(x) + token * K, norm, normed + token * K);
+
+  const int part = threadIdx.x / 32 % WARPS, team = threadIdx.x / 32 / WARPS;
+  const Tile tile = find_tile(call, team, 8);
+  float sums[1][1][4] = {};
+  accumulate(sums, SharedRow{shared.row}, tile, part, tile.aligned());
+  const auto store = [&](int expert, float total) {
+    if (expert >= EXPERTS) return;
+    if constexpr (WITH_BIAS) total += read_element(tile.sides[0].bias + expert);
+    logits[token * EXPERTS + expert] = to_element(total);
+    shared.choosing.values[expert] = rounded(total);
+  };
+  gather_sums<WARPS>(sums, part, shared.sums + team * WARPS * 32,
+                     [&](int column, int pair, float2 total) {
+                       if (column) return;
+                       store(tile.row(pair, 0), total.x);
+                       store(tile.row(pair, 1), total.y);
+                     });
+  __syncthreads();
+  choose(shared.choosing, correction, indices, scores);
+}
