@@ -1,12 +1,14 @@
 """Each wrapper gives what its MLX function gives, or raises what that raises."""
 
+import random
+from itertools import islice
+from typing import NamedTuple
+
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
-from hypothesis import strategies as st
 
-from autotune import explain, tuned_addmm, tuned_matmul, tuned_quantized_matmul
+from autotune import explain, stats, tuned_addmm, tuned_matmul, tuned_quantized_matmul
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.accuracy import offset_view
@@ -210,51 +212,76 @@ ROWS = [(M,), (M,), (2, 2), (1, M), (), (1,), (0,), (3,), (2, M)]
 DTYPES = [mx.float16] * 5 + [mx.bfloat16, mx.float32]
 
 
-def breaks_stock_on_cuda(op, rows, batch, views):
+class Case(NamedTuple):
+    """The shapes, and the dtype and view of the activations and of the weight."""
+
+    rows: tuple[int, ...]
+    batch: tuple[int, ...]
+    depth: int
+    dtypes: tuple[mx.Dtype, mx.Dtype]
+    views: tuple[str, str]
+
+
+def drawn(seed):
+    """Endless cases. Every other one has a winner, whatever its views."""
+    draw = random.Random(seed).random
+
+    # Of the generator's methods, only `random` is promised to give the same in every Python.
+    def pick(choices):
+        return list(choices)[int(draw() * len(choices))]
+
+    while True:
+        views = pick(VIEWS), pick(VIEWS)
+        yield Case(pick([(M,), (2, 2), (1, M), (1,), ()]), (), K, (mx.float16,) * 2, views)
+        batch, depth = pick([(), (), (), (1,), (2,)]), pick([K] * 9 + [64])
+        dtypes, views = (pick(DTYPES), pick(DTYPES)), (pick(VIEWS), pick(VIEWS))
+        yield Case(pick(ROWS), batch, depth, dtypes, views)
+
+
+def breaks_stock_on_cuda(op, case):
     """Stock cannot take these views there. After a bad address, every later GPU call fails too."""
-    misaligned = "offset" in views
-    reversed_batch = (views[0] == "reversed" and len(rows) > 1) or (
-        views[1] == "reversed" and batch
+    x_view, w_view = case.views
+    misaligned = "offset" in case.views
+    reversed_batch = (x_view == "reversed" and len(case.rows) > 1) or (
+        w_view == "reversed" and case.batch
     )
-    scattered_packing = op == "quantized" and views[1] != "dense"
-    lone_vector = op == "quantized" and not rows
+    scattered_packing = op == "quantized" and w_view != "dense"
+    lone_vector = op == "quantized" and not case.rows
     return misaligned or reversed_batch or scattered_packing or lone_vector
 
 
-@also_on_gpu
-@pytest.mark.parametrize("op", ["matmul", "addmm", "quantized"])
-@settings(
-    max_examples=100,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(
-    rows=st.sampled_from(ROWS),
-    batch=st.sampled_from([(), (), (), (1,), (2,)]),
-    depth=st.sampled_from([K] * 9 + [64]),
-    dtypes=st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES)),
-    views=st.tuples(*[st.sampled_from(list(VIEWS))] * 2),
-    transform=st.sampled_from(list(TRANSFORMS)),
-)
-def test_wrappers_match_mlx(db, op, rows, batch, depth, dtypes, views, transform):
-    assume(not (mx.cuda.is_available() and breaks_stock_on_cuda(op, rows, batch, views)))
-    if not db.exists():
-        kinds = [{}, {"epilogue": Epilogue(bias=True)}, {"quantization": Quantization()}]
-        plain = [Matmul(m, N, K, "float16", **kind) for m in (1, M) for kind in kinds]
-        force_any(db, *plain, Matmul(M, N, K, "float16", batch=2))
-    x = VIEWS[views[0]](normal(*rows, depth, dtype=dtypes[0]))
-    w, view = normal(*batch, N, K, dtype=dtypes[1]) / 8, VIEWS[views[1]]
+def compare(op, transform, case):
+    x = VIEWS[case.views[0]](normal(*case.rows, case.depth, dtype=case.dtypes[0]))
+    w, view = normal(*case.batch, N, K, dtype=case.dtypes[1]) / 8, VIEWS[case.views[1]]
     if op == "quantized":
         weight = [view(part) for part in mx.quantize(w)]
         calls = [
             lambda x, f=f: f(x, *weight) for f in (tuned_quantized_matmul, mx.quantized_matmul)
         ]
     elif op == "addmm":
-        b, c = view(w).swapaxes(-1, -2), view(normal(N, dtype=dtypes[1]))
+        b, c = view(w).swapaxes(-1, -2), view(normal(N, dtype=case.dtypes[1]))
         calls = [lambda x, f=f: f(c, x, b) for f in (tuned_addmm, mx.addmm)]
     else:
         b = view(w).swapaxes(-1, -2)
         calls = [lambda x, f=f: f(x, b) for f in (tuned_matmul, mx.matmul)]
     same_as(*(lambda call=call: TRANSFORMS[transform](call)(x) for call in calls))
+
+
+@also_on_gpu
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("op", ["matmul", "addmm", "quantized"])
+def test_wrappers_match_mlx(db, op, transform):
+    kinds = [{}, {"epilogue": Epilogue(bias=True)}, {"quantization": Quantization()}]
+    plain = [Matmul(m, N, K, "float16", **kind) for m in (1, M) for kind in kinds]
+    force_any(db, *plain, Matmul(M, N, K, "float16", batch=2))
+    cases = drawn(f"{op} {transform}")
+    if mx.cuda.is_available():
+        cases = (case for case in cases if not breaks_stock_on_cuda(op, case))
+    before, failures = stats(), []
+    for case in islice(cases, 40):
+        try:
+            compare(op, transform, case)
+        except (Exception, pytest.fail.Exception) as error:
+            failures.append(f"{case}: {error!r}, after {error.__context__!r}")
+    assert not failures, "\n".join(failures)
+    assert all(stats()[kind] >= before[kind] + 5 for kind in ("tuned", "fallback"))
