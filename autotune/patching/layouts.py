@@ -7,16 +7,17 @@ import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import mlx.core as mx
 
 from autotune.dispatch import dispatcher, tracing
+from autotune.patching import large_stack
 
 # An activation may enter two or three products. What enters more is a weight.
 _RECURRING = 4
 _MOST_SIGHTED = 4096
-# About a thousand operations. MLX walks a graph by recursion, which a long enough one overflows.
+# About a thousand operations, which take milliseconds to walk.
 _LONGEST_GRAPH_TEXT = 2**17
 _OPERATION = re.compile(r'label ="(\w+)')
 
@@ -108,7 +109,9 @@ def _read(matrix: mx.array) -> bool | None:
 def _look(matrix: mx.array, known: Notes) -> None:
     if not _graphs_show_views():
         return
-    graph = tracing.graph_text(matrix)
+    # MLX walks a graph by recursion, and gives no way to learn its depth first.
+    if (graph := large_stack.call(partial(tracing.graph_text, matrix))) is None:
+        return
     if len(graph) > _LONGEST_GRAPH_TEXT:
         _deep_shapes.add(matrix.shape)
     if pending := _last_operation(graph):

@@ -1,5 +1,6 @@
 """A weight's real layout is learnt, rarely, and a transposed view is never copied."""
 
+import sys
 from dataclasses import replace
 
 import mlx.core as mx
@@ -13,7 +14,9 @@ from autotune.families import legality, registry
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.patching import layouts, recording
 from tests import winners
+from tests.dispatch.forcing import force_any
 from tests.models.forcing import counted, force_plain
+from tests.store.processes import finish, start
 
 ROWS = Matmul(4, 32, 64, "float32")
 COLUMNS = replace(ROWS, layout="nn")
@@ -94,6 +97,26 @@ def test_training_never_probes_and_inference_resumes(db, monkeypatch, probes, us
         optimizer.update(layer, step()[1])
     assert not probes
     assert [counted(layer, x)[1] for _ in range(8)][-1] == (1, 0)
+
+
+@pytest.mark.parametrize("spare_bytes", [None, 2**29], ids=["unlimited", "no room for a stack"])
+def test_a_weight_at_the_end_of_a_very_long_lazy_graph(db, spare_bytes):
+    if spare_bytes and (sys.platform != "linux" or mx.cuda.is_available()):
+        pytest.skip("needs a limit on address space, which macOS ignores and CUDA cannot bear")
+    force_any(db, ROWS)
+    code = f"""
+import resource, threading, psutil, autotune, mlx.core as mx, mlx.nn as nn
+autotune.patch()
+layer, x = nn.Linear(64, 32, False), mx.ones((4, 64))
+mx.eval(nn.Linear(64, 32, False)(x))
+for _ in range(300_000):
+    layer.weight = -layer.weight
+if spare := {spare_bytes}:
+    resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + spare] * 2)
+threading.stack_size(2**20)
+print(layer(x).ndim, autotune.stats()["tuned"], threading.stack_size())
+"""
+    assert finish(start(code, prelude="")).split() == ["2", "2", str(2**20)]
 
 
 @pytest.mark.gpu
