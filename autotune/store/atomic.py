@@ -3,15 +3,17 @@
 import fcntl
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from autotune.errors import AutotuneError
 
 _SQLITE_HEADER = b"SQLite format 3\0"
 _DRAFT = ".mlx-autotune-"
+_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def write_text(path: str | Path, text: str | Iterable[str]) -> None:
@@ -40,17 +42,42 @@ def _replace(target: Path, pieces: Iterable[str]) -> None:
     pieces = list(pieces)
     draft = target.with_name(f"{_DRAFT}{secrets.token_hex(8)}.part")
     try:
-        with draft.open("x", encoding="utf-8", newline="") as stream:
+        unnamed = _unnamed(target.parent)
+        with unnamed or draft.open("x", encoding="utf-8", newline="") as stream:
             with suppress(OSError):
                 fcntl.flock(stream, fcntl.LOCK_EX)
             with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
+                os.fchmod(stream.fileno(), stat.S_IMODE(target.stat().st_mode))
             stream.writelines(pieces)
             stream.flush()
             os.fsync(stream.fileno())
-            draft.replace(target)
+            if not unnamed:
+                draft.replace(target)
+            elif not _link(unnamed, target):
+                # No call replaces a file with an unnamed one, so it has a name for a moment.
+                _link(unnamed, draft)
+                draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _unnamed(folder: Path) -> TextIO | None:
+    """A file that ends with this process unless it is linked, if the file system has those."""
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
+        with suppress(OSError):
+            file = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            return os.fdopen(file, "w", encoding="utf-8", newline="")
+    return None
+
+
+def _link(unnamed: TextIO, name: Path) -> bool:
+    """Give the file this name, unless that is taken."""
+    try:
+        # Python follows the source's link only if it is given a descriptor, here an unused one.
+        os.link(_DESCRIPTORS / str(unnamed.fileno()), name, src_dir_fd=unnamed.fileno())
+    except FileExistsError:
+        return False
+    return True
 
 
 def _remove_abandoned(folder: Path) -> None:

@@ -2,6 +2,7 @@ import csv
 import json
 import signal
 import sqlite3
+import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -181,18 +182,24 @@ def test_replacing_a_file_keeps_its_link_and_mode(tmp_path):
     assert real.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("moment, left", [("entry_record", 0), ("fsync", 1)])
+@pytest.mark.parametrize("system", ["this", "one with no unnamed files"])
+@pytest.mark.parametrize("moment", ["entry_record", "fsync"])
 def test_a_killed_export_leaves_nothing_that_the_next_does_not_remove(
-    filled, db, tmp_path, moment, left
+    filled, db, tmp_path, moment, system
 ):
     code = """
         from autotune.store import exchange, exports
         die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         setattr(os if sys.argv[3] == "fsync" else exchange, sys.argv[3], die)
+        if sys.argv[4] != "this":
+            vars(os).pop("O_TMPFILE", None)
         exports.export(open_store(location, create=False), sys.argv[2])
     """
-    finish(start(code, db, tmp_path / "out.json", moment), -signal.SIGKILL)
-    assert len(list(tmp_path.glob(".*.part"))) == left
+    (tmp_path / "out.json").write_text("old")
+    finish(start(code, db, tmp_path / "out.json", moment, system), -signal.SIGKILL)
+    named = system != "this" or sys.platform != "linux"
+    assert len(list(tmp_path.glob(".*.part"))) == (named and moment == "fsync")
+    assert (tmp_path / "out.json").read_text() == "old"
     export(filled, tmp_path / "out.json")
     assert set(tmp_path.iterdir()) == {db, tmp_path / "out.json"}
 
