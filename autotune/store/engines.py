@@ -48,8 +48,15 @@ def for_url(text: str) -> Engine:
         raise UnusableError(
             "PostgreSQL needs psycopg: install mlx-autotune with the extra `postgres`"
         ) from None
+    event.listen(engine, "do_connect", _connect)
     event.listen(engine, "connect", _limit_waits)
     return engine
+
+
+def _connect(dialect: object, record: object, arguments: Any, keywords: Any) -> Any:
+    from autotune.store import postgres_connection
+
+    return postgres_connection.Connection.connect(*arguments, **keywords)
 
 
 def _limit_waits(connection: Any, _: object) -> None:

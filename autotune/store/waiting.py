@@ -7,6 +7,8 @@ from collections.abc import Iterator
 # A reader waits only while a commit is written; a writer may wait for whole imports.
 READ_SECONDS = 30.0
 WRITE_SECONDS = 300.0
+# A server's silence in one query. The slowest, a sorted read of every trial, takes seconds.
+ANSWER_SECONDS = 120.0
 RECONNECT_SECONDS = 60.0
 LOCKED = "another process has kept it locked"
 _QUIET_SECONDS = 3.0

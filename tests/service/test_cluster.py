@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 import psutil
@@ -20,6 +20,7 @@ from autotune.service import cluster, cluster_roster
 from autotune.store.database import open_store
 from tests.postgres import free_port
 from tests.service.running import EASY, command, on_a_cpu, until
+from tests.store.processes import stopped
 
 distributed = pytest.importorskip("distributed", reason="needs the extra `cluster`")
 FUSED = replace(EASY, epilogue=Epilogue(activation="relu"))
@@ -113,15 +114,6 @@ def test_no_scheduler_is_one_line(monkeypatch):
     for address in (f"tcp://127.0.0.1:{free_port()}", "smoke://127.0.0.1:1", "127.0.0.1:port"):
         with pytest.raises(AutotuneError, match=r"^cannot reach the Dask scheduler at [^\n]*$"):
             next(cluster.tune(address, None, {EASY: 1}, Effort()))
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_stopped_worker_does_not_outlast_the_budget(db, monkeypatch):

@@ -1,8 +1,11 @@
 """Runs a test's code in another process, where it can be killed or limited."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 PRELUDE = """
@@ -30,3 +33,12 @@ def finish(process, status=0):
     out, err = process.communicate(timeout=240)
     assert process.returncode == status, err
     return out
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -12,7 +12,7 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.store import waiting
 from autotune.store.database import open_store
 from tests.postgres import execute
-from tests.store.processes import finish, start
+from tests.store.processes import finish, start, stopped
 from tests.store.samples import TRIALS, WINNERS, day, trial, winner
 
 
@@ -88,6 +88,62 @@ def test_an_outage_is_waited_out_for_a_while(postgres_server, postgres_url, monk
         threading.Timer(1, execute, [admin, f"{allow} true"]).start()
         store.add_trial(trial())
         assert store.trials() == [trial()]
+
+
+def backend_of(connection):
+    return connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+
+
+@pytest.mark.parametrize("moment", ["query", "batch", "commit", "ping"])
+def test_a_frozen_server_is_announced_and_given_up(postgres_url, monkeypatch, caplog, moment):
+    with open_store(postgres_url, reconnect=False) as store, ExitStack() as frozen:
+        monkeypatch.setattr(waiting, "ANSWER_SECONDS", 1)
+        monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
+
+        def work(connection):
+            frozen.enter_context(stopped(backend_of(connection)))
+            if moment == "query":
+                backend_of(connection)
+            if moment == "batch":
+                connection.exec_driver_sql("DELETE FROM trials WHERE id = %s", [(1,), (2,)])
+
+        if moment == "ping":
+            frozen.enter_context(stopped(store.write(backend_of)))
+        else:
+            with pytest.raises(AutotuneError, match=r"the server has not answered for 1 s$"):
+                store.write(work)
+        assert store.trials() == []
+    assert any("for the PostgreSQL server at 127.0.0.1" in text for text in caplog.messages)
+
+
+def test_a_slow_answer_that_keeps_coming_is_awaited(postgres_url, monkeypatch):
+    # The server sends its buffer whenever that fills.
+    slow = "SELECT repeat('x', 20000), pg_sleep(0.1) FROM generate_series(1, 15)"
+    with open_store(postgres_url, reconnect=False) as store:
+        monkeypatch.setattr(waiting, "ANSWER_SECONDS", 1)
+        assert len(store.write(lambda connection: connection.exec_driver_sql(slow).all())) == 15
+
+
+def test_ctrl_c_ends_a_wait_for_a_frozen_server(postgres_url):
+    code = """
+        from autotune.store import waiting
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def work(connection):
+            print(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar(), flush=True)
+            input()
+            waiting._QUIET_SECONDS = 0.1
+            connection.exec_driver_sql("SELECT 1")
+
+        open_store(location).write(work)
+    """
+    waiter = start(code, postgres_url)
+    with stopped(int(waiter.stdout.readline())):
+        print(file=waiter.stdin, flush=True)
+        assert "waiting up to 120 s" in waiter.stderr.readline()
+        waiter.send_signal(signal.SIGINT)
+        assert waiter.wait(60) == -signal.SIGINT
+    finish(waiter, -signal.SIGINT)
 
 
 @pytest.mark.parametrize("level", ["repeatable read", "serializable"])
