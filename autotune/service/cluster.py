@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.errors import AutotuneError
+from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import Progress, silent
 from autotune.ops.problem import Problem
 from autotune.search.outcome import Outcome, Reason
@@ -39,6 +40,10 @@ class _Assignment:
     worker: str | None = None
     future: Any = None
     lost_workers: int = 0
+
+    def answer(self) -> Any:
+        """The worker's outcome or error, or None so far."""
+        return cluster_roster.reply(self.future) if self.future and self.future.done() else None
 
 
 @dataclass
@@ -122,6 +127,7 @@ def _run(
     for work in works:
         work.schedule.start()
     while left := sum(work.unfinished for work in works):
+        _retire_blocked(roster, works)
         present = roster.poll()
         roster.report_refusals()
         for work in works:
@@ -138,6 +144,14 @@ def _run(
         time.sleep(_POLL_SECONDS)
 
 
+def _retire_blocked(roster: Roster, works: list[_DeviceWork]) -> None:
+    """A worker whose card a stopped process holds would fail every turn that it was given."""
+    for task in (task for work in works for task in work.in_hand.values()):
+        if isinstance(answer := task.answer(), HolderStoppedError) and task.worker:
+            roster.refuse(task.worker, str(answer))
+            task.worker, task.future = None, None
+
+
 def _collect(store: Store, work: _DeviceWork, workers: list[str], grace: float) -> list[Outcome]:
     """Store what is finished, take turns back from lost workers, and give up what is too late."""
     schedule, now = work.schedule, time.monotonic()
@@ -145,12 +159,10 @@ def _collect(store: Store, work: _DeviceWork, workers: list[str], grace: float) 
     absent = now - work.seen > _ABSENT_SECONDS
     outcomes = []
     for problem, task in list(work.in_hand.items()):
-        answer = cluster_roster.reply(task.future) if task.future and task.future.done() else None
+        if isinstance(answer := task.answer(), HolderStoppedError):
+            continue
         if task.worker and not isinstance(answer, Outcome) and task.worker not in workers:
-            warn(
-                f"the worker {task.worker} does not answer, so {problem} goes to another; "
-                "if it is only stopped, others on its card wait until it ends or resumes"
-            )
+            warn(f"the worker {task.worker} does not answer, so {problem} goes to another")
             task.worker, task.future, answer = None, None, None
             task.lost_workers += 1
         if isinstance(answer, Outcome):

@@ -53,12 +53,19 @@ class Roster:
             if now - worker.heard < SILENT_SECONDS:
                 heard[address] = worker
                 if worker.identity and worker.identity.done():
-                    self._judge(worker)
+                    self._judge(address)
         self.asking = any(worker.identity for worker in heard.values())
         return {address: worker.backend for address, worker in heard.items() if worker.backend}
 
-    def _judge(self, worker: _Worker) -> None:
+    def refuse(self, address: str, cause: str) -> None:
+        """Give this worker no more turns."""
+        worker = self._workers[address]
+        worker.backend = None
+        self.refusals.append(f"the worker {worker.name} is not used: {cause}")
+
+    def _judge(self, address: str) -> None:
         """Another release's or another MLX's winners would arrive stale, and displace good ones."""
+        worker = self._workers[address]
         answer, worker.identity = reply(worker.identity), None
         if isinstance(answer, Backend):
             wanted = self._software.setdefault(answer.device, answer.environment)
@@ -70,7 +77,7 @@ class Roster:
             cause = f"it has mlx-autotune {answer}, and this is {self._release}"
         else:
             cause = f"it cannot tune ({answer!r}); install this mlx-autotune there"
-        self.refusals.append(f"the worker {worker.name} is not used: {cause}")
+        self.refuse(address, cause)
 
     def report_refusals(self) -> None:
         while self.refusals:

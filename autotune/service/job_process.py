@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 
+from autotune.errors import AutotuneError
 from autotune.measure import harness
 from autotune.measure.session import Session
 from autotune.search import tuner
@@ -77,7 +78,11 @@ def _serve(connection: Connection) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with Session(harness.for_backend(), lambda text, done: connection.send(text)) as session:
         while True:
-            connection.send(tuner.run_turn(session, connection.recv()))
+            turn = connection.recv()
+            try:
+                connection.send(tuner.run_turn(session, turn))
+            except AutotuneError as error:
+                connection.send(Outcome.failure(turn.problem, str(error)))
 
 
 def _die_with_parent() -> None:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -12,6 +12,7 @@ import pytest
 
 from autotune import backends
 from autotune.errors import AutotuneError
+from autotune.measure import device_lock
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Status
 from autotune.search.outcome import Reason
@@ -20,7 +21,7 @@ from autotune.service import cluster, cluster_roster
 from autotune.store.database import open_store
 from tests.postgres import free_port
 from tests.service.running import EASY, command, on_a_cpu, until
-from tests.store.processes import stopped
+from tests.store.processes import finish, start, stopped
 
 distributed = pytest.importorskip("distributed", reason="needs the extra `cluster`")
 FUSED = replace(EASY, epilogue=Epilogue(activation="relu"))
@@ -149,6 +150,39 @@ def test_a_stopped_workers_problem_goes_to_another(db, monkeypatch, tmp_path):
         with pytest.warns(RuntimeWarning, match="does not answer"):
             (outcome,) = cluster.tune(dask.scheduler_address, store, {EASY: 1}, Effort(), progress)
     assert halted and outcome.trials and not outcome.failed
+
+
+@contextmanager
+def stopped_tuner(folder):
+    code = """
+        import tempfile
+        from autotune import backends
+        from autotune.measure.device_lock import DeviceLock
+        tempfile.tempdir = location
+        with DeviceLock(backends.current().device).held(print):
+            print(flush=True), sys.stdin.read()
+    """
+    holder = start(code, folder)
+    holder.stdout.readline()
+    with stopped(holder.pid):
+        yield holder.pid
+    finish(holder)
+
+
+@pytest.mark.slow
+def test_a_worker_whose_card_a_stopped_process_holds_is_retired(db, tmp_path):
+    def be_impatient(folder):
+        tempfile.tempdir, device_lock._STOPPED_SECONDS = folder, 0.5
+
+    with local_cluster(2) as dask, open_store(db) as store, stopped_tuner(tmp_path) as pid:
+        with distributed.Client(dask) as client:
+            folders = str(tmp_path), tempfile.mkdtemp(dir=tmp_path)
+            for worker, folder in zip(client.nthreads(), folders, strict=True):
+                client.run(be_impatient, folder, workers=[worker])
+        calls = {EASY: 1, replace(EASY, n=512): 1}
+        with pytest.warns(RuntimeWarning, match=f"is not used: process {pid} holds the device"):
+            outcomes = list(cluster.tune(dask.scheduler_address, store, calls, Effort(trials=1)))
+    assert [bool(outcome.trials) and not outcome.failed for outcome in outcomes] == [True] * 2
 
 
 def test_a_stopped_scheduler_is_one_line(db, monkeypatch):

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from autotune import backends
+from autotune.measure.device_lock import DeviceLock
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Config, Status
 from autotune.search.outcome import Outcome, Reason
@@ -34,6 +35,13 @@ def test_a_job_survives_a_killed_service(tmp_path, db):
         assert Queue(store, backends.current().device).get(number).state is JobState.RUNNING
     with serving(db, tmp_path) as second:
         assert second.wait(number, "done")["results"][0]["state"] == "confirmed"
+
+
+def test_a_device_that_cannot_be_had_fails_the_job_with_its_cause(tmp_path, db):
+    (tmp_path / DeviceLock(backends.current().device).path.name).mkdir()
+    with serving(db, tmp_path) as service:
+        job = service.wait(service.submit(EASY_JOB), "failed")
+    assert "cannot use the lock file" in job["note"]
 
 
 @pytest.mark.slow
