@@ -138,7 +138,10 @@ DEVICE unsigned lane_code_pair(const Run& run, int eight) {
 // Two codes as weights, in an operand register of the tensor cores.
 DEVICE unsigned scaled_pair(unsigned codes, const HalfScaling& scaling) {
   unsigned offset = MINUS_ZERO;
-  if constexpr (QUANTIZED && !AFFINE) {
+  if constexpr (BITS == 4 && !AFFINE && BFLOAT16) {
+    // One product makes both shifts, which do not overlap, and spares the narrower integer unit.
+    codes = codes * (1u << 12 | 1u << 6) & 0x81c0u * BOTH;
+  } else if constexpr (QUANTIZED && !AFFINE) {
     using Format = Minifloat<BITS == 4 ? 4 : 8>;
     codes = (codes & Format::SIGN * BOTH) << (16 - BITS) |
             (codes & (Format::SIGN - 1) * BOTH) << (HALF_MANTISSA - Format::MANTISSA);
