@@ -9,13 +9,13 @@ from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import random_operands
 from autotune.ops.matmul.problem import Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
-from tests.cuda import cards
+from tests.cuda import cards, cases
 from tests.cuda.cases import FULL, Q4
 from tests.experts.cases import every_value, exhaustive, one_point_each
 from tests.quantized_cases import FORMATS, extreme_operands
 
 NAMES = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn", "cuda_dequantize")
-FAMILIES = {name: registry.for_backend("cuda")[name] for name in NAMES}
+FAMILIES = {name: registry.for_backend("cuda")[name] for name in (*NAMES, "cuda_warpgroup")}
 every_family = pytest.mark.parametrize("name", NAMES)
 everywhere = pytest.mark.parametrize("where", cards.WHERE)
 EDGES = [
@@ -71,6 +71,31 @@ def test_every_format_packed_along_n(where, packing, name, m, k):
     problems = [replace(problem, dtype=t, quantization=packing) for t in ("bfloat16", "float16")]
     chosen = one_point_each(FAMILIES[name], problems, backend)
     check(name, backend, chosen, extreme_operands)
+
+
+@everywhere
+def test_hoppers_gemm_takes_weights_packed_along_n(where):
+    backend = cards.running(where, "cuda_warpgroup")
+    problems = [
+        Matmul(70, 320, 200, layout="nn", quantization=Q4, epilogue=FULL),
+        Matmul(130, 512, 1088, layout="nn", quantization=Q4),
+        Matmul(19, 160, 77, "float16", "nn", Quantization(3, 32)),
+        Matmul(40, 288, 520, layout="nn", quantization=Quantization.of(None, None, "mxfp4")),
+    ]
+    check("cuda_warpgroup", backend, cases.one_point_each("cuda_warpgroup", problems, backend))
+
+
+@pytest.mark.slow
+@everywhere
+@pytest.mark.parametrize("packing", [*FORMATS[:18:4], FORMATS[10], *FORMATS[-3:]], ids=str)
+def test_hoppers_gemm_takes_every_format_packed_along_n(where, packing):
+    backend = cards.running(where, "cuda_warpgroup")
+    problem = Matmul(20, 9 * packing.group_size, 270, layout="nn", quantization=packing)
+    points = cases.points("cuda_warpgroup", problem, backend)
+    # One tile for each warp, then as many as the format allows.
+    narrow, *_, wide = sorted(points, key=lambda p: (p["bn"] // p["wn"], p["bn"]))
+    chosen = [(replace(problem, dtype="float16"), narrow), (problem, wide)]
+    check("cuda_warpgroup", backend, chosen, extreme_operands)
 
 
 @cards.needs_linux

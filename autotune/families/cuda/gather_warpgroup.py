@@ -43,7 +43,10 @@ def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
 
 
 def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
-    named, shared = warpgroup.constants(params), warpgroup.shared_bytes(problem.product(1), params)
+    named, shared = (
+        warpgroup.constants(problem.product(1), params),
+        warpgroup.shared_bytes(problem.product(1), params),
+    )
     kernel = gathering.build(problem, backend, _SOURCE, named, named["threads"], shared)
     # A block that stays copies its next tile while it stores the last.
     resident = min(named["blocks"], max(1, backend.limits.shared_bytes // (shared + 1024)))

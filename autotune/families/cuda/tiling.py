@@ -58,7 +58,7 @@ def shared_bytes(problem: Matmul, params: Params) -> int:
 
 def depth_objection(problem: Matmul, params: Params, splits: int) -> str | None:
     bk = params["bk"]
-    if problem.quantization and bk < problem.quantization.group_size:
+    if problem.quantization and problem.layout == "nt" and bk < problem.quantization.group_size:
         return "a step must hold whole groups"
     steps = cdiv(problem.k, bk)
     each = cdiv(steps, splits)

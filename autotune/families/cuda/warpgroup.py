@@ -1,6 +1,7 @@
 """A tiled GEMM on Hopper's asynchronous tensor cores, which unpacks weights while they run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import gcd
 
 from autotune.backends import cuda
@@ -12,7 +13,7 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 from autotune.ops.problem import cdiv
 
-_SOURCE = "cuda/warpgroup.cu"
+_SOURCES = {"nt": "cuda/warpgroup.cu", "nn": "cuda/warpgroup_nn.cu"}
 # Later cards replaced these instructions with others.
 _HOPPER = 90
 # The tensor cores' swizzle repeats at this many bytes, counted from address zero.
@@ -38,13 +39,26 @@ def refusal(problem: Matmul, backend: Backend) -> str | None:
         return reason
     if problem.m <= LARGEST_EXACT_M:
         return f"its products are 64 tokens wide, too many for M up to {LARGEST_EXACT_M}"
-    return launching.tensor_core_refusal(problem, backend)
+    return launching.tensor_core_refusal(as_forward(problem), backend)
+
+
+def _along_n(problem: Matmul) -> bool:
+    return problem.layout == "nn" and problem.quantization is not None
+
+
+def as_forward(problem: Matmul) -> Matmul:
+    """The same weight, as a product with `transpose=True` reads it."""
+    return replace(problem, n=problem.k, k=problem.n, layout="nt") if _along_n(problem) else problem
 
 
 def shared_bytes(problem: Matmul, params: Params) -> int:
+    bm, bn, bk, bits = params["bm"], params["bn"], params["bk"], launching.weight_bits(problem)
     # An odd multiple of 16 bytes puts eight rows of weights in different banks.
-    pitch = params["bk"] * launching.weight_bits(problem) // 8 | 16
-    return tiling.buffer_bytes(problem, params, pitch, _ALIGNMENT)
+    if not _along_n(problem):
+        return tiling.buffer_bytes(problem, params, bk * bits // 8 | 16, _ALIGNMENT)
+    assert problem.quantization is not None
+    stage = _ALIGNMENT * cdiv(2 * bm * bk + bk * (bn * bits // 8 | 16), _ALIGNMENT)
+    return params["stages"] * stage + 8 * bk * cdiv(bn, problem.quantization.group_size)
 
 
 def _threads(params: Params) -> int:
@@ -59,6 +73,10 @@ def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: in
         return "each warp takes one or two tiles of 16 weight rows"
     if tiles * bm > (256 if wn <= 8 else 128):
         return "the sums would not fit in the registers"
+    if _along_n(problem) and problem.quantization:
+        group = problem.quantization.group_size
+        if 16 * tiles > group or max(params["bn"], group) % min(params["bn"], group):
+            return "a warp's columns must lie in one group, and a block's in one or in whole ones"
     if reason := tiling.depth_objection(problem, params, splits):
         return reason
     blocks, shared = tiling.blocks(problem, params), shared_bytes(problem, params)
@@ -91,8 +109,9 @@ def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return iter(sorted(tiles.values(), key=lambda p: _estimate(problem, p, backend)))
 
 
-def constants(params: Params) -> dict[str, int]:
+def constants(problem: Matmul, params: Params) -> dict[str, int]:
     named = {"splits": 1, **params, "wm": 1, "wk": 1}
+    named |= {"columns": problem.n} if _along_n(problem) else {}
     named |= {"threads": _threads(params), "copiers": _COPIERS}
     named["wide"] = gcd(params["bm"], _WIDEST_PRODUCT)
     # Two small blocks on a multiprocessor cover each other's waits.
@@ -102,7 +121,8 @@ def constants(params: Params) -> dict[str, int]:
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     threads, shared = _threads(params), shared_bytes(problem, params)
-    kernel = launching.build(problem, backend, _SOURCE, constants(params), threads, shared)
+    source, named = _SOURCES[problem.layout], constants(problem, params)
+    kernel = launching.build(problem, backend, source, named, threads, shared)
     return reducing.plan(problem, params, backend, kernel)
 
 
@@ -115,7 +135,7 @@ FAMILY = Family(
     objection,
     seeds,
     reducing.scratch_bytes,
-    sources=(_SOURCE, reducing.SOURCE),
+    sources=(*_SOURCES.values(), reducing.SOURCE),
     operation="matmul",
     features=launching.EPILOGUES,
 )
