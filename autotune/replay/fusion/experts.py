@@ -1,20 +1,21 @@
 """Rules for an expert block: gate and up with their activation, and down with its weighted sum."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from autotune.errors import AutotuneError
 from autotune.ops.experts import calls, layout
 from autotune.ops.experts.expression import clamped_gate
 from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import CLAMPED, GATES
+from autotune.ops.experts.problem import CLAMPED, GATES, ExpertProduct
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Weight
 from autotune.replay.fusion import patterns
 from autotune.replay.fusion.graph import Graph, Node, Site
 from autotune.replay.fusion.intercept import ELEMENTWISE, GATHERS, ROWS
 from autotune.replay.fusion.products import FORMULAS, addend
-from autotune.replay.fusion.rule import Fusion, placeholder
+from autotune.replay.fusion.rule import Fusion, outline, placeholders
 
 _GATES = {name: clamped_gate if name == CLAMPED else FORMULAS[name] for name in GATES}
 
@@ -116,13 +117,19 @@ def _fusion(
 ) -> Iterator[Fusion]:
     """The form as a fusion, if its arrays pose a problem."""
     first, weights = products[0], tuple(product.weight for product in products)
-    nodes = Operands(first.x, weights, first.indices, scores, residual)
-    x, *others = (node and placeholder(node) for node in (first.x, first.indices, scores, residual))
-    operands = Operands(x, weights, *others)
-    try:
-        problem = calls.read(operands, first.packing, first.sorted, activation)
-    except AutotuneError:
-        return
-    if (output.shape, output.dtype) == (output_shape(problem, operands), first.x.dtype):
+    operands = Operands(first.x, weights, first.indices, scores, residual)
+    settings = (first.packing, first.sorted, activation)
+    if problem := _posed(outline(operands), outline(output), *settings):
         replaced = frozenset({output, *(product.call for product in products)})
-        yield Fusion(problem, tuple(nodes.arrays), (output,), replaced)
+        yield Fusion(problem, tuple(operands.arrays), (output,), replaced)
+
+
+@lru_cache(64)
+def _posed(outlined: Operands, output: Any, *settings: Any) -> ExpertProduct | None:
+    operands = placeholders(outlined)
+    try:
+        problem = calls.read(operands, *settings)
+    except AutotuneError:
+        return None
+    fits = (output.shape, output.dtype) == (output_shape(problem, operands), operands.x.dtype)
+    return problem if fits else None

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,12 +12,12 @@ from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import calls
 from autotune.ops.matmul.operands import Operands, Weight
-from autotune.ops.matmul.problem import LARGEST_GROUP
+from autotune.ops.matmul.problem import LARGEST_GROUP, Matmul
 from autotune.patching import layouts
 from autotune.replay.fusion import patterns
 from autotune.replay.fusion.graph import Graph, Node, Site
 from autotune.replay.fusion.intercept import ELEMENTWISE
-from autotune.replay.fusion.rule import Fusion, placeholder
+from autotune.replay.fusion.rule import Fusion, outline, placeholders
 
 # By the name of the activation that computes it.
 FORMULAS: dict[str, patterns.Formula] = {
@@ -170,17 +171,17 @@ def _fusion(form: _Form, norm: Site | None = None) -> Iterator[Fusion]:
     x, scale, eps = first.x, None, None
     if norm:
         x, scale, eps = norm.operands["x"], norm.fixed.get("weight"), norm.settings["eps"]
-    operands = Operands(
-        placeholder(x),
-        tuple(product.weight for product in form.products),
-        form.residual and placeholder(form.residual),
-        norm=scale,
-    )
-    try:
-        problem = calls.read(operands, first.layout, first.packing, form.activation, eps)
-    except AutotuneError:
-        return
-    if all(output.dtype == x.dtype for output in form.outputs):
-        arrays = operands._replace(x=x, residual=form.residual).arrays
+    weights = tuple(product.weight for product in form.products)
+    operands = Operands(x, weights, form.residual, norm=scale)
+    problem = _posed(outline(operands), first.layout, first.packing, form.activation, eps)
+    if problem and all(output.dtype == x.dtype for output in form.outputs):
         replaced = frozenset({*form.outputs, *(product.call for product in form.products)})
-        yield Fusion(problem, tuple(arrays), tuple(form.outputs), replaced)
+        yield Fusion(problem, tuple(operands.arrays), tuple(form.outputs), replaced)
+
+
+@lru_cache(256)
+def _posed(outlined: Operands, *settings: Any) -> Matmul | None:
+    try:
+        return calls.read(placeholders(outlined), *settings)
+    except AutotuneError:
+        return None

@@ -14,7 +14,7 @@ from autotune.ops.rope.problem import Rope
 from autotune.replay.fusion import patterns
 from autotune.replay.fusion.graph import Graph, Node, Site
 from autotune.replay.fusion.intercept import VIEW
-from autotune.replay.fusion.rule import Fusion, placeholder
+from autotune.replay.fusion.rule import Fusion, outline, placeholders
 
 _HEADS_FIRST = [0, 2, 1, 3]
 # MLX's number for a slice's update that multiplies.
@@ -139,7 +139,7 @@ def _fusion(queries: Side, keys: Side) -> Iterator[Fusion]:
         return
     norms = [side.norm_weight for side in (queries, keys) if side.norm_weight is not None]
     nodes = queries.source, keys.source, offsets
-    arrays = [*map(placeholder, nodes), divisors, *norms]
+    arrays = [*placeholders(outline(nodes)), divisors, *norms]
     if operation.poses(problem, operation.Operands(*arrays)):
         outputs = queries.result, keys.result
         yield Fusion(problem, (*nodes, divisors, *norms), outputs, frozenset(outputs))

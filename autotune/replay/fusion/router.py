@@ -1,10 +1,7 @@
 """Rules for a router: its gates, top-k and scores, with its norm and product or without."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from math import prod
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -20,7 +17,7 @@ from autotune.replay.fusion import graph as graphs
 from autotune.replay.fusion import patterns, products
 from autotune.replay.fusion.graph import Graph, Node
 from autotune.replay.fusion.intercept import GATHERS, ROWS, TAKE
-from autotune.replay.fusion.rule import Fusion, placeholder
+from autotune.replay.fusion.rule import Fusion, outline, placeholders
 
 # Some of a `Router`'s fields.
 Fields = dict[str, Any]
@@ -39,15 +36,39 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
     routed = {site.operands.get("rhs_indices") for site in graph.sites if site.function in GATHERS}
     chosen = [taken for taken in graph.results(TAKE) if taken.inputs[-1] in routed]
     by_result = products.by_result(graph) if chosen else {}
-    for taken in chosen:
-        if found := _choice(taken):
-            choice, gating = found
-            if product := by_result.get(gating.logits):
-                yield from _with_product(choice, gating, product)
-            yield choice
+    for (logits, fields, correction), outputs in filter(None, map(_choice, chosen)):
+        product = by_result.get(logits)
+        norm = product.x.site if product and product.x.kind == "rms_norm" else None
+        if product and norm and product.layout == "nt":
+            x, weight = norm.operands["x"], product.weight
+            operands = Operands(x, (weight,), norm.fixed.get("weight"), correction)
+            more = {"k": x.shape[-1], "quantization": product.packing, "norm": norm.settings["eps"]}
+            more["bias"] = weight.bias is not None
+            # The normed rows are an output, since the experts read them too.
+            yield from _fusion(operands, fields | more, (*outputs, product.x, logits), product.call)
+        yield from _fusion(Operands(logits, correction=correction), fields, outputs)
 
 
-def _choice(taken: Node) -> tuple[Fusion, _Gating] | None:
+def _fusion(
+    operands: Operands, fields: Fields, outputs: tuple[Node, ...], *replaces: Node
+) -> Iterator[Fusion]:
+    if problem := _posed(outline(operands), outputs[1].dtype, **fields):
+        yield Fusion(problem, tuple(operands.arrays), outputs, frozenset({*outputs, *replaces}))
+
+
+@lru_cache(64)
+def _posed(outlined: Operands, score_dtype: mx.Dtype, **fields: Any) -> Router | None:
+    operands = placeholders(outlined)
+    try:
+        problem = Router(operands.tokens, dtype=DTYPE_NAMES.get(operands.x.dtype, ""), **fields)
+    except AutotuneError:
+        return None
+    fits = DTYPE_NAMES.get(score_dtype) == problem.score_dtype and poses(problem, operands)
+    return problem if fits else None
+
+
+def _choice(taken: Node) -> tuple[_Gating, tuple[Node, Node]] | None:
+    """The router's logits, with all the fields of its choice; then its indices and its scores."""
     gates, indices = taken.inputs[0], taken.inputs[-1]
     along_last = taken.site and taken.site.settings.get("axis") in (-1, len(gates.shape) - 1)
     # Any other reader would be given stock's indices, which a near tie could make differ.
@@ -57,32 +78,8 @@ def _choice(taken: Node) -> tuple[Fusion, _Gating] | None:
     (ranked, largest_first), (scores, scoring) = top, scored
     if (gating := _gating(gates, ranked)) is None:
         return None
-    (*tokens, experts), dtype = gates.shape, DTYPE_NAMES.get(gating.logits.dtype, "")
-    fields = {"largest_first": largest_first, **scoring, **gating.fields}
-    with suppress(AutotuneError):
-        problem = Router(prod(tokens), experts, indices.shape[-1], dtype, **fields)
-        operands = Operands(placeholder(gating.logits), correction=gating.correction)
-        if poses(problem, operands) and DTYPE_NAMES.get(scores.dtype) == problem.score_dtype:
-            arrays, outputs = (gating.logits, *operands.arrays[1:]), (indices, scores)
-            return Fusion(problem, arrays, outputs, frozenset(outputs)), gating
-    return None
-
-
-def _with_product(choice: Fusion, gating: _Gating, product: products.Product) -> Iterator[Fusion]:
-    """The normed rows are an output, since the experts read them too."""
-    normed, problem = product.x, choice.problem
-    if normed.kind != "rms_norm" or not (norm := normed.site) or product.layout != "nt":
-        return
-    assert isinstance(problem, Router)
-    x, weight = norm.operands["x"], product.weight
-    operands = Operands(placeholder(x), (weight,), norm.fixed.get("weight"), gating.correction)
-    fields: Fields = {"quantization": product.packing, "bias": weight.bias is not None}
-    with suppress(AutotuneError):
-        whole = replace(problem, k=x.shape[-1], norm=norm.settings["eps"], **fields)
-        if poses(whole, operands):
-            outputs = (*choice.outputs, normed, gating.logits)
-            arrays = (x, *operands.arrays[1:])
-            yield Fusion(whole, arrays, outputs, frozenset({*outputs, product.call}))
+    sizes = {"experts": gates.shape[-1], "top_k": indices.shape[-1], "largest_first": largest_first}
+    return gating._replace(fields=sizes | scoring | gating.fields), (indices, scores)
 
 
 def _top_k(indices: Node) -> tuple[Node, bool] | None:
@@ -125,7 +122,7 @@ def _grouped(ranked: Node) -> tuple[Node, Fields]:
         if split.kind == "Unflatten" and split.shape[:-2] == ranked.shape[:-1]:
             source, groups, dropped = split.inputs[0], split.shape[-2], lowest.shape[-2]
             sound = split.shape[-1] > 1 and dropped < groups
-            if sound and _outline(ranked, source) == _dropping(source.shape, groups, dropped):
+            if sound and _derivation(ranked, source) == _dropping(source.shape, groups, dropped):
                 return source, {"groups": groups, "dropped": dropped}
     return ranked, {}
 
@@ -135,14 +132,14 @@ def _dropping(shape: Shape, groups: int, dropped: int) -> object:
     traced = graphs.trace(
         lambda corrected: [expression.without_groups(corrected, groups, dropped)], [mx.zeros(shape)]
     )
-    return _outline(traced.outputs[0], traced.inputs[0])
+    return _derivation(traced.outputs[0], traced.inputs[0])
 
 
-def _outline(node: Node, source: Node, depth: int = _DROPPING_DEPTH) -> object:
+def _derivation(node: Node, source: Node, depth: int = _DROPPING_DEPTH) -> object:
     """How the node comes from `source`, as a value to compare."""
     if node is source or node.fixed or not depth:
         return node is source, patterns.number(node)
-    inputs = [_outline(each, source, depth - 1) for each in node.inputs]
+    inputs = [_derivation(each, source, depth - 1) for each in node.inputs]
     return node.kind, node.arguments, node.dtype, inputs
 
 

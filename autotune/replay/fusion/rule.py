@@ -32,11 +32,6 @@ class Fusion:
 Rule = Callable[[Graph], Iterable[Fusion]]
 
 
-def placeholder(node: Node) -> mx.array:
-    """An array of the node's shape and dtype, for checking operands. It is never evaluated."""
-    return mx.zeros(node.shape, node.dtype)
-
-
 class _Outline(NamedTuple):
     shape: Shape
     dtype: mx.Dtype
