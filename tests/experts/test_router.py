@@ -5,8 +5,11 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
+from autotune.backends import cuda
+from autotune.backends.backend import CompileError
 from autotune.errors import AutotuneError
 from autotune.families import legality, registry
+from autotune.measure import dependency
 from autotune.ops import accuracy
 from autotune.ops import registry as operations
 from autotune.ops.accuracy import WrongResult
@@ -102,3 +105,18 @@ def test_a_record_gives_the_problem_back(problem):
 def test_a_bad_record_is_refused(change, message):
     with pytest.raises(AutotuneError, match=message):
         operations.from_record(GLM.to_record() | change)
+
+
+@pytest.mark.gpu
+def test_a_timed_chain_waits_for_all_four_outputs():
+    problem = OPERATION.examples[2]
+    operands, device = OPERATION.inputs(problem, 0, None), cards.running("gpu")
+    outputs = next(plans(problem, device))(operands)
+    assert mx.array_equal(dependency.for_backend(device)(operands.x, outputs), operands.x)
+
+
+@cards.needs_linux
+def test_a_link_with_too_few_parameters_does_not_compile():
+    cuda.build(cards.H100, "cuda/link.cu", {"AFTER": 4}, 32)
+    with pytest.raises(CompileError, match="needs a parameter"):
+        cuda.build(cards.H100, "cuda/link.cu", {"AFTER": 5}, 32)
