@@ -5,16 +5,14 @@ The inputs are the tokens, then each group's arrays, then the arrays of each sta
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache as memoized
-from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from autotune.ops.append.problem import PAGE_ROWS
 from autotune.replay import pages
-from autotune.replay.adapters import Adapter, Move, adapters, resized
+from autotune.replay.adapters import Adapter, Move, adapters
+from autotune.replay.groups import Group
 from autotune.replay.refusal import Refusal
 
 EMPTY = "its cache was still empty"
@@ -50,43 +48,6 @@ class Layout(NamedTuple):
 STATE = "state"
 
 
-@dataclass(slots=True)
-class Group:
-    index: int
-    adapter: Adapter
-    capacity: int
-    caches: list[Any]
-    # The slots that their pages hold, if they have any.
-    span: tuple[int, int] | None = None
-
-    def flush(self) -> None:
-        if self.span:
-            self.span = None
-            for cache in self.caches:
-                pages.flush(cache)
-
-    def continues(self, move: Move, tokens: int) -> bool:
-        """Whether the step's rows can go into the pages that there are."""
-        if self.span is None or move.arrange or move.capacity != self.capacity:
-            return False
-        first, end = self.span
-        # A trim leaves rows to be overwritten. In a ring, those after the step's are still needed.
-        follows = move.row == end or (first <= move.row < end and move.length == move.row + tokens)
-        return follows and move.row + tokens <= first + PAGE_ROWS
-
-    def buffers(self) -> list[mx.array]:
-        """Without the rows of any page."""
-        if self.span:
-            return [buffer for c in self.caches for buffer in c.__dict__[pages.NAME][:2]]
-        if self.adapter.parts == 1:
-            return [buffer for c in self.caches for buffer in (c.keys, c.values)]
-        return [buffer for c in self.caches for buffer in (*c.keys, *c.values)]
-
-    def positions(self) -> list[mx.array]:
-        """The offsets and left paddings of a batch's layers."""
-        return [array for c in self.caches for array in (c.offset, c.left_padding)]
-
-
 def on_gpu() -> bool:
     return mx.default_device().type == mx.gpu
 
@@ -111,13 +72,10 @@ def containers() -> tuple[type, type]:
 class Caches:
     """The caller's caches as one step finds them. Only `commit` changes them."""
 
-    __slots__ = ("_by_state", "_paged", "flushed_bytes", "groups", "layout", "leaves", "states")
+    __slots__ = ("_by_state", "groups", "layout", "leaves", "states")
 
     def __init__(self, entries: Sequence[Any]) -> None:
         self._by_state: dict[object, Group] = {}
-        # For each group that is given pages: their first slot, and the buffers behind them.
-        self._paged: dict[int, tuple[int, list[mx.array]]] = {}
-        self.flushed_bytes = 0
         self.states: list[Any] = []
         self.leaves: list[Any] = []
         try:
@@ -193,107 +151,20 @@ class Caches:
     def inputs(
         self, tokens: mx.array, moves: Sequence[Move], paged: bool, poison: float = 0
     ) -> list[mx.array]:
-        """The step's arrays. With `poison`, copies whose spare slots hold that value.
-
-        If it is `paged`, the buffers of each group that can have pages are followed by those.
-        """
+        """The step's arrays. With `poison`, copies whose spare slots hold that value."""
         arrays = [tokens]
         for group, move in zip(self.groups, moves, strict=True):
-            first, with_pages = group.caches[0], paged and group.adapter.parts == 1
-            dense = group.span and not move.arrange and move.capacity >= group.capacity
-            if group.span and (
-                poison or not (with_pages and group.continues(move, tokens.shape[1]))
-            ):
-                self.flushed_bytes += sum(buffer.nbytes for buffer in group.buffers())
-                group.flush()
-            buffers = group.buffers() if group.span else _fitted(group, move, poison)
-            if with_pages and not dense:
-                # A view, such as a filtered batch, would be copied for each step's launch.
-                buffers = list(map(mx.contiguous, buffers))
-            start = group.span[0] if group.span else move.row
-            offset = 0 if group.adapter.batched else first.offset
-            numbers = (
-                move.shift,
-                move.length,
-                move.oldest,
-                start,
-                move.row - start,
-                offset,
-                move.row,
-            )
-            # Scalars, which MLX takes from a pool. Any longer array is an allocation on CUDA.
-            arrays += map(mx.array, numbers)
-            if group.adapter.batched:
-                arrays += first.offset, first.left_padding
-            arrays += buffers
-            if with_pages:
-                arrays += _page_rows(group, buffers)
-                self._paged[group.index] = start, [] if poison else buffers
+            arrays += group.inputs(move, tokens.shape[1], paged, poison)
         for cache in self.states:
             arrays += [array for array in state_of(cache) if array is not None]
         return arrays
 
     def commit(self, moves: Sequence[Move], tokens: int, outputs: Iterator[mx.array]) -> None:
-        """Leave the caches as the model's own code would have.
-
-        This drops their hold on the old buffers, which lets MLX write to those in place.
-        """
+        """Leave the caches as the model's own code would have."""
         for group, move in zip(self.groups, moves, strict=True):
-            counters, parts = move.counters, group.adapter.parts
-            if group.adapter.batched:
-                offset, padding = next(outputs), next(outputs)
-                for cache in group.caches:
-                    # Each needs handles of its own, since mlx-lm changes them with `+=`.
-                    cache.offset, cache.left_padding = offset.__copy__(), padding.__copy__()
-            if group.index in self._paged:
-                _leave_pages(group, move, move.row + tokens, *self._paged.pop(group.index), outputs)
-                continue
-            for cache in group.caches:
-                cache.__dict__.update(counters)
-                if parts == 1:
-                    cache.keys, cache.values = next(outputs), next(outputs)
-                else:
-                    packed = type(cache.keys)
-                    cache.keys = packed(islice(outputs, parts))
-                    cache.values = packed(islice(outputs, parts))
+            group.commit(move, tokens, outputs)
         for cache, present in zip(self.states, self.layout.states, strict=True):
             set_state(cache, present, outputs)
-
-
-def _fitted(group: Group, move: Move, poison: float) -> list[mx.array]:
-    """The group's buffers at the step's capacity, under handles that the program does not hold."""
-    buffers = list(map(move.arrange or mx.array.__copy__, group.buffers()))
-    if not move.arrange and move.capacity != group.capacity:
-        buffers = [resized(buffer, move.capacity) for buffer in buffers]
-    if poison and move.length < move.capacity:
-        buffers = [resized(resized(b, move.length), move.capacity, poison) for b in buffers]
-    return buffers
-
-
-def _page_rows(group: Group, buffers: list[mx.array]) -> list[mx.array]:
-    if group.span:
-        return [cache.__dict__[pages.NAME].rows for cache in group.caches]
-    pairs = zip(buffers[::2], buffers[1::2], strict=True)
-    kinds = [((*k.shape[:2], PAGE_ROWS, k.shape[3] + v.shape[3]), k.dtype) for k, v in pairs]
-    blanks = {kind: mx.zeros(*kind) for kind in set(kinds)}
-    return [blanks[kind] for kind in kinds]
-
-
-def _leave_pages(
-    group: Group,
-    move: Move,
-    end: int,
-    first: int,
-    buffers: list[mx.array],
-    outputs: Iterator[mx.array],
-) -> None:
-    pages.prepare(group.adapter.kind)
-    for cache, keys, values in zip(group.caches, buffers[::2], buffers[1::2], strict=True):
-        held = cache.__dict__
-        held.update(move.counters)
-        held[pages.NAME] = pages.Page(keys, values, next(outputs), first, end)
-        if not group.span:
-            del held["keys"], held["values"]
 
 
 def _layout_of(group: Group) -> GroupLayout:

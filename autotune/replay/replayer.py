@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from autotune.dispatch import dispatcher
 from autotune.ops.append.problem import Append
-from autotune.replay import check, fusion, provenance, tracing
+from autotune.replay import check, fusion, pacing, provenance, tracing
 from autotune.replay.adapters import Move, adapters
 from autotune.replay.caches import DISAGREE, Caches, containers, on_gpu
 from autotune.replay.refusal import Refusal, Unpaged, first_line
@@ -22,8 +22,6 @@ MOST_TRACES = 32
 _FREE_TRACES, _STEPS_PER_TRACE, _STEPS_PER_WATCH = 24, 64, 8
 # One step may differ by chance, as when rounding routes a token to another expert.
 _CHECKS = 3
-# A second copy of the cache may take this share of the memory that the weights do.
-_COPIED_SHARE = 0.04
 
 
 @dataclass(slots=True)
@@ -157,9 +155,7 @@ class Replayer:
         arrays = iter(outputs)
         logits = next(arrays)
         caches.commit(moves, tokens.shape[1], arrays)
-        # While the step before still reads the buffers, MLX would write to copies of them.
-        if caches.flushed_bytes > _COPIED_SHARE * self._weight_bytes:
-            mx.synchronize()
+        pacing.after_commit(caches, tokens.shape[1], self._weight_bytes)
         shape.positions = _positions(caches)
         return logits, None
 

@@ -11,7 +11,7 @@ from autotune.dispatch import dispatcher
 from autotune.families import registry
 from autotune.ops.append.problem import Append
 from autotune.ops.append.stock import stock_call
-from autotune.replay import caches
+from autotune.replay import caches, groups
 from tests.fusion import steps
 
 _NO_FUSE, _ENABLED = 2, 3
@@ -60,7 +60,7 @@ def paged(pristine, db, monkeypatch):
         return stock_call(problem)
 
     monkeypatch.setattr(dispatcher, "plan", appending)
-    monkeypatch.setattr(caches, "PAGE_ROWS", 16)
+    monkeypatch.setattr(groups, "PAGE_ROWS", 16)
     return asked
 
 

@@ -11,7 +11,8 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, trim_prompt_cache
 
 import autotune
 from autotune.dispatch import dispatcher
-from autotune.replay import pages
+from autotune.dispatch.tracing import graph_text
+from autotune.replay import pacing, pages
 from autotune.replay.problems import problems
 from tests.replay.architectures import WINDOW, build
 from tests.replay.twins import Twins, close, merged, same_caches, tokens
@@ -138,3 +139,14 @@ def test_buffers_that_one_thread_has_read_can_be_used_on_another():
 def test_the_class_gains_no_attribute_that_a_program_can_see():
     paged_twins()
     assert not hasattr(KVCache, "keys") and not hasattr(object.__new__(KVCache), "values")
+
+
+def test_a_step_that_checks_a_draft_starts_on_its_first_layers(monkeypatch):
+    monkeypatch.setattr(pacing, "_launches_graphs", lambda: True)
+    twins = Twins(build("llama", num_hidden_layers=8))
+    twins.replays(1, 3)
+    for count, started in ((1, 0), (3, 4)):
+        logits = twins.model(tokens(count), cache=twins.ours)
+        rows = [vars(layer)[pages.NAME].rows for layer in twins.ours]
+        assert ["label" not in graph_text(page) for page in rows] == [i < started for i in range(8)]
+        mx.eval(logits)
