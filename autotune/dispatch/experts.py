@@ -1,5 +1,6 @@
 """Drop-in forms of MLX's expert products. Each builds its key in line: this is the hot path."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -7,8 +8,10 @@ import mlx.core as mx
 from autotune import stock
 from autotune.dispatch import dispatcher
 from autotune.dispatch.matmul_routes import UNKNOWN_ARGUMENT
-from autotune.dispatch.route import Route
-from autotune.ops.experts import calls, layout
+from autotune.dispatch.route import BackwardOnly, Route
+from autotune.dispatch.table import Table
+from autotune.dispatch.transforms import Guarded
+from autotune.ops.experts import calls, expression, layout
 from autotune.ops.experts.problem import ExpertProduct
 
 routes = dispatcher.routes
@@ -102,8 +105,37 @@ def tuned_gather_mm(
     return stock.gather_mm(*given, *more, sorted_indices=sorted_indices, stream=stream, **others)
 
 
-def _read_qmm(*arguments: Any) -> ExpertProduct:
-    return calls.read_gather_qmm(*arguments[:-1], sorted_indices=arguments[-1])[0]
+def _read_qmm(*arguments: Any) -> Route:
+    problem, _ = calls.read_gather_qmm(*arguments[:-1], sorted_indices=arguments[-1])
+    return dispatcher.route(problem, _launch)
+
+
+def _launch(route: Route, known: Table) -> None:
+    """The winner, with a rule that dispatches the gradient of sorted rows too."""
+    problem = route.problem
+    assert isinstance(problem, ExpertProduct)
+    plan, reverse = known.plan(problem), problem.backward
+    if known.backend is None or not (plan or (reverse and known.has_winners([reverse]))):
+        return
+
+    def pullback(primals: Sequence[mx.array], cotangents: Sequence[mx.array]) -> mx.array | None:
+        # MLX's own gradients are counted only for `run` and recordings.
+        if reverse is None or not (dispatcher.counting or known.has_winners([reverse])):
+            return None
+        x, *others = primals
+        found = dispatcher.route(reverse.at(others[-1].size), _launch)
+        outputs = found.call(None, cotangents[0], *others)
+        return outputs[0].reshape(x.shape) if outputs else None
+
+    if plan:
+        route.launch(Guarded(problem, plan, known.backend.target, pullback))
+    else:
+        call = expression.stock_call(problem)
+        forward = BackwardOnly(
+            problem, lambda o: [*call(*o.arrays)], known.backend.target, pullback
+        )
+        forward.tally = route.tally
+        route.launch(forward)
 
 
 HOOKS = {"gather_qmm": tuned_gather_qmm, "gather_mm": tuned_gather_mm}

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from autotune.dispatch import dispatcher, prompt_head
 from autotune.dispatch import matmul_reading as reading
-from autotune.dispatch.route import Route, Tally
+from autotune.dispatch.route import BackwardOnly, Route, Tally
 from autotune.dispatch.table import Table
 from autotune.dispatch.transforms import Guarded
 from autotune.families.family import Plan
@@ -81,15 +81,6 @@ def exact_route(
     )
 
 
-def backward(problem: Matmul) -> Matmul | None:
-    """The product that gives the gradient of x, where that is one product."""
-    if problem.op not in ("matmul", "addmm", "quantized_matmul") or problem.layout[0] == "t":
-        return None
-    layout = "nn" if problem.layout == "nt" else "nt"
-    m, n, k = problem.m, problem.k, problem.n
-    return Matmul(m, n, k, problem.dtype, layout, problem.quantization, problem.batch)
-
-
 def _kind(array: Any) -> tuple[Any, ...] | None:
     return (array.shape, array.dtype) if isinstance(array, mx.array) else None
 
@@ -113,7 +104,7 @@ def _launch(route: Route, known: Table, view: bool = False) -> None:
     """With `view`, calls give the weight as a transposed view of the matrix that the plan takes."""
     problem = route.problem
     assert isinstance(problem, Matmul)
-    plan, reverse = known.plan(problem), backward(problem)
+    plan, reverse = known.plan(problem), problem.backward
     if known.backend is None or not (plan or (reverse and known.has_winners([reverse]))):
         return
     posed = replace(problem, layout=problem.layout[0] + "n") if view else problem
@@ -133,7 +124,7 @@ def _launch(route: Route, known: Table, view: bool = False) -> None:
         tuned: Plan = plan
         route.launch(Guarded(posed, lambda o: tuned(stored(o)), known.backend.target, pullback))
     else:
-        forward = _BackwardOnly(
+        forward = BackwardOnly(
             posed, lambda o: expression.evaluate(posed, o), known.backend.target, pullback
         )
         forward.tally = route.tally
@@ -144,17 +135,3 @@ def _stored(operands: Operands) -> Operands:
     """Transposing a transposed view gives the stored matrix back, with no copy."""
     weight = operands.weights[0]
     return operands._replace(weights=(weight._replace(values=mx.swapaxes(weight.values, -1, -2)),))
-
-
-class _BackwardOnly(Guarded):
-    """Stock's product, given the rule that dispatches its gradient where a transform may ask."""
-
-    tally: Tally
-
-    def outputs(self, arrays: Sequence[mx.array], transformed: bool) -> Sequence[mx.array]:
-        outputs = super().outputs(arrays, transformed) if transformed else ()
-        if outputs:
-            # The caller takes any outputs for tuned ones.
-            self.tally.tuned -= 1
-            self.tally.fallback += 1
-        return outputs

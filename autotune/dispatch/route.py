@@ -64,6 +64,20 @@ class Route:
         return None
 
 
+class BackwardOnly(Guarded):
+    """Stock's product, given the rule that dispatches its gradient where a transform may ask."""
+
+    tally: Tally
+
+    def outputs(self, arrays: Sequence[mx.array], transformed: bool) -> Sequence[mx.array]:
+        outputs = super().outputs(arrays, transformed) if transformed else ()
+        if outputs:
+            # The caller takes any outputs for tuned ones.
+            self.tally.tuned -= 1
+            self.tally.fallback += 1
+        return outputs
+
+
 def device_type(stream: Any) -> mx.DeviceType | None:
     """The kind of device of anything that MLX takes as a stream."""
     device = getattr(stream, "device", stream)

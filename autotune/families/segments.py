@@ -4,6 +4,9 @@ from autotune.ops.experts.problem import ExpertProduct
 
 
 def refusal(problem: ExpertProduct) -> str | None:
+    packing = problem.quantization
+    if packing and problem.k % packing.group_size:
+        return "it finds an expert's weights by K, which must be whole groups"
     return None if problem.sorted else "it needs rows that are sorted by expert"
 
 

@@ -168,6 +168,11 @@ class Problem(ABC):
         return self
 
     @property
+    def backward(self) -> "Problem | None":
+        """The problem that gives the gradient of its first array, where that is one problem."""
+        return None
+
+    @property
     def traceable(self) -> bool:
         """Whether its stock call can be put under `mx.compile`."""
         return True

@@ -8,7 +8,6 @@ import mlx.core as mx
 
 from autotune.dispatch import dispatcher
 from autotune.dispatch.matmul import tuned_quantized_matmul
-from autotune.dispatch.matmul_routes import backward
 from autotune.dispatch.table import Table
 from autotune.ops.matmul.problem import Matmul
 from autotune.patching import layers, layouts, operators
@@ -67,7 +66,7 @@ def _counting_backward(forward: Callable[..., Any]) -> Function:
         read = dispatcher.meter()
         result = forward(*arguments, **keywords)
         for problem, calls in read().items():
-            reverse = backward(problem) if isinstance(problem, Matmul) else None
+            reverse = None if isinstance(problem, str) else problem.backward
             # A product with a winner, either way, has a rule that counts its gradient.
             if reverse and not dispatcher.active_table().has_winners([reverse]):
                 dispatcher.tally(reverse).fallback += calls.fallback

@@ -6,9 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from autotune.dispatch.matmul_routes import backward
 from autotune.errors import AutotuneError
-from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.patching import recording
 from autotune.workloads import models, tracing
@@ -34,6 +32,6 @@ def trace(model: Any, ms: Sequence[int] | None) -> Workload:
                 cause = f"its training step cannot be traced ({models.describe(error)})"
                 raise AutotuneError(f"{cause}; {models.RECORD_INSTEAD}") from None
             for problem, count in recording.problems(read()).items():
-                gradient = backward(problem) if isinstance(problem, Matmul) else None
-                calls.update(dict.fromkeys(filter(None, (problem, gradient)), count * times))
+                both = filter(None, (problem, problem.backward))
+                calls.update(dict.fromkeys(both, count * times))
     return dict(calls)

@@ -20,6 +20,8 @@ EDGES = [
     ExpertProduct(37, 19, 131, 3, "float16", bias=True, sorted=True),
     ExpertProduct(12, 21, 288, 4, quantization=MXFP4, bias=True, activation=CLAMPED, sorted=True),
     ExpertProduct(75, 35, 192, 2, quantization=Q4, activation="swiglu", sorted=True),
+    ExpertProduct(45, 320, 192, 3, quantization=Q4, sorted=True, layout="nn"),
+    ExpertProduct(33, 96, 160, 2, "float16", MXFP4, sorted=True, layout="nn"),
     ExpertProduct(3, 19, 67, 4, "float32"),
     ExpertProduct(2, 9, 72, 4, activation="geglu_tanh"),
     ExpertProduct(3, 37, 320, 5, quantization=Q4, combine=4, residual=True, bias=True),

@@ -139,6 +139,28 @@ def test_the_gradient_is_stocks(call, wrap):
         assert_close(gradient(autotune.tuned_gather_qmm), wanted)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("tuned", [(), (0,), (1,), (0, 1)], ids=str)
+def test_the_gradient_of_sorted_rows_is_recorded_and_dispatched(db, tmp_path, wrap, tuned):
+    forward = replace(PACKED, m=40, sorted=True)
+    both = forward, replace(forward, n=64, k=128, layout="nn")
+    x, (weight,), indices, _, _ = random_operands(forward, 0)
+
+    def gradient():
+        def loss(x):
+            y = mx.gather_qmm(x, *weight[:3], rhs_indices=indices, sorted_indices=True)
+            return y.square().sum()
+
+        return wrap(mx.grad(loss))(x)
+
+    with mx.stream(mx.cpu):
+        wanted = gradient()
+    force(db, *(both[index] for index in tuned))
+    with autotune.record(tmp_path / "calls.json"), counting(len(tuned), 2 - len(tuned)):
+        assert_close(gradient(), wanted)
+    assert read_workload(tmp_path / "calls.json") == dict.fromkeys(both, 1)
+
+
 @pytest.mark.parametrize("tokens", [4, 40])
 def test_a_recorded_block_is_then_routed_by_patch(db, tokens, tmp_path):
     block = SwitchGLU(64, 128, 4)

@@ -17,6 +17,7 @@ from autotune.ops.formats import Quantization
 from autotune.ops.router.operands import Operands
 from autotune.ops.router.operation import OPERATION
 from autotune.ops.router.problem import Router
+from autotune.workloads.rows import as_problem
 from tests.cuda import cards
 from tests.metal.conftest import backend  # noqa: F401 (a fixture)
 
@@ -89,6 +90,7 @@ def test_a_wrong_output_of_a_whole_router_is_caught(output):
 @every_example
 def test_a_record_gives_the_problem_back(problem):
     assert operations.from_record(problem.to_record()) == problem
+    assert as_problem(problem.to_record()) == problem
 
 
 @pytest.mark.parametrize(

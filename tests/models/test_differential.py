@@ -7,7 +7,6 @@ import sys
 import numpy as np
 
 from autotune import backends
-from autotune.dispatch.matmul_routes import backward
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
@@ -54,7 +53,7 @@ def test_values_errors_memory_and_status_are_the_same(db):
 
     n, k = programs.N, programs.K
     forward = [Matmul(m, n, k, "float32", **form) for m in programs.ROWS for form in FORMS]
-    force_any(db, *filter(has_a_family, {*forward, *map(backward, forward)}))
+    force_any(db, *filter(has_a_family, {*forward, *(p.backward for p in forward)}))
     found, hits = outcomes("patch")
     assert_alike(found, plain)
     assert int(hits) > PROGRAMS / 3

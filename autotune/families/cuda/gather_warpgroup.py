@@ -10,12 +10,16 @@ from autotune.ops.experts.problem import GATES, ExpertProduct
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import LARGEST_SIZE
 
-_SOURCE = "cuda/gather_warpgroup.cu"
+_SOURCES = {"nt": "cuda/gather_warpgroup.cu", "nn": "cuda/gather_warpgroup_nn.cu"}
 _LEAST_ROWS_EACH = 8
 
 
 def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
-    if reason := warpgroup.card_refusal(backend) or gathering.grouped_refusal(problem, backend):
+    if reason := warpgroup.card_refusal(backend) or segments.refusal(problem):
+        return reason
+    # With transpose=False, the same weights as the forward product reads them.
+    forward = problem if problem.transpose else problem.backward or problem
+    if reason := gathering.grouped_refusal(forward, backend):
         return reason
     if problem.rows_each < _LEAST_ROWS_EACH:
         return f"its products are 64 rows wide, and an expert gets under {_LEAST_ROWS_EACH}"
@@ -43,11 +47,10 @@ def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
 
 
 def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
-    named, shared = (
-        warpgroup.constants(problem.product(1), params),
-        warpgroup.shared_bytes(problem.product(1), params),
-    )
-    kernel = gathering.build(problem, backend, _SOURCE, named, named["threads"], shared)
+    one = problem.product(1)
+    named, shared = warpgroup.constants(one, params), warpgroup.shared_bytes(one, params)
+    source = _SOURCES[one.layout]
+    kernel = gathering.build(problem, backend, source, named, named["threads"], shared)
     # A block that stays copies its next tile while it stores the last.
     resident = min(named["blocks"], max(1, backend.limits.shared_bytes // (shared + 1024)))
     blocks = resident * backend.device.cores if params["persistent"] else LARGEST_SIZE
@@ -62,7 +65,7 @@ FAMILY = Family(
     plan,
     objection,
     seeds,
-    sources=(_SOURCE, gathering.SEGMENTS),
+    sources=(*_SOURCES.values(), gathering.SEGMENTS),
     operation="experts",
     features=frozenset(GATES),
 )

@@ -39,14 +39,14 @@ def refusal(problem: Matmul, backend: Backend) -> str | None:
         return reason
     if problem.m <= LARGEST_EXACT_M:
         return f"its products are 64 tokens wide, too many for M up to {LARGEST_EXACT_M}"
-    return launching.tensor_core_refusal(as_forward(problem), backend)
+    return launching.tensor_core_refusal(_as_forward(problem), backend)
 
 
 def _along_n(problem: Matmul) -> bool:
     return problem.layout == "nn" and problem.quantization is not None
 
 
-def as_forward(problem: Matmul) -> Matmul:
+def _as_forward(problem: Matmul) -> Matmul:
     """The same weight, as a product with `transpose=True` reads it."""
     return replace(problem, n=problem.k, k=problem.n, layout="nt") if _along_n(problem) else problem
 

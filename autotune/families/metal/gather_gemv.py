@@ -26,6 +26,8 @@ SPACE = {
 
 
 def _refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+    if not problem.transpose:
+        return "it needs weights packed along K (transpose=True)"
     if problem.sorted and problem.rows_each > _MOST_ROWS_EACH:
         return f"it serves up to {_MOST_ROWS_EACH} sorted rows for each expert"
     return "it needs N above 1" if problem.n == 1 else gathering.refusal(problem)

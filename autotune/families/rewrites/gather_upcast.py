@@ -35,7 +35,8 @@ def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
             if packing
             else weight[0]
         )
-        return [stock.gather_mm(x.astype(mx.float32), w.swapaxes(-1, -2), rhs_indices=indices)]
+        w = w.swapaxes(-1, -2) if problem.transpose else w
+        return [stock.gather_mm(x.astype(mx.float32), w, rhs_indices=indices)]
 
     call = expression.assemble(problem, [product] * problem.stacks)
 

@@ -22,6 +22,7 @@ def read(
     packing: Quantization | None = None,
     promised_sorted: bool = False,
     activation: str | None = None,
+    transpose: bool = True,
 ) -> ExpertProduct:
     """The problem that these arrays pose. Kernels trust it, so every array is checked.
 
@@ -38,11 +39,14 @@ def read(
     if first.values.ndim != 3:
         raise AutotuneError("the experts' weights are not one stack of matrices")
     check_choice("sorted_indices", promised_sorted, (False, True))
+    check_choice("transpose", transpose, (False, True))
     _check_indices(x, indices)
     combine = 0 if operands.scores is None else (1, *indices.shape)[-1]
+    _, rows, words = first.values.shape
+    width = rows if transpose or not packing else words * 32 // packing.bits
     problem = ExpertProduct(
         indices.size // (combine or 1),
-        first.values.shape[1],
+        width,
         x.shape[-1],
         first.values.shape[0],
         DTYPE_NAMES[x.dtype],
@@ -53,6 +57,7 @@ def read(
         combine,
         operands.residual is not None,
         operands.scores is not None and operands.scores.dtype == mx.float32,
+        "nt" if transpose else "nn",
     )
     own_rows = operands.fanout == 1 and x.ndim == indices.ndim + 2 > 2
     if len(operands.weights) != problem.stacks or (combine and not own_rows):
@@ -64,7 +69,8 @@ def read(
 
 def poses(problem: ExpertProduct, operands: Operands) -> bool:
     try:
-        found = read(operands, problem.quantization, problem.sorted, problem.activation)
+        settings = (problem.sorted, problem.activation, problem.transpose)
+        found = read(operands, problem.quantization, *settings)
     except AutotuneError:
         return False
     return found.compiled == problem.compiled
@@ -86,12 +92,12 @@ def read_gather_qmm(
     *,
     sorted_indices: bool = False,
 ) -> tuple[ExpertProduct, list[mx.array]]:
-    if transpose is not True:
-        raise AutotuneError("expert kernels need weights packed along K (transpose=True)")
     if global_scale is not None:
         raise AutotuneError("expert kernels take no global_scale")
     operands = Operands(x, (Weight(w, scales, biases),), _right_only(lhs_indices, rhs_indices))
-    problem = read(operands, Quantization.of(bits, group_size, mode), sorted_indices)
+    problem = read(
+        operands, Quantization.of(bits, group_size, mode), sorted_indices, None, transpose
+    )
     _check_layout(w, swapped=False)
     return problem, operands.arrays
 

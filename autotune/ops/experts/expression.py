@@ -19,7 +19,8 @@ def stock_call(problem: ExpertProduct) -> Call:
     if problem.parts:
         return assemble(problem, [stock_call(part) for part in problem.parts])
     if packing := problem.quantization:
-        gather = partial(stock.gather_qmm, sorted_indices=problem.sorted, **packing.keywords)
+        settings = {"transpose": problem.transpose, "sorted_indices": problem.sorted}
+        gather = partial(stock.gather_qmm, **settings, **packing.keywords)
         return lambda *arrays: [gather(*arrays[:-1], rhs_indices=arrays[-1])]
     return lambda x, w, indices: [
         stock.gather_mm(x, w.swapaxes(-1, -2), rhs_indices=indices, sorted_indices=problem.sorted)

@@ -81,14 +81,15 @@ def _on_device(values: mx.array, shape: Shape) -> mx.array:
 
 def _stacks(problem: ExpertProduct, seed: int) -> tuple[Weight, ...]:
     """Each expert is another window on one tall matrix: a whole stack in float32 may not fit."""
-    tall = replace(problem, n=problem.n + problem.experts).product(1)
+    n, k, more = problem.n, problem.k, problem.experts
+    tall = replace(problem, n=n + more) if problem.transpose else replace(problem, k=k + more)
 
     def windows(part: mx.array) -> mx.array:
         pitch = part.size // part.shape[0]
-        shape = (problem.experts, problem.n, *part.shape[1:])
+        shape = (problem.experts, part.shape[0] - more, *part.shape[1:])
         return mx.contiguous(mx.as_strided(part, shape, (pitch, pitch, 1)[: len(shape)]))
 
     return tuple(
         Weight(windows(values), *(None if part is None else windows(part) for part in others))
-        for values, *others in matmul.random_operands(tall, seed).weights
+        for values, *others in matmul.random_operands(tall.product(1), seed).weights
     )

@@ -12,6 +12,7 @@ _EXAMPLES = (
     ExpertProduct(4, 45, 288, 5, quantization=_MXFP4, bias=True, activation=CLAMPED),
     ExpertProduct(2, 45, 320, 6, quantization=_Q4, combine=3, residual=True),
     ExpertProduct(1, 45, 320, 6, quantization=_Q4, combine=4, float32_scores=True),
+    ExpertProduct(50, 192, 128, 3, quantization=_Q4, sorted=True, layout="nn"),
     ExpertProduct(14, 45, 264, 3, "float16"),
     ExpertProduct(70, 45, 264, 3, "float16", sorted=True, activation="swiglu"),
 )

@@ -1,7 +1,7 @@
 """The frozen value that says which expert product is computed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, log2
 from typing import Any, ClassVar, Self
 
@@ -23,7 +23,9 @@ _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
 _USUAL_TOP_K = 8
 _SIZES = ("m", "n", "k", "experts")
-_OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual", "float32_scores")
+_OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
+# A record leaves these out where they have their defaults.
+_RARE = {"float32_scores": False, "layout": "nt"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class ExpertProduct(Problem):
             the tokens. Otherwise 0.
         residual: Whether an MxN array is added to that sum.
         float32_scores: Whether the scores are float32, though the rows are narrower.
+        layout: "nn" where each weight is KxN, as with `transpose=False` in a gradient.
     """
 
     operation: ClassVar[str] = "experts"
@@ -58,6 +61,7 @@ class ExpertProduct(Problem):
     combine: int = 0
     residual: bool = False
     float32_scores: bool = False
+    layout: str = "nt"
 
     def __post_init__(self) -> None:
         for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("experts", self.experts)):
@@ -72,6 +76,9 @@ class ExpertProduct(Problem):
                 raise AutotuneError("combine needs unsorted indices and no activation")
         elif self.residual or self.float32_scores:
             raise AutotuneError("an expert product takes a residual or scores only with combine")
+        check_choice("layout of experts", self.layout, ("nt", "nn"))
+        if not self.transpose and (self.steps or not self.quantization):
+            raise AutotuneError("layout nn needs quantized weights, and nothing fused")
         if self.dtype == "float32":
             object.__setattr__(self, "float32_scores", False)
         # One expert's product checks the dtype and the format.
@@ -85,15 +92,15 @@ class ExpertProduct(Problem):
             self.stacks * self.n,
             self.k,
             self.dtype,
-            quantization=self.quantization,
+            self.layout,
+            self.quantization,
             epilogue=Epilogue(self.bias, activation, self.residual),
             group=(self.n, self.n) if self.activation else (),
         )
 
     def to_record(self) -> Record:
-        named = {name: getattr(self, name) for name in (*_SIZES, *_OPTIONS)}
-        if not self.float32_scores:
-            del named["float32_scores"]
+        rare = (name for name, usual in _RARE.items() if getattr(self, name) != usual)
+        named = {name: getattr(self, name) for name in (*_SIZES, *_OPTIONS, *rare)}
         return {**named, **packing_to_record(self.quantization), "op": self.op}
 
     @classmethod
@@ -101,7 +108,7 @@ class ExpertProduct(Problem):
         """Only m, n, k and experts are needed, and a format for `gather_qmm`."""
         if missing := [name for name in _SIZES if name not in record]:
             raise AutotuneError(f"{missing[0]} is missing")
-        given = {name: record[name] for name in (*_SIZES, *_OPTIONS) if name in record}
+        given = {name: record[name] for name in (*_SIZES, *_OPTIONS, *_RARE) if name in record}
         problem = cls(**given, quantization=packing_from_record(record))
         if record.get("op") not in (None, problem.op):
             needs = "takes no" if problem.quantization else "needs"
@@ -110,13 +117,18 @@ class ExpertProduct(Problem):
 
     @classmethod
     def from_text(cls, text: str, options: Mapping[str, Any]) -> Self | None:
-        names = (*_SIZES, *_OPTIONS, "bits", "group_size", "mode")
+        names = (*_SIZES, *_OPTIONS, *_RARE, "bits", "group_size", "mode")
         record = fields.to_record(text, options, names, "experts:m=8,n=768,k=2048,experts=128")
         return None if record is None else cls.from_record(record)
 
     @property
     def op(self) -> str:
         return "gather_qmm" if self.quantization else "gather_mm"
+
+    @property
+    def transpose(self) -> bool:
+        """The argument of `mx.gather_qmm`."""
+        return self.layout == "nt"
 
     @property
     def stacks(self) -> int:
@@ -161,7 +173,7 @@ class ExpertProduct(Problem):
             "sorted" * self.sorted,
             "+".join(self.steps),
         )
-        return "/".join(fields)
+        return "/".join(fields if self.transpose else (*fields, "nn"))
 
     @property
     def shape(self) -> str:
@@ -169,7 +181,8 @@ class ExpertProduct(Problem):
 
     @property
     def kind(self) -> str:
-        words = (f"experts={self.experts}", self.dtype, str(self.quantization or ""))
+        packing = "nn " * (not self.transpose) + str(self.quantization or "")
+        words = (f"experts={self.experts}", self.dtype, packing)
         return " ".join(word for word in (*words, "sorted" * self.sorted, *self.steps) if word)
 
     @property
@@ -187,6 +200,13 @@ class ExpertProduct(Problem):
             return ()
         sizes = (self.choices, self.n, self.k, self.experts)
         return (ExpertProduct(*sizes, self.dtype, self.quantization, self.sorted),) * self.stacks
+
+    @property
+    def backward(self) -> "ExpertProduct | None":
+        """Only sorted rows have one row each, so that their gradient needs no sum."""
+        if self.steps or not (self.sorted and self.quantization):
+            return None
+        return replace(self, n=self.k, k=self.n, layout="nn" if self.transpose else "nt")
 
     @property
     def flops(self) -> int:
@@ -224,4 +244,4 @@ class ExpertProduct(Problem):
 
     @property
     def _storage(self) -> tuple[object, ...]:
-        return self.dtype == "float32", self.quantization, bool(self.combine)
+        return self.dtype == "float32", self.quantization, bool(self.combine), self.layout

@@ -1,6 +1,7 @@
 """The float64 reference of an expert product, in NumPy."""
 
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -45,14 +46,31 @@ def _sums(
     problem: ExpertProduct, x: Matrix, stack: Weight, experts: Indices, columns: Indices
 ) -> Matrix:
     used, place = np.unique(experts, return_inverse=True)
-    # Columns first: the chosen experts, whole, may be most of the stack.
-    narrow = (None if part is None else pick(pick(part, columns, 1), used, 0) for part in stack[1:])
-    weight = Weight(pick(pick(stack.values, columns, 1), used, 0), *narrow)
-    matrices = matmul.weight_columns(replace(problem, activation=None).product(1), weight)
+    matrices, bias = _columns(problem, stack, used, columns)
     y = np.empty((len(x), len(columns)))
     for index, matrix in enumerate(matrices):
         y[place == index] = x[place == index] @ matrix
-    return y if weight.bias is None else y + to_float64(weight.bias)[place]
+    return y if bias is None else y + to_float64(bias)[place]
+
+
+def _columns(
+    problem: ExpertProduct, stack: Weight, used: Indices, columns: Indices
+) -> tuple[Matrix, mx.array | None]:
+    """Each used expert's weight as (K, columns), and its bias."""
+    one = replace(problem, activation=None).product(1)
+
+    # Columns first: the chosen experts, whole, may be most of the stack.
+    def narrow(part: mx.array | None, chosen: Indices, axis: int) -> Any:
+        return None if part is None else pick(pick(part, chosen, axis), used, 0)
+
+    if problem.transpose or not (packing := problem.quantization):
+        weight = Weight(*(narrow(part, columns, 1) for part in stack))
+        return matmul.weight_columns(one, weight), weight.bias
+    size, words = packing.group_size, packing.group_size * packing.bits // 32
+    groups, place = np.unique(columns // size, return_inverse=True)
+    values = narrow(stack.values, np.add.outer(groups * words, np.arange(words)).reshape(-1), 2)
+    weight = Weight(values, *(narrow(part, groups, 2) for part in stack[1:]))
+    return matmul.weight_columns(one, weight, place * size + columns % size), None
 
 
 def _gate(name: str, gate: Matrix, up: Matrix) -> Matrix:

@@ -230,6 +230,13 @@ class Matmul(Problem):
         )
 
     @property
+    def backward(self) -> "Matmul | None":
+        if self.op not in ("matmul", "addmm", "quantized_matmul") or self.layout[0] == "t":
+            return None
+        layout = "nn" if self.layout == "nt" else "nt"
+        return Matmul(self.m, self.k, self.n, self.dtype, layout, self.quantization, self.batch)
+
+    @property
     def traceable(self) -> bool:
         """An extended product's baseline runs in NumPy."""
         return not self.extended
