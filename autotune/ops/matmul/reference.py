@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from autotune.ops.accuracy import Indices, Matrix, to_float64
 from autotune.ops.formats import Quantization
@@ -22,18 +23,29 @@ ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
 
 def decode(weight: Weight, packing: Quantization) -> Matrix:
     """A packed matrix as numbers. Each row is one little-endian bit stream."""
-    stream = np.unpackbits(np.array(weight.values).view(np.uint8), axis=-1, bitorder="little")
-    fields = stream.reshape(*stream.shape[:-1], -1, packing.bits)
-    codes = np.packbits(fields, axis=-1, bitorder="little")[..., 0].astype(np.int64)
-
-    def spread(per_group: Matrix) -> Matrix:
-        return np.repeat(per_group, packing.group_size, axis=-1)
-
+    codes = _codes(np.array(weight.values), packing.bits)
+    groups = codes.reshape(*codes.shape[:-1], -1, packing.group_size)
     if packing.affine:
-        return codes * spread(to_float64(weight.scales)) + spread(to_float64(weight.biases))
-    stored = np.array(weight.scales).astype(np.int64)
-    scales = _e4m3(stored) if packing.mode == "nvfp4" else np.exp2(stored - 127.0)
-    return (_E2M1[codes] if packing.bits == 4 else _e4m3(codes)) * spread(scales)
+        values = groups * to_float64(weight.scales)[..., None]
+        values += to_float64(weight.biases)[..., None]
+    else:
+        stored = np.array(weight.scales).astype(np.int64)[..., None]
+        values = (_E2M1 if packing.bits == 4 else _e4m3(np.arange(256))).take(groups)
+        values *= _e4m3(stored) if packing.mode == "nvfp4" else np.exp2(stored - 127.0)
+    matrix: Matrix = values.reshape(codes.shape)
+    return matrix
+
+
+def _codes(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
+    """Every `bits` bytes hold eight codes."""
+    stream = words.view(np.uint8).reshape(-1, bits)
+    codes = np.empty((len(stream), 8), np.uint8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        codes[:, index] = stream[:, byte] >> shift
+        if shift + bits > 8:
+            codes[:, index] |= stream[:, byte + 1] << 8 - shift
+    return (codes & (1 << bits) - 1).reshape(*words.shape[:-1], -1)
 
 
 def _e4m3(codes: Indices) -> Matrix:
