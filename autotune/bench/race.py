@@ -1,4 +1,4 @@
-"""The race that ends `tune --model`: which way gives this model the most tokens a second."""
+"""The race within `tune --model`: which way gives this model the most tokens a second."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +13,10 @@ from autotune.results import Verdict
 # What one model's race takes on a GPU, loading included.
 SECONDS = 30.0
 _MOST_TOKENS = 16
+# However quick its steps are, a job warms up and samples for this long.
+_LEAST_SECONDS = 2.0
+# A job that is under way at the deadline may go on for this long.
+_GRACE_SECONDS = 2.5
 
 
 def jobs(ms: Sequence[int] | None) -> list[Job]:
@@ -26,7 +30,8 @@ def jobs(ms: Sequence[int] | None) -> list[Job]:
 def least_seconds(job: Job, token_seconds: float) -> float:
     """From the time of a one-token step. On a slow machine, each further token costs as much."""
     slow = not sampling.is_quick(token_seconds)
-    return sampling.FEWEST_STEPS * len(ways.RACED) * token_seconds * (job.m if slow else 1)
+    steps = sampling.FEWEST_STEPS * len(ways.RACED)
+    return max(_LEAST_SECONDS, steps * token_seconds * (job.m if slow else 1))
 
 
 def run(
@@ -34,10 +39,10 @@ def run(
     name: str,
     chosen: Sequence[Job],
     deadline: float,
-    progress: Callable[[str, float], None],
+    say: Callable[[str], None],
     note: Callable[[str], None],
 ) -> Iterator[Verdict]:
-    """A verdict for the first job, and each other that can end by the `time.monotonic` deadline."""
+    """A verdict for each job that ends by the `time.monotonic` deadline. The first is begun."""
     token_seconds, refusals = 0.0, set()
     with sampling.measuring(subject):
         cache = filled_cache(subject)
@@ -47,8 +52,8 @@ def run(
             if index and time.monotonic() + least_seconds(job, token_seconds) > deadline:
                 note(f"the budget left no time to race {job}; run this again to do so")
                 continue
-            progress(f"racing {name}, {job}", index / len(chosen))
-            runs = sampling.sample(subject, job, cache, list(ways.RACED))
+            say(f"racing {name}, {job}")
+            runs = sampling.sample(subject, job, cache, list(ways.RACED), deadline + _GRACE_SECONDS)
             token_seconds = token_seconds or median(runs["stock"].samples) / job.m
             if (reason := runs["fused"].refusal) and reason not in refusals:
                 refusals.add(reason)

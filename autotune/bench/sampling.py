@@ -16,6 +16,7 @@ from typing import Any
 from autotune.bench import generators, ways
 from autotune.bench.jobs import Job
 from autotune.bench.subject import Subject, failing_plainly
+from autotune.errors import AutotuneError
 from autotune.measure import statistics, timing
 from autotune.replay.ways import keeping_traces, refusal
 from autotune.workloads.caches import Cache
@@ -42,6 +43,7 @@ class Run:
         text: The greedy tokens that it has given.
         samples: Seconds a step, in each round.
         refusal: Why its latest step was not replayed.
+        deadline: When, on `time.monotonic`, it gives up.
     """
 
     model: Any
@@ -50,6 +52,7 @@ class Run:
     text: list[int] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
     refusal: str | None = None
+    deadline: float = math.inf
 
     def seconds(self, count: int, lead_in: int = 0) -> float:
         """The mean time of a step, over `count` of them."""
@@ -79,6 +82,8 @@ class Run:
     def _advance(self, count: int) -> None:
         for tokens in islice(self.steps, count):
             self.text += tokens
+            if time.monotonic() > self.deadline:
+                raise AutotuneError("the budget ran out during its steps; run this again")
 
 
 @contextmanager
@@ -90,13 +95,15 @@ def measuring(subject: Subject) -> Iterator[None]:
         yield
 
 
-def sample(subject: Subject, job: Job, cache: Cache, chosen: Sequence[str]) -> dict[str, Run]:
+def sample(
+    subject: Subject, job: Job, cache: Cache, chosen: Sequence[str], deadline: float = math.inf
+) -> dict[str, Run]:
     # A resting generator holds MLX's default stream, so they are closed in reverse order.
     with ExitStack() as stack:
         runs = {}
         for way in chosen:
             steps = stack.enter_context(closing(generators.start(subject, job, cache)))
-            runs[way] = Run(subject.model, way, steps)
+            runs[way] = Run(subject.model, way, steps, deadline=deadline)
         prompt = job.name == "prompt"
         slowest = max(run.warm(1 if prompt else _FIRST_STEPS) for run in runs.values())
         count = min(_MOST_STEPS, math.ceil(_SAMPLE_SECONDS / slowest))

@@ -1,10 +1,13 @@
-"""The end of `tune --model`: races the ways to run each model, and stores the verdicts."""
+"""For `tune --model`: races the ways to run each model, and stores the verdicts."""
 
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Self
+
+import mlx.core as mx
 
 from autotune import backends
 from autotune.bench import race, subject, ways
@@ -15,8 +18,13 @@ from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
 from autotune.replay.verdicts import fingerprint
 from autotune.results import Entry, Verdict, Way
+from autotune.search import order
+from autotune.search.order import Tier
+from autotune.search.tuner import Interlude
 from autotune.store.database import Store
 from autotune.workloads import tracing
+
+Say = Callable[[str], None]
 
 # Of the budget, at most.
 _SHARE = 0.25
@@ -36,54 +44,92 @@ class Traced:
         return cls(name, fingerprint(model), tracing.trace(model, selection.ms))
 
 
-def reserve(budget: float, models: int, ms: Sequence[int] | None) -> float:
-    """The seconds that the search leaves for the races."""
-    return min(budget * _SHARE, race.SECONDS * models) if race.jobs(ms) else 0.0
+def interlude(
+    store: Store, models: Sequence[Traced], selection: Selection, budget: float, say: Say
+) -> Interlude | None:
+    """The races, to be run as soon as the steps that they time are tuned."""
+    if not (models and race.jobs(selection.ms)):
+        return None
+
+    def run(seconds: float) -> None:
+        end = time.monotonic() + seconds
+        for index, model in enumerate(models):
+            share = (end - time.monotonic()) / (len(models) - index)
+            settle(store, model, selection, time.monotonic() + share, say)
+
+    seconds = min(budget * _SHARE, race.SECONDS * len(models))
+    return Interlude(_last_tier(selection), seconds, run)
 
 
-def settle(store: Store, model: Traced, selection: Selection, deadline: float) -> None:
-    """Race whatever has no verdict that is newer than the model's entries, and print them all."""
-    backend = backends.current()
+def settle(store: Store, model: Traced, selection: Selection, deadline: float, say: Say) -> None:
+    """Race whatever has no verdict that is newer than the entries that its steps use."""
+    entries = _entries(store, model)
+    raced = {_job(verdict) for verdict in _standing(store, model, selection)}
+    if not (jobs := [job for job in race.jobs(selection.ms) if job not in raced]):
+        return
+    try:
+        needed = _check_time(model, entries, jobs[0], deadline)
+        dispatcher.reload()
+        say(f"loading {model.name}")
+        _race(store, model.name, selection, jobs, deadline, needed, say)
+    except AutotuneError as error:
+        output.note(f"{model.name} was not raced: {error}")
+    # The search goes on, and needs the memory that the model had.
+    gc.collect()
+    mx.clear_cache()
+
+
+def show(store: Store, model: Traced, selection: Selection) -> None:
+    if standing := _standing(store, model, selection):
+        print(f"\nTokens a second of {model.name}")
+        _print(standing)
+
+
+def _race(
+    store: Store,
+    name: str,
+    selection: Selection,
+    jobs: Sequence[Job],
+    deadline: float,
+    needed: float,
+    say: Say,
+) -> None:
+    kind = selection.kind
+    loaded = subject.load_to_race(
+        name, kind.dtype, kind.quantization, deadline - needed, output.note
+    )
+    for verdict in race.run(loaded, name, jobs, deadline, say, output.note):
+        store.put_verdict(verdict)
+
+
+def _last_tier(selection: Selection) -> Tier:
+    """Of those that the raced steps belong to."""
+    tiers = (order.tier_of_step(job.m) for job in race.jobs(selection.ms))
+    return max(tiers, default=Tier.ONE_TOKEN)
+
+
+def _entries(store: Store, model: Traced) -> dict[str, Entry]:
     keys = {problem.key for problem in model.trace.calls}
-    entries = {
-        entry.problem.key: entry
-        for entry in store.entries()
-        if entry.device == backend.device and entry.problem.key in keys
-    }
-    latest = max((e.created for e in entries.values() if e.problem.step_tokens <= 16), default="")
-    standing = [
+    found = store.entries(backends.current().device)
+    return {entry.problem.key: entry for entry in found if entry.problem.key in keys}
+
+
+def _standing(store: Store, model: Traced, selection: Selection) -> list[Verdict]:
+    backend, entries, last = backends.current(), _entries(store, model), _last_tier(selection)
+    tiers = order.tiers(model.trace.calls, bool(model.trace.replayed))
+    used = (entries.get(problem.key) for problem, tier in tiers.items() if tier <= last)
+    latest = max((entry.created for entry in used if entry), default="")
+    return [
         verdict
         for verdict in store.verdicts(backend.device)
         if verdict.model == model.fingerprint
         and verdict.environment == backend.environment
         and verdict.created > latest
     ]
-    raced = {_job(verdict) for verdict in standing}
-    try:
-        if jobs := [job for job in race.jobs(selection.ms) if job not in raced]:
-            # Without a first verdict, little of the tuning is used, so that race may run late.
-            latest_end = max(deadline, time.monotonic() + race.SECONDS * (not standing))
-            _check_time(model, entries, jobs[0], latest_end)
-            dispatcher.reload()
-            kind = selection.kind
-            with output.progress_bar() as progress:
-                progress(f"loading {model.name}", 0)
-                loaded = subject.load_to_race(
-                    model.name, kind.dtype, kind.quantization, latest_end, output.note
-                )
-                for verdict in race.run(loaded, model.name, jobs, deadline, progress, output.note):
-                    store.put_verdict(verdict)
-                    standing.append(verdict)
-    except AutotuneError as error:
-        output.note(f"{model.name} was not raced: {error}")
-    finally:
-        if standing:
-            print(f"\nTokens a second of {model.name}")
-            _print(standing)
 
 
-def _check_time(model: Traced, entries: dict[str, Entry], job: Job, deadline: float) -> None:
-    """A step cannot be stopped, so its time is judged from the times of its products."""
+def _check_time(model: Traced, entries: dict[str, Entry], job: Job, deadline: float) -> float:
+    """The job's seconds. A step cannot be stopped, so they are judged from its products' times."""
     rates = [entry.stock_us / 1e6 / entry.problem.cost for entry in entries.values()]
     if not rates:
         raise AutotuneError("none of its problems is settled yet; run this again to go on")
@@ -98,6 +144,7 @@ def _check_time(model: Traced, entries: dict[str, Entry], job: Job, deadline: fl
             f"that takes about {needed:,.0f} s here, which the budget did not leave; "
             "run this again once its problems are settled"
         )
+    return needed
 
 
 def _job(verdict: Verdict) -> Job:

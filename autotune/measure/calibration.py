@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune import stock
 from autotune.backends.backend import Backend
-from autotune.measure import timing
+from autotune.measure import dependency, timing
 from autotune.ops.ceilings import Ceilings
 
 # Several times the cache, so that a pass measures memory.
@@ -20,6 +20,12 @@ _LONG_ENOUGH_SECONDS = 0.002
 
 def measure(backend: Backend) -> Ceilings:
     return Ceilings(_bandwidth(backend), _flops(backend), timing.link_us(backend))
+
+
+def wake(backend: Backend) -> None:
+    """Load the driver and the libraries, which on CUDA takes seconds, with next to no work."""
+    square = mx.zeros((64, 64), mx.float16)
+    mx.eval(dependency.for_backend(backend)(square, [stock.matmul(square, square.T)]))
 
 
 def _bandwidth(backend: Backend) -> float:

@@ -1,5 +1,6 @@
 """The child process: serves a `Measurer` over a socket, and never outlives its parent."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -13,6 +14,7 @@ import mlx.core as mx
 
 from autotune.backends import metal
 from autotune.backends.backend import CompileError
+from autotune.measure import calibration
 from autotune.measure.child_process import Failure
 from autotune.measure.measurer import Measurer, UnderFloor
 from autotune.ops.accuracy import WrongResult
@@ -37,13 +39,17 @@ def main() -> None:
     descriptor, parent = map(int, sys.argv[1:3])
     _follow(parent)
     connection = Connection(descriptor)
-    harness = connection.recv()
+    harness, wake = connection.recv()
     if harness.backend.target == mx.cpu:
         mx.set_default_device(mx.cpu)
     if harness.backend.simulated:
         # A simulator needs its inputs' values, which a trace does not have.
         mx.disable_compile()
     measurer = Measurer(harness)
+    if wake:
+        # Whatever goes wrong here does so again in the first request, which reports it.
+        with contextlib.suppress(Exception):
+            calibration.wake(harness.backend)
     connection.send(None)
     while True:
         try:

@@ -57,8 +57,11 @@ class ChildProcess:
     def running(self) -> bool:
         return self._running is not None
 
-    def start(self) -> None:
-        """Launch the child without waiting for it. On Linux it dies with the calling thread."""
+    def start(self, wake: bool = False) -> None:
+        """Launch the child without waiting for it. On Linux it dies with the calling thread.
+
+        With `wake`, it also opens the device, which otherwise its first request does.
+        """
         if self._running:
             return
         ours, theirs = socket.socketpair()
@@ -76,12 +79,15 @@ class ChildProcess:
                 env=self._environment(),
                 start_new_session=True,
             )
-        self._running, self._ready = (process, Connection(ours.detach()), log), False
+        self._running, self._ready = (process, connection := Connection(ours.detach()), log), False
+        # A child that has died already is found out when its answer is awaited.
+        with contextlib.suppress(OSError):
+            connection.send((self._harness, wake))
 
     def wait_until_ready(self) -> None:
         self.start()
         if not self._ready:
-            if isinstance(reply := self._exchange(self._harness, _START_SECONDS), Failure):
+            if isinstance(reply := self._exchange(None, _START_SECONDS), Failure):
                 self.stop()
                 raise AutotuneError(f"the tuning process did not start ({reply})")
             self._ready = True
@@ -126,7 +132,8 @@ class ChildProcess:
         assert self._running is not None
         process, connection, log = self._running
         try:
-            connection.send(request)
+            if request:
+                connection.send(request)
             if not connection.poll(seconds):
                 return Failure(Status.TIMEOUT, f"it ran for more than {seconds:.0f} s")
             return connection.recv()

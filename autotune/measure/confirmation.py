@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
 
 from autotune.measure import comparing, dependency, statistics, timing
 from autotune.measure.comparing import Race
@@ -15,6 +17,10 @@ from autotune.results import STOCK
 _TOLERATED_LOSS = 0.97
 # No wrapper costs the host this much.
 _DEAREST_WRAPPER_US = 1000.0
+# A gain of this much in two samples shows that there is no loss.
+_CLEAR_GAIN = 1.25
+# Looking for a loss takes shorter samples than measuring a gain.
+_GLANCE_SECONDS = 0.002
 
 
 class Rival(NamedTuple):
@@ -27,61 +33,78 @@ class Rival(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Confirmation:
-    """`race` is against stock at the problem's own size. `note` names any other that it lost."""
+    """What the races came to.
+
+    Attributes:
+        race: Against stock, at the problem's own size.
+        note: Any other that it lost.
+        host_bound: It is the faster, but costs the host more than it saves.
+    """
 
     decision: Decision
     race: Race
     error: float
     note: str = ""
+    host_bound: bool = False
 
 
 def against(
     rivals: Sequence[Rival], ours: Contender, timer: Timer, seconds: float, error: float
 ) -> Confirmation:
-    """Race each rival for about `seconds`. The first is stock, at the problem's own size."""
-    first, *others = rivals
-    # A fused problem runs only in a replayed step, and the verdict's race guards that whole step.
-    fused, family = bool(first.inputs.problem.parts), ours.config.family
-    main = _race(first, ours, timer, seconds, break_ties=fused)
-    if main.decision is not Decision.WIN:
-        return Confirmation(main.decision, main, error)
-    for rival in others:
-        decision = _race(rival, ours, timer, seconds, break_ties=True).decision
-        if decision is not Decision.WIN:
-            return Confirmation(decision, main, error, f"{family} did not beat {rival.name}")
-    if not fused and _loses_uncompiled(first, ours, timer, main):
+    """Race each rival for about `seconds`. The first is stock, at the problem's own size.
+
+    A `bare` contender runs in a replayed step. There the host calls no wrapper, and the verdict's
+    race guards the step as a whole.
+    """
+    family, races = ours.config.family, []
+    for rival in rivals:
+        races.append(race := _race(rival, ours, timer, seconds))
+        if race.decision is not Decision.WIN:
+            note = f"{family} did not beat {rival.name}" if len(races) > 1 else ""
+            return Confirmation(race.decision, races[0], error, note)
+    if not ours.bare and any(map(partial(_loses_by_the_host, ours, timer), rivals, races)):
         note = f"{family} costs the host more than it saves"
-        return Confirmation(Decision.STOCK, main, error, note)
-    return Confirmation(Decision.WIN, main, error)
+        return Confirmation(Decision.STOCK, races[0], error, note, host_bound=True)
+    return Confirmation(Decision.WIN, races[0], error)
 
 
-def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float, break_ties: bool) -> Race:
-    """By the host's clock, on which short calls all look alike. The device's may break a tie."""
-    inputs, fused = rival.inputs, bool(rival.inputs.problem.parts)
-
-    def run(on_device: bool, looks: tuple[int, ...] = comparing.LOOKS) -> Race:
-        theirs, mine = (
-            timer(inputs, each._replace(bare=fused, on_device=on_device))
-            for each in (Contender(STOCK, rival.call), ours)
-        )
-        timing.warm_up(inputs.backend, theirs)
-        return comparing.landslide(theirs, mine) or comparing.race(theirs, mine, seconds, looks)
-
-    if not (break_ties and dependency.has_clock(inputs.backend)):
-        return run(on_device=False)
-    race = run(on_device=False, looks=(statistics.LEAST_ROUNDS,))
-    tied = race.decision is not Decision.WIN and race.gain.high >= _TOLERATED_LOSS
-    return run(on_device=True) if tied else race
+def _is_clocked(inputs: Inputs) -> bool:
+    return dependency.has_clock(inputs.backend) and inputs.problem.traceable
 
 
-def _loses_uncompiled(stock: Rival, ours: Contender, timer: Timer, main: Race) -> bool:
-    """Whether a program that compiles nothing would lose, by the wrapper's cost to the host."""
-    if main.baseline_us - main.candidate_us > _DEAREST_WRAPPER_US:
+def _pair(rival: Rival, ours: Contender, timer: Timer, **how: Any) -> list[timing.Sampler]:
+    theirs = ours._replace(config=STOCK, call=rival.call)
+    return [timer(rival.inputs, each._replace(**how)) for each in (theirs, ours)]
+
+
+def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
+    """By the device's clock if it has one. A tie there goes to a far smaller cost to the host."""
+    clocked = _is_clocked(rival.inputs)
+    theirs, mine = _pair(rival, ours, timer, on_device=clocked, bare=clocked or ours.bare)
+    timing.warm_up(rival.inputs.backend, theirs)
+    race = comparing.landslide(theirs, mine) or comparing.race(theirs, mine, seconds)
+    if clocked and race.decision is not Decision.WIN and race.gain.middle >= _TOLERATED_LOSS:
+        return comparing.landslide(*_pair(rival, ours, timer)) or race
+    return race
+
+
+def _loses_by_the_host(ours: Contender, timer: Timer, rival: Rival, race: Race) -> bool:
+    """Whether a program that waits on the host would lose, by the wrapper's cost."""
+    if race.baseline_us - race.candidate_us > _DEAREST_WRAPPER_US:
         return False
-    pair = (Contender(STOCK, stock.call), ours)
-    samplers = {each.config: timer(stock.inputs, each._replace(compiled=False)) for each in pair}
-    for _ in range(statistics.LEAST_ROUNDS):
-        samples = timing.interleave(samplers, 1)
-        if samples[STOCK][0] >= _TOLERATED_LOSS * samples[ours.config][0]:
-            return False
-    return True
+    ours = ours._replace(seconds=_GLANCE_SECONDS)
+    # Uncompiled is the dearest way to call it, and no way of calling stock beats its time so far.
+    if timer(rival.inputs, ours._replace(compiled=False))() <= race.baseline_us:
+        return False
+    ways = (False, True) if _is_clocked(rival.inputs) else (False,)
+    return any(_loses(*_pair(rival, ours, timer, compiled=compiled)) for compiled in ways)
+
+
+def _loses(theirs: timing.Sampler, mine: timing.Sampler) -> bool:
+    gains: list[float] = []
+    while len(gains) < statistics.LEAST_ROUNDS:
+        samples = timing.interleave({"theirs": theirs, "mine": mine}, 1)
+        gains.append(samples["theirs"][0] / samples["mine"][0])
+        if len(gains) == 2 and min(gains) > _CLEAR_GAIN:
+            break
+    return median(gains) < _TOLERATED_LOSS

@@ -35,9 +35,15 @@ def for_backend(backend: Backend) -> Link:
     return select
 
 
-def nanoseconds(backend: Backend, after: mx.array, since: mx.array, size: int) -> mx.array:
-    """The GPU's clock once `after` is computed, less `since[0]`, first among `size` elements."""
-    return _kernel(backend, "cuda/clock.cu", 1)([after, since], [(size,)], mx.uint64, (), (1, 1))[0]
+def start_clock(backend: Backend, after: mx.array, wait: mx.array) -> mx.array:
+    """Holds the stream for `wait[0]` nanoseconds once `after` is computed, then reads the clock."""
+    # MLX keeps a lone scalar in the host's memory, which only the last reading can afford.
+    return _kernel(backend, "cuda/hold.cu", 1)([after, wait], [(4,)], mx.uint64, (), (1, 1))[0]
+
+
+def nanoseconds(backend: Backend, after: mx.array, since: mx.array) -> mx.array:
+    """The GPU's clock once `after` is computed, less `since[0]`."""
+    return _kernel(backend, "cuda/clock.cu", 1)([after, since], [(1,)], mx.uint64, (), (1, 1))[0]
 
 
 def _copy_after(backend: Backend, x: mx.array, outputs: Sequence[mx.array]) -> mx.array:

@@ -13,7 +13,7 @@ from autotune.ops.problem import Problem, cdiv
 
 # A weight is evicted once a few caches' worth of others have been read after it.
 _CACHES_ROTATED = 3
-_MOST_COPIES = 96
+_MOST_COPIES, _FEW_COPIES, _HOPELESS = 96, 4, 16
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def check_fits(problem: Problem, backend: Backend) -> None:
 
 def _copies(problem: Problem, backend: Backend) -> int:
     wanted = cdiv(_CACHES_ROTATED * backend.limits.cache_bytes, problem.weight_bytes)
-    return min(wanted, _MOST_COPIES)
+    # Weights this small are read from the cache however many copies there are.
+    return _FEW_COPIES if wanted > _HOPELESS * _MOST_COPIES else min(wanted, _MOST_COPIES)
 
 
 def _copy(array: mx.array) -> mx.array:

@@ -53,7 +53,15 @@ class Measurer:
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
         self._held: Inputs | None = None
-        self._stock: timing.Sampler | None = None
+        self._calls: dict[tuple[Problem, Config, bool], Call] = {}
+        self._samplers: dict[timing.Contender, timing.Sampler] = {}
+
+    def release(self) -> None:
+        """Give back the memory of the last problem's arrays."""
+        self._held = None
+        self._calls.clear()
+        self._samplers.clear()
+        mx.clear_cache()
 
     def ceilings(self) -> Ceilings:
         return self._harness.ceilings(self._harness.backend)
@@ -93,7 +101,7 @@ class Measurer:
 
     def baseline(self, problem: Problem) -> float:
         """Stock's time."""
-        return self._stock_sampler(problem)()
+        return self._trial_sampler(problem, STOCK)()
 
     def verify(self, problem: Problem, config: Config) -> float:
         """The worst error at both ends of the range, on misaligned views and on hard cases."""
@@ -103,7 +111,7 @@ class Measurer:
         self, problem: Problem, config: Config, best: float, ceilings: Ceilings
     ) -> Measurement:
         """Verify, then time beside stock. `best` is the least share of stock's time so far."""
-        held, theirs = self._inputs(problem), self._stock_sampler(problem)
+        held, theirs = self._inputs(problem), self._trial_sampler(problem, STOCK)
         error = _verified(held, self._call(problem, config, poison=True))
         samplers = {config: self._trial_sampler(problem, config), STOCK: theirs}
         timing.warm_up(held.backend, theirs)
@@ -126,11 +134,17 @@ class Measurer:
         return sorted(configs, key=lambda config: median(samples[config]))
 
     def confirm(
-        self, problem: Problem, config: Config, parts: Sequence[Config], seconds: float
+        self,
+        problem: Problem,
+        config: Config,
+        parts: Sequence[Config],
+        seconds: float,
+        replayed: bool = False,
     ) -> Confirmation:
         """Verify in full, then race every form that this candidate would replace.
 
-        `parts` are the winners of the problem's unfused parts.
+        `parts` are the winners of the problem's unfused parts. A `replayed` problem is raced as a
+        replayed step runs it, and so is a fused one, which runs nowhere else.
         """
         ends = self._ends(problem)
         error = self._verify_in_full(ends, config)
@@ -143,8 +157,9 @@ class Measurer:
             assert assemble is not None
             unfused = assemble(problem, list(map(self._call, problem.parts, parts)))
             rivals.append(Rival("the unfused form", ends[0], unfused))
-        ours = timing.Contender(config, self._call(problem, config))
-        return confirmation.against(rivals, ours, self._harness.timer, seconds, error)
+        bare = replayed or bool(problem.parts)
+        ours = timing.Contender(config, self._call(problem, config), bare=bare)
+        return confirmation.against(rivals, ours, self._timer, seconds, error)
 
     def compare(self, problem: Problem, config: Config, rounds: int, **how: Any) -> Race:
         """A race of fixed length with long samples, for a benchmark."""
@@ -155,13 +170,13 @@ class Measurer:
     def _inputs(self, problem: Problem) -> Inputs:
         if self._held and self._held.problem == problem:
             return self._held
-        self._stock = None
         if self._held and problem.same_weights(self._held.problem):
+            self._calls.clear()
+            self._samplers.clear()
             self._held = self._held.at(problem.size)
         else:
             # The last problem's arrays go first: both may not fit.
-            self._held = None
-            mx.clear_cache()
+            self.release()
             self._held = inputs.build(problem, self._harness.backend, random.getrandbits(31))
         return self._held
 
@@ -171,6 +186,11 @@ class Measurer:
         return [held, *map(held.at, sorted({*problem.size_range} - {problem.size}))]
 
     def _call(self, problem: Problem, config: Config, poison: bool = False) -> Call:
+        if (key := (problem, config, poison)) not in self._calls:
+            self._calls[key] = self._new_call(*key)
+        return self._calls[key]
+
+    def _new_call(self, problem: Problem, config: Config, poison: bool) -> Call:
         if config == STOCK:
             return operations.of(problem).stock_call(problem)
         backend = replace(self._harness.backend, poison=poison)
@@ -190,16 +210,19 @@ class Measurer:
 
     def _sampler(self, problem: Problem, config: Config, **how: Any) -> timing.Sampler:
         """`how` holds options of a `Contender`."""
-        contender = timing.Contender(config, self._call(problem, config), **how)
-        return self._harness.timer(self._inputs(problem), contender)
+        held = self._inputs(problem)
+        return self._timer(held, timing.Contender(config, self._call(problem, config), **how))
+
+    def _timer(self, given: Inputs, contender: timing.Contender) -> timing.Sampler:
+        """Making a sampler takes as long as many samples, so trials and races share them."""
+        if given is not self._held:
+            return self._harness.timer(given, contender)
+        if contender not in self._samplers:
+            self._samplers[contender] = self._harness.timer(given, contender)
+        return self._samplers[contender]
 
     def _trial_sampler(self, problem: Problem, config: Config) -> timing.Sampler:
         return self._sampler(problem, config, on_device=True, bare=True)
-
-    def _stock_sampler(self, problem: Problem) -> timing.Sampler:
-        self._inputs(problem)
-        self._stock = self._stock or self._trial_sampler(problem, STOCK)
-        return self._stock
 
 
 def _verified(held: Inputs, call: Call, misaligned: bool = False) -> float:

@@ -40,6 +40,12 @@ class Compilers:
         self._done: set[Job] = set()
         self._changed = threading.Condition()
 
+    def start(self) -> None:
+        """Launch the processes before there is work for them, if there are cores to spare."""
+        if self.available and self._beside_timing:
+            with self._changed:
+                self._launch(self._count)
+
     def ahead(self, jobs: Iterable[Job]) -> None:
         """Start on candidates that may be wanted later."""
         if self._beside_timing:
@@ -84,13 +90,19 @@ class Compilers:
                 self._queue.extendleft(reversed(wanted))
             else:
                 self._queue.extend(wanted)
-            while len(self._children) < min(self._count, len(self._queue)):
-                self._children.append(child := ChildProcess(self._harness))
-                threading.Thread(target=self._serve, args=(child,), daemon=True).start()
+            self._launch(min(self._count, len(self._queue)))
             self._changed.notify_all()
+
+    def _launch(self, count: int) -> None:
+        while len(self._children) < count:
+            self._children.append(child := ChildProcess(self._harness))
+            threading.Thread(target=self._serve, args=(child,), daemon=True).start()
 
     def _serve(self, child: ChildProcess) -> None:
         with child:
+            # If it cannot start, its first job finds that out.
+            with contextlib.suppress(OSError):
+                child.start()
             while job := self._next(child):
                 try:
                     # The trial meets the same failure again, and records it.

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Concatenate, Self
 
@@ -49,8 +49,8 @@ class Session:
         self.harness, self.backend = harness, harness.backend
         self.child, self.compilers = ChildProcess(harness), Compilers(harness)
         self.warmup, self.lock = StockWarmup(harness), DeviceLock(harness.backend.device)
-        self.done = 0.0
-        self._progress, self._waited, self._deadline = progress, 0.0, math.inf
+        self.progress, self.done = progress, 0.0
+        self._waited, self._deadline = 0.0, math.inf
 
     def __enter__(self) -> Self:
         return self
@@ -60,8 +60,20 @@ class Session:
         self.compilers.stop()
         self.warmup.stop()
 
+    def launch(self) -> None:
+        """Start the child processes now, so that they get ready while the caller does the same."""
+        self.child.start(wake=True)
+        self.warmup.launch()
+        self.compilers.start()
+
+    def release(self) -> None:
+        """Free the child's arrays, so that the caller can use the device's memory."""
+        if self.child.running:
+            with suppress(Failure, OutOfTime):
+                self.call(self.harness.trial_seconds, Measurer.release)
+
     def say(self, text: str) -> None:
-        self._progress(text, self.done)
+        self.progress(text, self.done)
 
     def clock(self) -> float:
         """Seconds, not counting those spent waiting for another tuner or for MLX's compiler."""
@@ -156,6 +168,6 @@ class Session:
         return stock_us, max(self.harness.trial_seconds, _CALLS_ALLOWED * stock_us / 1e6)
 
     def _announce(self, wait: str) -> None:
-        if self._progress is silent:
+        if self.progress is silent:
             logging.getLogger(__name__).warning("mlx-autotune: %s", wait)
         self.say(wait)

@@ -8,7 +8,6 @@ stays in MLX's disk cache, which all processes share.
 import contextlib
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
@@ -23,6 +22,8 @@ from autotune.ops.problem import Problem
 _SECONDS = 1800.0
 # Several rehearsals hold their arrays at once, beside the problem that is being tuned.
 _MEMORY_SHARE = 16
+# Each process on the device disturbs the timings, so more join only once a job takes this long.
+_FIRST_PROCESSES, _COMPILING_SECONDS = 2, 4.0
 
 
 class _Job(NamedTuple):
@@ -36,7 +37,17 @@ class StockWarmup:
         self._harness = harness
         self._jobs: dict[Hashable, _Job] = {}
         self._queue: deque[_Job] = deque()
-        self._children: list[ChildProcess] = []
+        self._idle: list[ChildProcess] = []
+        self._working: list[ChildProcess] = []
+        self._lock = threading.Lock()
+        self._on_cuda = harness.backend.name == "cuda" and not harness.backend.simulated
+        self._most = max(1, (os.cpu_count() or 1) // 2)
+
+    def launch(self) -> None:
+        """Start the first processes before there is work for them."""
+        while self._on_cuda and len(self._idle) < min(_FIRST_PROCESSES, self._most):
+            self._idle.append(child := ChildProcess(self._harness))
+            child.start(wake=True)
 
     def start(
         self, problems: Collection[Problem], rehearse: bool, first: Callable[[], object]
@@ -46,7 +57,7 @@ class StockWarmup:
         If there is anything to run, `first` is called before the device is touched.
         """
         backend = self._harness.backend
-        rehearse = rehearse and backend.name == "cuda" and not backend.simulated
+        rehearse = rehearse and self._on_cuda
         new: dict[Hashable, _Job] = {}
         for problem in problems:
             if (
@@ -57,17 +68,13 @@ class StockWarmup:
             if small := self.stand_in(problem):
                 new.setdefault(small, _Job(Measurer.run_stock, small, threading.Event()))
         new = {key: job for key, job in new.items() if key not in self._jobs}
-        count = min(len(new), max(1, (os.cpu_count() or 1) // 2))
-        children = [ChildProcess(self._harness) for _ in range(count)]
-        self._children += children
-        for child in children:
-            child.start()
         if new:
             first()
-        self._jobs |= new
-        self._queue += new.values()
-        for child in children:
-            threading.Thread(target=self._serve, args=(child,), daemon=True).start()
+            self._jobs |= new
+            self._queue += new.values()
+            self._employ(min(_FIRST_PROCESSES, self._most))
+        while self._idle:
+            self._idle.pop().stop()
 
     def busy(self, problem: Problem) -> bool:
         return not self.wait(problem, 0)
@@ -77,30 +84,47 @@ class StockWarmup:
         jobs = (self._jobs.get(key) for key in (_kind(problem), self.stand_in(problem)))
         return all(job.done.wait(seconds) for job in jobs if job)
 
-    def settle(self, seconds: float) -> None:
-        """Wait a little for all of it: with a full cache, timing then has the device alone."""
-        until = time.monotonic() + seconds
-        for job in self._jobs.values():
-            job.done.wait(max(0, until - time.monotonic()))
-
     def stop(self) -> None:
-        self._queue.clear()
-        self._jobs.clear()
-        while self._children:
-            self._children.pop().kill()
+        with self._lock:
+            self._queue.clear()
+            self._jobs.clear()
+            for child in self._working:
+                child.kill()
+        while self._idle:
+            self._idle.pop().stop()
 
     def stand_in(self, problem: Problem) -> Problem | None:
         """A tiny problem for which MLX picks the same slow kernel, if it picks one."""
         return operations.of(problem).stock_warmup(problem, self._harness.backend)
 
+    def _employ(self, count: int) -> None:
+        with self._lock:
+            for _ in range(min(count - len(self._working), len(self._queue))):
+                child = self._idle.pop() if self._idle else ChildProcess(self._harness)
+                self._working.append(child)
+                threading.Thread(target=self._serve, args=(child,), daemon=True).start()
+
+    def _next(self, child: ChildProcess) -> _Job | None:
+        with self._lock:
+            if self._queue:
+                child.start()
+                return self._queue.popleft()
+            self._working.remove(child)
+            return None
+
     def _serve(self, child: ChildProcess) -> None:
-        with child, contextlib.suppress(IndexError):
-            while job := self._queue.popleft():
+        with child:
+            while job := self._next(child):
+                slow = threading.Timer(_COMPILING_SECONDS, self._employ, [self._most])
+                slow.daemon = True
                 try:
                     # If stock cannot run this, the problem itself will say so.
                     with contextlib.suppress(Failure, AutotuneError):
+                        child.wait_until_ready()
+                        slow.start()
                         child.call(_SECONDS, job.method, job.problem)
                 finally:
+                    slow.cancel()
                     job.done.set()
 
 

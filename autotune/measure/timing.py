@@ -31,8 +31,12 @@ Chain = Callable[[mx.array, Sequence[Weights]], mx.array]
 _LENGTHS = (1, 4, 16, 48)
 # Several chains make a sample, so that the host prepares one while the device runs another.
 _LEAST_CHAINS = 4
-# MLX launches up to 100 kernels as one graph, and the device's clock would see a wait between two.
+# MLX launches up to 100 kernels as one graph, so that most chains of this length need no hold.
 _LONGEST_CLOCKED = 16
+# A hold is tried if issuing a chain takes this share of its time, and kept if the time then falls.
+_SLOW_HOST, _HELD_GAIN = 0.5, 0.97
+# The host's pace varies from one sample to the next.
+_HOLD_MARGIN, _LONGEST_HOLD_US = 1.5, 20_000.0
 # The device's clock sees no wait for the host, so a far shorter sample is as good.
 _DEVICE_SHARE = 3
 # An Apple GPU lowers its clock when it is idle, as it is while Metal compiles.
@@ -148,24 +152,40 @@ def _by_the_host(
 def _by_the_device(
     inputs: Inputs, chain: Chain, pool: Iterator[Weights], target_us: float
 ) -> Sampler:
-    """One chain between two readings of the clock. MLX launches them together, as one graph."""
+    """One chain between two readings of the clock.
+
+    MLX launches a chain of many kernels or large arrays in several pieces, and the device may wait
+    for the host between them. Where it does, the stream is held until all have been issued.
+    """
     backend, link = inputs.backend, dependency.for_backend(inputs.backend)
 
     @stock.compile
-    def timed(x: mx.array, zero: mx.array, weights: Sequence[Weights]) -> mx.array:
-        # MLX keeps a lone scalar in the host's memory, which only the last reading can afford.
-        began = dependency.nanoseconds(backend, x, zero, size=4)
-        return dependency.nanoseconds(backend, chain(link(x, [began]), weights), began, size=1)
+    def timed(x: mx.array, wait: mx.array, weights: Sequence[Weights]) -> mx.array:
+        began = dependency.start_clock(backend, x, wait)
+        return dependency.nanoseconds(backend, chain(link(x, [began]), weights), began)
 
-    fixed = inputs.operands.arrays[0], mx.zeros(4, mx.uint64)
-    mx.eval(fixed)
+    def run(length: int, wait: mx.array) -> tuple[float, float]:
+        """The device's microseconds for a call, and the host's to issue the whole chain."""
+        elapsed = timed(inputs.operands.arrays[0], wait, list(islice(pool, length)))
+        began = time.perf_counter()
+        mx.async_eval(elapsed)
+        issuing = time.perf_counter() - began
+        return float(elapsed.item()) / 1e3 / length, 1e6 * issuing
 
-    def sample(length: int) -> float:
-        return float(timed(*fixed, list(islice(pool, length))).item()) / 1e3 / length
+    wait = _wait(0)
+    run(1, wait)
+    most = min(target_us / max(run(1, wait)[0], 1.0), _LONGEST_CLOCKED)
+    if (length := max((n for n in _LENGTHS if n <= most), default=1)) > 1:
+        run(length, wait)
+    free_us, issuing_us = run(length, wait)
+    if issuing_us > _SLOW_HOST * free_us * length:
+        hold = _wait(min(_HOLD_MARGIN * issuing_us, _LONGEST_HOLD_US))
+        if run(length, hold)[0] < _HELD_GAIN * free_us:
+            wait = hold
+    return lambda: run(length, wait)[0]
 
-    sample(1)
-    estimate = max(sample(1), 1.0)
-    most = min(target_us / estimate, _LONGEST_CLOCKED)
-    length = max((n for n in _LENGTHS if n <= most), default=1)
-    sample(length)
-    return partial(sample, length)
+
+def _wait(microseconds: float) -> mx.array:
+    wait = mx.full(4, round(1e3 * microseconds), mx.uint64)
+    mx.eval(wait)
+    return wait

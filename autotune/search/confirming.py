@@ -33,14 +33,21 @@ class Judge:
         parts: Sequence[Entry | None],
         on_trial: Callable[[Trial], None] | None = None,
         earlier: Sequence[Trial] = (),
+        replayed: bool = False,
     ) -> None:
         self._session, self._problem = session, problem
         entries = (trusted(entry, session.backend) for entry in parts)
         self._parts = [entry.config if entry else STOCK for entry in entries]
-        self._on_trial, self._earlier = on_trial, earlier
+        self._on_trial, self._earlier, self._replayed = on_trial, earlier, replayed
         self._confirmations: dict[Config, Confirmation] = {}
         self._machine_fault: Failure | None = None
+        self._dear: set[str] = set()
         self.trials: list[Trial] = []
+
+    @property
+    def host_bound(self) -> bool:
+        """Whether a candidate was the faster, but cost the host more than it saved."""
+        return bool(self._dear)
 
     def record(self, config: Config, result: Measurement | Failure) -> None:
         """A fault of the machine's is no trial, so that the next run tries the config again."""
@@ -64,6 +71,9 @@ class Judge:
         """Confirm finalists in order until one wins. Each race may take about `seconds`."""
         problem, notes, raced, noisy = self._problem, [], 0, False
         for config in finalists:
+            # A family's configs all cost the host the same.
+            if config.family in self._dear and config not in self._confirmations:
+                continue
             rewrite = not self._session.harness.family(config.family).sources
             if rewrite and set(self._parts) == {config}:
                 # A rewrite fuses nothing, so this would be a race between two copies of one thing.
@@ -80,6 +90,7 @@ class Judge:
                 return Outcome(problem, Reason.TUNED, entry=winner, new=winner)
             stock_us, noisy = result.race.baseline_us, result.decision is Decision.NOISY
             notes += filter(None, [result.note])
+            self._dear.update([config.family] * result.host_bound)
             raced += 1
             # Slower finalists will not beat stock where this one did not, or show through noise.
             if noisy or not result.note or raced == _MOST_RACED:
@@ -129,8 +140,9 @@ class Judge:
         if config not in self._confirmations:
             session.say(f"{problem}: confirming {config.family}")
             limit = _TRIALS_IN_A_CONFIRMATION * limit + 5 * seconds
-            result = session.call(limit, Measurer.confirm, problem, config, self._parts, seconds)
-            self._confirmations[config] = result
+            self._confirmations[config] = session.call(
+                limit, Measurer.confirm, problem, config, self._parts, seconds, self._replayed
+            )
         return self._confirmations[config]
 
     def _stock(self, stock_us: float) -> Entry:

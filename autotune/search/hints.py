@@ -28,6 +28,7 @@ class Hints:
 
     Attributes:
         lent: The winners of the same weights at the next size down and up, or of the parts.
+            Where a fused lender has no winner, its nearest miss comes first.
         others: Those of the nearest problems on this chip and on others, and some runners-up.
         shipped: The shipped result for this very device and problem, which may be stock.
         lender: The nearest entry in the problem's band, if a search there can serve this one too.
@@ -62,6 +63,8 @@ def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) ->
     source = lender.problem if lender else max(problem.parts, key=lambda p: p.cost, default=None)
     shares = _shares(history.trials(source)) if source else {}
     ranked = sorted(shares, key=shares.__getitem__)
+    if lender and lender.config == STOCK and problem.parts:
+        lent = list(dict.fromkeys([*ranked[:1], *lent]))
     hopeless = frozenset(c for c in ranked if lender and shares[c] > _HOPELESS * shares[ranked[0]])
     others[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
     first = tuple(dict.fromkeys(others))[:_MOST_HINTS]

@@ -26,7 +26,10 @@ class Tier(IntEnum):
 
 
 def tier(problem: Problem) -> Tier:
-    tokens = problem.step_tokens
+    return tier_of_step(problem.step_tokens)
+
+
+def tier_of_step(tokens: int) -> Tier:
     if tokens > _MOST_DECODED_TOKENS:
         return Tier.PROMPT
     if tokens > _MOST_USUAL_TOKENS:
@@ -34,13 +37,16 @@ def tier(problem: Problem) -> Tier:
     return {1: Tier.ONE_TOKEN, 4: Tier.FOUR_TOKENS}.get(tokens, Tier.FEW_TOKENS)
 
 
-def tiers(problems: Collection[Problem]) -> dict[Problem, Tier]:
-    """Each one's tier, which is later if a replayed step poses another of these in its place."""
+def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem, Tier]:
+    """Each one's tier, which is later if a replayed step poses another in its place.
+
+    It does if that other is among these, or if the steps are known to be `replayed`.
+    """
     keys = {problem.key for problem in problems}
 
     def among(problem: Problem) -> Tier:
         twin = problem.as_replayed
-        spare = twin.key != problem.key and twin.key in keys
+        spare = twin.key != problem.key and (replayed or twin.key in keys)
         return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)
 
     return {problem: among(problem) for problem in problems}
@@ -58,7 +64,7 @@ def band(problem: Problem) -> Hashable:
     return weights_of(problem), tier(problem) is Tier.PROMPT, -(-doublings // _DOUBLINGS_IN_A_BAND)
 
 
-def ordered(workload: Mapping[Problem, int]) -> dict[Problem, float]:
+def ordered(workload: Mapping[Problem, int], replayed: bool = False) -> dict[Problem, float]:
     """One problem for each key with its weight, calls times cost: by tier, then heaviest first.
 
     Problems with the same weights stay together, since they share their arrays. The parts of a
@@ -70,7 +76,7 @@ def ordered(workload: Mapping[Problem, int]) -> dict[Problem, float]:
     for problem, calls in sorted(workload.items(), key=lambda item: (tier(item[0]), -item[1])):
         weights[chosen.setdefault(problem.key, problem)] += calls * problem.cost
     groups: dict[tuple[Tier, Hashable], list[Problem]] = defaultdict(list)
-    rank = tiers(weights)
+    rank = tiers(weights, replayed)
     for problem in sorted(weights, key=lambda p: (rank[p], -weights[p])):
         groups[rank[problem], weights_of(problem)].append(problem)
     result: dict[Problem, float] = {}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from autotune.measure import dependency, inputs
+from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
@@ -45,7 +45,7 @@ class ProblemSearch:
     ) -> None:
         self._session, self._turn, self._problem = session, turn, turn.problem
         earlier = list(filter(self._still_holds, turn.trials))
-        self.judge = Judge(session, turn.problem, turn.parts, on_trial, earlier)
+        self.judge = Judge(session, turn.problem, turn.parts, on_trial, earlier, turn.replayed)
         self.kept = trusted(turn.stored, session.backend)
         self._study = hints.study_of(session.harness, turn.problem, turn.hints)
         for trial in earlier:
@@ -74,7 +74,7 @@ class ProblemSearch:
         if not self._try_many(trials) and self._done_before:
             return already
         outcome = self._decide()
-        if outcome.new and outcome.new.config == STOCK and not self._is_host_bound(outcome):
+        if outcome.new and outcome.new.config == STOCK and not self.judge.host_bound:
             if self._survey(lambda: study.unsurveyed(trials)):
                 outcome = self._decide()
             if outcome.new and outcome.new.config == STOCK and study.unsurveyed(trials):
@@ -97,14 +97,15 @@ class ProblemSearch:
         """Whether a search could add nothing. No kernel cures noise or slow launches."""
         if entry := outcome.new:
             stock_shipped = self._turn.hints.shipped == STOCK
-            slow_launches = entry.bound == "launch" or self._is_host_bound(outcome)
-            return entry.config != STOCK or stock_shipped or slow_launches
+            slow_launches = entry.bound == "launch" or self.judge.host_bound
+            return entry.config != STOCK or stock_shipped or slow_launches or self._stays_unfused
         return outcome.reason is Reason.NOISY
 
-    def _is_host_bound(self, lost: Outcome) -> bool:
-        """Whether a candidate that wins by the device's clock gained nothing by the host's."""
-        clocked = dependency.has_clock(self._session.backend)
-        return clocked and self._is_winning() and not lost.detail
+    @property
+    def _stays_unfused(self) -> bool:
+        """Whether the band's search found that fusing gains nothing."""
+        lender = self._turn.hints.lender
+        return bool(self._problem.parts and lender and lender.config == STOCK)
 
     def _still_holds(self, trial: Trial) -> bool:
         """Whether an earlier trial ran the same source in the same software."""

@@ -66,6 +66,7 @@ class Turn:
         stored, parts: The entries of the problem and of each of its parts, stale or not.
         trials: Its own, from earlier runs.
         between: Nobody asked for it: it lies between two sizes that were asked for.
+        replayed: A replayed step poses it, and its verdict will be raced.
     """
 
     problem: Problem
@@ -77,6 +78,7 @@ class Turn:
     parts: tuple[Entry | None, ...]
     trials: tuple[Trial, ...]
     between: bool
+    replayed: bool = False
 
 
 def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
@@ -85,7 +87,11 @@ def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
 
 
 class Schedule:
-    """Hands out turns. `waiting` holds each problem's part of the budget, in the order of work."""
+    """Hands out turns. `waiting` holds each problem's part of the budget, in the order of work.
+
+    `replayed` are the problems that replayed steps pose, at some of their sizes. `reserved` is the
+    seconds of the budget that are set aside for other work.
+    """
 
     def __init__(
         self,
@@ -95,15 +101,18 @@ class Schedule:
         effort: Effort,
         clock: Callable[[], float] = time.monotonic,
         between: bool = False,
+        replayed: Collection[Problem] = (),
     ) -> None:
         self.backend, self._effort, self._clock = backend, effort, clock
         self.history = History(store, backend.device)
-        asked = schedule(calls)
+        self.reserved = 0.0
+        self._replayed = set(map(order.weights_of, replayed))
+        asked = schedule(calls, bool(replayed))
         # To list more problems than the budget can settle would only use it up.
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
         gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)
         self._between = frozenset(gaps)
-        self._tiers = order.tiers(asked | gaps)
+        self._tiers = order.tiers(asked | gaps, bool(replayed))
         weights = dict(sorted((asked | gaps).items(), key=lambda item: self._tiers[item[0]]))
         self.waiting = self._portions(weights)
         self._portions_left = sum(self.waiting.values())
@@ -123,8 +132,13 @@ class Schedule:
     def left(self) -> float:
         """The seconds that remain of the budget."""
         if self._deadline is None:
-            return self._effort.budget or math.inf
-        return self._deadline - self._clock()
+            return (self._effort.budget or math.inf) - self.reserved
+        return self._deadline - self._clock() - self.reserved
+
+    def is_past(self, tier: Tier) -> bool:
+        """Whether every problem up to this tier has had its turn."""
+        first = next(iter(self.waiting), None)
+        return first is None or self._tiers[first] > tier
 
     def current(self, problem: Problem) -> Entry | None:
         return trusted(self.history.entries.get(problem.key), self.backend)
@@ -170,6 +184,7 @@ class Schedule:
             tuple(history.entries.get(part.key) for part in problem.parts),
             tuple(history.trials(problem)),
             between,
+            order.tier(problem) < Tier.PROMPT and order.weights_of(problem) in self._replayed,
         )
 
     def hints(self, problem: Problem) -> Hints:

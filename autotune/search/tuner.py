@@ -1,8 +1,8 @@
 """Tunes a workload: gives each problem its turn, and stores what the turn returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from autotune.measure import inputs
@@ -11,6 +11,7 @@ from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import Trial
 from autotune.search import hints
+from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.problem_search import ProblemSearch, Skipped
 from autotune.search.schedule import Effort, Schedule, Turn
@@ -19,29 +20,53 @@ from autotune.store.database import Store
 # Work that is under way at the end of the budget may go on for this much of it, and these seconds.
 _GRACE_SHARE, _GRACE_SECONDS = 0.02, 2.5
 _COMPILED_AHEAD = 2
-_SETTLING_SHARE, _SETTLING_SECONDS = 0.05, 5.0
 # A commit takes a quarter as long as a quick trial, so those are saved a few at a time.
 _SAVE_SECONDS = 0.12
 
 
+@dataclass(frozen=True, slots=True)
+class Interlude:
+    """Other work for the device, inside the budget.
+
+    Attributes:
+        after: It is run once this tier is finished, or when only its `seconds` are left.
+        run: Is given the seconds that are left.
+    """
+
+    after: Tier
+    seconds: float
+    run: Callable[[float], None]
+
+
 def tune(
-    session: Session, store: Store, workload: Mapping[Problem, int], effort: Effort
+    session: Session,
+    store: Store,
+    workload: Mapping[Problem, int],
+    effort: Effort,
+    replayed: Collection[Problem] = (),
+    interlude: Interlude | None = None,
 ) -> Iterator[Outcome]:
     """Each problem's outcome as it is reached. Everything finished is already in the store."""
     if workload and all(inputs.why_too_big(problem, session.backend) for problem in workload):
         inputs.check_fits(next(iter(workload)), session.backend)
-    schedule = Schedule(store, session.backend, workload, effort, session.clock, between=True)
+    schedule = Schedule(store, session.backend, workload, effort, session.clock, True, replayed)
     schedule.start()
+    schedule.reserved = interlude.seconds if interlude else 0.0
     total = len(schedule.waiting)
     _compile_ahead(session, schedule)
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
     session.warm(untuned, rehearse=True)
-    session.warmup.settle(min(_SETTLING_SECONDS, _SETTLING_SHARE * schedule.left))
     while True:
+        if interlude and (schedule.is_past(interlude.after) or schedule.left <= 0):
+            schedule.reserved = 0.0
+            session.release()
+            with session.device():
+                interlude.run(schedule.left)
+            interlude = None
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):
             return
-        spent = 1 - schedule.left / effort.budget if effort.budget else 0
+        spent = 1 - (schedule.left + schedule.reserved) / effort.budget if effort.budget else 0
         session.done = min(1, max(1 - len(schedule.waiting) / total, spent))
         if isinstance(turn := schedule.take(problem), Outcome):
             yield turn

@@ -33,16 +33,18 @@ class Trace(NamedTuple):
         calls: All of them, with their calls in the assumed mix of steps.
         notes: The reason for each kind of call that is never tuned.
         plain: The calls of each step, as the model's own code makes them.
+        replayed: Those that a replayed step launches when its fused problems have winners.
     """
 
     calls: Workload
     notes: list[str]
     plain: Calls
+    replayed: set[Problem]
 
 
 def trace(model: Any, ms: Sequence[int] | None) -> Trace:
     """The problems at each M, or in typical use. This spoils the model's weights."""
-    found = Trace(Counter(), [], {})
+    found = Trace(Counter(), [], {}, set())
     with watching(model):
         for step in steps.fresh(ms):
             calls, vocabulary = _calls(model, step, caches.empty(model))
@@ -57,6 +59,8 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
             found.plain[step], _ = _calls(model, step, cache)
         found.notes.extend(sorted(reason for reason in read() if isinstance(reason, str)))
         replays = _replays(model, steps.replayed(ms, longest), found.plain)
+        for calls in replays.values():
+            found.replayed.update(_outermost(calls))
         for step in filter(found.plain.__contains__, generating):
             for problem, count in (replays.get(step, Counter()) | found.plain[step]).items():
                 for each in _on_the_way(problem, step):
@@ -94,6 +98,11 @@ def _replayed(model: Any, chosen: list[Step], empty: caches.Cache) -> Calls:
         _calls(model, step, cache)
         found[step] = replayed.problems(model, _tokens(step), cache)
     return found
+
+
+def _outermost(calls: Counter[Problem]) -> Counter[Problem]:
+    """With no winner, a fused call is counted along with the calls that it becomes."""
+    return calls - Counter(part for problem in calls.elements() for part in problem.parts)
 
 
 def _scaled(few: Counter[Problem], ratio: float, plain: Counter[Problem]) -> Counter[Problem]:

@@ -1,6 +1,7 @@
 """`tune --model`'s race, `show --model` and `forget`."""
 
 import json
+import time
 from dataclasses import replace
 from math import inf
 
@@ -98,21 +99,37 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
 
     def settled(deadline=inf):
         with open_store(db) as store:
-            racing.settle(store, traced, selection, deadline)
+            racing.settle(store, traced, selection, deadline, lambda text: None)
+            racing.show(store, traced, selection)
             return store.verdicts()
 
     assert settled() == [] and "none of its problems is settled" in capsys.readouterr().err
     winners.store(db, won(HEAD))
-    assert [(v.batch, v.tokens) for v in settled(deadline=0)] == [(1, 1)]
-    assert "no time to race verify" in capsys.readouterr().err
-    assert len(settled(deadline=0)) == 1 and "budget did not leave" in capsys.readouterr().err
+    assert settled(deadline=0) == [] and "budget did not leave" in capsys.readouterr().err
     first = settled()
     assert {(v.batch, v.tokens) for v in first} == {(1, 1), (1, 4), (4, 1)}
     assert all(v.model == traced.fingerprint and dict(v.rates).keys() == set(Way) for v in first)
     assert "will run as" in capsys.readouterr().out
+    winners.store(db, won(HEAD.at(8)))
     assert settled() == first
     winners.store(db, won(UP))
     assert not set(settled()) & set(first)
+
+
+def test_a_race_begins_no_later_job_that_would_overrun_and_stops_one_that_does(
+    tmp_path, monkeypatch
+):
+    loaded, notes = subject.load(folder(tmp_path), None, None), []
+
+    def raced():
+        found = race.run(loaded, "tiny", race.jobs(None), time.monotonic(), print, notes.append)
+        return [(verdict.batch, verdict.tokens) for verdict in found]
+
+    monkeypatch.setattr(race, "_GRACE_SECONDS", inf)
+    assert raced() == [(1, 1)] and "no time to race verify" in notes[0]
+    monkeypatch.setattr(race, "_GRACE_SECONDS", 0)
+    with pytest.raises(AutotuneError, match="budget ran out during"):
+        raced()
 
 
 def test_the_race_takes_the_sizes_that_were_tuned():

@@ -10,7 +10,7 @@ from autotune.measure.child_process import ChildProcess
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
 from autotune.ops import registry as operations
-from autotune.ops.formats import Quantization
+from autotune.ops.formats import DTYPES, Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.cuda.cards import H100
 from tests.search.faults import Script, harness
@@ -27,7 +27,8 @@ def test_only_the_problems_that_need_a_slow_compile_wait_for_it(monkeypatch):
         if problem == FUSED:
             compiled.wait()
 
-    monkeypatch.setattr(ChildProcess, "start", lambda child: None)
+    for idle in ("start", "wait_until_ready"):
+        monkeypatch.setattr(ChildProcess, idle, lambda child: None)
     monkeypatch.setattr(ChildProcess, "call", call)
     warmup = stock_warmup.StockWarmup(Harness(H100, ()))
     problems = [PLAIN, replace(PLAIN, n=64), PLAIN.at(4), PLAIN.at(512), FUSED]
@@ -35,8 +36,7 @@ def test_only_the_problems_that_need_a_slow_compile_wait_for_it(monkeypatch):
     assert all(warmup.wait(problem) for problem in problems[:-1])
     assert warmup.busy(replace(FUSED, n=64))
     compiled.set()
-    warmup.settle(60)
-    assert not warmup.busy(FUSED)
+    assert warmup.wait(FUSED)
     warmup.start(problems, rehearse=True, first=lambda: calls.append("again"))
     assert calls[0] == "first"
     assert len(calls) == 5
@@ -44,6 +44,26 @@ def test_only_the_problems_that_need_a_slow_compile_wait_for_it(monkeypatch):
         *(("rehearse", problem) for problem in (PLAIN, PLAIN.at(4), FUSED)),
         ("run_stock", warmup.stand_in(PLAIN.at(512))),
     }
+
+
+@pytest.mark.parametrize(("compiling", "processes"), [(False, 2), (True, 6)])
+def test_more_processes_join_only_when_mlx_is_compiling(monkeypatch, compiling, processes):
+    children, together = set(), threading.Barrier(processes)
+
+    def call(child, seconds, method, problem):
+        children.add(child)
+        together.wait(60)
+
+    for idle in ("start", "wait_until_ready"):
+        monkeypatch.setattr(ChildProcess, idle, lambda child: None)
+    monkeypatch.setattr(ChildProcess, "call", call)
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(stock_warmup, "_COMPILING_SECONDS", 0 if compiling else 600)
+    problems = [replace(p, dtype=d) for p in (PLAIN, FUSED) for d in DTYPES]
+    warmup = stock_warmup.StockWarmup(Harness(H100, ()))
+    warmup.start(problems, rehearse=True, first=lambda: None)
+    assert all(map(warmup.wait, problems))
+    assert len(children) == processes and not together.broken
 
 
 @pytest.mark.parametrize("operation", operations.every().values(), ids=lambda each: each.name)

@@ -1,4 +1,4 @@
-"""Where the host's clock cannot part a fused candidate from stock, the device's clock decides."""
+"""A winner must gain by the device's clock or the host's, and lose by neither that counts."""
 
 from dataclasses import replace
 
@@ -7,49 +7,74 @@ import pytest
 from autotune.measure import dependency
 from autotune.measure.measurer import Measurer
 from autotune.measure.statistics import Decision
+from autotune.ops.ceilings import Ceilings
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config
 from tests.search.faults import PROBLEM, faulty, harness, unfused_is_as_fast
 
 FUSED = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
-GROUP = replace(PROBLEM, group=(32, 16))
+CONFIG = Config.of("faulty", {"fault": 0})
+
+
+def confirmed(monkeypatch, timer, problem, replayed=False):
+    monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
+    return Measurer(harness(timer, faulty("none"))).confirm(problem, CONFIG, [], 1.0, replayed)
 
 
 @pytest.mark.parametrize(
-    ("problem", "compiled", "on_device", "uncompiled", "decision"),
+    ("problem", "replayed", "on_device", "compiled", "uncompiled", "gain"),
     [
-        (FUSED, 100.0, 50.0, 100.0, Decision.WIN),
-        (FUSED, 100.0, 100.0, 100.0, Decision.STOCK),
-        (FUSED, 115.0, 50.0, 100.0, Decision.STOCK),
-        (GROUP, 100.0, 50.0, 200.0, Decision.WIN),
-        (GROUP, 115.0, 50.0, 80.0, Decision.STOCK),
-        (PROBLEM, 100.0, 50.0, 100.0, Decision.STOCK),
+        (PROBLEM, False, 5.0, 100.0, 100.0, 2.0),
+        (PROBLEM, False, 5.0, 115.0, 100.0, None),
+        (PROBLEM, False, 5.0, 100.0, 115.0, None),
+        (PROBLEM, False, 10.0, 25.0, 25.0, 4.0),
+        (PROBLEM, False, 10.0, 95.0, 95.0, None),
+        (PROBLEM, False, 11.0, 25.0, 25.0, None),
+        (PROBLEM, True, 5.0, 115.0, 200.0, 2.0),
+        (PROBLEM, True, 10.0, 100.0, 100.0, None),
+        (FUSED, False, 5.0, 115.0, 200.0, 2.0),
+        (FUSED, False, 11.0, 25.0, 25.0, None),
     ],
 )
-def test_the_decision(monkeypatch, problem, compiled, on_device, uncompiled, decision):
+def test_the_decision_on_a_slow_host(
+    monkeypatch, problem, replayed, on_device, compiled, uncompiled, gain
+):
     def timer(inputs, contender):
-        assert contender.bare == bool(problem.parts)
-        host = compiled if contender.compiled else uncompiled
-        ours = on_device if contender.on_device else host
+        assert contender.bare == (replayed or problem is FUSED or contender.on_device)
+        if contender.on_device:
+            return lambda: 10.0 if contender.config == STOCK else on_device
+        ours = compiled if contender.compiled else uncompiled
         return lambda: 100.0 if contender.config == STOCK else ours
 
-    monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
-    measurer = Measurer(harness(timer, faulty("none")))
-    result = measurer.confirm(problem, Config.of("faulty", {"fault": 0}), [], 1.0)
-    assert result.decision is decision
-    assert decision is not Decision.WIN or result.race.gain.low == 2.0
+    result = confirmed(monkeypatch, timer, problem, replayed)
+    assert (result.race.gain.low if result.decision is Decision.WIN else None) == gain
+    assert result.host_bound == (gain is None and on_device == 5)
 
 
 @pytest.mark.parametrize(("host", "decision"), [(100.0, Decision.WIN), (115.0, Decision.STOCK)])
-def test_a_tie_at_the_end_of_a_range_goes_to_the_devices_clock(monkeypatch, host, decision):
+def test_the_host_may_not_lose_at_the_end_of_a_range(monkeypatch, host, decision):
     def timer(inputs, contender):
-        ours = host if inputs.problem.m == 33 and not contender.on_device else 50.0
+        if contender.on_device:
+            return lambda: 10.0 if contender.config == STOCK else 5.0
+        ours = host if inputs.problem.m == 33 else 50.0
         return lambda: 100.0 if contender.config == STOCK else ours
+
+    assert confirmed(monkeypatch, timer, PROBLEM.at(64)).decision is decision
+
+
+def test_a_race_uses_the_samplers_of_the_trial(monkeypatch):
+    made = []
+
+    def timer(inputs, contender):
+        made.append(contender.config)
+        return lambda: 1e4 if contender.config == STOCK else 5e3
 
     monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
     measurer = Measurer(harness(timer, faulty("none")))
-    result = measurer.confirm(PROBLEM.at(64), Config.of("faulty", {"fault": 0}), [], 1.0)
-    assert result.decision is decision
+    for problem in (PROBLEM, PROBLEM.at(2)):
+        measurer.trial(problem, CONFIG, 1.0, Ceilings(1e10, 1e11, 1.0))
+        assert measurer.confirm(problem, CONFIG, [], 1.0).decision is Decision.WIN
+    assert made == [STOCK, CONFIG] * 2
 
 
 def test_a_fused_kernel_that_only_ties_with_its_parts_winners_is_not_kept():

@@ -61,6 +61,9 @@ class Device:
     def ceilings(self):
         return self.limits
 
+    def release(self):
+        pass
+
     def estimate(self, problem, most_flops):
         return self.stock_seconds(problem)
 

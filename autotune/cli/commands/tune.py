@@ -4,7 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,13 +19,14 @@ from autotune.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from autotune.cli.racing import Traced
+    from autotune.measure.session import Session
     from autotune.search.outcome import Outcome
     from autotune.search.schedule import Effort
     from autotune.store.database import Store
 
 _MODEL_SECONDS = 300.0
-# Of the budget: what the search has however long tracing took, and where a race must end.
-_LEAST_SEARCH, _OVERRUN = 0.1, 1.05
+# Of the budget: what the search has however long tracing took.
+_LEAST_SEARCH = 0.1
 # Starting up may take this long for free, or a short budget would buy only imports.
 _START_SECONDS = 2.0
 
@@ -53,27 +54,34 @@ def tune(
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
     began = time.monotonic()
     from autotune.cli import racing
-    from autotune.measure import inputs
+    from autotune.measure import harness, inputs
+    from autotune.measure.session import Session
     from autotune.search import schedule
     from autotune.store.database import open_store
 
     selection.need_model(fuse=fuse, train=train)
     effort = schedule.Effort(budget, trials, retune)
-    calls, traced = _problems(selection, train)
-    if not calls:
-        calls.update(selection.starter(backends.current().name))
-        budget = budget or presets.STARTER_SECONDS
-    budget = budget or (_MODEL_SECONDS if selection.models else None)
-    if dry_run:
-        _list({problem: calls[problem] for problem in schedule.schedule(calls)}, as_json)
-        return
-    if scheduler is None:
-        # A problem that is too big is skipped, unless even the smallest is.
-        inputs.check_fits(
-            min(calls, key=lambda p: p.weight_bytes + p.tuning_bytes), backends.current()
-        )
-    with open_store() as store:
-        place = backends.current().device if scheduler is None else "the cluster"
+    with ExitStack() as stack:
+        session = None
+        if not dry_run and scheduler is None:
+            session = stack.enter_context(Session(harness.for_backend()))
+            if selection.models:
+                session.launch()
+        calls, traced = _problems(selection, train)
+        if not calls:
+            calls.update(selection.starter(backends.current().name))
+            budget = budget or presets.STARTER_SECONDS
+        budget = budget or (_MODEL_SECONDS if selection.models else None)
+        if dry_run:
+            ordered = schedule.schedule(calls, any(model.trace.replayed for model in traced))
+            _list({problem: calls[problem] for problem in ordered}, as_json)
+            return
+        if session:
+            # A problem that is too big is skipped, unless even the smallest is.
+            smallest = min(calls, key=lambda p: p.weight_bytes + p.tuning_bytes)
+            inputs.check_fits(smallest, session.backend)
+        store = stack.enter_context(open_store())
+        place = session.backend.device if session else "the cluster"
         limit = "" if budget is None else f", for up to about {budget:g} s"
         output.tell(f"Tuning on {place}, into {store.location}{limit}")
         if store.path is None:
@@ -83,16 +91,16 @@ def tune(
             traced = []
         if budget:
             spent = max(0.0, time.monotonic() - began - _START_SECONDS)
-            spent += racing.reserve(budget, len(traced), selection.ms)
             effort = replace(effort, budget=max(budget - spent, budget * _LEAST_SEARCH))
-        status = outcomes.report(_search(store, calls, effort, scheduler), as_json)
+        if session:
+            found = _search(session, store, calls, effort, traced, selection)
+        else:
+            found = _search_on_cluster(str(scheduler), store, calls, effort)
+        status = outcomes.report(found, as_json)
         # The JSON is the list of entries alone.
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            for index, model in enumerate(traced if status != outcomes.INTERRUPTED else ()):
-                left = began + (budget or 0) * _OVERRUN - time.monotonic()
-                racing.settle(
-                    store, model, selection, time.monotonic() + left / (len(traced) - index)
-                )
+            for model in traced:
+                racing.show(store, model, selection)
     raise Exit(status)
 
 
@@ -114,20 +122,30 @@ def _problems(selection: Selection, train: bool) -> tuple[Counter[Problem], list
 
 
 def _search(
-    store: "Store", calls: Workload, effort: "Effort", scheduler: str | None
+    session: "Session",
+    store: "Store",
+    calls: Workload,
+    effort: "Effort",
+    traced: list["Traced"],
+    selection: Selection,
 ) -> Iterator["Outcome"]:
-    from autotune.measure import harness
-    from autotune.measure.session import Session
+    from autotune.cli import racing
     from autotune.search import tuner
 
+    replayed = [problem for model in traced for problem in model.trace.replayed]
     with output.progress_bar() as progress:
-        if scheduler is not None:
-            from autotune.service import cluster
+        session.progress = progress
+        races = racing.interlude(store, traced, selection, effort.budget or 0, session.say)
+        yield from tuner.tune(session, store, calls, effort, replayed, races)
 
-            yield from cluster.tune(scheduler, store, calls, effort, progress)
-            return
-        with Session(harness.for_backend(), progress) as session:
-            yield from tuner.tune(session, store, calls, effort)
+
+def _search_on_cluster(
+    scheduler: str, store: "Store", calls: Workload, effort: "Effort"
+) -> Iterator["Outcome"]:
+    from autotune.service import cluster
+
+    with output.progress_bar() as progress:
+        yield from cluster.tune(scheduler, store, calls, effort, progress)
 
 
 def _list(calls: Workload, as_json: bool) -> None:
