@@ -1,6 +1,6 @@
 """The one rule, shared by search and dispatch, for whether a candidate may run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from autotune.backends.backend import Backend
@@ -33,13 +33,51 @@ def objection(family: Family, problem: Problem, params: Params, backend: Backend
 
 def legal_points(family: Family, problem: Problem, backend: Backend) -> Iterator[dict[str, int]]:
     """Every legal point of the family's space, in a fixed order."""
-    top = problem.compiled
+    top, space = problem.compiled, family.space
     if refusal(family, top, backend):
         return
-    for values in product(*family.space.values()):
-        params = dict(zip(family.space, values, strict=True))
-        if not _point_objection(family, top, params, backend):
-            yield params
+    point, legal = _OpenPoint(space), list[tuple[int, ...]]()
+    while True:
+        if not _point_objection(family, top, point, backend):
+            read = point.read
+            legal += product(*([read[n]] if n in read else range(len(space[n])) for n in space))
+        if not point.advance():
+            break
+    for indices in sorted(legal):
+        yield {name: space[name][index] for name, index in zip(space, indices, strict=True)}
+
+
+class _OpenPoint(Mapping[str, int]):
+    """A point whose parameters are fixed only as they are read.
+
+    Most objections need a few of them, and then hold for every value of the others. A space is
+    walked in a small part of the calls that its points would take one by one.
+
+    Attributes:
+        read: The index of each value that has been read, in the order of reading.
+    """
+
+    def __init__(self, space: Mapping[str, Sequence[int]]) -> None:
+        self._space = space
+        self.read: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> int:
+        return self._space[name][self.read.setdefault(name, 0)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._space)
+
+    def __len__(self) -> int:
+        return len(self._space)
+
+    def advance(self) -> bool:
+        """Move on to the next point that differs in what was read. False if there is none."""
+        while self.read:
+            name, index = self.read.popitem()
+            if index + 1 < len(self._space[name]):
+                self.read[name] = index + 1
+                return True
+        return False
 
 
 def _point_objection(family: Family, top: Problem, params: Params, backend: Backend) -> str | None:

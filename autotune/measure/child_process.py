@@ -40,12 +40,17 @@ class Failure(Exception):
 
 
 class ChildProcess:
-    """Starts its child when first needed, and again after each failure that may have harmed it."""
+    """Starts its child when first needed, and again after each failure that may have harmed it.
+
+    Attributes:
+        chores: The caller's own work, which is done while the child serves the next request.
+    """
 
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
         self._running: tuple[subprocess.Popen[bytes], Connection, IO[bytes]] | None = None
         self._ready = False
+        self.chores: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -131,9 +136,12 @@ class ChildProcess:
     def _exchange(self, request: object, seconds: float) -> Any:
         assert self._running is not None
         process, connection, log = self._running
-        try:
-            if request:
+        if request:
+            # A child that has died is found out below.
+            with contextlib.suppress(OSError):
                 connection.send(request)
+            self._do_chores()
+        try:
             if not connection.poll(seconds):
                 return Failure(Status.TIMEOUT, f"it ran for more than {seconds:.0f} s")
             return connection.recv()
@@ -147,6 +155,15 @@ class ChildProcess:
         # MLX aborts when a command buffer fails where no call is waiting for it.
         transient = metal.is_machine_fault(last_words)
         return Failure(Status.CRASH, f"{cause} {last_words}".strip(), transient)
+
+    def _do_chores(self) -> None:
+        try:
+            while self.chores:
+                self.chores.pop()()
+        except BaseException:
+            # Its answer would be taken for that of the next request.
+            self.stop()
+            raise
 
     def _environment(self) -> dict[str, str]:
         settings = {

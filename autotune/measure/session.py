@@ -91,6 +91,29 @@ class Session:
             finally:
                 self._deadline = outer
 
+    def soon(self, chore: Callable[[], object]) -> None:
+        """Do this during the next call, if there is one. On a CPU, do it now."""
+        if self.backend.target == mx.gpu:
+            self.child.chores.append(chore)
+        else:
+            chore()
+
+    @contextmanager
+    def meanwhile(self, chore: Callable[[], object]) -> Iterator[None]:
+        """Do this during the block's first call, or else after the block.
+
+        On a CPU it is always after, since it would take the processor from what is being timed.
+        """
+        chores = self.child.chores if self.backend.target == mx.gpu else []
+        chores.append(chore)
+        try:
+            yield
+        finally:
+            if undone := chore in chores:
+                chores.remove(chore)
+        if undone:
+            chore()
+
     def call(
         self,
         seconds: float,

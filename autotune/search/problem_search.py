@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
@@ -11,7 +11,7 @@ from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Trial
-from autotune.search import hints, order
+from autotune.search import hints
 from autotune.search.confirming import Judge
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
@@ -85,13 +85,12 @@ class ProblemSearch:
         known = self._turn.hints
         if known.lender and known.lender.config == STOCK:
             return _FEW_TRIALS
+        if self._turn.tier is Tier.UNREPLAYED and known.others:
+            return _FEW_TRIALS
         if not known.lent:
             return _TRIALS
-        return (
-            _FEW_TRIALS
-            if order.tier(self._problem) in (Tier.FEW_TOKENS, Tier.MANY_TOKENS)
-            else _TRIALS_FROM_A_WINNER
-        )
+        rare = self._turn.tier in (Tier.FEW_TOKENS, Tier.MANY_TOKENS)
+        return _FEW_TRIALS if rare else _TRIALS_FROM_A_WINNER
 
     def _is_settled(self, outcome: Outcome) -> bool:
         """Whether a search could add nothing. No kernel cures noise or slow launches."""
@@ -152,8 +151,16 @@ class ProblemSearch:
         if not (waiting := study.ask(AHEAD, trials)):
             return False
         compilers.ahead((self._problem, config) for config in study.opening)
-        while waiting and not self._past_share() and self._try_one(waiting, self._prepared[2]):
-            waiting += study.ask(AHEAD - len(waiting), trials)
+
+        def refill() -> None:
+            waiting.extend(study.ask(AHEAD - len(waiting), trials))
+
+        while waiting and not self._past_share():
+            with self._session.meanwhile(refill):
+                if not self._try_one(waiting, self._prepared[2]):
+                    break
+            if not waiting:
+                refill()
         # Past its share it goes on only to see every family, and not the rewrites once it wins.
         self._survey(lambda: self._unsurveyed(trials))
         return True
@@ -195,9 +202,10 @@ class ProblemSearch:
             # Making the arrays again after a crash is not the next candidate's time.
             session.prepare(problem)
         try:
-            result = session.call(
-                limit, Measurer.trial, problem, config, self._best(), session.ceilings
-            )
+            best, ceilings = self._best(), session.ceilings
+            # The record needs the digest, which is cached.
+            with session.meanwhile(partial(session.harness.digest, problem, config)):
+                result = session.call(limit, Measurer.trial, problem, config, best, ceilings)
         except Failure as failure:
             self.judge.record(config, failure)
             study.tell(config, None)

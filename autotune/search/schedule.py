@@ -78,7 +78,8 @@ class Turn:
     parts: tuple[Entry | None, ...]
     trials: tuple[Trial, ...]
     between: bool
-    replayed: bool = False
+    tier: Tier
+    replayed: bool
 
 
 def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
@@ -184,6 +185,7 @@ class Schedule:
             tuple(history.entries.get(part.key) for part in problem.parts),
             tuple(history.trials(problem)),
             between,
+            self._tiers[problem],
             order.tier(problem) < Tier.PROMPT and order.weights_of(problem) in self._replayed,
         )
 

@@ -133,7 +133,9 @@ class Study:
             seeds = self._seeds(family, _SEEDS_IN_REGION if in_region else _SEEDS_ELSEWHERE)
             if seeds and math.prod(map(len, family.space.values())) > _WIDE:
                 openers[name] = seeds
-            elif len(points := _points(family, self._problem, self._backend)) > _ENUMERATED:
+            elif (
+                len(points := _points(family, self._problem.compiled, self._backend)) > _ENUMERATED
+            ):
                 openers[name] = seeds or [Config.of(name, points[len(points) // 2])]
             else:
                 small += dict.fromkeys([*seeds, *(Config.of(name, point) for point in points)])
@@ -179,7 +181,7 @@ class Study:
 
     def _proposer(self, name: str) -> Proposer:
         if name not in self._proposers:
-            points = _points(self._families[name], self._problem, self._backend)
+            points = _points(self._families[name], self._problem.compiled, self._backend)
             proposer = self._new_proposer(points, self._seed)
             for config in (config for config in self._offered if config.family == name):
                 proposer.claim(config.params)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 from autotune.measure import inputs
@@ -71,8 +72,8 @@ def tune(
         if isinstance(turn := schedule.take(problem), Outcome):
             yield turn
             continue
-        _compile_ahead(session, schedule)
-        with _saving(store, session.clock) as save:
+        ahead = session.meanwhile(partial(_compile_ahead, session, schedule))
+        with ahead, _saving(store, session) as save:
             outcome = run_turn(session, turn, save)
         if outcome.new:
             store.put_entry(outcome.new)
@@ -101,24 +102,27 @@ def run_turn(
 
 
 @contextmanager
-def _saving(store: Store, clock: Callable[[], float]) -> Iterator[Callable[[Trial], None]]:
+def _saving(store: Store, session: Session) -> Iterator[Callable[[Trial], None]]:
     """A function that saves trials. However the block ends, none is left unsaved."""
     waiting: list[Trial] = []
-    saved = clock()
+    saved = session.clock()
 
-    def save(trial: Trial) -> None:
+    def flush() -> None:
         nonlocal saved
-        waiting.append(trial)
-        if clock() > saved + _SAVE_SECONDS:
+        if waiting:
             store.merge((), waiting)
             waiting.clear()
-            saved = clock()
+        saved = session.clock()
+
+    def save(trial: Trial) -> None:
+        waiting.append(trial)
+        if session.clock() > saved + _SAVE_SECONDS:
+            session.soon(flush)
 
     try:
         yield save
     finally:
-        if waiting:
-            store.merge((), waiting)
+        flush()
 
 
 def _compile_ahead(session: Session, schedule: Schedule) -> None:

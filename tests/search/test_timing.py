@@ -56,3 +56,37 @@ def test_the_device_clock_gives_a_time():
     held = inputs.build(PROBLEM, backends.current())
     contender = timing.Contender(STOCK, expression.stock_call(PROBLEM), on_device=True)
     assert 0 < timing.chain_timer(held, contender)() < 1e9
+
+
+@pytest.mark.parametrize(("gaps_us", "held"), [(0, False), (30, True)])
+def test_the_stream_is_held_only_where_the_device_would_wait_for_the_host(
+    monkeypatch, gaps_us, held
+):
+    backend, waits = backends.current(), []
+    link = dependency.for_backend(backend)
+
+    def compiled(timed):
+        def run(x, wait, weights):
+            timed(x, wait, weights)
+            waits.append(wait[0].item())
+            return mx.array([1000 * len(weights) * (2 + gaps_us * (not waits[-1]))])
+
+        return run
+
+    monkeypatch.setattr(dependency, "for_backend", lambda backend: link)
+    monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
+    monkeypatch.setattr(dependency, "start_clock", lambda backend, x, wait: wait)
+    monkeypatch.setattr(dependency, "nanoseconds", lambda backend, x, since: since)
+    monkeypatch.setattr("autotune.stock.compile", compiled)
+    monkeypatch.setattr(timing, "_SLOW_HOST", 0)
+    contender = timing.Contender(STOCK, expression.stock_call(PROBLEM), on_device=True)
+    assert timing.chain_timer(inputs.build(PROBLEM, backend), contender)() == 2
+    assert (waits[-1] > 0) == held
+
+
+@pytest.mark.gpu
+def test_a_hold_lasts_as_long_as_it_is_told():
+    backend, x = backends.current(), mx.zeros(4, mx.uint64)
+    began = dependency.start_clock(backend, x, x)
+    ended = dependency.start_clock(backend, began, x + 2_000_000)
+    assert dependency.nanoseconds(backend, ended, began).item() >= 2_000_000

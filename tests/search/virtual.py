@@ -42,10 +42,13 @@ class Device:
     requests: list = field(default_factory=list)
     built: set = field(default_factory=set)
     reached: dict = field(default_factory=dict)
+    chores: list = field(default_factory=list)
     running = True
 
     def call(self, seconds, method, *arguments):
         self.requests.append((method.__name__, *arguments[:2]))
+        while self.chores:
+            self.chores.pop()()
         began, result = self.now, getattr(self, method.__name__)(*arguments)
         if self.now > began + seconds:
             self.now = began + seconds
