@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import mlx.core as mx
 
@@ -20,9 +20,11 @@ from autotune.replay.verdicts import fingerprint
 from autotune.results import Entry, Verdict, Way
 from autotune.search import order
 from autotune.search.order import Tier
-from autotune.search.tuner import Interlude
-from autotune.store.database import Store
 from autotune.workloads import tracing
+
+if TYPE_CHECKING:
+    from autotune.search.tuner import Interlude
+    from autotune.store.database import Store
 
 Say = Callable[[str], None]
 
@@ -45,9 +47,11 @@ class Traced:
 
 
 def interlude(
-    store: Store, models: Sequence[Traced], selection: Selection, budget: float, say: Say
-) -> Interlude | None:
+    store: "Store", models: Sequence[Traced], selection: Selection, budget: float, say: Say
+) -> "Interlude | None":
     """The races, to be run as soon as the steps that they time are tuned."""
+    from autotune.search.tuner import Interlude
+
     if not (models and race.jobs(selection.ms)):
         return None
 
@@ -61,7 +65,7 @@ def interlude(
     return Interlude(_last_tier(selection), seconds, run)
 
 
-def settle(store: Store, model: Traced, selection: Selection, deadline: float, say: Say) -> None:
+def settle(store: "Store", model: Traced, selection: Selection, deadline: float, say: Say) -> None:
     """Race whatever has no verdict that is newer than the entries that its steps use."""
     entries = _entries(store, model)
     raced = {_job(verdict) for verdict in _standing(store, model, selection)}
@@ -79,14 +83,14 @@ def settle(store: Store, model: Traced, selection: Selection, deadline: float, s
     mx.clear_cache()
 
 
-def show(store: Store, model: Traced, selection: Selection) -> None:
+def show(store: "Store", model: Traced, selection: Selection) -> None:
     if standing := _standing(store, model, selection):
         print(f"\nTokens a second of {model.name}")
         _print(standing)
 
 
 def _race(
-    store: Store,
+    store: "Store",
     name: str,
     selection: Selection,
     jobs: Sequence[Job],
@@ -108,13 +112,13 @@ def _last_tier(selection: Selection) -> Tier:
     return max(tiers, default=Tier.ONE_TOKEN)
 
 
-def _entries(store: Store, model: Traced) -> dict[str, Entry]:
+def _entries(store: "Store", model: Traced) -> dict[str, Entry]:
     keys = {problem.key for problem in model.trace.calls}
     found = store.entries(backends.current().device)
     return {entry.problem.key: entry for entry in found if entry.problem.key in keys}
 
 
-def _standing(store: Store, model: Traced, selection: Selection) -> list[Verdict]:
+def _standing(store: "Store", model: Traced, selection: Selection) -> list[Verdict]:
     backend, entries, last = backends.current(), _entries(store, model), _last_tier(selection)
     tiers = order.tiers(model.trace.calls, bool(model.trace.replayed))
     used = (entries.get(problem.key) for problem, tier in tiers.items() if tier <= last)

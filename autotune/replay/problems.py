@@ -17,28 +17,34 @@ from autotune.replay import fusion, tracing, ways
 from autotune.replay.caches import Caches
 from autotune.replay.watch import Watch
 
+Memos = dict[object, dict[str, Any]]
 
-def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Problem]:
+
+def problems(
+    model: Any, tokens: mx.array, cache: Sequence[Any], memos: Memos | None = None
+) -> Counter[Problem]:
     """The calls of each problem in one step, or none if the model does not replay.
 
-    Nothing is evaluated, and the cache is left as it is.
+    Nothing is evaluated, and the cache is left as it is. `memos` spares later calls for the
+    same model the analysis of a step of the same size.
     """
+    memos = {} if memos is None else memos
     token = ways.inside.set(True)
     try:
         watch = Watch(model, [])
         if registry.serving(
             (dispatcher.current_table().backend or backends.current()).name, Append.operation
         ):
-            found = _asked(model, watch, tokens, cache, paged=True)
+            found = _asked(model, watch, tokens, cache, memos, paged=True)
             if any(problem.operation == Append.operation for problem in found):
                 return found
-        return _asked(model, watch, tokens, cache, paged=False)
+        return _asked(model, watch, tokens, cache, memos, paged=False)
     finally:
         ways.inside.reset(token)
 
 
 def _asked(
-    model: Any, watch: Watch, tokens: mx.array, cache: Sequence[Any], paged: bool
+    model: Any, watch: Watch, tokens: mx.array, cache: Sequence[Any], memos: Memos, paged: bool
 ) -> Counter[Problem]:
     weight_bytes = sum(array.nbytes for array in watch.arrays)
     try:
@@ -55,10 +61,17 @@ def _asked(
             runs.append(recording.problems(since()))
             return outputs
 
+        lowered = fusion.lowered(metered, inputs, memos.setdefault((tokens.shape, paged), {}))
+
+        def unused(*arrays: mx.array) -> list[mx.array]:
+            """With no outputs to reach, MLX has no graph to simplify."""
+            lowered(*arrays)
+            return []
+
         with hooks.counting():
             read = recording.meter()
             # On placeholders, so that a model that asks for a value raises and computes nothing.
-            tracing.compiled(fusion.lowered(metered, inputs, {}))(*inputs)
+            tracing.compiled(unused)(*inputs)
         # Fusion may run the step first just to read it.
         return recording.problems(read()) - sum(runs[:-1], Counter())
     except Exception:  # A refusal, or whatever a model's code raises at a stand-in.

@@ -9,11 +9,11 @@ from itertools import islice
 
 from autotune import results
 from autotune.backends.backend import Backend
-from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.ops.problem import Problem
 from autotune.results import Entry, State, Trial
 from autotune.search import hints, order
+from autotune.search.effort import Effort
 from autotune.search.hints import Hints
 from autotune.search.history import History
 from autotune.search.order import Tier
@@ -32,29 +32,6 @@ _RETRIES = 3
 _RETRY_SHARE = 0.05
 # No device settles more problems in a second.
 _MOST_A_SECOND = 50
-
-
-@dataclass(frozen=True, slots=True)
-class Effort:
-    """How hard to search.
-
-    Attributes:
-        budget: Seconds for the whole workload.
-        trials: Trials for each problem in spaces too large to enumerate.
-        retune: Time candidates again that earlier runs timed. Failures stay excluded.
-    """
-
-    budget: float | None = None
-    trials: int | None = None
-    retune: bool = False
-
-    def __post_init__(self) -> None:
-        if self.budget is not None and not (
-            isinstance(self.budget, int | float) and self.budget > 0
-        ):
-            raise AutotuneError(f"the budget must be a positive number of seconds: {self.budget!r}")
-        if self.trials is not None and not (isinstance(self.trials, int) and self.trials > 0):
-            raise AutotuneError(f"trials must be a positive whole number: {self.trials!r}")
 
 
 @dataclass(frozen=True, slots=True)

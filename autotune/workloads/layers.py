@@ -1,8 +1,10 @@
 """Spares tracing the work of layers that repeat one another."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from typing import Any
 
 from mlx.utils import tree_flatten
@@ -10,34 +12,41 @@ from mlx.utils import tree_flatten
 from autotune.ops.problem import Problem
 from autotune.patching import recording
 
+# Each living layer's kind by its `id`, and a number for each kind.
+_kinds: dict[int, int] = {}
+_numbers: dict[object, int] = {}
+
 
 @contextmanager
-def recurrent_once(model: Any) -> Iterator[Counter[Problem]]:
-    """For one step, a recurrent layer answers as its like did. The counter gets the calls left out.
+def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
+    """For one step, a layer answers as its like did. The counter gets the calls left out.
 
-    Off Metal, such a layer builds a graph for every token.
+    That holds for recurrent layers, which off Metal build a graph for every token. It holds for
+    `every` layer in a step whose cache was empty, and will not be used again.
     """
-    from mlx_lm.models.cache import ArraysCache
+    from mlx_lm.models.cache import ArraysCache, _BaseCache
 
     skipped: Counter[Problem] = Counter()
-    answers: dict[object, tuple[Any, Counter[Problem], list[Any]]] = {}
+    answers: dict[object, tuple[Any, Counter[Problem], Any]] = {}
     layers = {id(layer) for layer in getattr(model, "layers", ())}
 
     def hook(own: Callable[..., Any]) -> Callable[..., Any]:
         def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
             given = (*arguments, *keywords.values())
-            cache = next((each for each in given if type(each) is ArraysCache), None)
-            if id(layer) not in layers or cache is None:
+            cache = next((each for each in given if isinstance(each, _BaseCache)), None)
+            if id(layer) not in layers or not (every or type(cache) is ArraysCache):
                 return own(layer, *arguments, **keywords)
-            kind = (getattr(given[0], "dtype", None), _kind(layer))
+            forms = tuple(getattr(each, "dtype", type(each)) for each in given)
+            kind = (forms, getattr(cache, "max_size", None), _kind(layer))
             if kind in answers:
-                _, calls, state = answers[kind]
+                _, calls, filled = answers[kind]
                 skipped.update(calls)
-                cache.cache = list(state)
+                if cache is not None:
+                    vars(cache).update({name: copy(part) for name, part in vars(filled).items()})
             else:
                 read = recording.meter()
                 answer = own(layer, *arguments, **keywords)
-                answers[kind] = answer, recording.problems(read()), cache.cache
+                answers[kind] = answer, recording.problems(read()), cache
             return answers[kind][0]
 
         return call
@@ -65,8 +74,14 @@ def first_of_each_kind(model: Any) -> Iterator[int]:
         yield count
 
 
-def _kind(layer: Any) -> tuple[object, ...]:
-    """Its weights, and the switches that say such things as whether its attention slides."""
-    weights = ((path, w.shape, w.dtype) for path, w in tree_flatten(layer.parameters()))
-    settings = (item for module in layer.modules() for item in vars(module).items())
-    return type(layer), *weights, *(item for item in settings if isinstance(item[1], bool | str))
+def _kind(layer: Any) -> int:
+    """Equal for layers with like weights and switches, such as whether attention slides."""
+    if (noted := _kinds.get(id(layer))) is None:
+        weights = ((path, w.shape, w.dtype) for path, w in tree_flatten(layer.parameters()))
+        settings = (item for module in layer.modules() for item in vars(module).items())
+        switches = (item for item in settings if isinstance(item[1], bool | str))
+        noted = _kinds[id(layer)] = _numbers.setdefault(
+            (type(layer), *weights, *switches), len(_numbers)
+        )
+        weakref.finalize(layer, _kinds.pop, id(layer))
+    return noted

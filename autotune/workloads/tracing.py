@@ -1,8 +1,10 @@
 """Finds a model's problems by building the graphs of its steps, which are never run."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -47,7 +49,7 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
     found = Trace(Counter(), [], {}, set())
     with watching(model):
         for step in steps.fresh(ms):
-            calls, vocabulary = _calls(model, step, caches.empty(model))
+            calls, vocabulary = _calls(model, step, caches.empty(model), alone=True)
             if not ms and step.m > _LARGEST_BATCH:
                 calls -= Counter(p for p in calls if isinstance(p, Matmul) and p.n == vocabulary)
             found.plain[step] = calls
@@ -73,7 +75,7 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
 @contextmanager
 def watching(model: Any) -> Iterator[None]:
     """Within this, the model's own code runs on hollow weights, and its calls are counted."""
-    model.update(tree_map_with_path(_hollow, model.parameters()))
+    model.update(tree_map_with_path(partial(_hollow, {}), model.parameters()))
     tracing = dispatcher.paused("a model is being traced")
     with tracing, hooks.counting(), ways.forced(model, Way.TUNED):
         yield
@@ -92,11 +94,11 @@ def _replays(model: Any, chosen: list[Step], plain: Calls) -> Calls:
 
 
 def _replayed(model: Any, chosen: list[Step], empty: caches.Cache) -> Calls:
-    found = {}
+    found, memos = {}, replayed.Memos()
     for step, cache in _after_a_prompt(model, chosen, empty):
         # One step brings a sliding window's buffer to the size that it will keep.
         _calls(model, step, cache)
-        found[step] = replayed.problems(model, _tokens(step), cache)
+        found[step] = replayed.problems(model, _tokens(step), cache, memos)
     return found
 
 
@@ -141,11 +143,16 @@ def _tokens(step: Step) -> mx.array:
     return mx.zeros((step.batch, step.tokens), mx.int32)
 
 
-def _calls(model: Any, step: Step, cache: caches.Cache) -> tuple[Counter[Problem], int]:
-    """The calls of one step, which moves the cache on, and the size of the vocabulary."""
+def _calls(
+    model: Any, step: Step, cache: caches.Cache, alone: bool = False
+) -> tuple[Counter[Problem], int]:
+    """The calls of one step, which moves the cache on, and the size of the vocabulary.
+
+    A step that is `alone` has none before or after it.
+    """
     read = recording.meter()
     try:
-        with layers.recurrent_once(model) as skipped:
+        with layers.once(model, every=alone) as skipped:
             logits = model(_tokens(step), cache=cache)
     except Exception as error:  # An architecture's code may raise anything.
         cause = f"its step cannot be traced at M={step.m} ({models.describe(error)})"
@@ -163,8 +170,11 @@ def _one_for_each_entry(calls: Workload) -> Workload:
     }
 
 
-def _hollow(path: str, weight: mx.array) -> mx.array:
+def _hollow(transposed: dict[object, bool], path: str, weight: mx.array) -> mx.array:
+    """Reading a layout is slow, so `transposed` keeps it for the same weight of other layers."""
     hollow = from_headers.hollow(weight.shape, weight.dtype)
-    packed = path.endswith(("scales", "biases"))
-    layouts.notes(hollow).transposed = not packed and from_headers.is_transposed(weight)
+    if (role := (re.sub(r"\d+", "", path), weight.shape, weight.dtype)) not in transposed:
+        packed = path.endswith(("scales", "biases"))
+        transposed[role] = not packed and from_headers.is_transposed(weight)
+    layouts.notes(hollow).transposed = transposed[role]
     return hollow

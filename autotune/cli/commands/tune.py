@@ -1,10 +1,11 @@
 """The `tune` command."""
 
+import gc
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,8 @@ from autotune import backends
 from autotune.cli import options, outcomes, output
 from autotune.cli.selection import Selection
 from autotune.ops.problem import Problem
+from autotune.search import order
+from autotune.search.effort import Effort
 from autotune.workloads import presets
 from autotune.workloads.workload import Workload
 
@@ -21,7 +24,6 @@ if TYPE_CHECKING:
     from autotune.cli.racing import Traced
     from autotune.measure.session import Session
     from autotune.search.outcome import Outcome
-    from autotune.search.schedule import Effort
     from autotune.store.database import Store
 
 _MODEL_SECONDS = 300.0
@@ -56,30 +58,31 @@ def tune(
     from autotune.cli import racing
     from autotune.measure import harness, inputs
     from autotune.measure.session import Session
-    from autotune.search import schedule
-    from autotune.store.database import open_store
 
     selection.need_model(fuse=fuse, train=train)
-    effort = schedule.Effort(budget, trials, retune)
+    effort = Effort(budget, trials, retune)
     with ExitStack() as stack:
         session = None
         if not dry_run and scheduler is None:
             session = stack.enter_context(Session(harness.for_backend()))
             if selection.models:
                 session.launch()
-        calls, traced = _problems(selection, train)
+        with _uncollected():
+            calls, traced = _problems(selection, train)
         if not calls:
             calls.update(selection.starter(backends.current().name))
             budget = budget or presets.STARTER_SECONDS
         budget = budget or (_MODEL_SECONDS if selection.models else None)
         if dry_run:
-            ordered = schedule.schedule(calls, any(model.trace.replayed for model in traced))
+            ordered = order.ordered(calls, any(model.trace.replayed for model in traced))
             _list({problem: calls[problem] for problem in ordered}, as_json)
             return
         if session:
             # A problem that is too big is skipped, unless even the smallest is.
             smallest = min(calls, key=lambda p: p.weight_bytes + p.tuning_bytes)
             inputs.check_fits(smallest, session.backend)
+        from autotune.store.database import open_store
+
         store = stack.enter_context(open_store())
         place = session.backend.device if session else "the cluster"
         limit = "" if budget is None else f", for up to about {budget:g} s"
@@ -104,6 +107,20 @@ def tune(
     raise Exit(status)
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports and traces make a million objects, which each collection would walk."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Nearly all of them live to the end, and later collections need not look at them again.
+        gc.freeze()
+        if enabled:
+            gc.enable()
+
+
 def _problems(selection: Selection, train: bool) -> tuple[Counter[Problem], list["Traced"]]:
     """Every problem named, and the models to race."""
     from autotune.cli.racing import Traced
@@ -125,7 +142,7 @@ def _search(
     session: "Session",
     store: "Store",
     calls: Workload,
-    effort: "Effort",
+    effort: Effort,
     traced: list["Traced"],
     selection: Selection,
 ) -> Iterator["Outcome"]:
@@ -140,7 +157,7 @@ def _search(
 
 
 def _search_on_cluster(
-    scheduler: str, store: "Store", calls: Workload, effort: "Effort"
+    scheduler: str, store: "Store", calls: Workload, effort: Effort
 ) -> Iterator["Outcome"]:
     from autotune.service import cluster
 
