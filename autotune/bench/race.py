@@ -10,8 +10,8 @@ from autotune.bench.subject import Subject, filled_cache
 from autotune.replay import verdicts
 from autotune.results import Verdict
 
-# What one model's race takes on a GPU, loading included.
-SECONDS = 30.0
+# What one model's race may take on a GPU, loading included.
+SECONDS = 25.0
 _MOST_TOKENS = 16
 # However quick its steps are, a job warms up and samples for this long.
 _LEAST_SECONDS = 2.0
@@ -38,22 +38,28 @@ def run(
     subject: Subject,
     name: str,
     chosen: Sequence[Job],
-    deadline: float,
+    deadlines: tuple[float, float],
     say: Callable[[str], None],
     note: Callable[[str], None],
-) -> Iterator[Verdict]:
-    """A verdict for each job that ends by the `time.monotonic` deadline. The first is begun."""
+) -> Iterator[Verdict | Job]:
+    """Each job's verdict, or the job itself if it was not begun for want of time.
+
+    The first job is always begun. Of the `time.monotonic` deadlines, the first stops any job that
+    is under way, and the second is when a later job must be expected to end.
+    """
     token_seconds, refusals = 0.0, set()
     with sampling.measuring(subject):
         cache = filled_cache(subject)
         for index, job in enumerate(chosen):
             if generators.refusal(job, cache):
                 continue
-            if index and time.monotonic() + least_seconds(job, token_seconds) > deadline:
-                note(f"the budget left no time to race {job}; run this again to do so")
+            if index and time.monotonic() + least_seconds(job, token_seconds) > deadlines[1]:
+                yield job
                 continue
             say(f"racing {name}, {job}")
-            runs = sampling.sample(subject, job, cache, list(ways.RACED), deadline + _GRACE_SECONDS)
+            runs = sampling.sample(
+                subject, job, cache, list(ways.RACED), deadlines[0] + _GRACE_SECONDS
+            )
             token_seconds = token_seconds or median(runs["stock"].samples) / job.m
             if (reason := runs["fused"].refusal) and reason not in refusals:
                 refusals.add(reason)

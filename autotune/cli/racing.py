@@ -49,38 +49,57 @@ class Traced:
 def interlude(
     store: "Store", models: Sequence[Traced], selection: Selection, budget: float, say: Say
 ) -> "Interlude | None":
-    """The races, to be run as soon as the steps that they time are tuned."""
+    """The races, as soon as the steps that they time are tuned. Slow ones wait for the end."""
     from autotune.search.tuner import Interlude
 
     if not (models and race.jobs(selection.ms)):
         return None
+    waiting = list(models)
 
-    def run(seconds: float) -> None:
-        end = time.monotonic() + seconds
-        for index, model in enumerate(models):
-            share = (end - time.monotonic()) / (len(models) - index)
-            settle(store, model, selection, time.monotonic() + share, say)
+    def run(seconds: float, last: bool) -> None:
+        end, due = time.monotonic() + seconds, waiting.copy()
+        for index, model in enumerate(due):
+            now = time.monotonic()
+            deadline = now + (end - now) / (len(due) - index)
+            soon = deadline if last else min(deadline, now + race.SECONDS)
+            if not (undone := settle(store, model, selection, (deadline, soon), say)):
+                waiting.remove(model)
+            elif last:
+                output.note(undone)
 
     seconds = min(budget * _SHARE, race.SECONDS * len(models))
     return Interlude(_last_tier(selection), seconds, run)
 
 
-def settle(store: "Store", model: Traced, selection: Selection, deadline: float, say: Say) -> None:
-    """Race whatever has no verdict that is newer than the entries that its steps use."""
-    entries = _entries(store, model)
+def settle(
+    store: "Store", model: Traced, selection: Selection, deadlines: tuple[float, float], say: Say
+) -> str | None:
+    """Race whatever has no verdict that is newer than the entries that its steps use.
+
+    Returns what more time would still do, for users. The deadlines are those of `race.run`.
+    """
     raced = {_job(verdict) for verdict in _standing(store, model, selection)}
     if not (jobs := [job for job in race.jobs(selection.ms) if job not in raced]):
-        return
+        return None
+    if not (entries := _entries(store, model)):
+        return f"{model.name} was not raced: none of its problems is settled yet; run this again"
+    # Only decoding may take the time of the problems that are still waiting.
+    deadline = deadlines[0] if jobs[0].m == 1 else deadlines[1]
+    if (loaded_by := deadline - (needed := _seconds(model, entries, jobs[0]))) < time.monotonic():
+        return (
+            f"{model.name} was not raced for {jobs[0]}: that takes about {needed:,.0f} s here, "
+            "which the budget did not leave; run this again once its problems are settled"
+        )
     try:
-        needed = _check_time(model, entries, jobs[0], deadline)
-        dispatcher.reload()
-        say(f"loading {model.name}")
-        _race(store, model.name, selection, jobs, deadline, needed, say)
+        skipped = _race(store, model.name, selection, jobs, loaded_by, deadlines, say)
     except AutotuneError as error:
-        output.note(f"{model.name} was not raced: {error}")
+        skipped = []
+        output.note(f"the race of {model.name} ended early: {error}")
     # The search goes on, and needs the memory that the model had.
     gc.collect()
     mx.clear_cache()
+    listed = " or ".join(map(str, skipped))
+    return f"the budget left no time to race {listed}; run this again to do so" if skipped else None
 
 
 def show(store: "Store", model: Traced, selection: Selection) -> None:
@@ -94,16 +113,21 @@ def _race(
     name: str,
     selection: Selection,
     jobs: Sequence[Job],
-    deadline: float,
-    needed: float,
+    loaded_by: float,
+    deadlines: tuple[float, float],
     say: Say,
-) -> None:
-    kind = selection.kind
-    loaded = subject.load_to_race(
-        name, kind.dtype, kind.quantization, deadline - needed, output.note
-    )
-    for verdict in race.run(loaded, name, jobs, deadline, say, output.note):
-        store.put_verdict(verdict)
+) -> list[Job]:
+    """Store the verdicts, and return the jobs for which there was no time."""
+    dispatcher.reload()
+    say(f"loading {name}")
+    kind, skipped = selection.kind, []
+    loaded = subject.load_to_race(name, kind.dtype, kind.quantization, loaded_by, output.note)
+    for result in race.run(loaded, name, jobs, deadlines, say, output.note):
+        if isinstance(result, Job):
+            skipped.append(result)
+        else:
+            store.put_verdict(result)
+    return skipped
 
 
 def _last_tier(selection: Selection) -> Tier:
@@ -132,23 +156,15 @@ def _standing(store: "Store", model: Traced, selection: Selection) -> list[Verdi
     ]
 
 
-def _check_time(model: Traced, entries: dict[str, Entry], job: Job, deadline: float) -> float:
-    """The job's seconds. A step cannot be stopped, so they are judged from its products' times."""
+def _seconds(model: Traced, entries: dict[str, Entry], job: Job) -> float:
+    """A step cannot be stopped, so a job's time is judged from the times of its products."""
     rates = [entry.stock_us / 1e6 / entry.problem.cost for entry in entries.values()]
-    if not rates:
-        raise AutotuneError("none of its problems is settled yet; run this again to go on")
     step, calls = min(model.trace.plain.items(), key=lambda item: item[0].m)
     seconds = sum(
         count * (entries[p.key].stock_us / 1e6 if p.key in entries else median(rates) * p.cost)
         for p, count in calls.items()
     )
-    needed = race.least_seconds(job, seconds / step.m)
-    if time.monotonic() + needed > deadline:
-        raise AutotuneError(
-            f"that takes about {needed:,.0f} s here, which the budget did not leave; "
-            "run this again once its problems are settled"
-        )
-    return needed
+    return race.least_seconds(job, seconds / step.m)
 
 
 def _job(verdict: Verdict) -> Job:

@@ -17,8 +17,10 @@ from autotune.results import STOCK
 _TOLERATED_LOSS = 0.97
 # No wrapper costs the host this much.
 _DEAREST_WRAPPER_US = 1000.0
-# A gain of this much in two samples shows that there is no loss.
+# By the host's clock, a gain of this much is no accident of the host's pace.
 _CLEAR_GAIN = 1.25
+# A replayed step waits on the host for each launch, so saving one is worth this much of the GPU.
+_LAUNCH_US = 2.0
 # Looking for a loss takes shorter samples than measuring a gain.
 _GLANCE_SECONDS = 0.002
 
@@ -83,9 +85,15 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
     theirs, mine = _pair(rival, ours, timer, on_device=clocked, bare=clocked or ours.bare)
     timing.warm_up(rival.inputs.backend, theirs)
     race = comparing.landslide(theirs, mine) or comparing.race(theirs, mine, seconds)
-    if clocked and race.decision is not Decision.WIN and race.gain.middle >= _TOLERATED_LOSS:
-        return comparing.landslide(*_pair(rival, ours, timer)) or race
-    return race
+    if not clocked or race.decision is Decision.WIN:
+        return race
+    near = ours.bare and race.candidate_us - race.baseline_us <= _LAUNCH_US
+    if not (near or race.gain.middle >= _TOLERATED_LOSS):
+        return race
+    theirs, mine = _pair(rival, ours, timer, seconds=_GLANCE_SECONDS)
+    by_host = comparing.race(theirs, mine, seconds, comparing.LOOKS[:1])
+    clear = by_host.decision is Decision.WIN and by_host.gain.middle >= _CLEAR_GAIN
+    return by_host if clear else race
 
 
 def _loses_by_the_host(ours: Contender, timer: Timer, rival: Rival, race: Race) -> bool:

@@ -32,6 +32,8 @@ _RANKING_ROUNDS = 5
 _CLEAR_LOSER = 2.0
 # A call this long averages out its own noise.
 _LONG_CALL_US = 5000.0
+# One stall can triple a sample of calls this short, so it takes two to show a clear loser.
+_SHORT_CALL_US = 100.0
 # A read-only stream may beat a copy's bandwidth, but not by this much.
 _UNDER_FLOOR = 0.6
 
@@ -116,7 +118,10 @@ class Measurer:
         samplers = {config: self._trial_sampler(problem, config), STOCK: theirs}
         timing.warm_up(held.backend, theirs)
         samples = timing.interleave(samplers, 1)
-        if samples[config][0] < min(_CLEAR_LOSER * min(best, 1) * samples[STOCK][0], _LONG_CALL_US):
+        cutoff = min(_CLEAR_LOSER * min(best, 1) * samples[STOCK][0], _LONG_CALL_US)
+        if cutoff <= samples[config][0] < _SHORT_CALL_US:
+            samples[config] = [min(samples[config][0], samplers[config]())]
+        if samples[config][0] < cutoff:
             for name, more in timing.interleave(samplers, _TRIAL_ROUNDS - 1).items():
                 samples[name] += more
         time_us, stock_us = median(samples[config]), median(samples[STOCK])

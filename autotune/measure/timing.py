@@ -31,12 +31,14 @@ Chain = Callable[[mx.array, Sequence[Weights]], mx.array]
 _LENGTHS = (1, 4, 16, 48)
 # Several chains make a sample, so that the host prepares one while the device runs another.
 _LEAST_CHAINS = 4
-# MLX launches up to 100 kernels as one graph, so that most chains of this length need no hold.
+# MLX launches up to 100 kernels as one graph, so that most chains of this length need no long hold.
 _LONGEST_CLOCKED = 16
-# A hold is tried if issuing a chain takes this share of its time, and kept if the time then falls.
+# A longer hold is tried if issuing takes this share of a chain, and kept if its time then falls.
 _SLOW_HOST, _HELD_GAIN = 0.5, 0.97
 # The host's pace varies from one sample to the next.
 _HOLD_MARGIN, _LONGEST_HOLD_US = 1.5, 20_000.0
+# Even one graph starts to run while the driver is still submitting it.
+_SHORTEST_HOLD_US = 150.0
 # The device's clock sees no wait for the host, so a far shorter sample is as good.
 _DEVICE_SHARE = 3
 # An Apple GPU lowers its clock when it is idle, as it is while Metal compiles.
@@ -172,7 +174,7 @@ def _by_the_device(
         issuing = time.perf_counter() - began
         return float(elapsed.item()) / 1e3 / length, 1e6 * issuing
 
-    wait = _wait(0)
+    wait = _wait(_SHORTEST_HOLD_US)
     run(1, wait)
     most = min(target_us / max(run(1, wait)[0], 1.0), _LONGEST_CLOCKED)
     if (length := max((n for n in _LENGTHS if n <= most), default=1)) > 1:

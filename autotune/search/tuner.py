@@ -30,13 +30,14 @@ class Interlude:
     """Other work for the device, inside the budget.
 
     Attributes:
-        after: It is run once this tier is finished, or when only its `seconds` are left.
-        run: Is given the seconds that are left.
+        after: It is run once this tier is finished, or when only its `seconds` are left. It is run
+            again at the end, for whatever it put off.
+        run: Is given the seconds that are left, and whether this is the last time.
     """
 
     after: Tier
     seconds: float
-    run: Callable[[float], None]
+    run: Callable[[float, bool], None]
 
 
 def tune(
@@ -57,16 +58,14 @@ def tune(
     _compile_ahead(session, schedule)
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
     session.warm(untuned, rehearse=True)
+    due = interlude
     while True:
-        if interlude and (schedule.is_past(interlude.after) or schedule.left <= 0):
-            schedule.reserved = 0.0
-            session.release()
-            with session.device():
-                interlude.run(schedule.left)
-            interlude = None
+        if due and (schedule.is_past(due.after) or schedule.left <= 0):
+            _pause(session, schedule, due, last=False)
+            due = None
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):
-            return
+            break
         spent = 1 - (schedule.left + schedule.reserved) / effort.budget if effort.budget else 0
         session.done = min(1, max(1 - len(schedule.waiting) / total, spent))
         if isinstance(turn := schedule.take(problem), Outcome):
@@ -79,6 +78,15 @@ def tune(
             store.put_entry(outcome.new)
         if schedule.finish(outcome):
             yield outcome
+    if interlude:
+        _pause(session, schedule, interlude, last=True)
+
+
+def _pause(session: Session, schedule: Schedule, interlude: Interlude, last: bool) -> None:
+    schedule.reserved = 0.0
+    session.release()
+    with session.device():
+        interlude.run(schedule.left, last)
 
 
 def run_turn(

@@ -1,7 +1,6 @@
 """`tune --model`'s race, `show --model` and `forget`."""
 
 import json
-import time
 from dataclasses import replace
 from math import inf
 
@@ -97,15 +96,15 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
     selection = Selection(models=[name := folder(tmp_path)])
     traced = racing.Traced.of(name, selection)
 
-    def settled(deadline=inf):
+    def settled(seconds=600):
         with open_store(db) as store:
-            racing.settle(store, traced, selection, deadline, lambda text: None)
+            racing.interlude(store, [traced], selection, 60, lambda text: None).run(seconds, True)
             racing.show(store, traced, selection)
             return store.verdicts()
 
     assert settled() == [] and "none of its problems is settled" in capsys.readouterr().err
     winners.store(db, won(HEAD))
-    assert settled(deadline=0) == [] and "budget did not leave" in capsys.readouterr().err
+    assert settled(seconds=0) == [] and "budget did not leave" in capsys.readouterr().err
     first = settled()
     assert {(v.batch, v.tokens) for v in first} == {(1, 1), (1, 4), (4, 1)}
     assert all(v.model == traced.fingerprint and dict(v.rates).keys() == set(Way) for v in first)
@@ -119,17 +118,23 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
 def test_a_race_begins_no_later_job_that_would_overrun_and_stops_one_that_does(
     tmp_path, monkeypatch
 ):
-    loaded, notes = subject.load(folder(tmp_path), None, None), []
-
-    def raced():
-        found = race.run(loaded, "tiny", race.jobs(None), time.monotonic(), print, notes.append)
-        return [(verdict.batch, verdict.tokens) for verdict in found]
-
-    monkeypatch.setattr(race, "_GRACE_SECONDS", inf)
-    assert raced() == [(1, 1)] and "no time to race verify" in notes[0]
-    monkeypatch.setattr(race, "_GRACE_SECONDS", 0)
+    loaded, jobs = subject.load(folder(tmp_path), None, None), race.jobs(None)
+    decode, *later = race.run(loaded, "tiny", jobs, (inf, 0), print, print)
+    assert (decode.batch, decode.tokens) == (1, 1) and later == jobs[1:]
     with pytest.raises(AutotuneError, match="budget ran out during"):
-        raced()
+        list(race.run(loaded, "tiny", jobs, (0, 0), print, print))
+
+
+def test_slow_races_of_several_tokens_wait_for_the_end(tmp_path, db, monkeypatch, capsys):
+    selection = Selection(models=[name := folder(tmp_path)])
+    winners.store(db, won(HEAD))
+    monkeypatch.setattr(race, "SECONDS", 0)
+    with open_store(db) as store:
+        races = racing.interlude(store, [racing.Traced.of(name, selection)], selection, 60, print)
+        races.run(600, False)
+        assert len(store.verdicts()) == 1 and "no time" not in capsys.readouterr().err
+        races.run(600, True)
+        assert len(store.verdicts()) == 3
 
 
 def test_the_race_takes_the_sizes_that_were_tuned():

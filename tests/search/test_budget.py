@@ -124,7 +124,7 @@ def test_when_a_promising_candidate_loses_its_race_the_other_families_are_still_
 
     class Fickle(Device):
         def confirm(self, problem, config, *rest):
-            result = super().confirm(problem, config)
+            result = super().confirm(problem, config, *rest)
             lost = replace(result, decision=Decision.STOCK, note="it lost at an end")
             return lost if config.family == "upcast" else result
 

@@ -68,7 +68,7 @@ def test_the_stream_is_held_only_where_the_device_would_wait_for_the_host(
     def compiled(timed):
         def run(x, wait, weights):
             timed(x, wait, weights)
-            waits.append(wait[0].item())
+            waits.append(wait[0].item() > 1e3 * timing._SHORTEST_HOLD_US)
             return mx.array([1000 * len(weights) * (2 + gaps_us * (not waits[-1]))])
 
         return run
@@ -79,9 +79,10 @@ def test_the_stream_is_held_only_where_the_device_would_wait_for_the_host(
     monkeypatch.setattr(dependency, "nanoseconds", lambda backend, x, since: since)
     monkeypatch.setattr("autotune.stock.compile", compiled)
     monkeypatch.setattr(timing, "_SLOW_HOST", 0)
+    monkeypatch.setattr(timing, "_HOLD_MARGIN", 1e9)
     contender = timing.Contender(STOCK, expression.stock_call(PROBLEM), on_device=True)
     assert timing.chain_timer(inputs.build(PROBLEM, backend), contender)() == 2
-    assert (waits[-1] > 0) == held
+    assert waits[-1] == held
 
 
 @pytest.mark.gpu

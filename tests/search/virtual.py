@@ -42,6 +42,7 @@ class Device:
     requests: list = field(default_factory=list)
     built: set = field(default_factory=set)
     reached: dict = field(default_factory=dict)
+    replayed: dict = field(default_factory=dict)
     chores: list = field(default_factory=list)
     running = True
 
@@ -87,7 +88,8 @@ class Device:
         self._run(problem, 1, 8 * len(configs))
         return sorted(configs, key=lambda config: self.share(problem, config))
 
-    def confirm(self, problem, config, *rest):
+    def confirm(self, problem, config, parts, seconds, replayed):
+        self.replayed[problem] = replayed
         stock_us, share = 1e6 * self.stock_seconds(problem), self.share(problem, config)
         for size in {problem.size, *problem.size_range}:
             self._run(problem.at(size), 1, 12)
@@ -115,14 +117,22 @@ class VirtualSession(Session):
         return self.child.now
 
 
-def tune(device, problems, families=("upcast", "swap", "split_k"), backend=None, **effort):
+def tune(
+    device,
+    problems,
+    families=("upcast", "swap", "split_k"),
+    backend=None,
+    replayed=(),
+    interlude=None,
+    **effort,
+):
     """The outcomes. `device.reached` gets the time of each."""
     families = tuple(REAL.get(family, family) for family in families)
     harness = Harness(replace(backend or backends.current(), poison=False), families)
     calls = problems if isinstance(problems, dict) else dict.fromkeys(problems, 1)
     with VirtualSession(harness, device) as session, open_store() as store:
         outcomes = []
-        for outcome in tuner.tune(session, store, calls, Effort(**effort)):
+        for outcome in tuner.tune(session, store, calls, Effort(**effort), replayed, interlude):
             outcomes.append(outcome)
             device.reached[outcome.problem] = device.now
         return outcomes

@@ -1,0 +1,58 @@
+"""What tuning a model adds to a search: its race, and the problems that its replay poses."""
+
+from dataclasses import replace
+
+from autotune.ops.attention.problem import Attention
+from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.results import STOCK
+from autotune.search import order
+from autotune.search.order import Tier
+from autotune.search.outcome import Reason
+from autotune.search.tuner import Interlude
+from tests.search.virtual import Device, tune
+
+ONE = Matmul(1, 256, 2048, "float16")
+
+
+def pause(device, seconds, calls):
+    def run(left, last):
+        calls.append((sorted(problem.m for problem in device.reached), left, last))
+        device.now += 0 if last else seconds
+
+    return Interlude(Tier.FOUR_TOKENS, seconds, run)
+
+
+def test_the_race_comes_after_its_own_steps_and_before_any_other():
+    device, calls = Device(), []
+    tune(device, [ONE, ONE.at(4), ONE.at(32)], interlude=pause(device, 10, calls), budget=100)
+    assert [(ms, last) for ms, _, last in calls] == [([1, 4], False), ([*range(1, 17), 32], True)]
+
+
+def test_the_race_keeps_its_seconds_and_the_run_its_budget():
+    device, calls = Device(stock_seconds=lambda problem: 0.02), []
+    problems = [replace(ONE, n=n) for n in range(256, 356)]
+    outcomes = tune(device, problems, interlude=pause(device, 10, calls), budget=40)
+    assert 9 < calls[0][1] <= 10 and device.now < 41
+    assert outcomes[-1].reason is Reason.UNREACHED
+
+
+def test_only_the_steps_of_weights_that_a_replay_poses_are_judged_as_replayed():
+    device, other = Device(), replace(ONE, n=512)
+    tune(device, [ONE, ONE.at(32), other], replayed=[ONE])
+    assert {p for p, replayed in device.replayed.items() if replayed} == {
+        ONE.at(m) for m in range(1, 17)
+    }
+
+
+def test_attention_without_bounds_comes_late_whatever_a_replay_poses_in_its_place():
+    plain = Attention(8, 2, 64, 500)
+    assert order.tiers([plain])[plain] is Tier.ONE_TOKEN
+    assert order.tiers([plain], replayed=True)[plain] is Tier.UNREPLAYED
+
+
+def test_a_fusion_that_lost_its_search_is_not_searched_again_at_each_size():
+    fused = replace(ONE, epilogue=Epilogue(activation="relu"))
+    device = Device(share=lambda problem, config: 1.5 if problem.parts else 0.5)
+    outcomes = tune(device, [fused.at(4), fused.at(5)])
+    assert [o.entry.config for o in outcomes if o.problem.parts] == [STOCK, STOCK]
+    assert len(device.tried(fused.at(5))) <= 2 < len(device.tried(fused.at(4)))
