@@ -45,7 +45,8 @@ def _codes(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
         codes[:, index] = stream[:, byte] >> shift
         if shift + bits > 8:
             codes[:, index] |= stream[:, byte + 1] << 8 - shift
-    return (codes & (1 << bits) - 1).reshape(*words.shape[:-1], -1)
+    codes &= (1 << bits) - 1
+    return codes.reshape(*words.shape[:-1], -1)
 
 
 def _e4m3(codes: Indices) -> Matrix:
