@@ -49,7 +49,9 @@ def nanoseconds(backend: Backend, after: mx.array, since: mx.array) -> mx.array:
 def _copy_after(backend: Backend, x: mx.array, outputs: Sequence[mx.array]) -> mx.array:
     kernel = _kernel(backend, "cuda/link.cu", _THREADS, len(outputs))
     blocks = cdiv(x.nbytes, _PIECE_BYTES * _THREADS)
-    return kernel([x, *outputs], [x.shape], x.dtype, divmod(x.nbytes, _PIECE_BYTES), (blocks, 1))[0]
+    sizes = divmod(x.nbytes, _PIECE_BYTES)
+    # A chain's x is dense, and the outputs are never read. Copying a view would add to the time.
+    return kernel([x, *outputs], [x.shape], x.dtype, sizes, (blocks, 1), views=True)[0]
 
 
 @cache
