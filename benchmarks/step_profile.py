@@ -20,9 +20,9 @@ from autotune.ops.formats import Quantization
 
 WARM, TIMED, PROFILED = 12, 21, 4
 KINDS = {
+    "attention": ("sdpa", "cudnn", "rope", "attention", "append"),
+    "norms": ("norm",),
     "products": ("autotune", "qmv", "qmm"),
-    "attention": ("sdpa", "cudnn", "rope"),
-    "norms": ("rms_norm",),
 }
 
 

@@ -1,0 +1,59 @@
+"""One whole reply, stock and patched: its rate, what tracing took of it, and its peak memory.
+
+    mlx-autotune tune --model benchmarks/llama-3-8b --bits 4
+    python benchmarks/reply.py benchmarks/llama-3-8b 2000
+
+Nothing is warmed up, so each rate includes what a program's first reply pays. A trace's time is
+that of the whole step that made it, with its check.
+"""
+
+import sys
+import time
+from contextlib import closing
+from itertools import islice
+
+import mlx.core as mx
+
+from autotune.bench import generators, sampling, subject, ways
+from autotune.bench.jobs import Job
+from autotune.ops.formats import Quantization
+from autotune.replay import replayer
+
+
+def reply(loaded, way, tokens):
+    """Its seconds, those of its steps that traced or were checked, their count, and its peak."""
+    cache, tracing, step = subject.filled_cache(loaded), [], replayer.Replayer.step
+
+    def timed(self, *arguments):
+        began, known = time.perf_counter(), len(self.traces)
+        found = step(self, *arguments)
+        if len(self.traces) > known:
+            tracing.append(time.perf_counter() - began)
+        return found
+
+    mx.reset_peak_memory()
+    replayer.Replayer.step, began = timed, time.perf_counter()
+    try:
+        with (
+            ways.running(loaded.model, way),
+            closing(generators.start(loaded, Job("decode"), cache)) as steps,
+        ):
+            list(islice(steps, tokens))
+            generators.finish()
+    finally:
+        replayer.Replayer.step = step
+    return time.perf_counter() - began, sum(tracing), len(tracing), mx.get_peak_memory()
+
+
+def main(name, tokens="2000"):
+    loaded, count = subject.load(name, None, Quantization()), int(tokens)
+    with sampling.measuring(loaded):
+        for way in ways.choose(fuse=False):
+            seconds, tracing, traces, peak = reply(loaded, way, count)
+            cost = f"{traces} traces in {1e3 * tracing:.0f} ms ({tracing / seconds:.1%})"
+            rate = f"{count / seconds:.0f} tokens/s"
+            print(f"{ways.TITLES[way]}: {rate}, {cost}, peak {peak / 1e9:.3f} GB", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
