@@ -34,7 +34,7 @@ STOCK_LIKE = [
         operation=name,
         features=FEATURES,
     )
-    for name in ("matmul", "rope")
+    for name in ("matmul", "rope", "post_norm")
 ]
 
 
@@ -111,6 +111,8 @@ def summary(problems):
     for problem, count in problems.items():
         if problem.operation == "rope":
             words = ["norm" * bool(problem.norm), "rope"]
+        elif problem.operation == "post_norm":
+            words = ["post-norm"]
         else:
             words = [
                 "norm" * bool(problem.norm),

@@ -69,7 +69,7 @@ def test_what_was_replaced_is_never_run(db, tmp_path):
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, LLAMA),
         (
             {"model_type": "gemma3_text", "sliding_window_pattern": 2},
-            {"norm 3w": 2, "norm rope": 2, "norm 2w geglu_tanh": 2, "1w": 4},
+            {"norm 3w": 2, "norm rope": 2, "norm 2w geglu_tanh": 2, "1w": 4, "post-norm": 4},
         ),
     ],
     ids=["bias", "head norms", "scaled", "freqs", "geglu"],

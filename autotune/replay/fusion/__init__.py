@@ -73,9 +73,9 @@ def _substitution(analysis: _Analysis, inputs: Sequence[mx.array]) -> Substituti
 
 def _rules() -> tuple[Rule, ...]:
     """They load `mlx.nn`, which importing this package must not."""
-    from autotune.replay.fusion import experts, products, rope, router
+    from autotune.replay.fusion import experts, post_norm, products, rope, router
 
-    return router.fusions, products.fusions, rope.fusions, experts.fusions
+    return router.fusions, products.fusions, rope.fusions, experts.fusions, post_norm.fusions
 
 
 def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | str:

@@ -1,0 +1,42 @@
+"""A norm and the addition of its result in one launch, where MLX takes two."""
+
+import mlx.core as mx
+
+from autotune.backends import metal, sources
+from autotune.backends.backend import Backend
+from autotune.families.family import Family, Params, Plan
+from autotune.ops.formats import DTYPES
+from autotune.ops.post_norm.operation import Operands
+from autotune.ops.post_norm.problem import PostNorm
+from autotune.ops.problem import LARGEST_SIZE
+
+_SOURCES = ("metal/post_norm.metal", "metal/post_norm_body.metal")
+# Every Apple GPU runs a threadgroup of 256 threads, whatever its registers.
+_SIMDGROUPS = 8
+
+
+def _refusal(problem: PostNorm, backend: Backend) -> str | None:
+    return "it counts columns in 32 bits" if problem.width > LARGEST_SIZE // 2 else None
+
+
+def _plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
+    constants = {"WIDTH": problem.width, "SIMDGROUPS": _SIMDGROUPS, "EPSILON": problem.norm}
+    kernel = metal.Kernel(
+        name="autotune_post_norm",
+        inputs=Operands._fields,
+        outputs=("out",),
+        header=metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
+        + sources.read(_SOURCES[0]),
+        body=sources.read(_SOURCES[1]),
+    )
+    start = metal.launcher(backend, kernel, 32 * _SIMDGROUPS, DTYPES[problem.dtype])
+
+    def run(operands: Operands) -> list[mx.array]:
+        return start(operands.arrays, [operands.x.shape], operands.x.size // problem.width, 1)
+
+    return run
+
+
+FAMILY = Family(
+    "metal_post_norm", frozenset(), {}, _refusal, _plan, sources=_SOURCES, operation="post_norm"
+)

@@ -1,0 +1,1 @@
+"""An RMSNorm whose result is added to the residual stream."""
