@@ -47,9 +47,17 @@ class Traced:
 
 
 def interlude(
-    store: "Store", models: Sequence[Traced], selection: Selection, budget: float, say: Say
+    store: "Store",
+    models: Sequence[Traced],
+    selection: Selection,
+    budget: float,
+    say: Say,
+    note: Say,
 ) -> "Interlude | None":
-    """The races, as soon as the steps that they time are tuned. Slow ones wait for the end."""
+    """The races, as soon as the steps that they time are tuned. Slow ones wait for the end.
+
+    `note` is told of each for which even that leaves no time.
+    """
     from autotune.search.tuner import Interlude
 
     if not (models and race.jobs(selection.ms)):
@@ -65,7 +73,7 @@ def interlude(
             if not (undone := settle(store, model, selection, (deadline, soon), say)):
                 waiting.remove(model)
             elif last:
-                output.note(undone)
+                note(undone)
 
     seconds = min(budget * _SHARE, race.SECONDS * len(models))
     return Interlude(_last_tier(selection), seconds, run)

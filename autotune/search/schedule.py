@@ -68,7 +68,7 @@ class Schedule:
     """Hands out turns. `waiting` holds each problem's part of the budget, in the order of work.
 
     `replayed` are the problems that replayed steps pose, at some of their sizes. `reserved` is the
-    seconds of the budget that are set aside for other work.
+    seconds that other work will take, which are left out of the shares.
     """
 
     def __init__(
@@ -110,8 +110,8 @@ class Schedule:
     def left(self) -> float:
         """The seconds that remain of the budget."""
         if self._deadline is None:
-            return (self._effort.budget or math.inf) - self.reserved
-        return self._deadline - self._clock() - self.reserved
+            return self._effort.budget or math.inf
+        return self._deadline - self._clock()
 
     def is_past(self, tier: Tier) -> bool:
         """Whether every problem up to this tier has had its turn."""
@@ -155,7 +155,7 @@ class Schedule:
         return Turn(
             problem,
             self._effort,
-            left * portion,
+            max(left - self.reserved, left / 2) * portion,
             left,
             self.hints(problem),
             history.entries.get(problem.key),

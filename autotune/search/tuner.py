@@ -30,8 +30,8 @@ class Interlude:
     """Other work for the device, inside the budget.
 
     Attributes:
-        after: It is run once this tier is finished, or when only its `seconds` are left. It is run
-            again at the end, for whatever it put off.
+        after: It is run once this tier is finished, or once decoding is if only its `seconds` are
+            left. It is run again at the end, for whatever it put off.
         run: Is given the seconds that are left, and whether this is the last time.
     """
 
@@ -60,13 +60,13 @@ def tune(
     session.warm(untuned, rehearse=True)
     due = interlude
     while True:
-        if due and (schedule.is_past(due.after) or schedule.left <= 0):
+        if due and schedule.is_past(due.after if schedule.left > due.seconds else Tier.ONE_TOKEN):
             _pause(session, schedule, due, last=False)
             due = None
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):
             break
-        spent = 1 - (schedule.left + schedule.reserved) / effort.budget if effort.budget else 0
+        spent = 1 - schedule.left / effort.budget if effort.budget else 0
         session.done = min(1, max(1 - len(schedule.waiting) / total, spent))
         if isinstance(turn := schedule.take(problem), Outcome):
             yield turn

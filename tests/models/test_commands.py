@@ -9,7 +9,7 @@ import pytest
 from autotune import backends
 from autotune.bench import race, sampling, shortening, subject
 from autotune.bench.jobs import Job
-from autotune.cli import racing
+from autotune.cli import output, racing
 from autotune.cli.selection import Selection
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
@@ -98,7 +98,7 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
 
     def settled(seconds=600):
         with open_store(db) as store:
-            racing.interlude(store, [traced], selection, 60, lambda text: None).run(seconds, True)
+            racing.interlude(store, [traced], selection, 60, print, output.note).run(seconds, True)
             racing.show(store, traced, selection)
             return store.verdicts()
 
@@ -130,7 +130,9 @@ def test_slow_races_of_several_tokens_wait_for_the_end(tmp_path, db, monkeypatch
     winners.store(db, won(HEAD))
     monkeypatch.setattr(race, "SECONDS", 0)
     with open_store(db) as store:
-        races = racing.interlude(store, [racing.Traced.of(name, selection)], selection, 60, print)
+        races = racing.interlude(
+            store, [racing.Traced.of(name, selection)], selection, 60, print, output.note
+        )
         races.run(600, False)
         assert len(store.verdicts()) == 1 and "no time" not in capsys.readouterr().err
         races.run(600, True)

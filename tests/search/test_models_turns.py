@@ -30,10 +30,18 @@ def test_the_race_comes_after_its_own_steps_and_before_any_other():
 
 def test_the_race_keeps_its_seconds_and_the_run_its_budget():
     device, calls = Device(stock_seconds=lambda problem: 0.02), []
-    problems = [replace(ONE, n=n) for n in range(256, 356)]
+    problems = [replace(ONE, m=4, n=n) for n in range(256, 356)]
     outcomes = tune(device, problems, interlude=pause(device, 10, calls), budget=40)
     assert 9 < calls[0][1] <= 10 and device.now < 41
     assert outcomes[-1].reason is Reason.UNREACHED
+
+
+def test_no_problem_of_plain_decoding_gives_way_to_the_race():
+    device, calls = Device(stock_seconds=lambda problem: 0.02), []
+    problems = [replace(ONE, n=n) for n in range(256, 266)]
+    outcomes = tune(device, problems, interlude=pause(device, 19, calls), budget=20)
+    assert all(outcome.reason is Reason.TUNED for outcome in outcomes)
+    assert len(calls[0][0]) == len(problems)
 
 
 def test_only_the_steps_of_weights_that_a_replay_poses_are_judged_as_replayed():

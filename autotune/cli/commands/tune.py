@@ -4,7 +4,7 @@ import gc
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -95,8 +95,9 @@ def tune(
         if budget:
             spent = max(0.0, time.monotonic() - began - _START_SECONDS)
             effort = replace(effort, budget=max(budget - spent, budget * _LEAST_SEARCH))
+        unraced: list[str] = []
         if session:
-            found = _search(session, store, calls, effort, traced, selection)
+            found = _search(session, store, calls, effort, traced, selection, unraced.append)
         else:
             found = _search_on_cluster(str(scheduler), store, calls, effort)
         status = outcomes.report(found, as_json)
@@ -104,6 +105,8 @@ def tune(
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             for model in traced:
                 racing.show(store, model, selection)
+        for remark in unraced:
+            output.note(remark)
     raise Exit(status)
 
 
@@ -145,6 +148,7 @@ def _search(
     effort: Effort,
     traced: list["Traced"],
     selection: Selection,
+    note: Callable[[str], None],
 ) -> Iterator["Outcome"]:
     from autotune.cli import racing
     from autotune.search import tuner
@@ -152,7 +156,7 @@ def _search(
     replayed = [problem for model in traced for problem in model.trace.replayed]
     with output.progress_bar() as progress:
         session.progress = progress
-        races = racing.interlude(store, traced, selection, effort.budget or 0, session.say)
+        races = racing.interlude(store, traced, selection, effort.budget or 0, session.say, note)
         yield from tuner.tune(session, store, calls, effort, replayed, races)
 
 
