@@ -15,143 +15,109 @@ struct Projection {
   const char* first;
   int head_step, row_step;
 
-  DEVICE Projection(const char* all, int batch, int heads, int rows, int bytes, bool tokens_first)
-      : first(all + Offset(batch) * heads * rows * bytes),
-        head_step(tokens_first ? bytes : rows * bytes),
+  DEVICE Projection(const char* all, const Team& team, int heads, int bytes, bool tokens_first)
+      : first(all + Offset(team.batch) * (heads * team.rows * bytes)),
+        head_step(tokens_first ? bytes : team.rows * bytes),
         row_step(tokens_first ? heads * bytes : bytes) {}
 
   DEVICE const char* at(int head, int row) const {
-    return first + Offset(head) * head_step + Offset(row) * row_step;
+    return first + (head * head_step + row * row_step);
   }
 };
 
-// Gives `visit` each of this thread's 16-byte pieces, in `count` rows of shared memory.
-template <int WIDTH, class Visit>
-DEVICE void each_piece(int count, Visit visit) {
-  constexpr unsigned PIECES = 2 * cdiv(WIDTH, 16);
-#pragma unroll 2
-  for (unsigned index = threadIdx.x; index < count * PIECES; index += THREADS) {
-    visit(int(index / PIECES), int(index % PIECES * 16));
-  }
-}
-
-DEVICE Words<16> read_piece(const char* from) {
-  return is_aligned(from) ? load<16, 16>(from, 16) : gather_piece<2>(from, 2);
-}
-
-// Starts copying rows from wherever `find` says that each lies. A null row becomes zeros.
-template <int WIDTH, class Find>
-DEVICE void gather_rows(char* to, int count, Find find) {
-  each_piece<WIDTH>(count, [&](int row, int byte) {
-    const char* from = find(row);
-    char* place = to + row * row_pitch(WIDTH) + byte;
-    if (!from || byte >= 2 * WIDTH) {
-      store_piece(place, {});
-    } else if (is_aligned(from)) {
-      copy_async<16>(place, from + byte, true);
-    } else {
-      store_piece(place, gather_piece<2>(from + byte, 2));
-    }
-  });
-}
-
 // One KV head. The page holds `kept` slots from `page_slot` on, and the step's rows come next.
+// In shared memory the step's keys follow the queries, and then come its values.
 struct PagedCache {
-  static constexpr int BYTES = QUERY_BYTES + MOST_ROWS * KEY_PITCH;
+  static constexpr int BYTES = QUERY_BYTES + MOST_ROWS * (KEY_PITCH + VALUE_PITCH);
   Team team;
-  Rows keys, values;
-  const char* page;
+  const char *keys, *values, *page;
   char* new_page;
+  bool aligned;
   int page_slot, kept;
-  Projection new_values;
   Rotation rotation;
   HeadNorm query_norm, key_norm;
 
-  static DEVICE char* new_keys() { return shared_memory() + QUERY_BYTES; }
-
-  DEVICE bool misses_the_page(const Span& span, int first) const {
-    const int slot = span.slot(first), end = slot + TILE;
-    return end <= span.capacity && (end <= page_slot || slot >= page_slot + kept + team.rows);
+  static DEVICE char* new_key(int token) {
+    return shared_memory() + QUERY_BYTES + token * KEY_PITCH;
   }
 
-  // A slot before the page's first gives a huge row.
-  DEVICE unsigned page_row(const Span& span, int position) const {
-    return span.slot(position) - page_slot;
-  }
+  static DEVICE char* new_value(int token) { return new_key(MOST_ROWS) + token * VALUE_PITCH; }
 
   DEVICE void fetch(char* tile, const Span& span, int first) const {
     char* value_tile = tile + TILE * KEY_PITCH;
-    if (misses_the_page(span, first)) {
-      copy_rows<TILE, HEAD_SIZE>(tile, keys, span, first);
-      copy_rows<TILE, VALUE_SIZE>(value_tile, values, span, first);
-      return;
-    }
-    // A warp with no key before the span's end reads nothing.
-    const int count = min(TILE, WARP_KEYS * cdiv(span.end - first, WARP_KEYS));
-    gather_rows<HEAD_SIZE>(tile, count, [&](int i) -> const char* {
-      const unsigned row = page_row(span, first + i);
-      if (first + i >= span.end || row - kept < unsigned(team.rows)) return nullptr;
-      return row < kept ? page + row * PAGE_PITCH : keys.first + span.slot(first + i) * keys.pitch;
-    });
-    gather_rows<VALUE_SIZE>(value_tile, count, [&](int i) -> const char* {
-      const unsigned row = page_row(span, first + i);
-      if (first + i >= span.end) return nullptr;
-      if (row - kept < unsigned(team.rows)) return new_values.at(team.head, row - kept);
-      if (row < kept) return page + row * PAGE_PITCH + KEY_BYTES;
-      return values.first + span.slot(first + i) * values.pitch;
+    each_row<TILE>(span.rows_read(first), aligned, [&](int i, bool whole) {
+      // A slot before the page's first gives a huge row.
+      const unsigned slot = span.slot(first + i), row = slot - page_slot;
+      const bool present = first + i < span.end;
+      if (present && row - kept < team.rows) return;
+      const char* paged = page + row * PAGE_PITCH;
+      const char* key = row < kept ? paged : keys + Offset(slot) * KEY_BYTES;
+      const char* value = row < kept ? paged + KEY_BYTES : values + Offset(slot) * VALUE_BYTES;
+      copy_row<HEAD_SIZE>(tile_row<HEAD_SIZE>(tile, i), key, present, whole);
+      copy_row<VALUE_SIZE>(tile_row<VALUE_SIZE>(value_tile, i), value, present, whole);
     });
   }
 
-  // A thread fills the very pieces that it left as zeros, so no barrier need come between.
+  // Fills the rows that `fetch` left out.
   DEVICE void land(char* tile, const Span& span, int first) const {
-    if (misses_the_page(span, first)) return;
-    each_piece<HEAD_SIZE>(min(TILE, span.end - first), [&](int i, int byte) {
-      const unsigned row = page_row(span, first + i) - kept;
-      if (row >= unsigned(team.rows)) return;
-      *reinterpret_cast<uint4*>(tile + i * KEY_PITCH + byte) =
-          *reinterpret_cast<const uint4*>(new_keys() + row * KEY_PITCH + byte);
+    char* value_tile = tile + TILE * KEY_PITCH;
+    each_row(team.rows, [&](int token) {
+      const int slot = page_slot + kept + token;
+      const unsigned i = span.position(slot) - first;
+      if (slot >= span.capacity || i >= min(TILE, span.end - first)) return;
+      move_row<padded(HEAD_SIZE)>(tile_row<HEAD_SIZE>(tile, i), new_key(token));
+      move_row<padded(VALUE_SIZE)>(tile_row<VALUE_SIZE>(value_tile, i), new_value(token));
     });
   }
-
-  // The last split has the fewest keys, and in a short context none.
-  DEVICE bool has_chores() const { return team.first_row == 0 && blockIdx.y == gridDim.y - 1; }
 
   DEVICE void prepare() const {
     if constexpr (DIMS > 0) {
+      const int count = team.own_rows + team.rows;
 #pragma unroll 1
-      for (int row = threadIdx.x / 32; row < team.own_rows + team.rows; row += THREADS / 32) {
-        const int key = row - team.own_rows;
-        char* at = key < 0 ? shared_memory() + row * KEY_PITCH : new_keys() + key * KEY_PITCH;
-        const int step = key < 0 ? (team.first_row + row) % team.rows : key;
+      for (int top = threadIdx.x / 32 * ROWS_AT_ONCE; top < count; top += THREADS / ROW_LANES) {
+        const int row = top + threadIdx.x % 32 / ROW_LANES, key = row - team.own_rows;
+        char* at = key < 0 ? shared_memory() + row * KEY_PITCH : new_key(key);
         HeadNorm norm = query_norm;
         if (key >= 0) norm = key_norm;
-        rotation.apply(at, step, norm);
+        rotation.apply(at, key < 0 ? team.token(row) : key, norm, row < count);
       }
       __syncthreads();
     }
-    if (has_chores()) write_page();
+    if (team.first_row == 0) write_page();
   }
 
+  // The last splits do this. They have the fewest keys, and in a short context none.
   DEVICE void write_page() const {
-#pragma unroll 4
-    for (int byte = 16 * threadIdx.x; byte < kept * PAGE_PITCH; byte += 16 * THREADS) {
-      store_piece(new_page + byte, read_piece(page + byte));
-    }
-    for (int byte = 16 * threadIdx.x; byte < team.rows * PAGE_PITCH; byte += 16 * THREADS) {
-      const int row = byte / PAGE_PITCH, within = byte % PAGE_PITCH;
-      char* to = new_page + kept * PAGE_PITCH + byte;
-      if (within < KEY_BYTES) {
-        *reinterpret_cast<uint4*>(to) =
-            *reinterpret_cast<const uint4*>(new_keys() + row * KEY_PITCH + within);
+    constexpr int IN_FLIGHT = 4, APART = 16 * THREADS, SHARE = IN_FLIGHT * APART;
+    const int from_last = gridDim.y - 1 - blockIdx.y, bytes = kept * PAGE_PITCH;
+#pragma unroll 1
+    for (int at = from_last * SHARE + 16 * threadIdx.x; at < bytes; at += gridDim.y * SHARE) {
+      Words<16> pieces[IN_FLIGHT];
+      if (aligned) {
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+          pieces[i] = load<16, 16>(page + at + i * APART, bytes - at - i * APART);
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+          if (at + i * APART < bytes) store_piece(new_page + at + i * APART, pieces[i]);
+        }
       } else {
-        store_piece(to, read_piece(new_values.at(team.head, row) + within - KEY_BYTES));
+#pragma unroll 1
+        for (int byte = at; byte < min(bytes, at + SHARE); byte += APART) {
+          store_piece(new_page + byte, gather_piece<2>(page + byte, 2));
+        }
       }
     }
+    each_row(from_last == 0 ? team.rows : 0, [&](int token) {
+      move_row<HEAD_SIZE>(new_page + bytes + token * PAGE_PITCH, new_key(token));
+      move_row<VALUE_SIZE>(new_page + bytes + token * PAGE_PITCH + KEY_BYTES, new_value(token));
+    });
   }
 };
 
 // The host pays for each input at every step, so absent ones are left out.
-#if WITH_SINKS_INPUT
+#if WITH_SINKS
 #define SINKS_INPUT const Element *sinks,
 #else
 #define SINKS_INPUT
@@ -171,35 +137,43 @@ constexpr float* freqs = nullptr;
 constexpr Element *query_norm = nullptr, *key_norm = nullptr;
 #endif
 
+template <class... Pointers>
+DEVICE bool all_aligned(Pointers... pointers) {
+  return (reinterpret_cast<unsigned long long>(pointers) | ...) % 16 == 0;
+}
+
 // `offset_step` is 1 where each sequence has an offset of its own, and otherwise 0.
 KERNEL(THREADS)
 KERNEL_NAME(const char* q, const char* new_k, const char* new_v, const char* k, const char* v,
             const char* page, const int* bounds, SINKS_INPUT ROTATION_INPUTS NORM_INPUTS
-            Element* out, float* parts, char* new_page, int heads, int kv_heads, int rows,
-            int capacity, float scale, int window, int flags, int page_rows, int order,
-            int offset_step) {
-  const Team team(heads, kv_heads, rows);
+            Element* out, float* parts, char* new_page, int rows, int team_bits, int capacity,
+            float scale, int window, int flags, int page_rows, int order, int offset_step) {
+  const Team team(rows, team_bits);
   const int batch = team.batch, head = team.head;
   bounds += flags & OWN_BOUNDS ? 5 * batch : 0;
+  const Span span = read_span(bounds, capacity);
   const int page_slot = read_int(bounds + 3), kept = read_int(bounds + 4);
   const Rotation rotation(offsets + batch * offset_step * (DIMS > 0), freqs);
   const HeadNorm norms[2] = {HeadNorm(query_norm), HeadNorm(key_norm)};
 
-  const Projection queries(q, batch, heads, rows, KEY_BYTES, order & QUERY_TOKENS);
-  const Projection keys(new_k, batch, kv_heads, rows, KEY_BYTES, order & KEY_TOKENS);
-  gather_rows<HEAD_SIZE>(shared_memory(), BLOCK_ROWS, [&](int i) {
-    const int row = team.first_row + i;
-    return i < team.own_rows ? queries.at(head * (heads / kv_heads) + row / rows, row % rows)
-                             : nullptr;
+  const Offset own_head = batch * KV_HEADS + head, in_page = own_head * page_rows * PAGE_PITCH;
+  k += own_head * capacity * KEY_BYTES, v += own_head * capacity * VALUE_BYTES;
+  const bool aligned = all_aligned(q, new_k, new_v, k, v, page);
+  const Projection queries(q, team, HEADS, KEY_BYTES, order & QUERY_TOKENS);
+  const Projection keys(new_k, team, KV_HEADS, KEY_BYTES, order & KEY_TOKENS);
+  const Projection values(new_v, team, KV_HEADS, VALUE_BYTES, order & VALUE_TOKENS);
+  each_row<BLOCK_ROWS + MOST_ROWS>(BLOCK_ROWS + team.rows, aligned, [&](int i, bool whole) {
+    const int token = i - BLOCK_ROWS;
+    const bool query = token < 0, present = !query || i < team.own_rows;
+    const char* from = query ? queries.at(team.query_head(i), team.token(i)) : keys.at(head, token);
+    copy_row<HEAD_SIZE>(shared_memory() + i * KEY_PITCH, from, present, whole);
+    if (query) return;
+    copy_row<VALUE_SIZE>(PagedCache::new_value(token), values.at(head, token), true, whole);
   });
-  gather_rows<HEAD_SIZE>(PagedCache::new_keys(), rows, [&](int i) { return keys.at(head, i); });
 
   // Whatever the bounds hold, nothing outside the page is read or written.
-  const Offset in_page = (Offset(batch) * kv_heads + head) * page_rows * PAGE_PITCH;
-  PagedCache source = {
-      team, ROWS_OF(k, HEAD_SIZE, 2), ROWS_OF(v, VALUE_SIZE, 2), page + in_page, new_page + in_page,
-      max(0, min(page_slot, capacity)), max(0, min(kept, page_rows - rows)),
-      Projection(new_v, batch, kv_heads, rows, VALUE_BYTES, order & VALUE_TOKENS),
-      rotation, norms[0], norms[1]};
-  attend(source, team, {sinks, bounds, out, parts, capacity, scale, window, flags, {}});
+  PagedCache source = {team, k, v, page + in_page, new_page + in_page, aligned,
+                       max(0, min(page_slot, capacity)), max(0, min(kept, page_rows - team.rows)),
+                       rotation, norms[0], norms[1]};
+  attend(source, team, {span, sinks, out, parts, scale, window, flags, {}});
 }

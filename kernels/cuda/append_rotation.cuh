@@ -1,9 +1,10 @@
-// Norms and rotates rows of queries and keys where they lie in shared memory. A warp takes one row
-// at a time, and each lane some pairs of its elements.
+// Norms and rotates rows of queries and keys where they lie in shared memory. ROW_LANES lanes share
+// a row, and each takes some pairs of its elements.
 #pragma once
 #include "attention.cuh"
 
-constexpr int LANE_PAIRS = cdiv(HEAD_SIZE / 2, 32);
+constexpr int ROW_LANES = 32;
+constexpr int ROWS_AT_ONCE = 32 / ROW_LANES, LANE_PAIRS = cdiv(HEAD_SIZE / 2, ROW_LANES);
 
 // Where one side of a pair lies. Beyond DIMS, pairs are neighbours that do not turn.
 DEVICE int place_of(int pair, int side) {
@@ -11,7 +12,13 @@ DEVICE int place_of(int pair, int side) {
 }
 
 DEVICE int lane_pair(int i) {
-  return threadIdx.x % 32 + 32 * i;
+  return threadIdx.x % ROW_LANES + ROW_LANES * i;
+}
+
+// Takes whole turns off an angle. Two floats hold 2 pi to 48 bits, and neither product is rounded.
+DEVICE float within_a_turn(float angle) {
+  const float turns = rintf(angle * 0.159154943f);
+  return __fmaf_rn(turns, 1.74845553e-7f, __fmaf_rn(turns, -6.28318548f, angle));
 }
 
 // A lane's share of a norm's weight.
@@ -32,7 +39,8 @@ struct Rotation {
   int offset;
   float freqs[LANE_PAIRS];
 
-  DEVICE Rotation(const int* offsets, const float* all_freqs) : offset(DIMS ? read_int(offsets) : 0) {
+  DEVICE Rotation(const int* offsets, const float* all_freqs)
+      : offset(DIMS ? read_int(offsets) : 0) {
 #pragma unroll
     for (int i = 0; i < LANE_PAIRS; ++i) {
       const int* bits = reinterpret_cast<const int*>(all_freqs) + lane_pair(i);
@@ -41,20 +49,21 @@ struct Rotation {
   }
 
   // `step` counts the row's token from the first of this call.
-  DEVICE void apply(char* shared_row, int step, const HeadNorm& norm) const {
+  DEVICE void apply(char* shared_row, int step, const HeadNorm& norm, bool present) const {
     Element* row = reinterpret_cast<Element*>(shared_row);
     float x[LANE_PAIRS][2], squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
       const int pair = lane_pair(i / 2);
-      const unsigned bits = pair < HEAD_SIZE / 2 ? row[place_of(pair, i % 2)] : 0;
+      const unsigned bits = present && pair < HEAD_SIZE / 2 ? row[place_of(pair, i % 2)] : 0;
       const float value = x[i / 2][i % 2] = element_at(&bits, 0);
       squares += value * value;
     }
     if constexpr (WITH_NORM) {
 #pragma unroll
-      for (int mask = 16; mask; mask /= 2) squares += from_lane_xor(squares, mask);
-      const float inverse = 1.0f / sqrtf(squares / HEAD_SIZE + __uint_as_float(NORM_EPSILON_BITS));
+      for (int mask = ROW_LANES / 2; mask; mask /= 2) squares += from_lane_xor(squares, mask);
+      const float inverse =
+          inverse_root(squares * (1.0f / HEAD_SIZE) + __uint_as_float(NORM_EPSILON_BITS));
 #pragma unroll
       for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
         x[i / 2][i % 2] *= inverse * norm.weights[i / 2][i % 2];
@@ -63,10 +72,11 @@ struct Rotation {
 #pragma unroll
     for (int i = 0; i < LANE_PAIRS; ++i) {
       const int pair = lane_pair(i);
-      if (pair >= HEAD_SIZE / 2) continue;
-      float sine = 0.0f, cosine = 1.0f, a = x[i][0], b = x[i][1];
+      if (!present || pair >= HEAD_SIZE / 2) continue;
+      float a = x[i][0], b = x[i][1];
       if (pair < DIMS / 2) {
-        sincosf(float(offset + step) / freqs[i], &sine, &cosine);
+        const float angle = within_a_turn(float(offset + step) / freqs[i]);
+        const float sine = near_sine(angle), cosine = near_cosine(angle);
         const float gain = __uint_as_float(GAIN_BITS), turned = a * sine + b * cosine;
         a = gain * (a * cosine - b * sine), b = gain * turned;
       }

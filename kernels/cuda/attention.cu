@@ -11,27 +11,33 @@ struct WholeCache {
     values.fetch(tile + TILE * KEY_PITCH, span, first);
   }
 
-  DEVICE void land(char* tile, const Span&, int) const {
-    keys.land(tile), values.land(tile + TILE * KEY_PITCH);
+  // Packed tiles wait in registers, and the next is asked for as soon as those are free.
+  DEVICE void land(char* tile, const Span& span, int first) {
+    if constexpr (QUANTIZED) {
+      keys.land(tile), values.land(tile + TILE * KEY_PITCH);
+      if (first + TILE < span.end) fetch(tile, span, first + TILE);
+    }
   }
 
   DEVICE void prepare() const {}
-
-  DEVICE bool has_chores() const { return false; }
 };
 
-// An absent input is stood in for by any other.
+// An absent input is stood in for by any other. Views have no bounds, and whole buffers do.
 KERNEL(THREADS)
 KERNEL_NAME(const char* q, CACHE_INPUTS(k), CACHE_INPUTS(v), const char* mask,
-            const Element* sinks, const int* bounds, Element* out, float* parts, int heads,
-            int kv_heads, int rows, int capacity, float scale, int window, int flags, int mask_kind,
-            int mask_batch, int mask_head, int mask_row, int mask_key) {
-  const Team team(heads, kv_heads, rows);
+            const Element* sinks, const int* bounds, Element* out, float* parts, int rows,
+            int team_bits, int capacity, float scale, int window, int flags, int mask_batch,
+            int mask_head, int mask_row, int mask_key) {
+  const Team team(rows, team_bits);
   const int batch = team.batch, head = team.head;
-  const Rows queries = {q + Offset(team.first_query) * HEAD_SIZE * 2, HEAD_SIZE * 2, 2};
-  copy_rows<BLOCK_ROWS, HEAD_SIZE>(shared_memory(), queries, {0, team.own_rows, 0, BLOCK_ROWS}, 0);
-  WholeCache source = {CACHE_OF(k, HEAD_SIZE), CACHE_OF(v, VALUE_SIZE)};
   bounds += flags & OWN_BOUNDS ? 3 * batch : 0;
-  const Mask added = {mask, mask_kind, mask_batch, mask_head, mask_row, mask_key};
-  attend(source, team, {sinks, bounds, out, parts, capacity, scale, window, flags, added});
+  const Span span = STRIDED ? Span{0, capacity, 0, capacity} : read_span(bounds, capacity);
+  each_row<BLOCK_ROWS>(BLOCK_ROWS, is_aligned(q), [&](int own, bool whole) {
+    const Offset row = (batch * HEADS + team.query_head(own)) * team.rows + team.token(own);
+    copy_row<HEAD_SIZE>(shared_memory() + own * KEY_PITCH, q + row * HEAD_SIZE * 2,
+                        own < team.own_rows, whole);
+  });
+  WholeCache source = {CACHE_OF(k, HEAD_SIZE), CACHE_OF(v, VALUE_SIZE)};
+  const Mask added = {mask, mask_batch, mask_head, mask_row, mask_key};
+  attend(source, team, {span, sinks, out, parts, scale, window, flags, added});
 }

@@ -5,19 +5,45 @@
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS * VALUE_WARPS;
 constexpr int TILE = KEY_WARPS * WARP_KEYS;
 
-// The tensor cores take 16 elements at once. An odd number of 16-byte pieces in a row puts any
-// eight rows in different banks.
-DEVICE constexpr int row_pitch(int width) {
-  return 32 * cdiv(width, 16) + 16;
+// A code, read as a bfloat16, is itself times 2^-133. To be unpacked by one multiplication, an
+// element is left 2^SHRINK times too small, which is still far from either end of the type's range.
+constexpr int SHRINK = QUANTIZED && BFLOAT16 ? 64 : 0;
+constexpr float REGROWTH = SHRINK ? 0x1p64f : 1.0f;
+
+// The tensor cores take 16 elements at once.
+DEVICE constexpr int padded(int width) {
+  return 16 * cdiv(width, 16);
 }
 
-// The positions that one block reads. In a ring, position 0 lies in slot `oldest`.
+// An odd number of 16-byte pieces in a row puts any eight rows in different banks.
+DEVICE constexpr int row_pitch(int width) {
+  return 2 * padded(width) + 16;
+}
+
+template <int WIDTH>
+DEVICE char* tile_row(char* tile, int row) {
+  return tile + row * row_pitch(WIDTH);
+}
+
+// The positions that hold keys. In a ring, position 0 lies in slot `oldest`.
 struct Span {
   int begin, end, oldest, capacity;
 
   DEVICE int slot(int position) const {
     const int turned = position + oldest;
     return turned < capacity ? turned : turned - capacity;
+  }
+
+  DEVICE int position(int slot) const { return slot - oldest + (slot < oldest ? capacity : 0); }
+
+  // Whether the tile from `first` on is full, and does not wrap, as most are.
+  DEVICE bool runs_straight(int first) const {
+    return first + TILE <= end && slot(first) + TILE <= capacity;
+  }
+
+  // Of the tile from `first` on. A warp with no key before the end reads nothing.
+  DEVICE int rows_read(int first) const {
+    return min(TILE, end - first + WARP_KEYS - 1 & -WARP_KEYS);
   }
 };
 
@@ -41,7 +67,7 @@ struct Rows {
 #else
 #define CACHE_ARRAY(a) const char* a
 #define ROWS_OF(a, ITEMS, ITEM_BYTES)                                           \
-  Rows{a + (Offset(batch) * kv_heads + head) * capacity * (ITEMS) * ITEM_BYTES, \
+  Rows{a + (Offset(batch) * KV_HEADS + head) * capacity * (ITEMS) * ITEM_BYTES, \
        (ITEMS) * ITEM_BYTES, ITEM_BYTES}
 #endif
 
@@ -62,39 +88,55 @@ DEVICE void store_piece(char* to, const Words<16>& piece) {
   *reinterpret_cast<uint4*>(to) = {piece.at[0], piece.at[1], piece.at[2], piece.at[3]};
 }
 
-// Starts copying COUNT rows from position `first` on. Rows past the span become zeros, whatever
-// the cache holds there.
-template <int COUNT, int WIDTH>
-DEVICE void copy_rows(char* to, const Rows& rows, const Span& span, int first) {
-  constexpr unsigned PIECES = 2 * cdiv(WIDTH, 16), PITCH = row_pitch(WIDTH);
-  const bool whole = rows.in_whole_pieces(2);
-  const int slot = span.slot(first);
-  // Most tiles are full and do not wrap, and then a thread's pieces are evenly spaced.
-  if constexpr (WIDTH % 16 == 0 && THREADS % PIECES == 0 && COUNT * PIECES % THREADS == 0) {
-    if (whole && first + COUNT <= span.end && slot + COUNT <= span.capacity) {
-      constexpr int APART = THREADS / PIECES;
-      const int row = threadIdx.x / PIECES, byte = threadIdx.x % PIECES * 16;
-      const char* from = rows.first + (slot + row) * rows.pitch + byte;
+// Eight lanes share each row, so that together they read whole lines of 128 bytes.
+template <class Visit>
+DEVICE void each_row(int count, Visit visit) {
+#pragma unroll 1
+  for (int row = threadIdx.x / 8; row < count; row += THREADS / 8) visit(row);
+}
+
+// The same for up to MOST rows that are to be copied, with `whole` as a constant: the usual case
+// becomes straight code, and the rare one a short loop.
+template <int MOST, class Visit>
+DEVICE void each_row(int count, bool whole, Visit visit) {
+  if (!whole) return each_row(count, [&](int row) { visit(row, false); });
+#pragma unroll 4
+  for (int down = 0; down < MOST; down += THREADS / 8) {
+    const int row = down + threadIdx.x / 8;
+    if (row < count) visit(row, true);
+  }
+}
+
+template <int WIDTH, class Visit>
+DEVICE void each_piece(Visit visit) {
 #pragma unroll
-      for (int down = 0; down < COUNT; down += APART, from += APART * rows.pitch) {
-        copy_async<16>(to + (row + down) * PITCH + byte, from, true);
-      }
-      return;
-    }
+  for (int line = 0; line < 2 * WIDTH; line += 128) {
+    const int byte = line + threadIdx.x % 8 * 16;
+    if (line + 128 <= 2 * WIDTH || byte < 2 * WIDTH) visit(byte);
+  }
+}
+
+// Starts copying a row to shared memory. One that is not `present` becomes zeros, and is not read.
+template <int WIDTH, class Row>
+DEVICE void copy_row(Row to, const char* from, bool present, bool whole, Offset step = 2) {
+  if (whole) {
+    return each_piece<padded(WIDTH)>([&](int byte) {
+      copy_async<16>(to + byte, from + byte, present && (WIDTH % 16 == 0 || byte < 2 * WIDTH));
+    });
   }
 #pragma unroll 1
-  for (unsigned index = threadIdx.x; index < COUNT * PIECES; index += THREADS) {
-    const int row = index / PIECES, piece = index % PIECES;
-    const char* from = rows.first + span.slot(first + row) * rows.pitch;
-    char* place = to + row * PITCH + 16 * piece;
-    if (first + row >= span.end || 8 * piece >= WIDTH) {
-      store_piece(place, {});
-    } else if (whole) {
-      copy_async<16>(place, from + 16 * piece, true);
-    } else {
-      store_piece(place, gather_piece<2>(from + 8 * piece * rows.step, rows.step));
-    }
+  for (int item = threadIdx.x % 8; item < padded(WIDTH); item += 8) {
+    unsigned bits = 0;
+    if (present && item < WIDTH) read_global<2, false>(&bits, from + item * step);
+    *reinterpret_cast<Element*>(to + 2 * item) = bits;
   }
+}
+
+template <int WIDTH, class Row>
+DEVICE void move_row(Row to, const char* from) {
+  each_piece<WIDTH>([&](int byte) {
+    *reinterpret_cast<uint4*>(to + byte) = *reinterpret_cast<const uint4*>(from + byte);
+  });
 }
 
 #if BITS == 0
@@ -108,7 +150,21 @@ struct Cache {
   Rows rows;
 
   DEVICE void fetch(char* tile, const Span& span, int first) {
-    copy_rows<TILE, WIDTH>(tile, rows, span, first);
+    const bool whole = rows.in_whole_pieces(2);
+    const int slot = span.slot(first);
+    // Most tiles are full and do not wrap, and then a thread's rows are evenly spaced.
+    if (TILE % (THREADS / 8) == 0 && whole && span.runs_straight(first)) {
+      const char* from = rows.first + (slot + threadIdx.x / 8) * rows.pitch;
+#pragma unroll
+      for (int down = 0; down < TILE; down += THREADS / 8, from += THREADS / 8 * rows.pitch) {
+        copy_row<WIDTH>(tile_row<WIDTH>(tile, down + threadIdx.x / 8), from, true, true);
+      }
+      return;
+    }
+    each_row<TILE>(span.rows_read(first), whole, [&](int i, bool whole) {
+      const char* from = rows.first + span.slot(first + i) * rows.pitch;
+      copy_row<WIDTH>(tile_row<WIDTH>(tile, i), from, first + i < span.end, whole, rows.step);
+    });
   }
 
   DEVICE void land(char*) const {}
@@ -123,56 +179,85 @@ struct Cache {
 template <int WIDTH>
 struct Cache {
   // A thread takes a stretch of runs from one row, which share a scale and most of an address.
-  static constexpr unsigned STRETCH = least(GROUP_SIZE, 64), RUNS = STRETCH / RUN;
+  static constexpr unsigned STRETCH = least(GROUP_SIZE, 2 * RUN), RUNS = STRETCH / RUN;
+  static constexpr unsigned DOWN = least(STRETCH / 8, 8);
   static constexpr unsigned ACROSS = WIDTH / STRETCH, TURNS = cdiv(TILE * ACROSS, THREADS);
   Rows codes, scales, biases;
   Run runs[TURNS][RUNS];
   unsigned scale[TURNS], bias[TURNS];
 
-  // Eight neighbouring lanes take eight rows, so that their stores fall in different banks.
+  // Neighbouring lanes take as few rows as lets their stores fall in different banks.
   static DEVICE bool locate(unsigned turn, int& row, int& column) {
     const unsigned index = threadIdx.x + turn * THREADS;
-    row = index / (8 * ACROSS) * 8 + index % 8, column = index / 8 % ACROSS * STRETCH;
+    row = index / (DOWN * ACROSS) * DOWN + index % DOWN, column = index / DOWN % ACROSS * STRETCH;
     return TILE * ACROSS % THREADS == 0 || index < TILE * ACROSS;
+  }
+
+  // Where a stretch's codes, scale and bias lie.
+  struct Places {
+    const char *codes, *scale, *bias;
+  };
+
+  DEVICE Places find(int slot, int column) const {
+    const int group = column / GROUP_SIZE;
+    return {codes.first + slot * codes.pitch + column * BITS / 32 * codes.step,
+            scales.first + slot * scales.pitch + group * scales.step,
+            biases.first + slot * biases.pitch + group * biases.step};
+  }
+
+  DEVICE void read(int turn, const Places& from, bool whole) {
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      runs[turn][run] = whole ? load<16, 16>(from.codes + 16 * run, 16)
+                              : gather_piece<4>(from.codes + 4 * run * codes.step, codes.step);
+    }
+    read_global<2, false>(&scale[turn], from.scale);
+    read_global<2, false>(&bias[turn], from.bias);
   }
 
   // Past the span its last key is read again, and will have no weight.
   DEVICE void fetch(char*, const Span& span, int first) {
+    constexpr bool EVEN = THREADS % (DOWN * ACROSS) == 0 && TILE * ACROSS % THREADS == 0;
+    constexpr int APART = THREADS / ACROSS;
     const bool whole = codes.in_whole_pieces(4);
+    int row, column;
+    if (EVEN && whole && span.runs_straight(first)) {
+      locate(0, row, column);
+      Places from = find(span.slot(first) + row, column);
 #pragma unroll
-    for (unsigned turn = 0; turn < TURNS; ++turn) {
-      int row, column;
-      if (!locate(turn, row, column)) continue;
-      const int slot = span.slot(min(first + row, span.end - 1)), group = column / GROUP_SIZE;
-      const char* from = codes.first + slot * codes.pitch + column * BITS / 32 * codes.step;
-      if (whole) {
-#pragma unroll
-        for (int run = 0; run < RUNS; ++run) runs[turn][run] = load<16, 16>(from + 16 * run, 16);
-      } else {
-#pragma unroll
-        for (int run = 0; run < RUNS; ++run, from += 4 * codes.step) {
-          runs[turn][run] = gather_piece<4>(from, codes.step);
-        }
+      for (int turn = 0; turn < TURNS; ++turn) {
+        read(turn, from, true);
+        from.codes += APART * codes.pitch;
+        from.scale += APART * scales.pitch, from.bias += APART * biases.pitch;
       }
-      read_global<2, false>(&scale[turn], scales.first + slot * scales.pitch + group * scales.step);
-      read_global<2, false>(&bias[turn], biases.first + slot * biases.pitch + group * biases.step);
+      return;
     }
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+      if (!locate(turn, row, column)) continue;
+      read(turn, find(span.slot(min(first + row, span.end - 1)), column), whole);
+    }
+  }
+
+  DEVICE unsigned unpack(int turn, int item) const {
+    const unsigned both_scales = scale[turn] * BOTH, both_biases = bias[turn] * BOTH;
+    const unsigned pair = code_pair(runs[turn][item / RUN], item % RUN / 2);
+    if constexpr (SHRINK == 0) return scaled_pair(pair, half_scaling(both_scales, both_biases));
+    return fma_halves(pair, fma_halves(both_scales, power_of_two(133 - SHRINK), MINUS_ZERO),
+                      fma_halves(both_biases, power_of_two(-SHRINK), MINUS_ZERO));
   }
 
   DEVICE void land(char* tile) const {
 #pragma unroll
-    for (unsigned turn = 0; turn < TURNS; ++turn) {
+    for (int turn = 0; turn < TURNS; ++turn) {
       int row, column;
       if (!locate(turn, row, column)) continue;
-      const HalfScaling scaling = half_scaling(scale[turn] * BOTH, bias[turn] * BOTH);
 #pragma unroll
       for (int item = 0; item < STRETCH; item += 8) {
         Words<16> halves;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          halves.at[i] = weight_pair(runs[turn][item / RUN], item % RUN / 2 + i, scaling);
-        }
-        store_piece(tile + row * row_pitch(WIDTH) + 2 * (column + item), halves);
+        for (int i = 0; i < 4; ++i) halves.at[i] = unpack(turn, item + 2 * i);
+        store_piece(tile_row<WIDTH>(tile, row) + 2 * (column + item), halves);
       }
     }
   }

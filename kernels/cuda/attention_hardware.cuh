@@ -26,6 +26,30 @@ DEVICE float two_to_the(float x) {
   return result;
 }
 
+DEVICE float inverse_root(float x) {
+  return rsqrtf(x);
+}
+
+// These two are within a millionth, for angles of a few turns at most.
+DEVICE float near_sine(float angle) {
+  return __sinf(angle);
+}
+
+DEVICE float near_cosine(float angle) {
+  return __cosf(angle);
+}
+
+// Adds one, after all that this block wrote before its last barrier, and before all that it reads
+// after its next. Gives what the counter held.
+DEVICE unsigned long long count_in_order(unsigned long long* counter) {
+  unsigned long long before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
+               : "=l"(before)
+               : "l"(counter)
+               : "memory");
+  return before;
+}
+
 // Reads what another block of this launch wrote, which L1 may not have seen.
 DEVICE float4 read_coherent(const float* from) {
   float4 result;

@@ -7,8 +7,9 @@
 // Scores are kept multiplied by this, since the hardware raises 2, not e.
 constexpr float LOG2_E = 1.44269504f;
 
-// A stored part is its sums, then its top and its total, and is padded to 16 bytes.
-constexpr int PART_SUMS = 16 * cdiv(VALUE_SIZE, 16), PART_FLOATS = PART_SUMS + 4;
+// A stored part is its sums, then its top and its total, and is padded to whole sectors of 32
+// bytes: L2 must fetch the rest of one that was only partly written.
+constexpr int PART_SUMS = 16 * cdiv(VALUE_SIZE, 16), PART_FLOATS = PART_SUMS + 8;
 // Each thread takes four neighbouring columns.
 constexpr int QUADS = VALUE_SIZE / 4;
 
@@ -42,44 +43,37 @@ struct Part {
 
   DEVICE void store(float* row, int quad) const {
     reinterpret_cast<float4*>(row)[quad] = sums;
-    if (quad == 0) *reinterpret_cast<float4*>(row + PART_SUMS) = {top, total, 0.0f, 0.0f};
+    if (quad < 2) reinterpret_cast<float4*>(row + PART_SUMS)[quad] = {top, total, 0.0f, 0.0f};
+  }
+
+  // A row that saw no key becomes zeros.
+  DEVICE void finish(Element* row, int quad) const {
+    const float factor = total == 0.0f ? 0.0f : __fdividef(1.0f, total);
+    reinterpret_cast<uint2*>(row)[quad] = {round_to_halves(sums.x * factor, sums.y * factor),
+                                           round_to_halves(sums.z * factor, sums.w * factor)};
   }
 };
+
+// So many parts are read at once, since each read waits on L2.
+constexpr int BATCH = 8;
 
 // Joins every STEP-th of the `count` parts that lie in a row in global memory, from `first` on.
 template <int STEP>
 DEVICE Part join_stored(const float* parts, int quad, int first, int count) {
-  // Eight reads are in flight at once, since each waits on L2.
-  constexpr int BATCH = 8;
   Part joined = Part::empty();
-  for (; first < count; first += BATCH * STEP) {
+  parts += first * PART_FLOATS;
+#pragma unroll 1
+  for (; first < count; first += BATCH * STEP, parts += BATCH * STEP * PART_FLOATS) {
     Part batch[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const float* part = parts + min(first + i * STEP, count - 1) * PART_FLOATS;
+      const float* part = parts + i * STEP * PART_FLOATS;
+      batch[i] = Part::empty();
+      if (first + i * STEP >= count) continue;
       const float4 weights = read_coherent(part + PART_SUMS);
-      const float top = first + i * STEP < count ? weights.x : MINUS_INFINITY;
-      batch[i] = {top, weights.y, read_coherent(part + 4 * quad)};
+      batch[i] = {weights.x, weights.y, read_coherent(part + 4 * quad)};
     }
     joined.absorb(batch);
   }
   return joined;
 }
-
-// The output, stored as (batch, rows, heads, columns), which is how a model goes on to read it.
-struct Output {
-  Element* first;
-  const Element* sinks;
-  int heads, rows;
-
-  // `query` counts through (batch, heads, rows). A row that saw no key becomes zeros.
-  DEVICE void store(Part part, int query, int quad) const {
-    const int row = query % rows, head = query / rows % heads, batch = query / rows / heads;
-    if (sinks) part.absorb<1>({Part{read_element(sinks + head) * LOG2_E, 1.0f, {}}});
-    const float factor = part.total == 0.0f ? 0.0f : __fdividef(1.0f, part.total);
-    Element* to = first + ((Offset(batch) * rows + row) * heads + head) * VALUE_SIZE;
-    reinterpret_cast<uint2*>(to)[quad] = {
-        round_to_halves(part.sums.x * factor, part.sums.y * factor),
-        round_to_halves(part.sums.z * factor, part.sums.w * factor)};
-  }
-};

@@ -8,7 +8,13 @@ constexpr int KEY_PITCH = row_pitch(HEAD_SIZE), VALUE_PITCH = row_pitch(VALUE_SI
 // In steps of 16: a query's length, and the columns of the values that one warp sums.
 constexpr int HEAD_STEPS = cdiv(HEAD_SIZE, 16), VALUE_STEPS = PART_SUMS / 16 / VALUE_WARPS;
 
-enum MaskKind { NO_MASK, BOOLEAN_MASK, ADDED_MASK };
+// Eight packed rows or fewer leave the second side of every lane idle.
+constexpr int SIDES = HEADS / KV_HEADS * MOST_ROWS <= 8 ? 1 : 2;
+
+// Of a lane's four scores or sums in a tile, whether the i-th belongs to a row in use.
+DEVICE constexpr bool in_use(int i) {
+  return i / 2 % 2 < SIDES;
+}
 
 // What one query row may see: positions from `begin` to `end`, and its row of a mask.
 struct View {
@@ -17,20 +23,20 @@ struct View {
 };
 
 struct Scoring {
-  View views[2];
+  View views[SIDES];
   float scale;
-  int mask_kind, mask_step;
+  int mask_step;
 
   // Reads the mask for each score. No read has a condition, so that all are in flight together.
-  template <int ITEM_BYTES>
   DEVICE void add_mask(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      if (!in_use(i)) continue;
       const int slot = span.slot(min(first + i / 4 * 8 + i % 2, span.end - 1));
       unsigned item;
-      read_global<ITEM_BYTES, false>(&item, views[i / 2 % 2].mask + slot * mask_step);
+      read_global<MASK_BYTES, false>(&item, views[i / 2 % SIDES].mask + slot * mask_step);
       float& score = scores[i / 4][i % 4];
-      if constexpr (ITEM_BYTES == 1) {
+      if constexpr (MASK_BYTES == 1) {
         score = item ? score : MINUS_INFINITY;
       } else {
         score += element_at(&item, 0) * LOG2_E;
@@ -41,19 +47,19 @@ struct Scoring {
   // Masks the products with the keys from position `first` on. Gives the positive factor by which
   // they are still to be multiplied: where nothing is masked, that costs no instruction of its own.
   DEVICE float apply(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
-    bool plain = mask_kind == NO_MASK && scale > 0.0f;
+    bool plain = !MASK_BYTES && scale > 0.0f;
 #pragma unroll
     for (const View& view : views) plain &= first >= view.begin && first + WARP_KEYS <= view.end;
     if (plain) return scale;
     first += threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i / 4][i % 4] *= scale;
-    if (mask_kind == BOOLEAN_MASK) add_mask<1>(scores, span, first);
-    if (mask_kind == ADDED_MASK) add_mask<2>(scores, span, first);
+    if constexpr (MASK_BYTES) add_mask(scores, span, first);
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
+      if (!in_use(i)) continue;
       const int position = first + i / 4 * 8 + i % 2;
-      const View& view = views[i / 2 % 2];
+      const View& view = views[i / 2 % SIDES];
       if (position < view.begin || position >= view.end) scores[i / 4][i % 4] = MINUS_INFINITY;
     }
     return 1.0f;
@@ -73,7 +79,8 @@ struct Queries {
     }
   }
 
-  DEVICE void multiply(float (&scores)[WARP_KEYS / 8][4], const char* keys) {
+  DEVICE void multiply(float (&scores)[WARP_KEYS / 8][4], const char* keys, int own_key) {
+    keys += own_key * KEY_PITCH;
     const int lane = threadIdx.x % 32;
     keys += (lane / 16 * 8 + lane % 8) * KEY_PITCH + lane / 8 % 2 * 16;
 #pragma unroll
@@ -93,26 +100,25 @@ struct Queries {
 
 struct Softmax {
   // Each lane totals its own keys only, until `store`.
-  float tops[2], totals[2], sums[2 * VALUE_STEPS][4];
+  float tops[SIDES], totals[SIDES], sums[2 * VALUE_STEPS][4];
 
   // Turns `scale` times the scores into weights, and brings what was summed before to their top.
   DEVICE void weigh(float (&scores)[WARP_KEYS / 8][4], float scale) {
-    float highest[2];
+    float highest[SIDES], shifts[SIDES];
+    bool rises = false;
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < SIDES; ++side) {
       float top = MINUS_INFINITY;
 #pragma unroll
       for (const auto& four : scores) top = fmaxf(top, fmaxf(four[2 * side], four[2 * side + 1]));
-      highest[side] = fmaxf(tops[side], top * scale);
+      top = fmaxf(tops[side], top * scale);
+      top = fmaxf(top, from_lane_xor(top, 1));
+      highest[side] = fmaxf(top, from_lane_xor(top, 2));
+      shifts[side] = shift_for(highest[side]), rises |= highest[side] != tops[side];
     }
+    if (rises) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      highest[i % 2] = fmaxf(highest[i % 2], from_lane_xor(highest[i % 2], 1 + i / 2));
-    }
-    const float shifts[2] = {shift_for(highest[0]), shift_for(highest[1])};
-    if (highest[0] != tops[0] || highest[1] != tops[1]) {
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
+      for (int side = 0; side < SIDES; ++side) {
         const float factor = two_to_the(tops[side] - shifts[side]);
         tops[side] = highest[side], totals[side] *= factor;
 #pragma unroll
@@ -122,11 +128,15 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
       float& score = scores[i / 4][i % 4];
-      totals[i / 2 % 2] += score = two_to_the(__fmaf_rn(score, scale, -shifts[i / 2 % 2]));
+      const int side = i / 2 % SIDES;
+      score = in_use(i) ? two_to_the(__fmaf_rn(score, scale, -shifts[side])) : 0.0f;
+      if (in_use(i)) totals[side] += score;
     }
   }
 
-  DEVICE void add(const float (&weights)[WARP_KEYS / 8][4], const char* values) {
+  DEVICE void add(const float (&weights)[WARP_KEYS / 8][4], const char* values, int own_key,
+                  int column) {
+    values += own_key * VALUE_PITCH + 2 * column;
     values += threadIdx.x % 16 * VALUE_PITCH + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
     for (int j = 0; j < WARP_KEYS / 16; ++j) {
@@ -146,18 +156,20 @@ struct Softmax {
     }
   }
 
-  // Leaves this warp's columns of 16 parts, the first of which is at `parts`.
-  DEVICE void store(float* parts, int first_column) const {
+  // Leaves this warp's columns of its first `rows` parts, the first of which is at `parts`.
+  DEVICE void store(float* parts, int rows, int first_column) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < SIDES; ++side) {
+      if (8 * side >= rows) break;
       float total = totals[side] + from_lane_xor(totals[side], 1);
       total += from_lane_xor(total, 2);
       float* part = parts + (8 * side + lane / 4) * PART_FLOATS;
 #pragma unroll
       for (int j = 0; j < 2 * VALUE_STEPS; ++j) {
         float* pair = part + first_column + 8 * j + lane % 4 * 2;
-        *reinterpret_cast<float2*>(pair) = {sums[j][2 * side], sums[j][2 * side + 1]};
+        *reinterpret_cast<float2*>(pair) = {sums[j][2 * side] * REGROWTH,
+                                            sums[j][2 * side + 1] * REGROWTH};
       }
       if (first_column == 0 && lane % 4 == 0) {
         part[PART_SUMS] = tops[side], part[PART_SUMS + 1] = total;

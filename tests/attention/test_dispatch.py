@@ -1,6 +1,7 @@
 """`tuned_attention` and its hooks, with a stored winner: our kernel on a GPU, else a stand-in."""
 
 import gc
+from contextlib import suppress
 from dataclasses import replace
 
 import mlx.core as mx
@@ -99,7 +100,6 @@ def test_a_growing_cache_keeps_nothing_for_each_length(force):
 @pytest.mark.parametrize(
     "change",
     [
-        {"v": normal(1, 2, 99, 64)},
         {"k": normal(1, 3, 100, 64)},
         {"k": normal(2, 100, 64)},
         {"k": None},
@@ -124,6 +124,15 @@ def test_a_bad_call_raises_what_stock_raises(force, change):
             function(**given | change)
         errors.append((raised.type, str(raised.value).partition("Invoked")[0]))
     assert errors[0] == errors[1]
+
+
+def test_fewer_values_than_keys_reach_no_kernel(force):
+    """Stock's fused kernels do not check this, so on a GPU it raises nothing."""
+    force(ONE)
+    q, k, v = arrays()
+    with counting(1, 1), suppress(ValueError):
+        tuned_attention(q, k, v, scale=0.125)
+        tuned_attention(q, k, v[:, :, :99], scale=0.125)
 
 
 def test_transforms_follow_stock(force):

@@ -68,7 +68,7 @@ def test_a_long_cache_is_joined_by_a_second_launch(backend):
 def test_one_plan_serves_one_key_and_ragged_counts(backend):
     problem = Attention(2, 1, 64, 1)
     plan = cases.plan(problem, backend, splits=4)
-    for keys in (1, 2, 15, 17, 256, 257, 513):
+    for keys in (1, 2, 15, 17, 128, 129, 257, 513):
         cases.check(problem.at(keys), plan)
 
 
@@ -120,6 +120,22 @@ def test_a_cache_that_mlx_quantized(backend):
     keys, values = (tuple(mx.quantize(a, 64, 8)) for a in (*plain.keys, *plain.values))
     call = Operands(plain.queries / 2, keys, values, plain.scale, causal=True)
     verify(PACKED, call, cases.plan(PACKED, backend, splits=4)(call))
+
+
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+def test_a_quantized_cache_of_tiny_or_huge_elements(backend, size):
+    call = inputs.random_operands(PACKED.at(40), 3)
+    run = cases.plan(PACKED, backend, splits=4)
+    keys, values = ((c[0], c[1] * size, c[2] * size) for c in (call.keys, call.values))
+    [found] = run(call._replace(queries=call.queries / size, keys=keys, values=values))
+    verify(PACKED, call, [found / size])
+
+
+def test_sinks_that_take_nothing_or_everything(backend):
+    problem = replace(PLAIN, sinks=True)
+    sinks = mx.array([-mx.inf, -200, 12, 200], mx.bfloat16)
+    call = inputs.random_operands(problem, 3)._replace(sinks=sinks)
+    verify(problem, call, cases.plan(problem, backend, splits=4)(call))
 
 
 def test_a_row_that_sees_nothing_is_zeros_and_wild_bounds_read_nothing_outside(backend):

@@ -21,6 +21,12 @@ void load_matrices(unsigned (&to)[4], const char* row) {
 
 inline float two_to_the(float x) { return exp2f(x); }
 
+inline float inverse_root(float x) { return 1.0f / sqrtf(x); }
+// The hardware's lose all accuracy for large angles.
+inline float near_sine(float angle) { return fabsf(angle) < 100.0f ? sinf(angle) : NAN; }
+inline float near_cosine(float angle) { return fabsf(angle) < 100.0f ? cosf(angle) : NAN; }
+inline unsigned long long count_in_order(unsigned long long* counter) { return (*counter)++; }
+
 inline float4 read_coherent(const float* from) {
   if (reinterpret_cast<size_t>(from) % 16) fault = "misaligned read";
   return {from[0], from[1], from[2], from[3]};

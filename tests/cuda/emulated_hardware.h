@@ -48,9 +48,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
-// Blocks run one after another, so these need no more.
-inline void __threadfence() {}
-template <class T> T atomicAdd(T* at, T step) { return (*at += step) - step; }
+// Blocks run one after another, so this needs no more.
 template <class T> T atomicCAS(T* at, T expected, T next) {
   const T seen = *at;
   if (seen == expected) *at = next;

@@ -19,8 +19,6 @@ def plan(problem: Append, params: Params, backend: Backend) -> Plan:
     constants = {
         **attention_launch.constants(tiling),
         **launching.norm_constants(problem.norm),
-        "MOST_ROWS": problem.row_range[1],
-        "WITH_SINKS_INPUT": problem.sinks,
         "DIMS": problem.dims,
         "TRADITIONAL": problem.traditional,
         "GAIN_BITS": cuda.float_bits(problem.gain),

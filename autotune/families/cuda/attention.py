@@ -58,13 +58,14 @@ def objection(problem: Attention, params: Params, backend: Backend) -> str | Non
         return "a long cache would be read again for each block of rows"
     if tiling.threads < 128:
         return "too few threads to keep a multiprocessor's loads in flight"
-    if problem.quantization and params["stages"] > 1:
-        return "registers hold one packed tile"
+    if problem.quantization and params["stages"] > 2:
+        return "packed tiles wait in registers, so a third stage would lie idle"
     if params["passes"] > 1 and (problem.keys <= ONE_LAUNCH_KEYS or splits == 1):
         return "a second launch would cost more than it saves"
     if splits > 1 and splits * tiling.keys > problem.keys:
         return "some splits would have no keys"
-    if splits > 1 and tiling.teams(1, problem.rows) * splits >= 2 * resident * backend.device.cores:
+    teams = problem.kv_heads * tiling.teams(problem.rows)
+    if splits > 1 and teams * splits >= 2 * resident * backend.device.cores:
         return "half as many splits would fill the card"
     shared = resident * (tiling.shared_bytes + _RESERVED_BYTES) - _RESERVED_BYTES
     return launching.block_objection(backend, 1, tiling.threads, tiling.registers, shared, resident)

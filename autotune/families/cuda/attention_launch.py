@@ -16,10 +16,16 @@ from autotune.ops.attention.problem import Attention
 from autotune.ops.problem import cdiv
 
 SOURCES = ("cuda/attention.cu", "cuda/attention_join.cu")
-# `Flag` in attention.cuh, and `MaskKind` in attention_softmax.cuh.
-_CAUSAL, _WITH_SINKS, _WITH_BOUNDS, _OWN_BOUNDS, _JOINS = 1, 2, 4, 8, 16
-_MASK_KINDS = {None: 0, "boolean": 1, "additive": 2}
-_JOIN_WARPS = 2
+# `Flag` in attention.cuh.
+_CAUSAL, _OWN_BOUNDS, _JOINS = 1, 2, 4
+_MASK_BYTES = {None: 0, "boolean": 1, "additive": 2}
+# In the second launch: warps in a block, and lanes that share the parts of one quad.
+_JOIN_WARPS, _JOIN_SHARES = 2, 4
+# `LEAST_SHARE` in attention.cuh.
+_LEAST_SHARE = 32
+# Over a cache this short, a block's time goes on its rows, not its keys. So teams take few rows,
+# for as long as the card has room for a few splits of each.
+_SHORT_SLOTS, _FEW_ROWS, _FEW_SPLITS = 2048, 8, 4
 # The second item along each of an array's four axes. MLX ends a graph once its inputs add up to
 # some size, and would count a longer view in full.
 _NEXT = [tuple(slice(1, 2) if i == axis else slice(1) for i in range(4)) for axis in range(4)]
@@ -50,7 +56,7 @@ class Tiling:
 
     @property
     def part_floats(self) -> int:
-        return 16 * cdiv(self.problem.value_size, 16) + 4
+        return 16 * cdiv(self.problem.value_size, 16) + 8
 
     @property
     def holds_queries(self) -> bool:
@@ -60,7 +66,7 @@ class Tiling:
     def registers(self) -> int:
         problem, packed = self.problem, 0
         if packing := problem.quantization:
-            stretch = min(packing.group_size, 64)
+            stretch = min(packing.group_size, 256 // packing.bits)
             sizes = problem.head_size, problem.value_size
             turns = sum(cdiv(self.keys * size // stretch, self.threads) for size in sizes)
             packed = turns * (2 + stretch * packing.bits // 32)
@@ -73,11 +79,22 @@ class Tiling:
         key_pitch, value_pitch = (32 * cdiv(size, 16) + 16 for size in sizes)
         tiles = self.params["stages"] * self.keys * (key_pitch + value_pitch)
         parts = 4 * self.params["key_warps"] * self.rows * self.part_floats
-        new_keys = self.problem.row_range[1] if self.problem.operation == "append" else 0
-        return (self.rows + new_keys) * key_pitch + max(tiles, parts)
+        new_rows = self.problem.row_range[1] if self.problem.operation == "append" else 0
+        return self.rows * key_pitch + new_rows * (key_pitch + value_pitch) + max(tiles, parts)
 
-    def teams(self, batch: int, rows: int) -> int:
-        return batch * self.problem.kv_heads * cdiv(self.problem.group * rows, self.rows)
+    def teams(self, rows: int) -> int:
+        """The fewest that can share a KV head. It is a power of two, to spare a division."""
+        return 1 << (cdiv(self.problem.group * rows, self.rows) - 1).bit_length()
+
+    def grid(self, batch: int, rows: int, slots: int, cores: int) -> tuple[int, int]:
+        """The teams for each KV head, and the splits for each team."""
+        teams, packed = self.teams(rows), self.problem.group * rows
+        room = self.params["resident"] * cores // (batch * self.problem.kv_heads)
+        while (
+            slots <= _SHORT_SLOTS and _FEW_ROWS * teams < packed and _FEW_SPLITS * 2 * teams <= room
+        ):
+            teams *= 2
+        return teams, max(1, min(self.params["splits"], room // teams, cdiv(slots, _LEAST_SHARE)))
 
 
 class Launch(NamedTuple):
@@ -100,31 +117,25 @@ def launcher(tiling: Tiling, backend: Backend) -> Callable[[Operands, Shape], La
     problem, params = tiling.problem, tiling.params
     heads, width, part_floats = problem.heads, problem.value_size, tiling.part_floats
     join = _join_kernel(problem, backend) if params["passes"] > 1 else None
-    room, tile = params["resident"] * backend.device.cores, tiling.keys
-    fixed_flags = _WITH_SINKS * problem.sinks + _WITH_BOUNDS * problem.bounded
 
     def launch(call: Operands, shape: Shape) -> Launch:
         batch, rows = call.queries.shape[0], call.queries.shape[-2]
-        teams, slots, bounds = tiling.teams(batch, rows), call.slots, call.bounds
-        splits = max(1, min(params["splits"], room // teams, cdiv(slots, tile)))
+        slots, bounds = call.slots, call.bounds
+        each, splits = tiling.grid(batch, rows, slots, backend.device.cores)
+        teams = batch * problem.kv_heads * each
         joins = join is None or splits == 1
-        flags = fixed_flags + _CAUSAL * call.causal + _JOINS * joins
+        flags = _CAUSAL * call.causal + _JOINS * joins
         flags += _OWN_BOUNDS * (bounds is not None and bounds.ndim > 1)
-        # The kernel's outputs share one dtype, in which a float is two items and a counter four.
-        scratch = (2 * batch * heads * rows * splits * part_floats + 4 * teams,)
+        # The kernel's outputs share one dtype, in which a float is two items and a counter 16.
+        scratch = (2 * batch * heads * rows * splits * part_floats + 16 * teams,)
 
         def joined(output: mx.array, parts: mx.array) -> mx.array:
             if join is None or joins:
                 return output
-            return join(
-                [parts, parts if call.sinks is None else call.sinks],
-                [shape],
-                output.dtype,
-                (heads, rows, splits, int(problem.sinks)),
-                (batch * heads * rows, cdiv(width, 32 * _JOIN_WARPS)),
-            )[0]
+            blocks = batch * heads * rows, cdiv(width * _JOIN_SHARES, 128 * _JOIN_WARPS)
+            return join([parts], [shape], output.dtype, (splits,), blocks)[0]
 
-        sizes = (heads, problem.kv_heads, rows, slots, float(call.scale), call.reach, flags)
+        sizes = (rows, each.bit_length() - 1, slots, float(call.scale), call.reach, flags)
         shapes = [shape if joins else (width,), scratch if splits > 1 else (width,)]
         return Launch((teams, splits), sizes, shapes, joined)
 
@@ -139,7 +150,7 @@ def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
     def run(call: Operands) -> list[mx.array]:
         launch = launch_for(call, stored_shape(call, problem.value_size))
         inputs = _with_strides(call) if views else _whole(call)
-        scalars = (*launch.sizes, _MASK_KINDS[problem.mask], *_mask_strides(call.mask))
+        scalars = (*launch.sizes, *_mask_strides(call.mask))
         found = attend(inputs, launch.shapes, call.queries.dtype, scalars, launch.blocks, views)
         return as_output(call, launch.join(*found))
 
@@ -190,6 +201,11 @@ def constants(tiling: Tiling) -> dict[str, int]:
         "VALUE_WARPS": tiling.value_warps,
         "HOLD_QUERIES": tiling.holds_queries,
         "HEAD_SIZE": problem.head_size,
+        "HEADS": problem.heads,
+        "KV_HEADS": problem.kv_heads,
+        "MOST_ROWS": problem.row_range[1],
+        "WITH_SINKS": problem.sinks,
+        "MASK_BYTES": _MASK_BYTES[problem.mask],
         # A replay passes whole buffers. Any other caller may pass views.
         "STRIDED": not problem.bounded,
         # For unpack.cuh.
@@ -202,5 +218,5 @@ def constants(tiling: Tiling) -> dict[str, int]:
 
 
 def _join_kernel(problem: Attention, backend: Backend) -> cuda.Kernel:
-    constants = {**_formats(problem), "BLOCKS": 1, "WARPS": _JOIN_WARPS}
+    constants = {**_formats(problem), "BLOCKS": 1, "WARPS": _JOIN_WARPS, "SHARES": _JOIN_SHARES}
     return cuda.build(backend, SOURCES[1], constants, 32 * _JOIN_WARPS)
