@@ -28,30 +28,37 @@ def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) ->
     """
     batch, heads, rows, _ = operands.queries.shape
     accuracy.check_shapes(found, [(batch, heads, rows, problem.value_size)], operands.queries.dtype)
-    ours = to_float64(found[0]).reshape(batch, problem.kv_heads, -1, rows, problem.value_size)
-    chosen = list(np.ndindex(batch, problem.kv_heads))
-    if len(chosen) * operands.slots * (problem.head_size + problem.value_size) > _SMALL_CACHE:
+    sequences, kv_heads = range(batch), range(problem.kv_heads)
+    items = batch * problem.kv_heads * operands.slots * (problem.head_size + problem.value_size)
+    if items > _SMALL_CACHE:
         _compare_whole(operands, found[0])
-        chosen = chosen[-1:]
-    wanted, tops = zip(*(reference(operands, *pair) for pair in chosen), strict=True)
+        sequences, kv_heads = sequences[-1:], kv_heads[-1:]
+    ours = to_float64(found[0])[sequences.start :, kv_heads.start * problem.group :]
+    wanted, tops = zip(*(_reference(operands, i, kv_heads.start) for i in sequences), strict=True)
     limit = max(accuracy.LIMITS[problem.dtype], _SCORE_ROUNDING * max(tops))
-    return accuracy.check_values(np.array([ours[pair] for pair in chosen]), np.array(wanted), limit)
+    return accuracy.check_values(ours, np.array(wanted), limit)
 
 
-def reference(call: Operands, sequence: int, kv_head: int) -> tuple[Matrix, float]:
-    """In float64, the output of the heads that share one KV head, and the largest score's size."""
+def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float]:
+    """In float64, the output from KV head `first` on, and the largest score's size.
+
+    Those heads are taken together, since each array that is fetched from a GPU costs a wait.
+    """
     batch, heads, rows, _ = call.queries.shape
     group = heads // call.keys[0].shape[1]
-    own = slice(kv_head * group, (kv_head + 1) * group)
+    own = slice(first * group, None)
     start, length, oldest = 0, call.slots, 0
     if call.bounds is not None:
         start, length, oldest = np.broadcast_to(_copied(call.bounds), (batch, 3))[sequence]
     positions = np.arange(max(start, 0), length)
     slots = (oldest + positions) % call.slots
-    keys, values = (_decoded(call, c, sequence, kv_head) for c in (call.keys, call.values))
+    keys, values = (_decoded(call, c, sequence, first) for c in (call.keys, call.values))
     if len(slots) < call.slots or oldest:
-        keys, values = keys[slots], values[slots]
-    scores = call.scale * (to_float64(call.queries[sequence, own]) @ keys.T)
+        keys, values = keys[:, slots], values[:, slots]
+    queries = to_float64(call.queries[sequence, own])
+    packed = len(keys), group * rows
+    scores = call.scale * (queries.reshape(*packed, -1) @ keys.swapaxes(1, 2))
+    scores = scores.reshape(len(queries), rows, len(slots))
     largest = float(abs(scores).max(initial=0.0))
     behind = np.arange(length - rows, length)[:, None] - positions
     seen = ((behind >= 0) | (not call.causal)) & (abs(behind) < (call.window or np.inf))
@@ -65,7 +72,8 @@ def reference(call: Operands, sequence: int, kv_head: int) -> tuple[Matrix, floa
     top[np.isneginf(top)] = 0.0
     weights = np.exp(scores - top)
     totals = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - top)
-    return weights @ values / np.where(totals == 0, 1.0, totals), largest
+    sums = (weights.reshape(*packed, len(slots)) @ values).reshape(len(queries), rows, -1)
+    return sums / np.where(totals == 0, 1.0, totals), largest
 
 
 def _copied(integers: mx.array) -> np.ndarray:
@@ -73,15 +81,15 @@ def _copied(integers: mx.array) -> np.ndarray:
     return np.array(integers + 0)
 
 
-def _decoded(call: Operands, cache: Cache, sequence: int, kv_head: int) -> Matrix:
-    parts = [part[sequence, kv_head] for part in cache]
+def _decoded(call: Operands, cache: Cache, sequence: int, first: int) -> Matrix:
+    parts = [part[sequence, first:] for part in cache]
     if len(parts) == 1:
         return to_float64(parts[0])
     words, bits = _copied(parts[0]), call.packing["bits"]
     codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & (2**bits - 1)
     scales, biases = (to_float64(part)[..., None] for part in parts[1:])
-    groups = codes.reshape(call.slots, scales.shape[1], -1)
-    return (groups * scales + biases).reshape(call.slots, -1)
+    groups = codes.reshape(*scales.shape[:3], -1)
+    return (groups * scales + biases).reshape(*words.shape[:2], -1)
 
 
 def _compare_whole(call: Operands, found: mx.array) -> None:
