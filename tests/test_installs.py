@@ -28,6 +28,9 @@ print(autotune.stats()["tuned"])
 
 def run(*command, cwd):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # pip would spend most of its time on bytecode for modules that are never imported.
+    environment["PIP_COMPILE"] = "0"
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
