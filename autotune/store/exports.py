@@ -35,7 +35,7 @@ def export(
 
     JSON holds entries, verdicts and, with `trials`, trials. CSV holds entries, and T4 trials.
     """
-    chosen = _format(path, format)
+    chosen = format_of(path, format)
     with suppress(OSError, RuntimeError):
         if store.path and Path(path).expanduser().resolve() == store.path.resolve():
             raise AutotuneError(f"cannot write {path}: it is the database")
@@ -54,7 +54,7 @@ def export(
     return len(entries)
 
 
-def _format(path: str | Path, named: str | None) -> str:
+def format_of(path: str | Path, named: str | None) -> str:
     listed = ", ".join(FORMATS)
     if named is not None:
         if named.lower() not in FORMATS:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli import options, stored
+from autotune.cli import options, output, stored
 
 
 def export(
@@ -21,4 +21,5 @@ def export(
     with open_store(create=False) as store:
         stored.check_before_writing(store.path, file)
         count = exports.export(store, file, format=format, trials=trials)
-    print(f"Wrote {count} entries to {file}")
+    nouns = ("trial",) if exports.format_of(file, format) == "t4" else ("entry", "entries")
+    print(f"Wrote {output.counted(count, *nouns)} to {file}")

@@ -97,8 +97,9 @@ def _devices(name: str | None, known: set[Device]) -> set[Device]:
     }
     found = exact or {device for device in known if name.lower() in str(device).lower()}
     if len(found) != 1:
-        listed = "; ".join(sorted(map(str, found or known))) or "none"
-        raise AutotuneError(f"--device {name!r} must name one stored device of these: {listed}")
+        listed = "; ".join(sorted(map(str, found or known)))
+        choices = f" of these: {listed}" if listed else ", and the database has none"
+        raise AutotuneError(f"--device {name!r} must name one stored device{choices}")
     return found
 
 
