@@ -1,10 +1,12 @@
 """Which problems a workload needs, and the order in which a user gains most from them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields
 from enum import IntEnum
+from functools import cache
 from itertools import pairwise
+from operator import attrgetter
 
 from autotune.ops.problem import Problem
 
@@ -46,7 +48,7 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
 
     def among(problem: Problem) -> Tier:
         twin = problem.as_replayed
-        spare = twin.key != problem.key and (replayed or twin.key in keys)
+        spare = twin != problem and twin.key != problem.key and (replayed or twin.key in keys)
         return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)
 
     return {problem: among(problem) for problem in problems}
@@ -54,8 +56,12 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
 
 def weights_of(problem: Problem) -> Hashable:
     """Equal for the problems that differ in nothing but their size."""
-    names = (field.name for field in fields(problem) if field.name != problem.size_field)
-    return problem.operation, *(getattr(problem, name) for name in names)
+    return _other_fields(type(problem))(problem)
+
+
+@cache
+def _other_fields(kind: type[Problem]) -> Callable[[Problem], Hashable]:
+    return attrgetter("operation", *(f.name for f in fields(kind) if f.name != kind.size_field))
 
 
 def band(problem: Problem) -> Hashable:

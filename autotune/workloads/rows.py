@@ -70,7 +70,7 @@ def _other_operation(
 ) -> Problem | None:
     """The problem of a row whose `op`, or whose `shape`, is not a product's."""
     others = (o for o in registry.every().values() if o.name != Matmul.operation)
-    named = any(clean(cells.get("op")) in operation.ops for operation in others)
+    named = "op" in cells and any(clean(cells["op"]) in operation.ops for operation in others)
     if not (named or "shape" in cells):
         return None
     _spell_out_format(cells)
