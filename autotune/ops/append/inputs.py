@@ -41,14 +41,17 @@ def random_operands(problem: Append, seed: int, like: Operands | None = None) ->
     sinks = normal(problem.heads, scale=4.0) if problem.sinks else None
     rotation: list[mx.array | None] = [None] * 4
     if problem.dims:
-        rotation[:2] = (
-            mx.array([seed % 32 + i for i in range(batch)]),
-            frequencies(1e4, problem.dims),
-        )
+        offsets = _on_the_device(mx.array([seed % 32 + i for i in range(batch + 2)]))[:batch]
+        rotation[:2] = offsets, _on_the_device(frequencies(1e4, problem.dims))
     if problem.norm:
         rotation[2:] = (normal(sizes[0], loc=1.0, scale=0.25) for _ in range(2))
-    arrays = queries, new_keys, new_values, keys, values, page, mx.array(bounds), sinks, *rotation
-    return Operands._make([*arrays, problem.scale, problem.window])
+    arrays = queries, new_keys, new_values, keys, values, page, _on_the_device(mx.array(bounds))
+    return Operands._make([*arrays, sinks, *rotation, problem.scale, problem.window])
+
+
+def _on_the_device(array: mx.array) -> mx.array:
+    """As in a step. CUDA's MLX leaves in the host's memory what Python made, and any 8 bytes."""
+    return array + 0
 
 
 def hard_cases(problem: Append, operands: Operands) -> Iterator[tuple[str, Operands]]:
