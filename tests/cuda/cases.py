@@ -9,7 +9,7 @@ from autotune.ops.matmul.problem import Epilogue, Matmul
 from tests.quantized_cases import FORMATS
 
 # These have their own cases, in test_stacks.py.
-_STACKED = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn", "cuda_dequantize")
+_STACKED = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn")
 FAMILIES = {
     name: f
     for name, f in registry.serving("cuda", "matmul").items()

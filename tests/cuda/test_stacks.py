@@ -14,7 +14,7 @@ from tests.cuda.cases import FULL, Q4
 from tests.experts.cases import every_value, exhaustive, one_point_each
 from tests.quantized_cases import FORMATS, extreme_operands
 
-NAMES = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn", "cuda_dequantize")
+NAMES = ("cuda_batch_skinny", "cuda_batch_tiled", "cuda_packed_nn")
 FAMILIES = {name: registry.for_backend("cuda")[name] for name in (*NAMES, "cuda_warpgroup")}
 every_family = pytest.mark.parametrize("name", NAMES)
 everywhere = pytest.mark.parametrize("where", cards.WHERE)
@@ -25,14 +25,12 @@ EDGES = [
     Matmul(1, 64, 1, layout="nn", quantization=Q4),
     Matmul(19, 160, 77, "float16", "nn", Quantization(3, 32), batch=2, epilogue=FULL),
     Matmul(70, 192, 136, layout="nn", quantization=Q4),
-    Matmul(130, 192, 136, layout="nn", quantization=Q4),
-    Matmul(131, 35, 192, "float16", quantization=Q4, batch=2, epilogue=FULL),
 ]
 DEEP = [
     Matmul(2, 35, 3072, quantization=Q4, batch=2),
     Matmul(5, 20, 136, batch=2),
     *(Matmul(m, 70, 1088, quantization=Q4, batch=2) for m in (5, 12, 70)),
-    *(Matmul(m, 192, 520, layout="nn", quantization=Q4) for m in (9, 40, 130)),
+    *(Matmul(m, 192, 520, layout="nn", quantization=Q4) for m in (9, 40)),
 ]
 
 
@@ -63,14 +61,11 @@ def test_every_value_of_every_parameter(where, name):
 @pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("packing", [*FORMATS[:18:4], FORMATS[10], *FORMATS[-3:]], ids=str)
-@pytest.mark.parametrize(
-    ("name", "m", "k"), [("cuda_packed_nn", 3, 70), ("cuda_dequantize", 129, 72)]
-)
-def test_every_format_packed_along_n(where, packing, name, m, k):
-    backend, problem = cards.running(where), Matmul(m, 5 * packing.group_size, k, layout="nn")
+def test_every_format_packed_along_n(where, packing):
+    backend, problem = cards.running(where), Matmul(3, 5 * packing.group_size, 70, layout="nn")
     problems = [replace(problem, dtype=t, quantization=packing) for t in ("bfloat16", "float16")]
-    chosen = one_point_each(FAMILIES[name], problems, backend)
-    check(name, backend, chosen, extreme_operands)
+    chosen = one_point_each(FAMILIES["cuda_packed_nn"], problems, backend)
+    check("cuda_packed_nn", backend, chosen, extreme_operands)
 
 
 @everywhere
@@ -105,7 +100,6 @@ def test_hoppers_gemm_takes_every_format_packed_along_n(where, packing):
         ("cuda_batch_skinny", Matmul(1, 512, 128, quantization=Q4, batch=128)),
         ("cuda_batch_tiled", Matmul(256, 256, 512, quantization=Q4, batch=20)),
         ("cuda_packed_nn", Matmul(2048, 4096, 14336, layout="nn", quantization=Q4)),
-        ("cuda_dequantize", Matmul(2048, 4096, 14336, layout="nn", quantization=Q4)),
     ],
 )
 def test_real_shapes_have_seeds_that_compile(name, problem, tmp_path, monkeypatch):

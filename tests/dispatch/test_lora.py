@@ -2,7 +2,9 @@
 
 import mlx.core as mx
 
+from autotune.dispatch import dispatcher
 from autotune.ops.formats import Quantization
+from autotune.ops.matmul import expression
 from autotune.patching import hooks, recording
 from autotune.workloads import training
 from benchmarks import lora_step
@@ -26,3 +28,10 @@ def test_what_is_listed_is_what_a_step_dispatches(db, tmp_path, monkeypatch):
     assert frozen.keys() == listed.keys()
     assert all(tally.tuned and not tally.fallback for tally in frozen.values())
     assert lora_step.gap(found, wanted) < 1e-3
+    # The benchmark's own check must see a backward product that is wrong.
+    monkeypatch.setattr(expression, "finish", lambda p, ys, _: [ys[0] * (1 + (p.layout == "nn"))])
+    dispatcher.forget_routes()
+    with hooks.counting():
+        assert (
+            lora_step.gap(lora_step.compiled_step(model, batch)()[1], wanted) > lora_step.WIDEST_GAP
+        )
