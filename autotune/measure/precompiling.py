@@ -19,6 +19,8 @@ Job = tuple[Problem, Config]
 _MOST_PROCESSES = 10
 # A timing by the host's clock needs a core for MLX's caller, its scheduler and the driver each.
 _RESERVED_CORES = 4
+# A compile can take seconds, so one process in this many is kept for what is wanted now.
+_KEPT_FREE = 3
 _LONGEST_WAIT = threading.TIMEOUT_MAX / 2
 
 
@@ -36,6 +38,7 @@ class Compilers:
         self._harness = harness
         self._children: list[ChildProcess] = []
         self._queue: deque[Job] = deque()
+        self._later: deque[Job] = deque()
         self._begun: set[Job] = set()
         self._done: set[Job] = set()
         self._changed = threading.Condition()
@@ -68,10 +71,19 @@ class Compilers:
         with self._changed:
             self._changed.wait_for(lambda: all(map(self._is_ready, jobs)))
 
+    def forget(self, problem: Problem) -> None:
+        """Start on no more of its candidates."""
+        with self._changed:
+            self._queue, self._later = (
+                deque(job for job in queue if job[0] != problem)
+                for queue in (self._queue, self._later)
+            )
+
     def stop(self) -> None:
         with self._changed:
             children, self._children = self._children, []
             self._queue.clear()
+            self._later.clear()
             self._begun &= self._done
             self._changed.notify_all()
         for child in children:
@@ -89,8 +101,8 @@ class Compilers:
             if urgent:
                 self._queue.extendleft(reversed(wanted))
             else:
-                self._queue.extend(wanted)
-            self._launch(min(self._count, len(self._queue)))
+                self._later.extend(wanted)
+            self._launch(min(self._count, len(self._children) + len(wanted)))
             self._changed.notify_all()
 
     def _launch(self, count: int) -> None:
@@ -117,9 +129,10 @@ class Compilers:
         """The next job, once there is one, or None after `stop`."""
         with self._changed:
             while child in self._children:
-                if not self._queue:
+                kept_free = self._children.index(child) % _KEPT_FREE == _KEPT_FREE - 1
+                if not (queue := self._queue or (None if kept_free else self._later)):
                     self._changed.wait()
-                elif (job := self._queue.popleft()) not in self._begun:
+                elif (job := queue.popleft()) not in self._begun:
                     self._begun.add(job)
                     return job
         return None

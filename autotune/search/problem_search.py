@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
-from autotune.measure import inputs
+from autotune.measure import dependency, inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
@@ -21,9 +21,10 @@ from autotune.search.schedule import Turn, trusted
 _TRIALS, _TRIALS_FROM_A_WINNER, _FEW_TRIALS = 44, 24, 12
 # Asked ahead, and so compiled together. More would learn less from the results before them.
 AHEAD = 8
-_FINALISTS, _RANKED = 6, 3
-# Finalists further behind the fastest than this are not worth a second timing.
-_CLOSE = 1.1
+_FINALISTS = 6
+# How many finalists are timed again, and how far behind the fastest they may be. By a device's own
+# clock that costs next to nothing, and it undoes a trial in which another process slowed stock.
+_RANKED, _RANKED_BY_A_CLOCK = (3, 1.1), (5, 1.5)
 # Shares of stock's time: one that will win its race, and one that need not be raced.
 _WINNING, _LOSING = 0.8, 2.0
 # The rest of a problem's share is kept for confirmation.
@@ -228,8 +229,10 @@ class ProblemSearch:
         """The fastest few, in order. After a long search the close ones are timed again."""
         ranking = [pair for pair in self._study.ranking()[:_FINALISTS] if pair[1] < _LOSING]
         configs = [config for config, _ in ranking]
-        close = [config for config, share in ranking[:_RANKED] if share <= _CLOSE * ranking[0][1]]
-        if len(close) > 1 and len(self._study.shares) > _FINALISTS:
+        clocked = dependency.has_clock(self._session.backend)
+        count, behind = _RANKED_BY_A_CLOCK if clocked else _RANKED
+        close = [config for config, share in ranking[:count] if share <= behind * ranking[0][1]]
+        if len(close) > 1 and len(self._study.shares) > (2 if clocked else _FINALISTS):
             # Whichever of them failed will fail again when it is confirmed, alone.
             with contextlib.suppress(Failure):
                 close = self._session.call(len(close) * limit, Measurer.rank, self._problem, close)

@@ -92,6 +92,7 @@ class Schedule:
         self._between = frozenset(gaps)
         self._tiers = order.tiers(asked | gaps, bool(replayed))
         weights = dict(sorted((asked | gaps).items(), key=lambda item: self._tiers[item[0]]))
+        self._searches: dict[Problem, None] = {}
         self.waiting = self._portions(weights)
         self._portions_left = sum(self.waiting.values())
         self._unfinished = {problem.key for problem in self.waiting}
@@ -118,6 +119,10 @@ class Schedule:
         first = next(iter(self.waiting), None)
         return first is None or self._tiers[first] > tier
 
+    def next_searches(self, count: int, last: Tier) -> list[Problem]:
+        """The waiting problems, up to that tier, that are the first of their bands."""
+        return [p for p in islice(self._searches, count) if self._tiers[p] <= last]
+
     def current(self, problem: Problem) -> Entry | None:
         return trusted(self.history.entries.get(problem.key), self.backend)
 
@@ -137,6 +142,7 @@ class Schedule:
 
     def drop(self, problem: Problem) -> None:
         self._portions_left -= self.waiting.pop(problem)
+        self._searches.pop(problem, None)
         self._unfinished.discard(problem.key)
 
     def take(self, problem: Problem, workers: int = 1) -> Turn | Outcome:
@@ -214,5 +220,7 @@ class Schedule:
             # A range is verified and raced at its ends too.
             confirming = _CONFIRMING * len({problem.size, *problem.size_range})
             portions[problem] = confirming if served else max(search, confirming)
+            if not served:
+                self._searches[problem] = None
             searched.add(band)
         return portions

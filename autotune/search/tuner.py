@@ -1,9 +1,8 @@
 """Tunes a workload: gives each problem its turn, and stores what the turn returns."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 
 from autotune.measure import inputs
@@ -20,7 +19,8 @@ from autotune.store.database import Store
 
 # Work that is under way at the end of the budget may go on for this much of it, and these seconds.
 _GRACE_SHARE, _GRACE_SECONDS = 0.02, 2.5
-_COMPILED_AHEAD = 2
+# Compiling starts early for the next problems, and for the next searches however far off they are.
+_PROBLEMS_AHEAD, _SEARCHES_AHEAD = 2, 4
 # A commit takes a quarter as long as a quick trial, so those are saved a few at a time.
 _SAVE_SECONDS = 0.12
 
@@ -55,10 +55,22 @@ def tune(
     schedule.start()
     schedule.reserved = interlude.seconds if interlude else 0.0
     total = len(schedule.waiting)
-    _compile_ahead(session, schedule)
+    begun: set[Problem] = set()
+    due = interlude
+
+    def compile_ahead() -> None:
+        # The compilers should be idle by the time of the interlude.
+        searches = schedule.next_searches(_SEARCHES_AHEAD, due.after if due else Tier.PROMPT)
+        soon = [
+            *islice(schedule.waiting, _PROBLEMS_AHEAD),
+            *(p for p in searches if p not in begun),
+        ]
+        begun.update(searches)
+        _compile(session, schedule, dict.fromkeys(soon))
+
+    compile_ahead()
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
     session.warm(untuned, rehearse=True)
-    due = interlude
     while True:
         if due and schedule.is_past(due.after if schedule.left > due.seconds else Tier.ONE_TOKEN):
             _pause(session, schedule, due, last=False)
@@ -71,9 +83,9 @@ def tune(
         if isinstance(turn := schedule.take(problem), Outcome):
             yield turn
             continue
-        ahead = session.meanwhile(partial(_compile_ahead, session, schedule))
-        with ahead, _saving(store, session) as save:
+        with session.meanwhile(compile_ahead), _saving(store, session) as save:
             outcome = run_turn(session, turn, save)
+        session.compilers.forget(problem)
         if outcome.new:
             store.put_entry(outcome.new)
         if schedule.finish(outcome):
@@ -133,11 +145,11 @@ def _saving(store: Store, session: Session) -> Iterator[Callable[[Trial], None]]
         flush()
 
 
-def _compile_ahead(session: Session, schedule: Schedule) -> None:
-    """Have the compilers start on what the next problems will try first."""
+def _compile(session: Session, schedule: Schedule, problems: Iterable[Problem]) -> None:
+    """Have the compilers start on what these will try first."""
     if not session.compilers.available:
         return
-    for problem in islice(schedule.waiting, _COMPILED_AHEAD):
+    for problem in problems:
         if not schedule.current(problem):
             known = schedule.hints(problem)
             study = hints.study_of(session.harness, problem, known)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import STOCK
-from autotune.search import order
+from autotune.search import order, tuner
 from autotune.search.order import Tier
 from autotune.search.outcome import Reason
 from autotune.search.tuner import Interlude
@@ -64,3 +64,14 @@ def test_a_fusion_that_lost_its_search_is_not_searched_again_at_each_size():
     outcomes = tune(device, [fused.at(4), fused.at(5)])
     assert [o.entry.config for o in outcomes if o.problem.parts] == [STOCK, STOCK]
     assert len(device.tried(fused.at(5))) <= 2 < len(device.tried(fused.at(4)))
+
+
+def test_a_later_search_is_compiled_during_the_neighbours_before_it(monkeypatch):
+    device, asked = Device(), {}
+    monkeypatch.setattr(
+        tuner,
+        "_compile",
+        lambda session, schedule, problems: [asked.setdefault(p, device.now) for p in problems],
+    )
+    tune(device, [ONE, ONE.at(4), ONE.at(16)], interlude=pause(device, 10, []), budget=100)
+    assert device.reached[ONE.at(4)] + 10 <= asked[ONE.at(16)] <= device.reached[ONE.at(2)]

@@ -20,6 +20,7 @@ def test_whichever_is_compiled_first_is_offered_and_none_is_compiled_twice(monke
             finished.wait()
 
     monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(ChildProcess, "start", lambda child: None)
     monkeypatch.setattr(ChildProcess, "call", call)
     compilers = precompiling.Compilers(harness.for_backend(H100))
     compilers.ahead([SLOW, QUICK])
@@ -29,3 +30,24 @@ def test_whichever_is_compiled_first_is_offered_and_none_is_compiled_twice(monke
     assert compilers.first_ready([SLOW]) == SLOW
     compilers.stop()
     assert sorted(compiled, key=str) == [SLOW, QUICK]
+
+
+def test_work_for_later_leaves_room_for_work_now_and_is_dropped_with_its_problem(monkeypatch):
+    finished, compiled, other = threading.Event(), [], PROBLEM.at(9)
+
+    def call(child, seconds, method, problem, config):
+        compiled.append(problem)
+        if problem == other:
+            finished.wait()
+
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(ChildProcess, "start", lambda child: None)
+    monkeypatch.setattr(ChildProcess, "call", call)
+    compilers = precompiling.Compilers(harness.for_backend(H100))
+    compilers.ahead((other, Config.of("cuda_skinny", {"warps": warps})) for warps in range(40))
+    assert compilers.first_ready([QUICK], seconds=60) == QUICK
+    compilers.forget(other)
+    finished.set()
+    compilers.compile([SLOW])
+    compilers.stop()
+    assert compiled.count(other) <= 7
