@@ -19,8 +19,8 @@ _TOLERATED_LOSS = 0.97
 _DEAREST_WRAPPER_US = 1000.0
 # By the host's clock, a gain of this much is no accident of the host's pace.
 _CLEAR_GAIN = 1.25
-# A replayed step waits on the host for each launch, so saving one is worth this much of the GPU.
-_LAUNCH_US = 2.0
+# A launch costs a replayed step some 10 us of the host. Saving one is worth this much of the GPU.
+_LAUNCH_US = 5.0
 # Looking for a loss takes shorter samples than measuring a gain.
 _GLANCE_SECONDS = 0.002
 

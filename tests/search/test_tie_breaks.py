@@ -33,8 +33,8 @@ def confirmed(monkeypatch, timer, problem, replayed=False):
         (PROBLEM, True, 5.0, 115.0, 200.0, 2.0),
         (PROBLEM, True, 10.0, 100.0, 100.0, None),
         (FUSED, False, 5.0, 115.0, 200.0, 2.0),
-        (FUSED, False, 11.0, 25.0, 25.0, 4.0),
-        (FUSED, False, 13.0, 25.0, 25.0, None),
+        (FUSED, False, 14.0, 25.0, 25.0, 4.0),
+        (FUSED, False, 16.0, 25.0, 25.0, None),
     ],
 )
 def test_the_decision_on_a_slow_host(
