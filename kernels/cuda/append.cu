@@ -72,14 +72,13 @@ struct PagedCache {
 
   DEVICE void prepare() const {
     if constexpr (DIMS > 0) {
-      const int count = team.own_rows + team.rows;
 #pragma unroll 1
-      for (int top = threadIdx.x / 32 * ROWS_AT_ONCE; top < count; top += THREADS / ROW_LANES) {
-        const int row = top + threadIdx.x % 32 / ROW_LANES, key = row - team.own_rows;
+      for (int row = threadIdx.x / 32; row < team.own_rows + team.rows; row += THREADS / 32) {
+        const int key = row - team.own_rows;
         char* at = key < 0 ? shared_memory() + row * KEY_PITCH : new_key(key);
         HeadNorm norm = query_norm;
         if (key >= 0) norm = key_norm;
-        rotation.apply(at, key < 0 ? team.token(row) : key, norm, row < count);
+        rotation.apply(at, key < 0 ? team.token(row) : key, norm);
       }
       __syncthreads();
     }

@@ -1,10 +1,9 @@
-// Norms and rotates rows of queries and keys where they lie in shared memory. ROW_LANES lanes share
-// a row, and each takes some pairs of its elements.
+// Norms and rotates rows of queries and keys where they lie in shared memory. A warp takes one row
+// at a time, and each lane some pairs of its elements.
 #pragma once
 #include "attention.cuh"
 
-constexpr int ROW_LANES = 32;
-constexpr int ROWS_AT_ONCE = 32 / ROW_LANES, LANE_PAIRS = cdiv(HEAD_SIZE / 2, ROW_LANES);
+constexpr int LANE_PAIRS = cdiv(HEAD_SIZE / 2, 32);
 
 // Where one side of a pair lies. Beyond DIMS, pairs are neighbours that do not turn.
 DEVICE int place_of(int pair, int side) {
@@ -12,7 +11,7 @@ DEVICE int place_of(int pair, int side) {
 }
 
 DEVICE int lane_pair(int i) {
-  return threadIdx.x % ROW_LANES + ROW_LANES * i;
+  return threadIdx.x % 32 + 32 * i;
 }
 
 // Takes whole turns off an angle. Two floats hold 2 pi to 48 bits, and neither product is rounded.
@@ -49,19 +48,19 @@ struct Rotation {
   }
 
   // `step` counts the row's token from the first of this call.
-  DEVICE void apply(char* shared_row, int step, const HeadNorm& norm, bool present) const {
+  DEVICE void apply(char* shared_row, int step, const HeadNorm& norm) const {
     Element* row = reinterpret_cast<Element*>(shared_row);
     float x[LANE_PAIRS][2], squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
       const int pair = lane_pair(i / 2);
-      const unsigned bits = present && pair < HEAD_SIZE / 2 ? row[place_of(pair, i % 2)] : 0;
+      const unsigned bits = pair < HEAD_SIZE / 2 ? row[place_of(pair, i % 2)] : 0;
       const float value = x[i / 2][i % 2] = element_at(&bits, 0);
       squares += value * value;
     }
     if constexpr (WITH_NORM) {
 #pragma unroll
-      for (int mask = ROW_LANES / 2; mask; mask /= 2) squares += from_lane_xor(squares, mask);
+      for (int mask = 16; mask; mask /= 2) squares += from_lane_xor(squares, mask);
       const float inverse =
           inverse_root(squares * (1.0f / HEAD_SIZE) + __uint_as_float(NORM_EPSILON_BITS));
 #pragma unroll
@@ -72,7 +71,7 @@ struct Rotation {
 #pragma unroll
     for (int i = 0; i < LANE_PAIRS; ++i) {
       const int pair = lane_pair(i);
-      if (!present || pair >= HEAD_SIZE / 2) continue;
+      if (pair >= HEAD_SIZE / 2) continue;
       float a = x[i][0], b = x[i][1];
       if (pair < DIMS / 2) {
         const float angle = within_a_turn(float(offset + step) / freqs[i]);

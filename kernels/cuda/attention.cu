@@ -14,8 +14,11 @@ struct WholeCache {
   // Packed tiles wait in registers, and the next is asked for as soon as those are free.
   DEVICE void land(char* tile, const Span& span, int first) {
     if constexpr (QUANTIZED) {
-      keys.land(tile), values.land(tile + TILE * KEY_PITCH);
-      if (first + TILE < span.end) fetch(tile, span, first + TILE);
+      const int next = first + TILE;
+      keys.land(tile);
+      if (next < span.end) keys.fetch(tile, span, next);
+      values.land(tile + TILE * KEY_PITCH);
+      if (next < span.end) values.fetch(tile, span, next);
     }
   }
 

@@ -10,13 +10,18 @@
 #pragma once
 #include "arrival.cuh"
 #include "attention_softmax.cuh"
+#if WGMMA
+#include "attention_wgmma.cuh"
+#else
+#include "attention_mma.cuh"
+#endif
 
 constexpr int BLOCK_ROWS = 16 * ROW_WARPS, GROUP = HEADS / KV_HEADS;
 constexpr int QUERY_BYTES = BLOCK_ROWS * KEY_PITCH, STAGE_BYTES = TILE * (KEY_PITCH + VALUE_PITCH);
 // Packed tiles wait in registers, which hold one.
 constexpr int TILES_AHEAD = QUANTIZED ? 1 : STAGES;
 // One block reads this many keys in less time than a team takes to join its parts.
-constexpr int UNSPLIT_KEYS = 128, LEAST_SHARE = 32;
+constexpr int UNSPLIT_KEYS = HEAD_SIZE + VALUE_SIZE <= 128 ? 256 : 128, LEAST_SHARE = 32;
 // The teams' counters come before their parts, each in a sector of its own.
 constexpr int COUNTER_FLOATS = 8;
 
@@ -99,8 +104,8 @@ DEVICE Part join_warps(const float* warp_parts, int row, int quad) {
 // Without JOINS, attention_join.cu follows.
 template <class Source>
 DEVICE void attend(Source& source, const Team& team, const Call& call) {
-  char* const stages = shared_memory() + Source::BYTES;
-  const int warp = threadIdx.x / 32, row_warp = warp % ROW_WARPS;
+  char* const stages = shared_memory() + TILE_ALIGNMENT * cdiv(Source::BYTES, TILE_ALIGNMENT);
+  const int warp = warp_index(), row_warp = warp % ROW_WARPS;
   const int key_warp = warp / ROW_WARPS % KEY_WARPS, value_warp = warp / (ROW_WARPS * KEY_WARPS);
   const int own_rows = team.own_rows, window = call.window, splits = gridDim.y;
   const bool joins = call.flags & JOINS;
@@ -147,22 +152,21 @@ DEVICE void attend(Source& source, const Team& team, const Call& call) {
   __syncthreads();
   source.prepare();
   if (blockIdx.y >= busy) return;
-  Queries queries(shared_memory() + 16 * row_warp * KEY_PITCH);
+  Multiplier multiplier(shared_memory() + 16 * row_warp * KEY_PITCH);
   const int first_column = 16 * VALUE_STEPS * value_warp, own_key = key_warp * WARP_KEYS;
-  const auto take = [&](const char* tile, int first) {
-    if (16 * row_warp >= own_rows || first + own_key >= span.end) return;
-    float scores[WARP_KEYS / 8][4] = {};
-    queries.multiply(scores, tile, own_key);
-    softmax.weigh(scores, scoring.apply(scores, span, first + own_key));
-    softmax.add(scores, tile + TILE * KEY_PITCH, own_key, first_column);
-  };
 #pragma unroll 1
   for (int first = begin, stage = 0; first < span.end; first += TILE) {
     char* const tile = stages + stage * STAGE_BYTES;
     if constexpr (!QUANTIZED) wait_for_copies<STAGES - 1>();
     source.land(tile, span, first);
+    multiplier.show_tile();
     __syncthreads();
-    take(tile, first);
+    if (multiplier.needed(own_rows - 16 * row_warp) && first + own_key < span.end) {
+      Scores scores = {};
+      multiplier.score(scores, tile, own_key);
+      softmax.weigh(scores, scoring.apply(scores, span, first + own_key));
+      multiplier.add(softmax.sums, scores, tile + TILE * KEY_PITCH, own_key, first_column);
+    }
     // The next packed tile lands in the other stage, which every warp has left.
     if (!QUANTIZED || STAGES == 1 || first + TILE >= span.end) __syncthreads();
     if constexpr (!QUANTIZED) fetch(stage, first + STAGES * TILE);

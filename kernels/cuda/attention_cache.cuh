@@ -20,10 +20,31 @@ DEVICE constexpr int row_pitch(int width) {
   return 2 * padded(width) + 16;
 }
 
+#if WGMMA
+// A tile is cut into slabs of 128 bytes a row, whose pieces are swizzled as wgmma wants them.
+constexpr int SLAB_BYTES = 128 * TILE, TILE_ALIGNMENT = 1024;
+
+struct SwizzledRow {
+  char* first;
+  unsigned flip;
+
+  DEVICE char* operator+(unsigned byte) const {
+    return first + byte / 128 * SLAB_BYTES + (byte % 128 ^ flip);
+  }
+};
+
+template <int WIDTH>
+DEVICE SwizzledRow tile_row(char* tile, unsigned row) {
+  return {tile + 128 * row, row % 8 * 16};
+}
+#else
+constexpr int TILE_ALIGNMENT = 16;
+
 template <int WIDTH>
 DEVICE char* tile_row(char* tile, int row) {
   return tile + row * row_pitch(WIDTH);
 }
+#endif
 
 // The positions that hold keys. In a ring, position 0 lies in slot `oldest`.
 struct Span {
@@ -151,16 +172,6 @@ struct Cache {
 
   DEVICE void fetch(char* tile, const Span& span, int first) {
     const bool whole = rows.in_whole_pieces(2);
-    const int slot = span.slot(first);
-    // Most tiles are full and do not wrap, and then a thread's rows are evenly spaced.
-    if (TILE % (THREADS / 8) == 0 && whole && span.runs_straight(first)) {
-      const char* from = rows.first + (slot + threadIdx.x / 8) * rows.pitch;
-#pragma unroll
-      for (int down = 0; down < TILE; down += THREADS / 8, from += THREADS / 8 * rows.pitch) {
-        copy_row<WIDTH>(tile_row<WIDTH>(tile, down + threadIdx.x / 8), from, true, true);
-      }
-      return;
-    }
     each_row<TILE>(span.rows_read(first), whole, [&](int i, bool whole) {
       const char* from = rows.first + span.slot(first + i) * rows.pitch;
       copy_row<WIDTH>(tile_row<WIDTH>(tile, i), from, first + i < span.end, whole, rows.step);

@@ -20,6 +20,11 @@ DEVICE void load_matrices(unsigned (&to)[4], const char* row) {
   }
 }
 
+// The compiler cannot tell by itself that all the lanes of a warp agree on this.
+DEVICE int warp_index() {
+  return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);
+}
+
 DEVICE float two_to_the(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -7,6 +7,8 @@
 constexpr int KEY_PITCH = row_pitch(HEAD_SIZE), VALUE_PITCH = row_pitch(VALUE_SIZE);
 // In steps of 16: a query's length, and the columns of the values that one warp sums.
 constexpr int HEAD_STEPS = cdiv(HEAD_SIZE, 16), VALUE_STEPS = PART_SUMS / 16 / VALUE_WARPS;
+using Scores = float[WARP_KEYS / 8][4];
+using Sums = float[2 * VALUE_STEPS][4];
 
 // Eight packed rows or fewer leave the second side of every lane idle.
 constexpr int SIDES = HEADS / KV_HEADS * MOST_ROWS <= 8 ? 1 : 2;
@@ -28,7 +30,7 @@ struct Scoring {
   int mask_step;
 
   // Reads the mask for each score. No read has a condition, so that all are in flight together.
-  DEVICE void add_mask(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
+  DEVICE void add_mask(Scores& scores, const Span& span, int first) const {
 #pragma unroll
     for (int i = 0; i < WARP_KEYS / 2; ++i) {
       if (!in_use(i)) continue;
@@ -46,7 +48,7 @@ struct Scoring {
 
   // Masks the products with the keys from position `first` on. Gives the positive factor by which
   // they are still to be multiplied: where nothing is masked, that costs no instruction of its own.
-  DEVICE float apply(float (&scores)[WARP_KEYS / 8][4], const Span& span, int first) const {
+  DEVICE float apply(Scores& scores, const Span& span, int first) const {
     bool plain = !MASK_BYTES && scale > 0.0f;
 #pragma unroll
     for (const View& view : views) plain &= first >= view.begin && first + WARP_KEYS <= view.end;
@@ -66,44 +68,27 @@ struct Scoring {
   }
 };
 
-// A warp's query rows. They stay in shared memory unless HOLD_QUERIES leaves registers for them.
-struct Queries {
-  const char* lane_row;
-  unsigned held[HOLD_QUERIES ? HEAD_STEPS : 1][4];
+// The address that this lane gives to `load_matrices`, for 16 rows of queries.
+DEVICE const char* lane_query(const char* queries) {
+  return queries + threadIdx.x % 16 * KEY_PITCH + threadIdx.x % 32 / 16 * 16;
+}
 
-  DEVICE explicit Queries(const char* rows)
-      : lane_row(rows + threadIdx.x % 16 * KEY_PITCH + threadIdx.x % 32 / 16 * 16) {
+// The j-th 16 keys' weights, as the tensor cores take them.
+DEVICE void round_weights(unsigned (&a)[4], const Scores& weights, int j) {
 #pragma unroll
-    for (int step = 0; step < HOLD_QUERIES * HEAD_STEPS; ++step) {
-      load_matrices<false>(held[step], lane_row + 32 * step);
-    }
+  for (int i = 0; i < 4; ++i) {
+    const float(&four)[4] = weights[2 * j + i / 2];
+    a[i] = round_to_halves(four[i % 2 * 2], four[i % 2 * 2 + 1]);
   }
-
-  DEVICE void multiply(float (&scores)[WARP_KEYS / 8][4], const char* keys, int own_key) {
-    keys += own_key * KEY_PITCH;
-    const int lane = threadIdx.x % 32;
-    keys += (lane / 16 * 8 + lane % 8) * KEY_PITCH + lane / 8 % 2 * 16;
-#pragma unroll
-    for (int step = 0; step < HEAD_STEPS; ++step) {
-      unsigned(&a)[4] = held[HOLD_QUERIES ? step : 0];
-      if constexpr (!HOLD_QUERIES) load_matrices<false>(a, lane_row + 32 * step);
-#pragma unroll
-      for (int j = 0; j < WARP_KEYS / 16; ++j) {
-        unsigned b[4];
-        load_matrices<false>(b, keys + 16 * j * KEY_PITCH + 32 * step);
-        mma(scores[2 * j], a, b[0], b[1]);
-        mma(scores[2 * j + 1], a, b[2], b[3]);
-      }
-    }
-  }
-};
+}
 
 struct Softmax {
   // Each lane totals its own keys only, until `store`.
-  float tops[SIDES], totals[SIDES], sums[2 * VALUE_STEPS][4];
+  float tops[SIDES], totals[SIDES];
+  Sums sums;
 
   // Turns `scale` times the scores into weights, and brings what was summed before to their top.
-  DEVICE void weigh(float (&scores)[WARP_KEYS / 8][4], float scale) {
+  DEVICE void weigh(Scores& scores, float scale) {
     float highest[SIDES], shifts[SIDES];
     bool rises = false;
 #pragma unroll
@@ -131,28 +116,6 @@ struct Softmax {
       const int side = i / 2 % SIDES;
       score = in_use(i) ? two_to_the(__fmaf_rn(score, scale, -shifts[side])) : 0.0f;
       if (in_use(i)) totals[side] += score;
-    }
-  }
-
-  DEVICE void add(const float (&weights)[WARP_KEYS / 8][4], const char* values, int own_key,
-                  int column) {
-    values += own_key * VALUE_PITCH + 2 * column;
-    values += threadIdx.x % 16 * VALUE_PITCH + threadIdx.x % 32 / 16 * 16;
-#pragma unroll
-    for (int j = 0; j < WARP_KEYS / 16; ++j) {
-      unsigned a[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float(&four)[4] = weights[2 * j + i / 2];
-        a[i] = round_to_halves(four[i % 2 * 2], four[i % 2 * 2 + 1]);
-      }
-#pragma unroll
-      for (int step = 0; step < VALUE_STEPS; ++step) {
-        unsigned b[4];
-        load_matrices<true>(b, values + 16 * j * VALUE_PITCH + 32 * step);
-        mma(sums[2 * step], a, b[0], b[1]);
-        mma(sums[2 * step + 1], a, b[2], b[3]);
-      }
     }
   }
 

@@ -25,6 +25,14 @@ def test_nvrtc_compiles_both_passes(card, tmp_path, monkeypatch):
     assert [path.read_bytes()[:4] for path in tmp_path.rglob("*.cubin")] == [b"\x7fELF"] * 2
 
 
+@pytest.mark.parametrize("where", cards.WHERE)
+def test_hopper_multiplies_64_rows_at_once(where):
+    problem = Append(8, 1, 64, 301, 7, causal=True, dims=64)
+    run = plan(problem, cards.running(where, "cuda_warpgroup"), row_warps=4, warp_keys=64)
+    call = inputs.among_nan(inputs.random_operands(problem, 0), [3, 290, 100, 50, 32])
+    verify(problem, call, run(call))
+
+
 @pytest.mark.gpu
 def test_the_last_block_joins_alike_whichever_it_is():
     """The launches are independent, so they overlap, and each is given recycled memory."""

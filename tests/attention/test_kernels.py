@@ -65,6 +65,22 @@ def test_a_long_cache_is_joined_by_a_second_launch(backend):
         verify(problem, call, plan(call))
 
 
+@pytest.mark.parametrize("where", cards.WHERE)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Attention(8, 1, 64, 301, 8, causal=True, sinks=True),
+        Attention(5, 1, 128, 301, 7, "float16", quantization=cases.Q8, mask="boolean"),
+        Attention(8, 1, 256, 140, 8, quantization=cases.Q4, causal=True, bounded=True),
+    ],
+    ids=str,
+)
+def test_hopper_multiplies_64_rows_at_once(where, problem):
+    """Each block takes several tiles, so queries that were lost after the first would show."""
+    wanted = {"row_warps": 4, "warp_keys": 64, "splits": 1}
+    cases.check(problem, cases.plan(problem, cards.running(where, "cuda_warpgroup"), **wanted))
+
+
 def test_one_plan_serves_one_key_and_ragged_counts(backend):
     problem = Attention(2, 1, 64, 1)
     plan = cases.plan(problem, backend, splits=4)

@@ -61,6 +61,7 @@ def launch_ragged_cases():
     backend = backends.current()
     chosen = [(problem, {"splits": 4}) for problem in cases.PROBLEMS]
     chosen.append((Attention(4, 1, 128, 4097, 2, sinks=True), {"splits": 16, "passes": 2}))
+    chosen.append((Attention(8, 1, 64, 301, 7), {"row_warps": 4, "warp_keys": 64}))
     for problem, wanted in chosen:
         # Made on the CPU, so that the sanitizer spends its time on our kernels.
         with mx.stream(mx.cpu):

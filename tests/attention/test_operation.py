@@ -164,5 +164,5 @@ def test_every_head_size_has_a_legal_seed(backend):
 def test_nvrtc_compiles_both_passes(card, tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_AUTOTUNE_CACHE", str(tmp_path))
     packing = cases.Q4 if card is cards.A100 else None
-    cases.plan(Attention(8, 1, 64, 9000, quantization=packing), card, passes=2, warp_keys=16)
+    cases.plan(Attention(8, 1, 64, 9000, 8, quantization=packing), card, passes=2, warp_keys=64)
     assert [path.read_bytes()[:4] for path in tmp_path.rglob("*.cubin")] == [b"\x7fELF"] * 2

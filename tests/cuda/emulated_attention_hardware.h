@@ -19,6 +19,7 @@ void load_matrices(unsigned (&to)[4], const char* row) {
   meet_warp();
 }
 
+inline int warp_index() { return threadIdx.x / 32; }
 inline float two_to_the(float x) { return exp2f(x); }
 
 inline float inverse_root(float x) { return 1.0f / sqrtf(x); }

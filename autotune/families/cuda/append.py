@@ -15,7 +15,7 @@ _SOURCES = ("cuda/append.cu", attention_launch.SOURCES[1])
 
 
 def plan(problem: Append, params: Params, backend: Backend) -> Plan:
-    tiling = attention_launch.Tiling(problem, params)
+    tiling = attention_launch.Tiling(problem, params, backend)
     constants = {
         **attention_launch.constants(tiling),
         **launching.norm_constants(problem.norm),
@@ -24,7 +24,7 @@ def plan(problem: Append, params: Params, backend: Backend) -> Plan:
         "GAIN_BITS": cuda.float_bits(problem.gain),
     }
     kernel = cuda.build(backend, _SOURCES[0], constants, tiling.threads, tiling.shared_bytes)
-    launch_for = attention_launch.launcher(tiling, backend)
+    launch_for = attention_launch.launcher(tiling)
 
     def run(call: Operands) -> list[mx.array]:
         output_shape, page_shape = output_shapes(problem, call)

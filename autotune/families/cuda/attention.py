@@ -8,7 +8,7 @@ from math import log2
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.cuda import attention_launch, launching
-from autotune.families.cuda.attention_launch import Tiling
+from autotune.families.cuda.attention_launch import Tiling, part_floats
 from autotune.families.family import Family, Params
 from autotune.ops.attention.problem import Attention
 from autotune.ops.problem import cdiv
@@ -25,6 +25,10 @@ _BLOCKS = {
     "resident": (1, 2, 3),
 }
 _SEEDS = 6
+# `BATCH` in attention_parts.cuh. Only this many splits ever share out less than a tile each.
+_JOINED_AT_ONCE = 8
+# Keys and values of a tile: two such tiles keep a multiprocessor's loads in flight.
+_TILE_ITEMS = 2**15
 _SPLITS = (1, 4, 8, 16, 32, 64, 128)
 # A multiprocessor keeps this much shared memory for each block's own use.
 _RESERVED_BYTES = 1024
@@ -45,7 +49,7 @@ def refusal(problem: Attention, backend: Backend) -> str | None:
 
 
 def objection(problem: Attention, params: Params, backend: Backend) -> str | None:
-    tiling, resident = Tiling(problem, params), params["resident"]
+    tiling, resident = Tiling(problem, params, backend), params["resident"]
     packed, splits = problem.group * problem.rows, params["splits"]
     if params["row_warps"] > 1 and tiling.rows >= 2 * packed:
         return "half of the warps would have no rows"
@@ -62,8 +66,8 @@ def objection(problem: Attention, params: Params, backend: Backend) -> str | Non
         return "packed tiles wait in registers, so a third stage would lie idle"
     if params["passes"] > 1 and (problem.keys <= ONE_LAUNCH_KEYS or splits == 1):
         return "a second launch would cost more than it saves"
-    if splits > 1 and splits * tiling.keys > problem.keys:
-        return "some splits would have no keys"
+    if splits > _JOINED_AT_ONCE and splits * tiling.keys >= 2 * problem.keys:
+        return "half of the splits would have no keys"
     teams = problem.kv_heads * tiling.teams(problem.rows)
     if splits > 1 and teams * splits >= 2 * resident * backend.device.cores:
         return "half as many splits would fill the card"
@@ -76,7 +80,7 @@ def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
     long = problem.keys > ONE_LAUNCH_KEYS
     blocks = (dict(zip(_BLOCKS, values, strict=True)) for values in product(*_BLOCKS.values()))
     legal = [b for b in blocks if not objection(problem, {**b, "splits": 1, "passes": 1}, backend)]
-    for block in sorted(legal, key=partial(_doubt, problem))[:_SEEDS]:
+    for block in sorted(legal, key=partial(_doubt, problem, backend))[:_SEEDS]:
         for splits in reversed(_SPLITS):
             point = {**block, "splits": splits, "passes": 1 + (long and splits > 1)}
             if (long or splits <= 16) and not objection(problem, point, backend):
@@ -84,23 +88,28 @@ def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
                 break
 
 
-def _doubt(problem: Attention, block: Params) -> float:
-    """In doublings, how far a block is from one of eight warps that has a multiprocessor to itself.
+def _doubt(problem: Attention, backend: Backend, block: Params) -> float:
+    """In doublings, how far a multiprocessor is from eight warps with two stages of large tiles.
 
-    Fewer, larger blocks leave fewer parts to join. A short cache wants short tiles and few rows
-    instead, so that it spreads over more multiprocessors.
+    Fewer, larger blocks leave fewer parts to join. A short cache wants few rows in a block, so
+    that it spreads over more multiprocessors.
     """
-    tiling, long = Tiling(problem, block), problem.keys > ONE_LAUNCH_KEYS
+    tiling, resident = Tiling(problem, block, backend), block["resident"]
+    long = problem.keys > ONE_LAUNCH_KEYS
     rows = min(max(problem.group * problem.rows, 16), 128) if long else 16
-    first = (tiling.rows / rows, tiling.threads / 256, block["resident"])
-    warp_keys = block["warp_keys"] / (32 if long else 16)
-    second = (tiling.shared_bytes / 160e3, warp_keys, block["value_warps"])
-    unpipelined = block["stages"] == 1 and not problem.quantization
-    return sum(abs(log2(ratio)) for ratio in (*first, *first, *second)) + 2 * unpipelined
+    items = resident * tiling.keys * (problem.head_size + problem.value_size)
+    weighted = (
+        (4, tiling.rows / rows),
+        (2, items / _TILE_ITEMS),
+        (1, resident * tiling.threads / 256),
+        (0.5 if problem.quantization else 2, block["stages"] / 2),
+        (0.25, resident * block["value_warps"]),
+    )
+    return sum(weight * abs(log2(ratio)) for weight, ratio in weighted) - tiling.uses_wgmma
 
 
 def scratch_bytes(problem: Attention, params: Params) -> int:
-    return 4 * problem.heads * problem.rows * params["splits"] * Tiling(problem, params).part_floats
+    return 4 * problem.heads * problem.rows * params["splits"] * part_floats(problem)
 
 
 FAMILY = Family(

@@ -31,12 +31,17 @@ _SHORT_SLOTS, _FEW_ROWS, _FEW_SPLITS = 2048, 8, 4
 _NEXT = [tuple(slice(1, 2) if i == axis else slice(1) for i in range(4)) for axis in range(4)]
 
 
+def part_floats(problem: Attention) -> int:
+    return 16 * cdiv(problem.value_size, 16) + 8
+
+
 @dataclass(frozen=True, slots=True)
 class Tiling:
     """What one block holds, under the names that the kernel gives it."""
 
     problem: Attention
     params: Params
+    backend: Backend
 
     @property
     def rows(self) -> int:
@@ -55,8 +60,13 @@ class Tiling:
         return 32 * self.params["row_warps"] * self.params["key_warps"] * self.value_warps
 
     @property
-    def part_floats(self) -> int:
-        return 16 * cdiv(self.problem.value_size, 16) + 8
+    def uses_wgmma(self) -> bool:
+        """It takes 64 rows, 64 keys and 64 columns at once."""
+        problem = self.problem
+        sizes = self.rows, self.params["warp_keys"], problem.head_size
+        whole = all(size % 64 == 0 for size in sizes)
+        whole &= problem.value_size % (64 * self.value_warps) == 0
+        return whole and cuda.capability(self.backend) == 90
 
     @property
     def holds_queries(self) -> bool:
@@ -70,26 +80,36 @@ class Tiling:
             sizes = problem.head_size, problem.value_size
             turns = sum(cdiv(self.keys * size // stretch, self.threads) for size in sizes)
             packed = turns * (2 + stretch * packing.bits // 32)
-        sums, queries = problem.value_size // (2 * self.value_warps), problem.head_size // 4
-        return 64 + sums + queries * self.holds_queries + self.params["warp_keys"] // 2 + packed
+        # For wgmma the queries come and go, and share some of their registers with the softmax.
+        queries = (
+            problem.head_size // 8
+            if self.uses_wgmma
+            else self.holds_queries * problem.head_size // 4
+        )
+        sums = problem.value_size // (2 * self.value_warps)
+        return 64 + sums + queries + self.params["warp_keys"] // 2 + packed
 
     @property
     def shared_bytes(self) -> int:
         sizes = self.problem.head_size, self.problem.value_size
         key_pitch, value_pitch = (32 * cdiv(size, 16) + 16 for size in sizes)
         tiles = self.params["stages"] * self.keys * (key_pitch + value_pitch)
-        parts = 4 * self.params["key_warps"] * self.rows * self.part_floats
+        parts = 4 * self.params["key_warps"] * self.rows * part_floats(self.problem)
         new_rows = self.problem.row_range[1] if self.problem.operation == "append" else 0
-        return self.rows * key_pitch + new_rows * (key_pitch + value_pitch) + max(tiles, parts)
+        before = self.rows * key_pitch + new_rows * (key_pitch + value_pitch)
+        alignment = 1024 if self.uses_wgmma else 16
+        return alignment * cdiv(before, alignment) + max(tiles, parts)
 
     def teams(self, rows: int) -> int:
         """The fewest that can share a KV head. It is a power of two, to spare a division."""
         return 1 << (cdiv(self.problem.group * rows, self.rows) - 1).bit_length()
 
-    def grid(self, batch: int, rows: int, slots: int, cores: int) -> tuple[int, int]:
+    def grid(self, batch: int, rows: int, slots: int) -> tuple[int, int]:
         """The teams for each KV head, and the splits for each team."""
         teams, packed = self.teams(rows), self.problem.group * rows
-        room = self.params["resident"] * cores // (batch * self.problem.kv_heads)
+        room = (
+            self.params["resident"] * self.backend.device.cores // (batch * self.problem.kv_heads)
+        )
         while (
             slots <= _SHORT_SLOTS and _FEW_ROWS * teams < packed and _FEW_SPLITS * 2 * teams <= room
         ):
@@ -112,22 +132,22 @@ class Launch(NamedTuple):
     join: Callable[[mx.array, mx.array], mx.array]
 
 
-def launcher(tiling: Tiling, backend: Backend) -> Callable[[Operands, Shape], Launch]:
+def launcher(tiling: Tiling) -> Callable[[Operands, Shape], Launch]:
     """One launch, or for two passes a second that joins the splits."""
     problem, params = tiling.problem, tiling.params
-    heads, width, part_floats = problem.heads, problem.value_size, tiling.part_floats
-    join = _join_kernel(problem, backend) if params["passes"] > 1 else None
+    heads, width, floats = problem.heads, problem.value_size, part_floats(problem)
+    join = _join_kernel(problem, tiling.backend) if params["passes"] > 1 else None
 
     def launch(call: Operands, shape: Shape) -> Launch:
         batch, rows = call.queries.shape[0], call.queries.shape[-2]
         slots, bounds = call.slots, call.bounds
-        each, splits = tiling.grid(batch, rows, slots, backend.device.cores)
+        each, splits = tiling.grid(batch, rows, slots)
         teams = batch * problem.kv_heads * each
         joins = join is None or splits == 1
         flags = _CAUSAL * call.causal + _JOINS * joins
         flags += _OWN_BOUNDS * (bounds is not None and bounds.ndim > 1)
         # The kernel's outputs share one dtype, in which a float is two items and a counter 16.
-        scratch = (2 * batch * heads * rows * splits * part_floats + 16 * teams,)
+        scratch = (2 * batch * heads * rows * splits * floats + 16 * teams,)
 
         def joined(output: mx.array, parts: mx.array) -> mx.array:
             if join is None or joins:
@@ -143,9 +163,9 @@ def launcher(tiling: Tiling, backend: Backend) -> Callable[[Operands, Shape], La
 
 
 def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
-    tiling, views = Tiling(problem, params), not problem.bounded
+    tiling, views = Tiling(problem, params, backend), not problem.bounded
     attend = cuda.build(backend, SOURCES[0], constants(tiling), tiling.threads, tiling.shared_bytes)
-    launch_for = launcher(tiling, backend)
+    launch_for = launcher(tiling)
 
     def run(call: Operands) -> list[mx.array]:
         launch = launch_for(call, stored_shape(call, problem.value_size))
@@ -200,6 +220,7 @@ def constants(tiling: Tiling) -> dict[str, int]:
         "BLOCKS": params["resident"],
         "VALUE_WARPS": tiling.value_warps,
         "HOLD_QUERIES": tiling.holds_queries,
+        "WGMMA": tiling.uses_wgmma,
         "HEAD_SIZE": problem.head_size,
         "HEADS": problem.heads,
         "KV_HEADS": problem.kv_heads,
