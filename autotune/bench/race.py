@@ -2,13 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from statistics import median
 
 from autotune.bench import generators, sampling, ways
 from autotune.bench.jobs import Job
 from autotune.bench.subject import Subject, filled_cache
+from autotune.errors import AutotuneError
+from autotune.measure import statistics
 from autotune.replay import verdicts
 from autotune.results import Verdict
+from autotune.workloads.caches import Cache
 
 # What one model's race may take on a GPU, loading included.
 SECONDS = 25.0
@@ -17,6 +22,7 @@ _MOST_TOKENS = 16
 _LEAST_SECONDS = 2.0
 # A job that is under way at the deadline may go on for this long.
 _GRACE_SECONDS = 2.5
+_LARGE_GAIN = 1.25
 
 
 def jobs(ms: Sequence[int] | None) -> list[Job]:
@@ -57,9 +63,7 @@ def run(
                 yield job
                 continue
             say(f"racing {name}, {job}")
-            runs = sampling.sample(
-                subject, job, cache, list(ways.RACED), deadlines[0] + _GRACE_SECONDS
-            )
+            runs = _sampled(subject, job, cache, deadlines[0])
             token_seconds = token_seconds or median(runs["stock"].samples) / job.m
             if (reason := runs["fused"].refusal) and reason not in refusals:
                 refusals.add(reason)
@@ -71,3 +75,18 @@ def run(
             }
             batch, tokens = (job.m, 1) if job.name == "batch" else (1, job.m)
             yield verdicts.decide(subject.model, name, batch, tokens, samples)
+
+
+def _sampled(subject: Subject, job: Job, cache: Cache, deadline: float) -> dict[str, sampling.Run]:
+    """With twice the rounds, if there is time and a few stalls have left a large gain unproved."""
+    sample = partial(sampling.sample, subject, job, cache, list(ways.RACED))
+    began = time.monotonic()
+    runs = sample(deadline + _GRACE_SECONDS)
+    gains = [statistics.ratio(runs["stock"].samples, run.samples) for run in runs.values()]
+    best = max(gains, key=lambda gain: gain.middle)
+    if best.low <= 1 and best.middle > _LARGE_GAIN and 2 * time.monotonic() - began < deadline:
+        # If the budget ends meanwhile, the first rounds still decide.
+        with suppress(AutotuneError):
+            for way, run in sample(deadline).items():
+                runs[way].samples += run.samples
+    return runs
