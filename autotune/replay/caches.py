@@ -27,6 +27,7 @@ class GroupLayout(NamedTuple):
     """Caches of one kind in one state: their count, and their settings' values."""
 
     adapter: Adapter
+    paged: bool
     layers: int
     settings: tuple[int, ...]
 
@@ -70,11 +71,15 @@ def containers() -> tuple[type, type]:
 
 
 class Caches:
-    """The caller's caches as one step finds them. Only `commit` changes them."""
+    """The caller's caches as one step finds them. Only `commit` changes them.
 
-    __slots__ = ("_by_state", "groups", "layout", "leaves", "states")
+    With `paged`, the step appends to a page for each cache that is not quantized.
+    """
 
-    def __init__(self, entries: Sequence[Any]) -> None:
+    __slots__ = ("_by_state", "_paged", "groups", "layout", "leaves", "states")
+
+    def __init__(self, entries: Sequence[Any], paged: bool = False) -> None:
+        self._paged = paged
         self._by_state: dict[object, Group] = {}
         self.states: list[Any] = []
         self.leaves: list[Any] = []
@@ -92,6 +97,10 @@ class Caches:
         # A model makes one mask for all layers of a kind, which must then hold the same keys.
         if len({(g.adapter, g.settings) for g in self.layout.groups}) < len(self.groups):
             raise Refusal(DISAGREE)
+
+    @property
+    def paged(self) -> bool:
+        return any(group.paged for group in self.groups)
 
     def _place(self, entries: Sequence[Any]) -> tuple[Any, ...]:
         known, (state_kind, list_kind), by_state = adapters(), containers(), self._by_state
@@ -113,7 +122,8 @@ class Caches:
                     raise Refusal("its cache has a hook on update_and_fetch")
                 group = by_state.get(key := (kind, capacity, adapter.state(cache)))
                 if group is None:
-                    group = by_state[key] = Group(len(by_state), adapter, capacity, [], span)
+                    paged = self._paged and adapter.parts == 1
+                    group = by_state[key] = Group(len(by_state), adapter, paged, capacity, [], span)
                 elif group.span != span:
                     # The program has looked at some layers only.
                     group.flush()
@@ -148,13 +158,11 @@ class Caches:
     def moves(self, tokens: int, granule: int) -> list[Move]:
         return [g.adapter.move(g.caches[0], g.capacity, tokens, granule) for g in self.groups]
 
-    def inputs(
-        self, tokens: mx.array, moves: Sequence[Move], paged: bool, poison: float = 0
-    ) -> list[mx.array]:
+    def inputs(self, tokens: mx.array, moves: Sequence[Move], poison: float = 0) -> list[mx.array]:
         """The step's arrays. With `poison`, copies whose spare slots hold that value."""
         arrays = [tokens]
         for group, move in zip(self.groups, moves, strict=True):
-            arrays += group.inputs(move, tokens.shape[1], paged, poison)
+            arrays += group.inputs(move, tokens.shape[1], poison)
         for cache in self.states:
             arrays += [array for array in state_of(cache) if array is not None]
         return arrays
@@ -169,4 +177,4 @@ class Caches:
 
 def _layout_of(group: Group) -> GroupLayout:
     settings = tuple([getattr(group.caches[0], name) for name in group.adapter.settings])
-    return GroupLayout(group.adapter, len(group.caches), settings)
+    return GroupLayout(group.adapter, group.paged, len(group.caches), settings)

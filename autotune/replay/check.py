@@ -16,7 +16,7 @@ _MOST_COMPARED = 2**16
 
 
 def written(
-    caches: Caches, moves: Sequence[Move], tokens: int, paged: bool, outputs: list[mx.array]
+    caches: Caches, moves: Sequence[Move], tokens: int, outputs: list[mx.array]
 ) -> list[mx.array]:
     """What a step's `outputs` add to the caches. It takes them out of the list.
 
@@ -27,7 +27,7 @@ def written(
     for group, move in zip(caches.groups, moves, strict=True):
         if group.adapter.batched:
             kept += outputs.pop(0), outputs.pop(0)
-        if paged and group.adapter.parts == 1:
+        if group.paged:
             for keys in group.buffers()[::2]:
                 kept += mx.split(outputs.pop(0)[:, :, :tokens], [keys.shape[3]], axis=3)
         else:

@@ -17,13 +17,15 @@ class Group:
     """One step's view of them.
 
     Attributes:
+        paged: Whether the step appends to their pages, and returns those in place of the buffers.
         span: The slots that their pages hold, if they have any.
         flushed_bytes: The size of the buffers to which this step has moved the pages' rows.
-        paging: If the step appends to pages, their first slot and the buffers behind them.
+        paging: The pages' first slot and the buffers behind them, until the step is committed.
     """
 
     index: int
     adapter: Adapter
+    paged: bool
     capacity: int
     caches: list[Any]
     span: tuple[int, int] | None = None
@@ -48,9 +50,9 @@ class Group:
         """The offsets and left paddings of a batch's layers."""
         return [array for c in self.caches for array in (c.offset, c.left_padding)]
 
-    def inputs(self, move: Move, tokens: int, paged: bool, poison: float) -> list[mx.array]:
+    def inputs(self, move: Move, tokens: int, poison: float) -> list[mx.array]:
         """Its scalars, a batch's positions, its buffers, and then any pages."""
-        first, paged = self.caches[0], paged and self.adapter.parts == 1
+        first, paged = self.caches[0], self.paged
         dense = self.span and not move.arrange and move.capacity >= self.capacity
         if poison or not (paged and self._continues(move, tokens)):
             self.flush()

@@ -46,13 +46,11 @@ def problems(
 def _asked(
     model: Any, watch: Watch, tokens: mx.array, cache: Sequence[Any], memos: Memos, paged: bool
 ) -> Counter[Problem]:
-    weight_bytes = sum(array.nbytes for array in watch.arrays)
     try:
-        caches = Caches(cache)
-        moves = caches.moves(tokens.shape[1], caches.granule(weight_bytes))
-        inputs = caches.inputs(tokens, moves, paged)
+        caches = Caches(cache, paged)
+        moves = caches.moves(tokens.shape[1], caches.granule(watch.weight_bytes))
+        inputs = caches.inputs(tokens, moves)
         step = tracing.Step(weakref.ref(model), type(model).__call__, watch, caches.layout)
-        step.paged = paged
         runs: list[Counter[Problem]] = []
 
         def metered(*arrays: mx.array) -> list[mx.array]:

@@ -75,7 +75,6 @@ class Replayer:
         # Least recently used first.
         self.traces: dict[object, _Trace] = {}
         self._refusal: str | None = None
-        self._weight_bytes = sum(array.nbytes for array in self.watch.arrays)
         winners = dispatcher.current_table().candidates()
         self._appends = any(problem.operation == Append.operation for problem in winners)
         tracing.require_untransformed(self.watch.arrays)
@@ -99,12 +98,12 @@ class Replayer:
         """
         if self._refusal:
             raise Refusal(self._refusal)
-        caches = Caches(cache)
-        if self._appends and any(group.adapter.parts == 1 for group in caches.groups):
+        caches = Caches(cache, self._appends)
+        if caches.paged:
             with suppress(Unpaged):
-                return self._step(model, tokens, cache, caches, may_trace, longest_masked, True)
+                return self._step(model, tokens, cache, caches, may_trace, longest_masked)
             caches = Caches(cache)
-        return self._step(model, tokens, cache, caches, may_trace, longest_masked, False)
+        return self._step(model, tokens, cache, caches, may_trace, longest_masked)
 
     def _step(
         self,
@@ -114,11 +113,10 @@ class Replayer:
         caches: Caches,
         may_trace: bool,
         longest_masked: float,
-        paged: bool,
     ) -> tuple[mx.array, str | None]:
-        size = tokens.shape, tokens.dtype, caches.layout, on_gpu(), paged
+        size, paged = (tokens.shape, tokens.dtype, caches.layout, on_gpu()), caches.paged
         if (shape := self._shapes.get(size)) is None:
-            shape = _keep(self._shapes, size, _Shape(caches.granule(self._weight_bytes)))
+            shape = _keep(self._shapes, size, _Shape(caches.granule(self.watch.weight_bytes)))
         if shape.refusal:
             raise Unpaged if paged else Refusal(shape.refusal)
         moves = caches.moves(tokens.shape[1], shape.granule)
@@ -130,7 +128,7 @@ class Replayer:
                 raise Refusal("it was the first step of its size", lasting=False)
             self._allowance.spend(_STEPS_PER_TRACE)
             step = tracing.Step(weakref.ref(model), self._forward, self.watch, caches.layout)
-            step.needs_winner, step.paged = needs_winner, paged
+            step.needs_winner = needs_winner
             trace = _Trace(step, checked=shape.checked)
         _keep(self.traces, key, trace)
         if trace.refusal:
@@ -138,11 +136,11 @@ class Replayer:
         if _positions(caches) and not _same(_positions(caches), shape.positions):
             _require_agreement(caches)
         try:
-            inputs = caches.inputs(tokens, moves, paged, 0 if trace.checked else check.POISON)
+            inputs = caches.inputs(tokens, moves, 0 if trace.checked else check.POISON)
             outputs = trace.run(*inputs) if trace.run else self._trace(trace, shape, inputs)
             del inputs
             if not trace.checked:
-                found = _evaluated(caches, moves, tokens, paged, outputs)
+                found = _evaluated(caches, moves, tokens, outputs)
         except Refusal as refusal:
             trace.refusal = refusal.reason if refusal.lasting else None
             raise Unpaged if paged and refusal.lasting else refusal from None
@@ -155,7 +153,7 @@ class Replayer:
         arrays = iter(outputs)
         logits = next(arrays)
         caches.commit(moves, tokens.shape[1], arrays)
-        pacing.after_commit(caches, tokens.shape[1], self._weight_bytes)
+        pacing.after_commit(caches, tokens.shape[1], self.watch.weight_bytes)
         shape.positions = _positions(caches)
         return logits, None
 
@@ -204,10 +202,10 @@ def _require_agreement(caches: Caches) -> None:
 
 
 def _evaluated(
-    caches: Caches, moves: list[Move], tokens: mx.array, paged: bool, outputs: list[mx.array]
+    caches: Caches, moves: list[Move], tokens: mx.array, outputs: list[mx.array]
 ) -> list[mx.array]:
     logits = outputs.pop(0)
-    found = [*check.written(caches, moves, tokens.shape[1], paged, outputs), logits]
+    found = [*check.written(caches, moves, tokens.shape[1], outputs), logits]
     try:
         for array in found:
             mx.eval(array)

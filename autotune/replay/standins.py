@@ -40,11 +40,8 @@ class Shared:
         masks: Each mask that was handed out, by its window, which is 0 if there is none.
     """
 
-    def __init__(
-        self, layout: GroupLayout, tokens: int, paged: bool, arrays: Iterator[mx.array]
-    ) -> None:
-        self.adapter, self.tokens = layout.adapter, tokens
-        self.paged = paged and self.adapter.parts == 1
+    def __init__(self, layout: GroupLayout, tokens: int, arrays: Iterator[mx.array]) -> None:
+        self.adapter, self.paged, self.tokens = layout.adapter, layout.paged, tokens
         self.settings = dict(zip(self.adapter.settings, layout.settings, strict=True))
         scalars = list(islice(arrays, _SCALARS))
         offset = next(arrays) if self.adapter.batched else None
@@ -175,10 +172,8 @@ def _require_fit(buffer: mx.array, new: mx.array) -> None:
 class StandIns:
     """A list of caches made of the arrays of `Caches.inputs`."""
 
-    def __init__(
-        self, layout: Layout, tokens: int, paged: bool, arrays: Iterator[mx.array]
-    ) -> None:
-        self.groups = [Shared(group, tokens, paged, arrays) for group in layout.groups]
+    def __init__(self, layout: Layout, tokens: int, arrays: Iterator[mx.array]) -> None:
+        self.groups = [Shared(group, tokens, arrays) for group in layout.groups]
         state_kind, list_kind = containers()
         # A state-space cache has no counters on the host, so its own class will do.
         self.states = [state_kind(0) for _ in layout.states]

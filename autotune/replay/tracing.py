@@ -1,10 +1,8 @@
 """Makes a model's step a pure function of arrays, and compiles it."""
 
-import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -14,6 +12,7 @@ import mlx.core as mx
 from autotune import stock
 from autotune.dispatch import thread_exit
 from autotune.dispatch.tracing import is_placeholder, is_traced, scalar
+from autotune.replay import collector
 from autotune.replay.attending import Attending, attending
 from autotune.replay.caches import Layout
 from autotune.replay.refusal import TRANSFORMED, Refusal, Unpaged, first_line
@@ -33,7 +32,6 @@ class Step:
 
     Attributes:
         forward: The `__call__` of the model's class.
-        paged: Whether it appends to pages, which it then returns in place of the buffers.
         plain, fills_pages: Those of the last run's `Attending`.
     """
 
@@ -42,7 +40,6 @@ class Step:
     watch: Watch
     layout: Layout
     needs_winner: bool = False
-    paged: bool = False
     plain: bool = False
     fills_pages: bool = False
 
@@ -50,9 +47,7 @@ class Step:
         # Handles of its own, which the model may change in place.
         given = (array.__copy__() for array in arrays)
         tokens = next(given)
-        run = Attending(
-            StandIns(self.layout, tokens.shape[1], self.paged, given), self.needs_winner
-        )
+        run = Attending(StandIns(self.layout, tokens.shape[1], given), self.needs_winner)
         with self.watch.frozen(model := self.model()), attending(run):
             logits = self.forward(model, tokens, cache=run.caches.entries)
         if not isinstance(logits, mx.array):
@@ -83,7 +78,7 @@ def compiled(function: Arrays) -> Arrays:
         thread_exit.note()
         if not is_placeholder(marker):
             raise Refusal(TRANSFORMED, lasting=False)
-        with lock, _uncollected():
+        with lock, collector.paused():
             return function(*arrays)
 
     # Each thread caches traces by the function's address, which a later function may reuse.
@@ -98,18 +93,6 @@ def compiled(function: Arrays) -> Arrays:
             raise untraceable(error) from None
 
     return call
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """A trace makes objects enough to set off a full collection, which takes as long as it does."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def untraceable(error: Exception) -> Refusal:

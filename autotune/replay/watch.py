@@ -77,6 +77,7 @@ class Watch:
 
         found = list(_reachable(model, set()))[1:]
         self.arrays = [value for value in found if isinstance(value, mx.array)]
+        self.weight_bytes = sum(array.nbytes for array in self.arrays)
         self.modules = [value for value in found if isinstance(value, Module)]
         self._holders = [value for value in found if isinstance(value, dict | list)]
         self._held = gc.get_referents(model, *self._holders)

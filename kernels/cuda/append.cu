@@ -3,6 +3,7 @@
 // A kernel cannot change the cache, which is an input. So the cache's latest slots lie in a page,
 // which is short enough to be written anew at every step. Each of its rows is a key and its value.
 #include "append_rotation.cuh"
+#include "rope_norms.cuh"
 
 constexpr int KEY_BYTES = 2 * HEAD_SIZE, VALUE_BYTES = 2 * VALUE_SIZE;
 constexpr int PAGE_PITCH = KEY_BYTES + VALUE_BYTES;
@@ -128,12 +129,6 @@ constexpr Element* sinks = nullptr;
 #define ROTATION_INPUTS
 constexpr int* offsets = nullptr;
 constexpr float* freqs = nullptr;
-#endif
-#if WITH_NORM
-#define NORM_INPUTS const Element *query_norm, const Element *key_norm,
-#else
-#define NORM_INPUTS
-constexpr Element *query_norm = nullptr, *key_norm = nullptr;
 #endif
 
 template <class... Pointers>

@@ -1,13 +1,6 @@
 // Norms and rotates the heads of queries and keys, and puts heads before tokens. A warp takes one
 // head of one token, and each lane a pair of its elements at a time.
-#include "elements.cuh"
-
-#if WITH_NORM
-#define NORM_INPUTS const Element *query_norm, const Element *key_norm,
-#else
-#define NORM_INPUTS
-constexpr Element *query_norm = nullptr, *key_norm = nullptr;
-#endif
+#include "rope_norms.cuh"
 
 // `offset_step` is 1 where each sequence has an offset of its own, and otherwise 0.
 KERNEL(32 * WARPS)

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +15,7 @@ from autotune import backends
 from autotune.cli import options, outcomes, output
 from autotune.cli.selection import Selection
 from autotune.ops.problem import Problem
+from autotune.replay import collector
 from autotune.search import order
 from autotune.search.effort import Effort
 from autotune.workloads import presets
@@ -67,8 +68,10 @@ def tune(
             session = stack.enter_context(Session(harness.for_backend()))
             if selection.models:
                 session.launch()
-        with _uncollected():
+        with collector.paused():
             calls, traced = _problems(selection, train)
+            # Nearly all the objects so far live to the end, and need not be looked at again.
+            gc.freeze()
         if not calls:
             calls.update(selection.starter(backends.current().name))
             budget = budget or presets.STARTER_SECONDS
@@ -108,20 +111,6 @@ def tune(
         for remark in unraced:
             output.note(remark)
     raise Exit(status)
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Imports and traces make a million objects, which each collection would walk."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        # Nearly all of them live to the end, and later collections need not look at them again.
-        gc.freeze()
-        if enabled:
-            gc.enable()
 
 
 def _problems(selection: Selection, train: bool) -> tuple[Counter[Problem], list["Traced"]]:
