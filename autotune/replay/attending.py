@@ -19,9 +19,10 @@ from autotune.dispatch.attention import bare_plan
 from autotune.ops.append import operands as append
 from autotune.ops.attention import calls
 from autotune.ops.attention.operands import Operands
+from autotune.replay.fusion import graph
 from autotune.replay.fusion.intercept import APPEND, PAGE, announce
 from autotune.replay.refusal import Refusal, Unpaged
-from autotune.replay.standins import StandIn, StandIns
+from autotune.replay.standins import StandIn, StandIns, window_within
 
 Attend = Callable[..., mx.array]
 
@@ -53,7 +54,7 @@ class Attending:
     @property
     def fills_pages(self) -> bool:
         layers = sum(len(group.layers) for group in self.caches.groups if group.paged)
-        return len(self.appended) == layers and not self.lacks_winner
+        return len(self.appended) == layers
 
     def attend(self, call: Operands) -> mx.array | None:
         layer = self._holder([*call.keys, *call.values])
@@ -79,6 +80,7 @@ class Attending:
         if window is None:
             call = call._replace(bounds=group.bounds)
         else:
+            window = window_within(window, group.capacity)
             call = call._replace(bounds=group.bounds, causal=True, window=window, mask=None)
             self.plain_calls += 1
         if plan := bare_plan(call):
@@ -97,7 +99,7 @@ class Attending:
             )
 
         def page() -> mx.array:
-            self.lacks_winner = True
+            self.lacks_winner = not graph.reading.get()
             return mx.depends(layer.page, output)
 
         arrays = call.queries, *layer.added, layer.keys, layer.values, layer.page
@@ -110,7 +112,8 @@ class Attending:
 
     def _holder(self, arrays: list[mx.array]) -> StandIn | None:
         wanted = set(map(id, arrays))
-        layers = (layer for group in self.caches.groups for layer in group.layers)
+        # Most likely it is the layer that was written last.
+        layers = reversed([layer for group in self.caches.groups for layer in group.layers])
         return next((c for c in layers if c.written and wanted <= set(map(id, c.buffers()))), None)
 
 

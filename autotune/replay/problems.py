@@ -15,6 +15,7 @@ from autotune.ops.problem import Problem
 from autotune.patching import hooks, recording
 from autotune.replay import fusion, tracing, ways
 from autotune.replay.caches import Caches
+from autotune.replay.fusion import graph
 from autotune.replay.watch import Watch
 
 Memos = dict[object, dict[str, Any]]
@@ -51,12 +52,13 @@ def _asked(
         moves = caches.moves(tokens.shape[1], caches.granule(watch.weight_bytes))
         inputs = caches.inputs(tokens, moves)
         step = tracing.Step(weakref.ref(model), type(model).__call__, watch, caches.layout)
-        runs: list[Counter[Problem]] = []
+        readings: Counter[Problem] = Counter()
 
         def metered(*arrays: mx.array) -> list[mx.array]:
             since = recording.meter()
             outputs = step(*arrays)
-            runs.append(recording.problems(since()))
+            if graph.reading.get():
+                readings.update(recording.problems(since()))
             return outputs
 
         lowered = fusion.lowered(metered, inputs, memos.setdefault((tokens.shape, paged), {}))
@@ -70,7 +72,7 @@ def _asked(
             read = recording.meter()
             # On placeholders, so that a model that asks for a value raises and computes nothing.
             tracing.compiled(unused)(*inputs)
-        # Fusion may run the step first just to read it.
-        return recording.problems(read()) - sum(runs[:-1], Counter())
+        # Fusion runs the step first just to read it.
+        return recording.problems(read()) - readings
     except Exception:  # A refusal, or whatever a model's code raises at a stand-in.
         return Counter()

@@ -31,13 +31,18 @@ def _on_the_device(scalars: list[mx.array], capacity: int, tokens: int) -> mx.ar
     return sum((mx.array(f) * s for f, s in zip(factors, scalars, strict=True)), constants)
 
 
+def window_within(window: int, capacity: int) -> int:
+    """A window that hides no slot is none, which is 0."""
+    return window if window < capacity else 0
+
+
 class Shared:
     """What the layers of a group have in common, worked out once for all of them.
 
     Attributes:
         bounds: [start, length, oldest] of the keys held after the step, or those of each sequence.
         page_bounds: The same, with the page's first slot and its kept rows.
-        masks: Each mask that was handed out, by its window, which is 0 if there is none.
+        masks: Each mask that was handed out, by the window asked for, which is 0 if there is none.
     """
 
     def __init__(self, layout: GroupLayout, tokens: int, arrays: Iterator[mx.array]) -> None:
@@ -51,11 +56,12 @@ class Shared:
             layer.page = layer.new_page = next(arrays)
         self.capacity: int = self.layers[0].buffers()[0].shape[2]
         numbers = _on_the_device(scalars, self.capacity, tokens)
-        self._oldest, self._slots = numbers[2], numbers[_SCALARS - 1]
+        # Views, where an index would launch a gather.
+        self._oldest, own, self._slots = (numbers[i : i + 1].squeeze() for i in (2, 5, 6))
         self.rows = numbers[_SCALARS:-tokens].reshape(1, 1, -1, 1)
         self._positions = numbers[-tokens:, None]
         self.bounds, self.page_bounds = (self._padded(numbers[:count]) for count in (3, 5))
-        self.offset = numbers[5] if offset is None else offset
+        self.offset = own if offset is None else offset
         self.later = self.offset + tokens
         self.masks: dict[int, mx.array] = {}
 
@@ -73,7 +79,8 @@ class Shared:
             seen = position <= own
             if self.adapter.batched:
                 seen &= position >= self.bounds[:, :1, None, None]
-            self.masks[window] = seen & (position > own - window) if window else seen
+            hides = window_within(window, self.capacity)
+            self.masks[window] = seen & (position > own - window) if hides else seen
         return self.masks[window]
 
     def outputs(self) -> list[mx.array]:
@@ -148,8 +155,7 @@ class StandIn:
     ) -> mx.array:
         if self.written or self.shared.tokens != N:
             raise Refusal("it asks for the mask of another step")
-        window = window_size or self.shared.settings.get("max_size", 0)
-        return self.shared.mask(window if window < self.shared.capacity else 0)
+        return self.shared.mask(window_size or self.shared.settings.get("max_size", 0))
 
     def _write(self, held: Any, new: mx.array) -> Any:
         if self.shared.adapter.parts == 1:

@@ -32,7 +32,7 @@ class Step:
 
     Attributes:
         forward: The `__call__` of the model's class.
-        plain, fills_pages: Those of the last run's `Attending`.
+        plain, lacks_winner: Those of the last run's `Attending`.
     """
 
     model: weakref.ref[Any]
@@ -41,7 +41,7 @@ class Step:
     layout: Layout
     needs_winner: bool = False
     plain: bool = False
-    fills_pages: bool = False
+    lacks_winner: bool = False
 
     def __call__(self, *arrays: mx.array) -> list[mx.array]:
         # Handles of its own, which the model may change in place.
@@ -52,15 +52,18 @@ class Step:
             logits = self.forward(model, tokens, cache=run.caches.entries)
         if not isinstance(logits, mx.array):
             raise Refusal("it returns more than its logits")
-        self.plain, self.fills_pages = run.is_plain, run.fills_pages
-        return [logits, *run.caches.outputs()]
+        outputs = run.caches.outputs()
+        if not run.fills_pages:
+            raise Unpaged
+        self.plain, self.lacks_winner = run.is_plain, run.lacks_winner
+        return [logits, *outputs]
 
     def whole(self, lowered: Arrays) -> Arrays:
         """`lowered`, which raises rather than give the placeholders of a page with no winner."""
 
         def checked(*arrays: mx.array) -> list[mx.array]:
             outputs = lowered(*arrays)
-            if not self.fills_pages:
+            if self.lacks_winner:
                 raise Unpaged
             return outputs
 

@@ -166,13 +166,14 @@ def test_a_step_that_changes_its_calls_runs_unfused(db, parts):
 
     def step(x):
         runs.append(x)
-        return [a(x) + x if len(runs) % 2 else b(x) * 0 + x + a(x)]
+        # No step with `abs` is rebuilt from its graph.
+        return [abs(a(x) + x if len(runs) % 2 else b(x) * 0 + x + a(x))]
 
     x = mx.ones((2, 64))
     steps.force(db, steps.run(step, [x])[2])
     runs.clear()
     [y] = fusion.lowered(step, [x], {})(x)
-    assert mx.allclose(y, a(x) + x, atol=ROUNDING)
+    assert mx.allclose(y, abs(a(x) + x), atol=ROUNDING)
     assert f"{fusion.UNFUSED}: its calls differ from run to run" in autotune.stats()["untuned"]
 
 

@@ -12,10 +12,10 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, trim_prompt_cache
 import autotune
 from autotune.dispatch import dispatcher
 from autotune.dispatch.tracing import graph_text
-from autotune.replay import pacing, pages
+from autotune.replay import adapters, pacing, pages, tracing
 from autotune.replay.problems import problems
 from tests.replay.architectures import WINDOW, build
-from tests.replay.twins import Twins, close, merged, same_caches, tokens
+from tests.replay.twins import Twins, close, merged, same_caches, tokens, traces
 
 pytestmark = pytest.mark.usefixtures("paged")
 
@@ -65,6 +65,23 @@ def test_a_model_lists_the_launch_that_appends_in_place_of_its_parts():
     twins = Twins(build("qwen3"))
     listed = problems(twins.model, tokens(1), twins.ours)
     assert {p.operation: n for p, n in listed.items() if p.operation != "matmul"} == {"append": 2}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_the_models_python_runs_once_however_the_buffers_grow(name, monkeypatch):
+    runs, run = [], tracing.Step.__call__
+    monkeypatch.setattr(tracing.Step, "__call__", lambda *a: runs.append(1) or run(*a))
+    monkeypatch.setattr(adapters, "_roomy", lambda _, length, *rest: length + -length % 4)
+    twins = Twins(build(name), prompt=1)
+    twins.replays(*[1] * 6)
+    assert len(traces(twins.model)) > len(runs) == 1
+
+
+def test_a_window_takes_effect_once_the_buffers_outgrow_it(paged):
+    sliding = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 257}
+    twins = Twins(build("llama", **sliding), [KVCache(), KVCache()], prompt=254)
+    twins.replays(*[1] * 8)
+    assert {(problem.keys, problem.window) for problem in paged} == {(256, 0), (512, 0), (512, 257)}
 
 
 def test_with_no_winner_at_a_longer_capacity_the_buffers_are_written(monkeypatch):

@@ -1,8 +1,8 @@
 """Turns a model's step into one with bare plans, and with launches fused by dataflow.
 
-The step's Python runs twice. The first time gives its graph, in which the rules find fusions. The
-second time, the call that ends a fusion is answered with a winner's output. MLX is lazy, so the
-calls that it replaced are never run.
+The step's Python runs once to give its graph, in which the rules find fusions. The fused step is
+then rebuilt from that graph. Where it cannot be, the Python runs again, and the call that ends a
+fusion is answered with a winner's output. MLX is lazy, so the calls that it replaced are never run.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from autotune.backends.backend import Shape
 from autotune.dispatch import dispatcher, transforms
 from autotune.patching import hooks
-from autotune.replay.fusion import graph
+from autotune.replay.fusion import choice, graph, rebuilding
+from autotune.replay.fusion.choice import Chosen
 from autotune.replay.fusion.intercept import intercepting
 from autotune.replay.fusion.rule import Fusion, Rule
 from autotune.replay.fusion.substitution import Diverged, Substitution
@@ -25,9 +27,10 @@ UNFUSED = "a replayed step is not fused"
 
 
 class _Analysis(NamedTuple):
-    """`fusions` are those that hold for buffers of any capacity."""
+    """`fusions` are those that hold for buffers of any capacity, and `shapes` the inputs'."""
 
     graph: graph.Graph
+    shapes: Sequence[Shape]
     fusions: Sequence[Fusion]
 
 
@@ -49,7 +52,14 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
             if isinstance(memo["analysis"], str):
                 cause = memo["analysis"]
                 break
-            substitution = _substitution(memo["analysis"], like)
+            analysis = memo["analysis"]
+            with hooks.suspended():
+                chosen = _chosen(analysis, like)
+                if _holds(analysis) and (
+                    built := rebuilding.rebuilt(analysis.graph, chosen, arrays)
+                ):
+                    return built
+            substitution = Substitution(analysis.graph.sites, chosen)
             with suppress(Diverged), hooks.suspended(), intercepting(substitution.answer):
                 outputs = step(*arrays)
                 substitution.finish()
@@ -61,14 +71,22 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
     return fused
 
 
-def _substitution(analysis: _Analysis, inputs: Sequence[mx.array]) -> Substitution:
+def _chosen(analysis: _Analysis, inputs: Sequence[mx.array]) -> Chosen:
     from autotune.replay.fusion import append
 
     for node, array in zip(analysis.graph.inputs, inputs, strict=True):
         node.shape = tuple(array.shape)
     appending = list(append.fusions(analysis.graph))
     mx.eval([a for fusion in appending for a in fusion.arrays if isinstance(a, mx.array)])
-    return Substitution(analysis.graph.sites, [*appending, *analysis.fusions])
+    return choice.choose([*appending, *analysis.fusions])
+
+
+def _holds(analysis: _Analysis) -> bool:
+    """Whether the graph is that of its inputs' present shapes, on which only appending depends."""
+    from autotune.replay.fusion import append
+
+    pairs = zip(analysis.graph.inputs, analysis.shapes, strict=True)
+    return all(node.shape == shape or append.is_private(node) for node, shape in pairs)
 
 
 def _rules() -> tuple[Rule, ...]:
@@ -90,4 +108,4 @@ def _analyse(step: Step, inputs: Sequence[mx.array]) -> _Analysis | str:
     derived = [site.fixed.get("weight") for site in found.sites if site.function == "rms_norm"]
     derived += [a for f in fusions if f.problem.operation == "rope" for a in f.arrays]
     mx.eval([array for array in derived if isinstance(array, mx.array)])
-    return _Analysis(found, fusions)
+    return _Analysis(found, [node.shape for node in found.inputs], fusions)

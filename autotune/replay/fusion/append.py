@@ -14,6 +14,7 @@ from autotune.replay.fusion import rope
 from autotune.replay.fusion.graph import INPUT, Graph, Node, Site
 from autotune.replay.fusion.intercept import APPEND
 from autotune.replay.fusion.rule import Fusion, outline, placeholders
+from autotune.replay.standins import window_within
 
 
 def fusions(graph: Graph) -> Iterator[Fusion]:
@@ -22,7 +23,7 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
         if site.function != APPEND or not (site.result and page.result):
             continue
         given, outputs = site.operands, (site.result, page.result)
-        if not all(_is_private(given[name]) for name in ("keys", "values")):
+        if not all(is_private(given[name]) for name in ("keys", "values")):
             continue
         plain: dict[str, Any] = given | {"new_values": rope.tokens_first(given["new_values"])}
         rotated = given["queries"], given["new_keys"]
@@ -32,8 +33,9 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
         yield from _fusion(site, plain, {}, outputs, ())
 
 
-def _is_private(buffer: Node) -> bool:
-    return buffer.kind == INPUT and all(r and r.kind == APPEND for r in buffer.readers)
+def is_private(buffer: Node) -> bool:
+    """Whether it is an input that appending reads, and nothing else."""
+    return buffer.kind == INPUT and {r and r.kind for r in buffer.readers} == {APPEND}
 
 
 def _rotation(*rotated: Node) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -63,7 +65,8 @@ def _fusion(
     replaces: tuple[Node, ...],
 ) -> Iterator[Fusion]:
     """The call as a fusion, if its arrays pose a problem."""
-    operands = Operands(**given, scale=site.settings["scale"], window=site.settings["window"])
+    window = window_within(site.settings["window"], given["keys"].shape[2])
+    operands = Operands(**given, scale=site.settings["scale"], window=window)
     if problem := _posed(outline(operands), site.operands["queries"].shape, **rotation):
         yield Fusion(problem, tuple(operands.arrays), outputs, frozenset({*outputs, *replaces}))
 

@@ -1,7 +1,9 @@
 """A function's dataflow, as MLX exports it, with each intercepted call placed in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +13,10 @@ from autotune.backends.backend import Shape
 from autotune.replay.fusion.intercept import ELEMENTWISE, SUM, VIEW, Invocation, intercepting
 
 INPUT, CONSTANT = "input", "constant"
+
+# Whether the function that is running has been called only for its graph.
+reading = ContextVar("reading", default=False)
+_is_fixed = attrgetter("fixed")
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +42,7 @@ class Node:
     readers: list["Node | None"] = field(default_factory=list)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Site:
     """An intercepted call.
 
@@ -44,6 +50,7 @@ class Site:
         index: How many came before it.
         fixed: Those of its operands that depend on no input, as arrays.
         settings: Its arguments that are not arrays.
+        call: As it was made. Its arrays are those of the export, and only hold their places.
     """
 
     index: int
@@ -52,13 +59,17 @@ class Site:
     fixed: dict[str, mx.array]
     settings: dict[str, Any]
     result: Node | None
+    call: Invocation
 
 
 @dataclass(frozen=True, slots=True)
 class Graph:
+    """`found` keeps what `rule.once` has worked out."""
+
     inputs: list[Node]
     outputs: list[Node]
     sites: list[Site]
+    found: dict[object, Any] = field(default_factory=dict)
 
     def results(self, *functions: str) -> list[Node]:
         """What calls of these functions gave, where the outputs need it, in order."""
@@ -68,61 +79,88 @@ class Graph:
 
 def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> Graph:
     """Nothing is evaluated. Each call's arrays are exported as outputs, which gives their names."""
-    seen: list[tuple[Invocation, dict[str, mx.array], mx.array | None]] = []
+    calls: list[tuple[Invocation, dict[str, mx.array], bool]] = []
+    noted: list[mx.array] = []
 
     def note(call: Invocation) -> mx.array:
         result = call.stock()
         # A copy is a second handle on one array: `*=` would point the first at another.
-        arrays = {name: array.__copy__() for name, array in call.arrays.items()}
-        seen.append((call, arrays, result.__copy__() if isinstance(result, mx.array) else None))
+        arrays = {n: a.__copy__() for n, a in call.arguments.items() if isinstance(a, mx.array)}
+        noted.extend(arrays.values())
+        if single := isinstance(result, mx.array):
+            noted.append(result.__copy__())
+        calls.append((call, arrays, single))
         return result
 
     def exported(*arrays: mx.array) -> list[mx.array]:
-        with intercepting(note):
-            outputs = function(*arrays)
-        noted = (a for _, given, result in seen for a in (*given.values(), result) if a is not None)
+        token = reading.set(True)
+        try:
+            with intercepting(note):
+                outputs = function(*arrays)
+        finally:
+            reading.reset(token)
         return [*noted, *outputs]
 
-    given, returned = _nodes(export.events(exported, inputs))
-    rest, sites = iter(returned), []
-    for index, (call, arrays, result) in enumerate(seen):
-        operands = {name: next(rest) for name in arrays}
-        fixed = {name: array for name, array in arrays.items() if operands[name].fixed}
-        settings = {name: value for name, value in call.arguments.items() if name not in arrays}
-        node = None if result is None else next(rest)
-        sites.append(site := Site(index, call.function, operands, fixed, settings, node))
-        if node and node.site is None and node not in operands.values():
-            node.site = site
-            # What a call is made of differs between back ends, so rules see it as one node.
-            if call.function not in (ELEMENTWISE, SUM, VIEW):
-                node.kind, node.inputs = call.function, tuple(operands.values())
+    given, returned = _nodes(exported, inputs)
+    rest = iter(returned)
+    sites = [_site(index, *call, rest) for index, call in enumerate(calls)]
     graph = Graph(given, list(rest), sites)
     _find_readers(graph.outputs)
     return graph
 
 
-def _nodes(events: Sequence[export.Event]) -> tuple[list[Node], list[Node]]:
-    """The inputs and the outputs."""
-    lists = {event["type"]: event.get(event["type"]) for event in events}
-    nodes = {name: Node(INPUT, tuple(shape), dtype) for name, shape, dtype in lists["inputs"] or ()}
-    given = list(nodes.values())
-    for name, array in lists["constants"] or ():
-        nodes[name] = Node(CONSTANT, tuple(array.shape), array.dtype, fixed=True, array=array)
-    for event in events:
-        if event["type"] == "primitive":
-            inputs = tuple(nodes[name] for name, _, _ in event["inputs"])
-            fixed = all(node.fixed for node in inputs)
+def _site(
+    index: int, call: Invocation, arrays: dict[str, mx.array], single: bool, nodes: Iterator[Node]
+) -> Site:
+    """It takes the nodes of the call's arrays, and then that of a `single` result."""
+    operands, fixed, settings = {}, {}, call.arguments.copy()
+    for name, array in arrays.items():
+        operands[name] = operand = next(nodes)
+        del settings[name]
+        if operand.fixed:
+            fixed[name] = array
+    node = next(nodes) if single else None
+    site = Site(index, call.function, operands, fixed, settings, node, call)
+    if node and node.site is None and node not in operands.values():
+        node.site = site
+        # What a call is made of differs between back ends, so rules see it as one node.
+        if call.function not in (ELEMENTWISE, SUM, VIEW):
+            node.kind, node.inputs = call.function, tuple(operands.values())
+    return site
+
+
+def _nodes(
+    function: Callable[..., Sequence[mx.array]], arrays: Sequence[mx.array]
+) -> tuple[list[Node], list[Node]]:
+    """The inputs and the outputs. MLX lists those and the constants before any primitive."""
+    nodes: dict[str, Node] = {}
+    names: dict[str, list[str]] = {}
+
+    def take(event: export.Event) -> None:
+        if (kind := event["type"]) == "primitive":
+            inputs = tuple([nodes[each[0]] for each in event["inputs"]])
+            fixed = all(map(_is_fixed, inputs))
             for name, shape, dtype in event["outputs"]:
-                nodes[name] = Node(
-                    event["name"], tuple(shape), dtype, inputs, event["arguments"], fixed
-                )
-    return given, [nodes[name] for name, _, _ in lists["outputs"] or ()]
+                nodes[name] = Node(event["name"], shape, dtype, inputs, event["arguments"], fixed)
+        elif kind == "constants":
+            for name, array in event[kind]:
+                nodes[name] = Node(CONSTANT, array.shape, array.dtype, (), None, True, array)
+        elif kind in ("inputs", "outputs"):
+            names[kind] = [each[0] for each in event[kind]]
+            if kind == "inputs":
+                nodes.update({name: Node(INPUT, *form) for name, *form in event[kind]})
+
+    for event in export.events(function, arrays):
+        take(event)
+    return [nodes[name] for name in names["inputs"]], [nodes[name] for name in names["outputs"]]
 
 
 def _find_readers(outputs: Sequence[Node]) -> None:
-    edges: list[tuple[Node, Node | None]] = [(node, None) for node in outputs]
-    while edges:
-        node, reader = edges.pop()
-        if not node.readers:
-            edges += [(source, node) for source in node.inputs]
-        node.readers.append(reader)
+    reached = list(dict.fromkeys(outputs))
+    for node in outputs:
+        node.readers.append(None)
+    for node in reached:
+        for source in node.inputs:
+            if not source.readers:
+                reached.append(source)
+            source.readers.append(node)

@@ -25,13 +25,12 @@ class Invocation(NamedTuple):
     def stock(self) -> mx.array:
         return self.own(*self.positional, **self.keywords)
 
-    def replacing(self, old: mx.array, new: mx.array) -> "Invocation":
-        def swapped(named: dict[str, Any]) -> dict[str, Any]:
-            return {name: new if value is old else value for name, value in named.items()}
-
-        positional = tuple(new if value is old else value for value in self.positional)
-        arguments, keywords = swapped(self.arguments), swapped(self.keywords)
-        return self._replace(arguments=arguments, positional=positional, keywords=keywords)
+    def given(self, arrays: dict[str, mx.array]) -> "Invocation":
+        """The same call, with these arrays for the arguments of their names."""
+        new = {id(self.arguments[name]): array for name, array in arrays.items()}
+        positional = tuple([new.get(id(value), value) for value in self.positional])
+        keywords = {name: new.get(id(value), value) for name, value in self.keywords.items()}
+        return Invocation(self.function, self.arguments | arrays, self.own, positional, keywords)
 
     @property
     def arrays(self) -> dict[str, mx.array]:
@@ -60,6 +59,13 @@ def _addmm(c, a, b, /, alpha=1.0, beta=1.0):
 def _quantized_matmul(
     x, w, /, scales, biases=None, transpose=True, group_size=None, bits=None, mode="affine"
 ):
+    return locals()
+
+
+def _dequantize(
+    w, /, scales, biases=None, group_size=None, bits=None, mode="affine", global_scale=None,
+    dtype=None,
+):  # fmt: skip
     return locals()
 
 
@@ -113,6 +119,7 @@ _PLACES = (
     _Place(mx.array, "__matmul__", stock.matmul_operator, "matmul", _binary),
     _Place(mx, "addmm", stock.addmm, "addmm", _addmm),
     _Place(mx, "quantized_matmul", stock.quantized_matmul, "quantized_matmul", _quantized_matmul),
+    _Place(mx, "dequantize", mx.dequantize, "dequantize", _dequantize),
     _Place(mx, "gather_mm", stock.gather_mm, "gather_mm", _gather_mm),
     _Place(mx, "gather_qmm", stock.gather_qmm, "gather_qmm", _gather_qmm),
     _Place(mx, "sum", mx.sum, SUM, _sum),
@@ -152,16 +159,18 @@ def intercepting(handler: Handler) -> Iterator[None]:
             answering = False
 
     def hook(place: _Place) -> Callable[..., mx.array]:
+        _, _, own, function, bind = place
+
         def call(*arguments: Any, **keywords: Any) -> mx.array:
             # Judging a winner in mid-step makes calls too, but only the first time.
             ours = sys._getframe(1).f_globals.get("__name__", "").startswith("autotune.")
             if ours or answering or threading.get_ident() != thread:
-                return place.own(*arguments, **keywords)
+                return own(*arguments, **keywords)
             try:
-                named = place.bind(*arguments, **keywords)
+                named = bind(*arguments, **keywords)
             except TypeError:
-                return place.own(*arguments, **keywords)
-            return answer(Invocation(place.function, named, place.own, arguments, keywords))
+                return own(*arguments, **keywords)
+            return answer(Invocation(function, named, own, arguments, keywords))
 
         return call
 

@@ -17,7 +17,7 @@ from autotune.patching import layouts
 from autotune.replay.fusion import patterns
 from autotune.replay.fusion.graph import Graph, Node, Site
 from autotune.replay.fusion.intercept import ELEMENTWISE
-from autotune.replay.fusion.rule import Fusion, outline, placeholders
+from autotune.replay.fusion.rule import Fusion, once, outline, placeholders
 
 # By the name of the activation that computes it.
 FORMULAS: dict[str, patterns.Formula] = {
@@ -51,7 +51,12 @@ class _Form(NamedTuple):
     residual: Node | None = None
 
 
-def fusions(graph: Graph) -> Iterator[Fusion]:
+@once
+def fusions(graph: Graph) -> Sequence[Fusion]:
+    return list(_fusions(graph))
+
+
+def _fusions(graph: Graph) -> Iterator[Fusion]:
     bare, products = _bare(graph), by_result(graph)
     activated = list(_activated(graph, products))
     gated = [form for form in activated if len(form.products) > 1]
@@ -74,11 +79,13 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
             yield from _fusion(_Form([product], [product.call]))
 
 
+@once
 def by_result(graph: Graph) -> dict[Node, Product]:
     """Every product whose weight is the same at every step, with any bias."""
     return {product.result: product for product in map(_with_bias, _bare(graph))}
 
 
+@once
 def _bare(graph: Graph) -> list[Product]:
     calls = graph.results("matmul", "addmm", "quantized_matmul")
     return [product for node in calls if node.site and (product := _read(node, node.site))]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
@@ -30,6 +31,21 @@ class Fusion:
 
 # Of rivals, the one that saves the most launches comes first.
 Rule = Callable[[Graph], Iterable[Fusion]]
+
+Found = TypeVar("Found")
+
+
+def once(find: Callable[[Graph], Found]) -> Callable[[Graph], Found]:
+    """For what several rules ask of one graph."""
+
+    @wraps(find)
+    def kept(graph: Graph) -> Found:
+        if find not in graph.found:
+            graph.found[find] = find(graph)
+        found: Found = graph.found[find]
+        return found
+
+    return kept
 
 
 class _Outline(NamedTuple):
