@@ -136,12 +136,16 @@ DEVICE bool all_aligned(Pointers... pointers) {
   return (reinterpret_cast<unsigned long long>(pointers) | ...) % 16 == 0;
 }
 
-// `offset_step` is 1 where each sequence has an offset of its own, and otherwise 0.
+// `offset_step` is 1 where each sequence has an offset of its own, and otherwise 0. Those that end
+// in `_at` are the bytes at which a piece starts in its buffer.
 KERNEL(THREADS)
 KERNEL_NAME(const char* q, const char* new_k, const char* new_v, const char* k, const char* v,
             const char* page, const int* bounds, SINKS_INPUT ROTATION_INPUTS NORM_INPUTS
-            Element* out, float* parts, char* new_page, int rows, int team_bits, int capacity,
-            float scale, int window, int flags, int page_rows, int order, int offset_step) {
+            Element* out, char* new_page, int rows, int team_bits, int capacity,
+            float scale, int window, int flags, int page_rows, int order, int offset_step,
+            int q_at, int k_at, int v_at, int parts_at) {
+  q += q_at, new_k += k_at, new_v += v_at;
+  float* const parts = reinterpret_cast<float*>(reinterpret_cast<char*>(out) + parts_at);
   const Team team(rows, team_bits);
   const int batch = team.batch, head = team.head;
   bounds += flags & OWN_BOUNDS ? 5 * batch : 0;

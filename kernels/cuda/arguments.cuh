@@ -40,15 +40,22 @@ struct Call {
 
 // MLX passes inputs, then outputs, then scalars.
 #define INPUTS const char* x EACH_WEIGHT(WEIGHT_INPUTS) RESIDUAL_INPUT
-#define OUTPUTS EACH_OUTPUT(OUTPUT)
 #define SIZES , int m EACH_WEIGHT(WIDTH)
 
 #define TAKE_PACKED(i)                    \
   call.weights[i].values = values##i;     \
   IF(SCALED)(call.weights[i].scales = scales##i;) IF(AFFINE)(call.weights[i].biases = biases##i;)
 #define TAKE_BIAS(i) IF(WITH_BIAS)(call.weights[i].bias = bias##i;)
-#define TAKE_OUTPUT(i) call.weights[i].out = out##i;
 #define TAKE_WIDTH(i) call.weights[i].n = n##i;
+
+#if ONE_BUFFER
+#define OUTPUTS OUTPUT(0)
+#define TAKE_OUTPUT(i) \
+  call.weights[i].out = out0, out0 = next_piece<Element>(out0, Offset(m) * n##i);
+#else
+#define OUTPUTS EACH_OUTPUT(OUTPUT)
+#define TAKE_OUTPUT(i) call.weights[i].out = out##i;
+#endif
 
 // Each copies some of the kernel's parameters into a `Call` named `call`.
 #define TAKE_SIZES call.m = m; EACH_WEIGHT(TAKE_WIDTH)

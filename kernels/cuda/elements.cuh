@@ -30,6 +30,16 @@ DEVICE bool is_aligned(const void* pointer, int bytes = 16) {
   return reinterpret_cast<unsigned long long>(pointer) % bytes == 0;
 }
 
+// Where several results share one buffer, each starts on a line of the cache.
+constexpr int PIECE_ALIGNMENT = 128;
+
+// The piece that follows one of `count` items.
+template <class Next, class Item>
+DEVICE Next* next_piece(Item* piece, Offset count) {
+  const Offset lines = (count * Offset(sizeof(Item)) + PIECE_ALIGNMENT - 1) / PIECE_ALIGNMENT;
+  return reinterpret_cast<Next*>(reinterpret_cast<char*>(piece) + lines * PIECE_ALIGNMENT);
+}
+
 // Element `index` of some words, as a float.
 DEVICE float element_at(const unsigned* words, int index) {
   if constexpr (FLOAT32) {

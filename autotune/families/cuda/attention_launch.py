@@ -123,12 +123,14 @@ class Launch(NamedTuple):
     Attributes:
         sizes: The scalars that every kernel over attention.cuh takes first.
         shapes: Those of its output and its parts.
+        joins: Whether the launch writes the output itself.
         join: Gives the output, from those two.
     """
 
     blocks: tuple[int, int]
     sizes: tuple[float, ...]
     shapes: list[Shape]
+    joins: bool
     join: Callable[[mx.array, mx.array], mx.array]
 
 
@@ -157,7 +159,7 @@ def launcher(tiling: Tiling) -> Callable[[Operands, Shape], Launch]:
 
         sizes = (rows, each.bit_length() - 1, slots, float(call.scale), call.reach, flags)
         shapes = [shape if joins else (width,), scratch if splits > 1 else (width,)]
-        return Launch((teams, splits), sizes, shapes, joined)
+        return Launch((teams, splits), sizes, shapes, joins, joined)
 
     return launch
 

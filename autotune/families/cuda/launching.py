@@ -1,10 +1,10 @@
 """What the CUDA families share: a problem as constants, and the plan around one launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
-from autotune.backends import cuda
+from autotune.backends import cuda, pieces
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
@@ -17,6 +17,8 @@ _LEAST_CAPABILITY = 80
 _REGISTERS = 65536
 # Positions along N and K, with a tile's overhang, are 32-bit in the kernels.
 _LONGEST_AXIS = 2**30
+# Up to here a step waits on the host, which pays for each output of a launch.
+_FEW_TOKENS = 32
 
 # What epilogue.cuh gives every kernel.
 EPILOGUES = FEATURES - {"norm"}
@@ -103,6 +105,11 @@ def norm_constants(epsilon: float | None) -> dict[str, int]:
     return {"WITH_NORM": epsilon is not None, "NORM_EPSILON_BITS": cuda.float_bits(epsilon or 0)}
 
 
+def _has_one_buffer(problem: Matmul) -> bool:
+    few = problem.m <= _FEW_TOKENS and problem.m * problem.n <= _LONGEST_AXIS
+    return few and bool(problem.group) and not problem.gated
+
+
 def constants(problem: Matmul, params: Params) -> dict[str, int]:
     """M and N are left out, so that one binary serves many shapes."""
     packing, epilogue = problem.quantization, problem.epilogue
@@ -121,6 +128,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
         "SECOND_WEIGHT": len(problem.widths) > 1,
         "THIRD_WEIGHT": len(problem.widths) > 2,
         "SECOND_OUTPUT": len(problem.output_widths) > 1,
+        "ONE_BUFFER": _has_one_buffer(problem),
         "GATED": problem.gated,
         "WITH_BIAS": epilogue.bias,
         "WITH_RESIDUAL": epilogue.residual,
@@ -140,14 +148,28 @@ def build(
     return cuda.build(backend, file, constants(problem, params), threads, shared_bytes)
 
 
+def outputs(
+    problem: Matmul,
+    kernel: cuda.Kernel,
+    inputs: Sequence[mx.array],
+    x: mx.array,
+    blocks: tuple[int, int],
+) -> list[mx.array]:
+    """Those of the problem, from a kernel that takes OUTPUTS and SIZES."""
+    shapes, sizes = output_shapes(problem, x), (row_count(problem, x), *problem.widths)
+    if not _has_one_buffer(problem):
+        return kernel(inputs, shapes, x.dtype, sizes, blocks)
+    dtypes = [x.dtype] * len(shapes)
+    [buffer] = kernel(inputs, [pieces.buffer_shape(shapes, dtypes)], x.dtype, sizes, blocks)
+    return pieces.cut(buffer, shapes, dtypes)
+
+
 def single_launch(problem: Matmul, kernel: cuda.Kernel, rows: int, tokens: int) -> Plan:
     """The plan for a kernel whose blocks each take `rows` weight rows and `tokens` tokens."""
     tiles = tile_count(problem, rows)
 
     def run(operands: Operands) -> list[mx.array]:
-        x, m = operands.x, row_count(problem, operands.x)
-        blocks = (tiles * cdiv(m, tokens), 1)
-        shapes = output_shapes(problem, x)
-        return kernel(operands.arrays, shapes, x.dtype, (m, *problem.widths), blocks)
+        blocks = tiles * cdiv(row_count(problem, operands.x), tokens), 1
+        return outputs(problem, kernel, operands.arrays, operands.x, blocks)
 
     return run

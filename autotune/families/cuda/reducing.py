@@ -6,7 +6,7 @@ from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching, tiling
 from autotune.families.family import Params, Plan
-from autotune.ops.matmul.operands import Operands, output_shapes, row_count
+from autotune.ops.matmul.operands import Operands, row_count
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import cdiv
 
@@ -45,7 +45,6 @@ def plan(problem: Matmul, params: Params, backend: Backend, multiply: cuda.Kerne
         partials = multiply(operands.arrays, [shape], mx.float32, sizes, blocks)
         addends = [*(weight.bias for weight in operands.weights), operands.residual]
         inputs = [*partials, *(addend for addend in addends if addend is not None)]
-        shapes = output_shapes(problem, x)
-        return reduce(inputs, shapes, x.dtype, sizes, (tiles * cdiv(m, tokens), 1))
+        return launching.outputs(problem, reduce, inputs, x, (tiles * cdiv(m, tokens), 1))
 
     return run
