@@ -11,6 +11,7 @@ from operator import attrgetter
 from autotune.ops.problem import Problem
 
 _MOST_USUAL_TOKENS, _MOST_DECODED_TOKENS = 8, 16
+_LONG_PROMPT = 512
 # The best tile changes about every three doublings: up to 8 rows, 64, 512 and so on.
 _DOUBLINGS_IN_A_BAND = 3
 
@@ -20,11 +21,13 @@ class Tier(IntEnum):
 
     ONE_TOKEN = 0
     FOUR_TOKENS = 1
-    FEW_TOKENS = 2
-    MANY_TOKENS = 3
+    # The longest prompt's share of each weight. Among experts, nothing else gains as much.
+    LONGEST_PROMPT = 2
+    FEW_TOKENS = 3
+    MANY_TOKENS = 4
     # What a step needs only when it is not replayed.
-    UNREPLAYED = 4
-    PROMPT = 5
+    UNREPLAYED = 5
+    PROMPT = 6
 
 
 def tier(problem: Problem) -> Tier:
@@ -45,8 +48,11 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
     It does if that other is among these, or if the steps are known to be `replayed`.
     """
     keys = {problem.key for problem in problems}
+    longest = {weights_of(p): p for p in sorted(problems, key=attrgetter("size"))}
 
     def among(problem: Problem) -> Tier:
+        if problem.step_tokens >= _LONG_PROMPT and longest[weights_of(problem)] is problem:
+            return Tier.LONGEST_PROMPT
         twin = problem.as_replayed
         spare = twin != problem and twin.key != problem.key and (replayed or twin.key in keys)
         return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)

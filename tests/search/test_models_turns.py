@@ -28,6 +28,11 @@ def test_the_race_comes_after_its_own_steps_and_before_any_other():
     assert [(ms, last) for ms, _, last in calls] == [([1, 4], False), ([*range(1, 17), 32], True)]
 
 
+def test_the_longest_prompt_comes_before_the_rarer_steps():
+    workload = {ONE.at(m): 1 for m in (1, 2, 4, 16, 512, 2048)}
+    assert [problem.m for problem in order.ordered(workload)] == [1, 4, 2048, 2, 16, 512]
+
+
 def test_the_race_keeps_its_seconds_and_the_run_its_budget():
     device, calls = Device(stock_seconds=lambda problem: 0.02), []
     problems = [replace(ONE, m=4, n=n) for n in range(256, 356)]

@@ -90,10 +90,10 @@ def test_the_winner_of_a_similar_chip_is_tried_first():
 
 
 def test_the_order_is_one_token_four_tokens_a_few_and_then_prompts():
-    calls = {PROBLEM.at(m): 1 for m in (512, 2, 4, 1)} | {replace(PROBLEM, m=1, n=480): 1}
+    calls = {PROBLEM.at(m): 1 for m in (256, 2, 4, 1)} | {replace(PROBLEM, m=1, n=480): 1}
     assert [(p.m, p.n) for p in order.ordered(calls)] == [
         (1, 480),
-        *((m, 48) for m in (1, 4, 2, 512)),
+        *((m, 48) for m in (1, 4, 2, 256)),
     ]
 
 
@@ -118,7 +118,7 @@ def test_every_weight_has_its_usual_steps_before_a_dear_one_has_its_rare_steps()
 
 def test_attention_that_a_replayed_step_would_not_use_waits_for_all_that_it_would():
     plain = Attention(32, 8, 128, 1024)
-    bounded, few, prompt = replace(plain, bounded=True), PROBLEM.at(16), PROBLEM.at(512)
+    bounded, few, prompt = replace(plain, bounded=True), PROBLEM.at(16), PROBLEM.at(256)
     assert list(order.ordered({plain: 9, prompt: 9, few: 1})) == [plain, few, prompt]
     calls = {plain: 9, prompt: 9, few: 1, bounded: 1}
     assert list(order.ordered(calls)) == [bounded, few, plain, prompt]
