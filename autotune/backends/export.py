@@ -43,6 +43,16 @@ _STAND_INS = (
 def events(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> list[Event]:
     """The function's inputs, outputs, constants and primitives, each under its "type"."""
     found: list[Event] = []
+    stream(found.append, function, inputs)
+    return found
+
+
+def stream(
+    take: Callable[[Event], None],
+    function: Callable[..., Sequence[mx.array]],
+    inputs: Sequence[mx.array],
+) -> None:
+    """Each of `events` as it comes. To keep a whole step's costs as much as to make them."""
     with _lock:
         if not _exporters:
             for owner, name, stand_in in _STAND_INS:
@@ -51,13 +61,12 @@ def events(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.arra
                 setattr(owner, name, partial(_either, stand_in, own))
         _exporters.append(threading.get_ident())
     try:
-        stock.export_function(found.append, function, *inputs)
+        stock.export_function(take, function, *inputs)
     finally:
         with _lock:
             _exporters.remove(threading.get_ident())
             if not _exporters:
                 _installed.close()
-    return found
 
 
 def _either(stand_in: Callable[..., Any], own: Callable[..., Any], /, *a: Any, **k: Any) -> Any:

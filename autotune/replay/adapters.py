@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from autotune.ops.attention.problem import key_range
 from autotune.replay.refusal import Refusal
 
 _REORDERING = "its rotating cache was about to be reordered"
@@ -67,9 +68,15 @@ def _roomy(capacity: int, length: int, granule: int, most: int | None = None) ->
     """One of few capacities, so that other prompts and batches find the same trace."""
     while granule * 2 * _GROWTH_SHARE <= length:
         granule *= 2
-    if length > capacity or capacity % granule:
-        capacity = -(-length // granule) * granule
+    if length > capacity or capacity != _rounded(capacity, granule):
+        capacity = _rounded(length, granule)
     return min(capacity, most) if most else capacity
+
+
+def _rounded(length: int, granule: int) -> int:
+    """Granules count from the start of the range that shares a winner, and stop at its end."""
+    least, most = key_range(length)
+    return min(length + (least - 1 - length) % granule, most)
 
 
 def _plain(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
@@ -126,7 +133,9 @@ def resized(buffer: mx.array, capacity: int, filling: float = 0) -> mx.array:
     batch, heads, slots, width = buffer.shape
     if slots >= capacity:
         return buffer[..., :capacity, :]
-    spare = mx.full((batch, heads, capacity - slots, width), filling, buffer.dtype)
+    spare = mx.broadcast_to(
+        mx.array(filling, buffer.dtype), (batch, heads, capacity - slots, width)
+    )
     return mx.concatenate([buffer, spare], axis=2)
 
 

@@ -149,11 +149,8 @@ class Caches:
             # Its steps are long beside a trace, and every spare slot costs it arithmetic.
             return _LEAST_GRANULE
         each = sum(b.nbytes // max(g.capacity, 1) for g in self.groups for b in g.buffers())
-        slots = _LEAST_GRANULE
-        room = _SPARE_SHARE * weight_bytes
-        while slots < _MOST_GRANULE and (2 * slots - _LEAST_GRANULE) * each <= room:
-            slots *= 2
-        return slots
+        extra = int(_SPARE_SHARE * weight_bytes) // max(each * _LEAST_GRANULE, 1)
+        return min((1 + extra) * _LEAST_GRANULE, _MOST_GRANULE)
 
     def moves(self, tokens: int, granule: int) -> list[Move]:
         return [g.adapter.move(g.caches[0], g.capacity, tokens, granule) for g in self.groups]

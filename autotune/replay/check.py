@@ -1,5 +1,6 @@
 """Checks a replayed step against the model's own code, without a second copy of the cache."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
@@ -13,6 +14,8 @@ POISON = 64.0
 # Relative errors in norm. Rounding adds up over the layers, and GPUs multiply float32 as TF32.
 _HALF_TOLERANCE, _FLOAT_TOLERANCE = 0.1, 0.01
 _MOST_COMPARED = 2**16
+# The copies that exist at once may take this share of the memory that the weights do.
+_COPIED_SHARE = 0.01
 
 
 def written(
@@ -31,14 +34,21 @@ def written(
             for keys in group.buffers()[::2]:
                 kept += mx.split(outputs.pop(0)[:, :, :tokens], [keys.shape[3]], axis=3)
         else:
-            kept += [_rows(outputs.pop(0), move, tokens) for _ in group.buffers()]
+            kept += [mx.contiguous(_rows(outputs.pop(0), move, tokens)) for _ in group.buffers()]
     kept += outputs
     outputs.clear()
     return kept
 
 
+def evaluate(found: Sequence[mx.array], copied_bytes: int, weight_bytes: int) -> None:
+    """In as few turns as keep the buffers' copies small, since each turn waits for the device."""
+    each = max(int(len(found) * _COPIED_SHARE * weight_bytes) // max(copied_bytes, 1), 1)
+    for start in range(0, len(found), each):
+        mx.eval(found[start : start + each])
+
+
 def _rows(buffer: mx.array, move: Move, tokens: int) -> mx.array:
-    return mx.contiguous(buffer[:, :, move.row : move.row + tokens])
+    return buffer[:, :, move.row : move.row + tokens]
 
 
 def held(caches: Caches, moves: Sequence[Move], tokens: int) -> Iterator[mx.array]:
@@ -84,8 +94,14 @@ def _on_the_host(arrays: Sequence[mx.array]) -> np.ndarray:
     Copying needs no kernel that MLX would first compile. Nor may NumPy read a cache's own buffer,
     which on CUDA would move it off the device.
     """
-    samples = [array.flatten()[:: 1 + array.size // _MOST_COMPARED] for array in arrays]
-    return np.array(mx.concatenate([*samples, samples[0][:1]]).astype(mx.float32), np.float64)
+    alike = defaultdict(list)
+    for array in arrays:
+        stride = 1 + array.size // _MOST_COMPARED
+        sample = array if stride == 1 and array.ndim else array.flatten()[::stride]
+        alike[sample.shape].append(sample)
+    # Flattening each view by itself would be one more launch for each.
+    joined = [mx.concatenate(samples).flatten() for samples in alike.values()]
+    return np.array(mx.concatenate([*joined, joined[0][:1]]).astype(mx.float32), np.float64)
 
 
 def _error(found: Sequence[mx.array], wanted: Sequence[mx.array]) -> float:

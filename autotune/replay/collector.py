@@ -4,6 +4,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Python itself freezes a few hundred objects. More are the program's, and must stay frozen.
+_FEW_FROZEN = 2000
+
 
 @contextmanager
 def paused() -> Iterator[None]:
@@ -14,4 +17,12 @@ def paused() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            _age()
             gc.enable()
+
+
+def _age() -> None:
+    """Moves the new objects to the oldest generation, which spares two walks over them all."""
+    if gc.get_freeze_count() < _FEW_FROZEN:
+        gc.freeze()
+        gc.unfreeze()

@@ -102,10 +102,10 @@ class Group:
     def _fitted(self, move: Move, poison: float) -> list[mx.array]:
         """The buffers at the step's capacity, under handles that the program does not hold."""
         buffers = list(map(move.arrange or mx.array.__copy__, self.buffers()))
-        if not move.arrange and move.capacity != self.capacity:
-            buffers = [resized(buffer, move.capacity) for buffer in buffers]
         if poison and move.length < move.capacity:
-            buffers = [resized(resized(b, move.length), move.capacity, poison) for b in buffers]
+            return [resized(resized(b, move.length), move.capacity, poison) for b in buffers]
+        if not move.arrange and move.capacity != self.capacity:
+            return [resized(buffer, move.capacity) for buffer in buffers]
         return buffers
 
     def _page_rows(self, buffers: list[mx.array]) -> list[mx.array]:

@@ -1,7 +1,7 @@
 """Finds what a replay would skip or freeze: a user's hook or subclass, and random numbers."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from autotune.replay.refusal import Refusal
 _LIBRARIES = {"mlx", "mlx_lm", "autotune"}
 # What their modules import. A mock is the one hook that the standard library makes.
 _IMPORTED = (_LIBRARIES | sys.stdlib_module_names | {"nanobind", "numpy"}) - {"unittest"}
+# Most of what a module holds.
+_DATA = {bool, int, float, str, set, type(None), mx.array}
 
 
 def package(value: Any) -> str:
@@ -48,8 +50,16 @@ def namespaces(kinds: Iterable[type]) -> dict[str, Mapping[str, Any]]:
     return found | {"mx": vars(mx), "mx.fast": vars(mx.fast), "mx.array": vars(mx.array)}
 
 
-def inspect(modules: Iterable[Any], spaces: Mapping[str, Mapping[str, Any]]) -> None:
+def inspect(modules: Sequence[Any], spaces: Mapping[str, Mapping[str, Any]]) -> None:
     """Raises a `Refusal` unless the step is a pure function in MLX's and mlx-lm's own code."""
+    for kind in dict.fromkeys(map(type, modules)):
+        # A class that is made from another may claim its module.
+        held = getattr(sys.modules.get(kind.__module__), kind.__name__, None)
+        if package(kind) not in _LIBRARIES or held is not kind:
+            name = kind.__name__
+            raise Refusal(
+                f"{name} is not one of mlx-lm's classes, and a replay would skip its code"
+            )
     for module in modules:
         if reason := next(_objections(module), None):
             raise Refusal(reason)
@@ -70,11 +80,9 @@ def _plain_contents(value: Any) -> Iterator[Any]:
 
 def _objections(module: Any) -> Iterator[str]:
     kind = type(module)
-    # A class that is made from another may claim its module.
-    home = sys.modules.get(kind.__module__)
-    if package(kind) not in _LIBRARIES or getattr(home, kind.__name__, None) is not kind:
-        yield f"{kind.__name__} is not one of mlx-lm's classes, and a replay would skip its code"
     for name, value in (vars(module) | module).items():
+        if type(value) in _DATA and name != "pipeline_size":
+            continue
         if any(map(is_foreign, _plain_contents(value))):
             yield f"a {kind.__name__} has a hook on {name}, which a replay would skip"
         if isinstance(value, mx.distributed.Group) or (name == "pipeline_size" and value > 1):

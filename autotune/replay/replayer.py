@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from autotune.dispatch import dispatcher
 from autotune.ops.append.problem import Append
-from autotune.replay import check, fusion, pacing, provenance, tracing
+from autotune.patching import hooks
+from autotune.replay import check, collector, fusion, pacing, provenance, tracing
 from autotune.replay.adapters import Move, adapters
 from autotune.replay.caches import DISAGREE, Caches, containers, on_gpu
 from autotune.replay.refusal import Refusal, Unpaged, first_line
 from autotune.replay.watch import CHANGES_ITSELF, Watch
+from autotune.results import Way
 
 MOST_TRACES = 32
 # A trace costs some ten steps. After the first few, one is earned by this many steps.
@@ -37,6 +39,28 @@ class Allowance:
         if self.steps < steps:
             raise Refusal("its shapes or weights change too often for tracing to pay")
         self.steps -= steps
+
+
+class Terms(NamedTuple):
+    """On which one step is replayed.
+
+    Attributes:
+        way: How the model's own code is run for a check.
+        longest_masked: A trace with more slots is refused unless its attention has a winner.
+    """
+
+    way: Way
+    may_trace: bool
+    longest_masked: float
+
+
+def own_step(
+    way: Way, forward: Callable[..., Any], model: Any, tokens: mx.array, cache: Sequence[Any]
+) -> Any:
+    if way is Way.TUNED:
+        return forward(model, tokens, cache=cache)
+    with hooks.suspended():
+        return forward(model, tokens, cache=cache)
 
 
 @dataclass(slots=True)
@@ -67,6 +91,7 @@ class _Trace:
 class Replayer:
     """Valid while `watch` holds. It does not keep the model alive."""
 
+    @collector.paused()
     def __init__(self, model: Any, forward: Callable[..., Any], allowance: Allowance) -> None:
         allowance.spend(_STEPS_PER_WATCH)
         self.watch = Watch(model, [*adapters(), *containers()])
@@ -88,22 +113,20 @@ class Replayer:
         model: Any,
         tokens: mx.array,
         cache: Sequence[Any],
-        may_trace: bool = True,
-        longest_masked: float = float("inf"),
+        terms: Terms,
     ) -> tuple[mx.array, str | None]:
         """The logits, and why they are the model's own if a check has just failed.
 
-        A `Refusal` leaves the caches as they were. A trace with more slots than `longest_masked`
-        is refused unless its attention has a winner.
+        A `Refusal` leaves the caches as they were.
         """
         if self._refusal:
             raise Refusal(self._refusal)
         caches = Caches(cache, self._appends)
         if caches.paged:
             with suppress(Unpaged):
-                return self._step(model, tokens, cache, caches, may_trace, longest_masked)
+                return self._step(model, tokens, cache, caches, terms)
             caches = Caches(cache)
-        return self._step(model, tokens, cache, caches, may_trace, longest_masked)
+        return self._step(model, tokens, cache, caches, terms)
 
     def _step(
         self,
@@ -111,8 +134,7 @@ class Replayer:
         tokens: mx.array,
         cache: Sequence[Any],
         caches: Caches,
-        may_trace: bool,
-        longest_masked: float,
+        terms: Terms,
     ) -> tuple[mx.array, str | None]:
         size, paged = (tokens.shape, tokens.dtype, caches.layout, on_gpu()), caches.paged
         if (shape := self._shapes.get(size)) is None:
@@ -121,10 +143,10 @@ class Replayer:
             raise Unpaged if paged else Refusal(shape.refusal)
         moves = caches.moves(tokens.shape[1], shape.granule)
         capacities = [move.capacity for move in moves]
-        needs_winner = max(capacities, default=0) > longest_masked
+        needs_winner = max(capacities, default=0) > terms.longest_masked
         trace = self.traces.pop(key := (size, needs_winner, *capacities), None)
         if trace is None:
-            if not may_trace:
+            if not terms.may_trace:
                 raise Refusal("it was the first step of its size", lasting=False)
             self._allowance.spend(_STEPS_PER_TRACE)
             step = tracing.Step(weakref.ref(model), self._forward, self.watch, caches.layout)
@@ -138,15 +160,16 @@ class Replayer:
         try:
             inputs = caches.inputs(tokens, moves, 0 if trace.checked else check.POISON)
             outputs = trace.run(*inputs) if trace.run else self._trace(trace, shape, inputs)
+            copied = 0 if trace.checked else sum(array.nbytes for array in inputs)
             del inputs
             if not trace.checked:
-                found = _evaluated(caches, moves, tokens, outputs)
+                found = self._evaluated(caches, moves, tokens, outputs, copied)
         except Refusal as refusal:
             trace.refusal = refusal.reason if refusal.lasting else None
             raise Unpaged if paged and refusal.lasting else refusal from None
         if not trace.checked:
             with self.watch.settling(model):
-                wanted = self._forward(model, tokens, cache=cache)
+                wanted = own_step(terms.way, self._forward, model, tokens, cache)
             if not self.watch.holds(model):
                 return wanted, CHANGES_ITSELF
             return _judge(trace, shape, caches, moves, found, wanted)
@@ -156,6 +179,22 @@ class Replayer:
         pacing.after_commit(caches, tokens.shape[1], self.watch.weight_bytes)
         shape.positions = _positions(caches)
         return logits, None
+
+    def _evaluated(
+        self,
+        caches: Caches,
+        moves: list[Move],
+        tokens: mx.array,
+        outputs: list[mx.array],
+        copied: int,
+    ) -> list[mx.array]:
+        logits = outputs.pop(0)
+        rows = check.written(caches, moves, tokens.shape[1], outputs)
+        try:
+            check.evaluate([*rows, logits], copied, self.watch.weight_bytes)
+        except (RuntimeError, ValueError) as error:
+            raise Refusal(f"its replay failed ({first_line(error)})") from None
+        return [logits, *rows]
 
     def _trace(self, trace: _Trace, shape: _Shape, inputs: list[mx.array]) -> list[mx.array]:
         tracing.require_untransformed(inputs)
@@ -199,19 +238,6 @@ def _require_agreement(caches: Caches) -> None:
             values = [array.tolist() for array in group.positions()]
             if values != values[:2] * len(group.caches):
                 raise Refusal(DISAGREE)
-
-
-def _evaluated(
-    caches: Caches, moves: list[Move], tokens: mx.array, outputs: list[mx.array]
-) -> list[mx.array]:
-    logits = outputs.pop(0)
-    found = [*check.written(caches, moves, tokens.shape[1], outputs), logits]
-    try:
-        for array in found:
-            mx.eval(array)
-    except (RuntimeError, ValueError) as error:
-        raise Refusal(f"its replay failed ({first_line(error)})") from None
-    return [logits, *found[:-1]]
 
 
 def _judge(

@@ -13,7 +13,7 @@ from autotune.dispatch.state import REPLAYED
 from autotune.patching import hooks, recording
 from autotune.replay import caches, verdicts
 from autotune.replay.refusal import Refusal
-from autotune.replay.replayer import Allowance, Replayer
+from autotune.replay.replayer import Allowance, Replayer, Terms, own_step
 from autotune.results import Way
 
 _FIRST = "it was the first step of its size"
@@ -116,10 +116,7 @@ class Runner:
                 self.note(reason)
                 return logits
         self.note(reason)
-        if choice.way is Way.TUNED:
-            return forward(model, tokens, cache=cache)
-        with hooks.suspended():
-            return forward(model, tokens, cache=cache)
+        return own_step(choice.way, forward, model, tokens, cache)
 
     def note(self, reason: str | None) -> None:
         self.refusal = reason
@@ -145,7 +142,9 @@ class Runner:
                 replayer = self.replayer = Replayer(model, forward, self._allowance)
                 # The watch needs its hooks on the methods that write to an array.
                 hooks.refresh()
-            return replayer.step(model, tokens, cache, recent, choice.longest_masked)
+            return replayer.step(
+                model, tokens, cache, Terms(choice.way, recent, choice.longest_masked)
+            )
 
     def _by_verdict(self, model: Any, tokens: mx.array) -> _Choice | None:
         if not (known := dispatcher.current_table().verdicts):

@@ -196,6 +196,11 @@ class StandIns:
 
         self.entries = list(map(at, layout.places))
 
+    def close(self) -> None:
+        """Layers and groups point at each other, which would keep the step's weights alive."""
+        for group in self.groups:
+            group.layers.clear()
+
     def _state_shapes(self) -> list[Any]:
         return [getattr(a, "shape", a) for cache in self.states for a in state_of(cache)]
 

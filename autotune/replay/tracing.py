@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -47,15 +48,16 @@ class Step:
         # Handles of its own, which the model may change in place.
         given = (array.__copy__() for array in arrays)
         tokens = next(given)
-        run = Attending(StandIns(self.layout, tokens.shape[1], given), self.needs_winner)
-        with self.watch.frozen(model := self.model()), attending(run):
-            logits = self.forward(model, tokens, cache=run.caches.entries)
-        if not isinstance(logits, mx.array):
-            raise Refusal("it returns more than its logits")
-        outputs = run.caches.outputs()
-        if not run.fills_pages:
-            raise Unpaged
-        self.plain, self.lacks_winner = run.is_plain, run.lacks_winner
+        with closing(StandIns(self.layout, tokens.shape[1], given)) as caches:
+            run = Attending(caches, self.needs_winner)
+            with self.watch.frozen(model := self.model()), attending(run):
+                logits = self.forward(model, tokens, cache=caches.entries)
+            if not isinstance(logits, mx.array):
+                raise Refusal("it returns more than its logits")
+            outputs = caches.outputs()
+            if not run.fills_pages:
+                raise Unpaged
+            self.plain, self.lacks_winner = run.is_plain, run.lacks_winner
         return [logits, *outputs]
 
     def whole(self, lowered: Arrays) -> Arrays:

@@ -23,6 +23,8 @@ IN_PLACE = ("__setitem__", *(f"__i{name}__" for name in _OPERATORS.split()))
 STORES = ("__setattr__", "__setitem__")
 # A store that goes round both, as one into `vars(layer)` does, is found within this many steps.
 _GLANCES = 64
+_PLAIN = (bool, int, float, str, set, type, type(None))
+_SEQUENCES, _CONTAINERS = (list, tuple), (dict, list, tuple)
 
 # The ids of each watch's arrays. A write to one of them empties the set.
 _watched: dict[int, set[int]] = {}
@@ -75,15 +77,16 @@ class Watch:
     def __init__(self, model: Any, cache_kinds: Iterable[type]) -> None:
         from mlx.nn import Module
 
-        found = list(_reachable(model, set()))[1:]
+        found = _reachable(model)
+        self._holders = [value for value in found if isinstance(value, (dict, list))]
         self.arrays = [value for value in found if isinstance(value, mx.array)]
         self.weight_bytes = sum(array.nbytes for array in self.arrays)
-        self.modules = [value for value in found if isinstance(value, Module)]
-        self._holders = [value for value in found if isinstance(value, dict | list)]
+        self.modules = [value for value in self._holders if isinstance(value, Module)]
         self._held = gc.get_referents(model, *self._holders)
         # Two layers with no weights are equal dictionaries, so for these `==` is not enough.
         own = {id(vars(module)) for module in (model, *self.modules)}
-        alike = [i for i, v in enumerate(self._held) if id(v) not in own and _may_have_an_equal(v)]
+        others = [(i, v) for i, v in enumerate(self._held) if type(v) not in _PLAIN]
+        alike = [i for i, v in others if id(v) not in own and _may_have_an_equal(v)]
         self._alike = itemgetter(0, 0, *alike)
         self._same = self._alike(self._held)
         # No hook sees a store to a list or a plain dictionary.
@@ -209,26 +212,27 @@ def _are_alike(old: Any, new: Any) -> bool:
     return arrays and (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
-def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    yield value
-    if isinstance(value, dict):
-        inside = [*value.values(), getattr(value, "__dict__", None)]
-    elif isinstance(value, list | tuple):
-        inside = list(value)
-    else:
-        inside = [getattr(value, "__dict__", None)] if is_dataclass(value) else []
-    for other in inside:
-        if not isinstance(other, int | float | str | set | type | None):
-            yield from _reachable(other, seen)
+def _reachable(model: Any) -> list[Any]:
+    """All that the model holds, each once, but for plain values."""
+    found, seen = [model], {id(model)}
+    for value in found:
+        if isinstance(value, dict):
+            inside = [*value.values(), getattr(value, "__dict__", None)]
+        elif isinstance(value, _SEQUENCES):
+            inside = [*value]
+        elif type(value) is not mx.array and is_dataclass(value):
+            inside = [getattr(value, "__dict__", None)]
+        else:
+            continue
+        for other in inside:
+            if not isinstance(other, _PLAIN) and id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+    return found[1:]
 
 
 def _may_have_an_equal(value: Any) -> bool:
-    return (
-        value.size <= 1 if isinstance(value, mx.array) else isinstance(value, dict | list | tuple)
-    )
+    return value.size <= 1 if isinstance(value, mx.array) else isinstance(value, _CONTAINERS)
 
 
 def _equal(now: list[Any], then: list[Any]) -> bool:

@@ -15,6 +15,8 @@ from mlx_lm.models.cache import (
     trim_prompt_cache,
 )
 
+from autotune.ops.attention.problem import key_range
+from autotune.replay.adapters import adapters
 from autotune.replay.caches import DISAGREE
 from tests.replay.architectures import build
 from tests.replay.twins import REPLAYED, Twins, close, merged, tokens, traces
@@ -158,3 +160,13 @@ def test_steps_write_in_place_and_the_check_holds_no_second_cache():
     # One buffer is a 32nd of the cache.
     assert extra[0] < 6 / 32
     assert max(extra[1:]) < 1 / 32
+
+
+@pytest.mark.parametrize("granule", [256, 1280, 2048])
+def test_buffers_grow_by_a_granule_at_most_and_stay_in_their_winners_range(granule):
+    cache, capacity = KVCache(), 256
+    for offset in range(0, 5000, 7):
+        cache.offset = offset
+        capacity = adapters()[KVCache].move(cache, capacity, 1, granule).capacity
+        assert 0 < capacity - offset <= granule
+        assert key_range(capacity) == key_range(offset + 1)

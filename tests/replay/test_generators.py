@@ -89,5 +89,7 @@ def test_a_long_reply_needs_few_traces(monkeypatch):
         model(mx.zeros((1, 249), mx.int32), cache=cache)
         model(mx.zeros((1, 1), mx.int32), cache=cache)
     assert cache[0].offset == 2000
-    assert len(traces(model)) == 1
-    assert cache[0].nbytes < 0.05 * model.lm_head.weight.nbytes * 2
+    # One for each range of keys that has a winner of its own.
+    assert len(traces(model)) == 2
+    spare = cache[0].nbytes * (1 - 2048 / cache[0].keys.shape[2])
+    assert spare < 0.05 * model.lm_head.weight.nbytes * 2

@@ -263,14 +263,15 @@ def test_weights_that_keep_changing_stop_being_traced():
     assert twins.outcomes["its shapes or weights change too often for tracing to pay"] > 10
 
 
-def test_traces_are_freed_with_their_model():
+def test_traces_are_freed_with_their_model_and_wait_for_no_collection(request):
     gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
     before = mx.get_active_memory()
     twins = warmed(vocab_size=20000)
     model, weight = weakref.ref(twins.model), weakref.ref(twins.model.model)
     assert mx.get_active_memory() > before + 10**7
     del twins
-    gc.collect()
     mx.synchronize()
     assert model() is None and weight() is None
     assert mx.get_active_memory() < before + 10**5

@@ -1,6 +1,7 @@
 """Which of a step's fusions are launched, and what answers a call that ends none."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import mlx.core as mx
 
@@ -26,7 +27,7 @@ def choose(fusions: Sequence[Fusion]) -> Chosen:
     that any family could run.
     """
     table = dispatcher.current_table()
-    served = {problem: _is_served(problem) for problem in {fusion.problem for fusion in fusions}}
+    is_served = cache(_is_served)
     chosen: Chosen = {}
     taken: set[Node] = set()
     asked: set[Node] = set()
@@ -34,7 +35,7 @@ def choose(fusions: Sequence[Fusion]) -> Chosen:
         problem = fusion.problem
         if not taken.isdisjoint(fusion.replaces):
             continue
-        first = served[problem] and asked.isdisjoint(fusion.replaces)
+        first = asked.isdisjoint(fusion.replaces) and is_served(problem)
         alone = len(fusion.replaces) == 1 and not problem.parts
         if first or alone or table.choose(problem).tuned:
             asked |= fusion.replaces

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
+from weakref import finalize
 
 import mlx.core as mx
 
@@ -62,7 +63,7 @@ class Site:
     call: Invocation
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Graph:
     """`found` keeps what `rule.once` has worked out."""
 
@@ -105,7 +106,7 @@ def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array
     rest = iter(returned)
     sites = [_site(index, *call, rest) for index, call in enumerate(calls)]
     graph = Graph(given, list(rest), sites)
-    _find_readers(graph.outputs)
+    finalize(graph, _unlink, [*returned, *_find_readers(graph.outputs)]).atexit = False
     return graph
 
 
@@ -150,12 +151,12 @@ def _nodes(
             if kind == "inputs":
                 nodes.update({name: Node(INPUT, *form) for name, *form in event[kind]})
 
-    for event in export.events(function, arrays):
-        take(event)
+    export.stream(take, function, arrays)
     return [nodes[name] for name in names["inputs"]], [nodes[name] for name in names["outputs"]]
 
 
-def _find_readers(outputs: Sequence[Node]) -> None:
+def _find_readers(outputs: Sequence[Node]) -> list[Node]:
+    """Gives the nodes that have any."""
     reached = list(dict.fromkeys(outputs))
     for node in outputs:
         node.readers.append(None)
@@ -164,3 +165,10 @@ def _find_readers(outputs: Sequence[Node]) -> None:
             if not source.readers:
                 reached.append(source)
             source.readers.append(node)
+    return reached
+
+
+def _unlink(nodes: Sequence[Node]) -> None:
+    """Their cycles would hold a dropped model's weights until the next full collection."""
+    for node in nodes:
+        node.site, node.readers = None, []

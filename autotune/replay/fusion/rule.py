@@ -33,6 +33,8 @@ class Fusion:
 Rule = Callable[[Graph], Iterable[Fusion]]
 
 Found = TypeVar("Found")
+# Any kind of tuple, named or not, from its items.
+_make: Callable[..., Any] = tuple.__new__
 
 
 def once(find: Callable[[Graph], Found]) -> Callable[[Graph], Found]:
@@ -58,17 +60,17 @@ def outline(operands: Any) -> Any:
 
     Layers that are alike have equal outlines, and so a problem need be read only once.
     """
-    if isinstance(operands, Node | mx.array):
-        return _Outline(operands.shape, operands.dtype)
-    return _each(outline, operands)
+    if (kind := type(operands)) is Node or kind is mx.array:
+        return _make(_Outline, (operands.shape, operands.dtype))
+    if isinstance(operands, tuple):
+        return _make(kind, [each if each is None else outline(each) for each in operands])
+    return operands
 
 
 def placeholders(outlined: Any) -> Any:
     """Operands with this outline, which are never evaluated."""
     if isinstance(outlined, _Outline):
         return mx.zeros(outlined.shape, outlined.dtype)
-    return _each(placeholders, outlined)
-
-
-def _each(function: Callable[[Any], Any], given: Any) -> Any:
-    return tuple.__new__(type(given), map(function, given)) if isinstance(given, tuple) else given
+    if isinstance(outlined, tuple):
+        return _make(type(outlined), map(placeholders, outlined))
+    return outlined

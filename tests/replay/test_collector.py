@@ -1,0 +1,21 @@
+"""The pause of the garbage collector leaves the program's own settings as they were."""
+
+import gc
+
+from autotune.replay import collector
+
+
+def test_what_a_trace_made_is_not_walked_again_soon():
+    with collector.paused():
+        made = [[] for _ in range(5000)]
+        assert not gc.isenabled()
+    young = {id(each) for generation in (0, 1) for each in gc.get_objects(generation)}
+    assert gc.isenabled() and id(made[-1]) not in young
+
+
+def test_frozen_objects_stay_frozen(request):
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
+    with collector.paused():
+        pass
+    assert not any(each is vars(collector) for each in gc.get_objects())
