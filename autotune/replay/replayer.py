@@ -15,6 +15,7 @@ from autotune.patching import hooks
 from autotune.replay import check, collector, fusion, pacing, provenance, tracing
 from autotune.replay.adapters import Move, adapters
 from autotune.replay.caches import DISAGREE, Caches, containers, on_gpu
+from autotune.replay.fusion.rebuilding import Section
 from autotune.replay.refusal import Refusal, Unpaged, first_line
 from autotune.replay.watch import CHANGES_ITSELF, Watch
 from autotune.results import Way
@@ -82,8 +83,12 @@ class _Shape:
 
 @dataclass(slots=True)
 class _Trace:
+    """`sections` is `run` in another form, which is made from `rebuilt` when it is first wanted."""
+
     step: tracing.Step
     run: tracing.Arrays | None = None
+    rebuilt: Section | None = None
+    sections: tracing.Arrays | None = None
     checked: bool = False
     refusal: str | None = None
 
@@ -159,7 +164,12 @@ class Replayer:
             _require_agreement(caches)
         try:
             inputs = caches.inputs(tokens, moves, 0 if trace.checked else check.POISON)
-            outputs = trace.run(*inputs) if trace.run else self._trace(trace, shape, inputs)
+            early = pacing.starts_early(tokens.shape[1])
+            sections = _sections(trace, caches) if early else None
+            if sections:
+                pacing.wait_for_flush(caches, self.watch.weight_bytes)
+            run = sections or trace.run
+            outputs = run(*inputs) if run else self._trace(trace, shape, inputs)
             copied = 0 if trace.checked else sum(array.nbytes for array in inputs)
             del inputs
             if not trace.checked:
@@ -176,7 +186,8 @@ class Replayer:
         arrays = iter(outputs)
         logits = next(arrays)
         caches.commit(moves, tokens.shape[1], arrays)
-        pacing.after_commit(caches, tokens.shape[1], self.watch.weight_bytes)
+        if not sections:
+            pacing.after_commit(caches, early, self.watch.weight_bytes)
         shape.positions = _positions(caches)
         return logits, None
 
@@ -210,8 +221,15 @@ class Replayer:
             except Exception as error:  # A model's code may raise anything at a stand-in.
                 raise tracing.untraceable(error) from None
             outputs = run(*inputs)
-        trace.run = run
+        trace.run, trace.rebuilt = run, shape.memo.pop(fusion.REBUILT, None)
         return outputs
+
+
+def _sections(trace: _Trace, caches: Caches) -> tracing.Arrays | None:
+    if not (trace.checked and trace.rebuilt):
+        return None
+    trace.sections = trace.sections or pacing.in_sections(trace.rebuilt, caches)
+    return trace.sections
 
 
 def _keep(kept: dict[object, Any], key: object, value: Any) -> Any:

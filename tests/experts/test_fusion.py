@@ -134,7 +134,7 @@ def test_a_block_with_its_norm_is_three_launches_and_one_view(db, name):
     assert launches == ["router_product", "gather_skinny", "gather_combine"]
     # The rest are this launcher's zeros.
     del nodes["Broadcast"], nodes["Full"]
-    assert nodes == {"Depends": 3, "ExpandDims": 1}
+    assert nodes == {"Depends": 3, "Reshape": 1}
 
 
 @pytest.mark.parametrize(

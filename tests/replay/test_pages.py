@@ -13,6 +13,7 @@ import autotune
 from autotune.dispatch import dispatcher
 from autotune.dispatch.tracing import graph_text
 from autotune.replay import adapters, pacing, pages, tracing
+from autotune.replay.fusion import rebuilding
 from autotune.replay.problems import problems
 from tests.replay.architectures import WINDOW, build
 from tests.replay.twins import Twins, close, merged, same_caches, tokens, traces
@@ -158,12 +159,29 @@ def test_the_class_gains_no_attribute_that_a_program_can_see():
     assert not hasattr(KVCache, "keys") and not hasattr(object.__new__(KVCache), "values")
 
 
-def test_a_step_that_checks_a_draft_starts_on_its_first_layers(monkeypatch):
+@pytest.mark.parametrize("rebuilt", [True, False])
+def test_a_step_that_checks_a_draft_starts_on_its_first_layers(monkeypatch, rebuilt):
     monkeypatch.setattr(pacing, "_launches_graphs", lambda: True)
+    if not rebuilt:
+        monkeypatch.setattr(rebuilding, "whole", lambda *_: None)
     twins = Twins(build("llama", num_hidden_layers=8))
-    twins.replays(1, 3)
-    for count, started in ((1, 0), (3, 4)):
+    twins.replays(1, 3, 3)
+    assert any(trace.sections for trace in traces(twins.model)) == rebuilt
+    for count, started in ((1, [0]), (3, [3, 4, 5])):
         logits = twins.model(tokens(count), cache=twins.ours)
         rows = [vars(layer)[pages.NAME].rows for layer in twins.ours]
-        assert ["label" not in graph_text(page) for page in rows] == [i < started for i in range(8)]
+        assert sum("label" not in graph_text(page) for page in rows) in started
+        assert "label" in graph_text(rows[-1])
         mx.eval(logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_step_in_sections_is_right_across_a_flush_and_a_trim(monkeypatch, name):
+    monkeypatch.setattr(pacing, "_launches_graphs", lambda: True)
+    monkeypatch.setattr(pacing, "_LEAST_LAYERS", 1)
+    twins = Twins(build(name, num_hidden_layers=3), prompt=1)
+    twins.replays(*[12] * 7)
+    for cache in (twins.ours, twins.theirs):
+        trim_prompt_cache(cache, 5)
+    twins.replays(12, 12)
+    assert any(trace.sections for trace in traces(twins.model))

@@ -63,15 +63,15 @@ def test_a_slow_machine_ends_on_time_with_decoding_done_first(budget):
     assert any(outcome.entry is None for outcome in outcomes.values())
 
 
-def test_a_noisy_decode_problem_is_retried_before_any_prompt():
-    other = replace(PROBLEM, n=24)
-    device = Device(noisy=Counter({PROBLEM: 3, PROMPT: 1}))
-    outcomes = tune(device, [PROMPT, PROBLEM, other, replace(other, m=9, n=12)])
+def test_a_noisy_decode_problem_is_retried_before_a_short_prompt():
+    other, prompt = replace(PROBLEM, n=24), PROMPT.at(256)
+    device = Device(noisy=Counter({PROBLEM: 3, prompt: 1}))
+    outcomes = tune(device, [prompt, PROBLEM, other, replace(other, m=9, n=12)])
     assert [(outcome.problem, outcome.reason) for outcome in outcomes] == [
         (other, Reason.TUNED),
         (replace(other, m=9, n=12), Reason.TUNED),
         (PROBLEM, Reason.TUNED),
-        (PROMPT, Reason.NOISY),
+        (prompt, Reason.NOISY),
     ]
 
 

@@ -24,6 +24,7 @@ from autotune.replay.refusal import first_line
 Step = Callable[..., list[mx.array]]
 
 UNFUSED = "a replayed step is not fused"
+REBUILT = "rebuilt"
 
 
 class _Analysis(NamedTuple):
@@ -39,6 +40,7 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
 
     Outside a trace it may fuse nothing: the model's own compiled functions then hide their calls.
     `memo` keeps the analysis, which holds while the model and the step's size stay the same.
+    A run that was rebuilt leaves its `Section` there too, under `REBUILT`.
     """
     # The inputs themselves must not be held, or MLX could not update a cache in place.
     like = [mx.zeros(array.shape, array.dtype) for array in inputs]
@@ -46,7 +48,7 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
     def fused(*arrays: mx.array) -> list[mx.array]:
         cause = "its calls differ from run to run"
         # Longer buffers may change the step's calls, and then it is analysed once more.
-        for analyse in (not memo, True):
+        for analyse in ("analysis" not in memo, True):
             if analyse:
                 memo["analysis"] = _analyse(step, like)
             if isinstance(memo["analysis"], str):
@@ -55,10 +57,11 @@ def lowered(step: Step, inputs: Sequence[mx.array], memo: dict[str, Any]) -> Ste
             analysis = memo["analysis"]
             with hooks.suspended():
                 chosen = _chosen(analysis, like)
-                if _holds(analysis) and (
-                    built := rebuilding.rebuilt(analysis.graph, chosen, arrays)
-                ):
-                    return built
+            if _holds(analysis) and (section := rebuilding.whole(analysis.graph, chosen)):
+                with suppress(rebuilding.Misshapen):
+                    outputs = section.build(*arrays)
+                    memo[REBUILT] = section
+                    return outputs
             substitution = Substitution(analysis.graph.sites, chosen)
             with suppress(Diverged), hooks.suspended(), intercepting(substitution.answer):
                 outputs = step(*arrays)

@@ -18,6 +18,7 @@ from autotune.replay.fusion.rule import Fusion
 
 # By each of its outputs: a fusion, and its winner's plan.
 Chosen = dict[Node, tuple[Fusion, Call]]
+_RESHAPES = ("Reshape", "ExpandDims", "Squeeze", "Flatten", "Unflatten")
 
 
 def choose(fusions: Sequence[Fusion]) -> Chosen:
@@ -63,7 +64,7 @@ def in_the_same_order(view: Node) -> Iterator[Node]:
 
 def _keeps_order(view: Node) -> bool:
     if view.kind != "Transpose":
-        return view.kind == "Reshape"
+        return view.kind in _RESHAPES
     moved = [axis for axis in view.arguments[0] if view.inputs[0].shape[axis] != 1]
     return moved == sorted(moved)
 

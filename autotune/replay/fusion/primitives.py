@@ -31,12 +31,8 @@ def _slice(node: Node, array: mx.array) -> mx.array:
 _UNARY: dict[str, Maker] = {
     "AsType": lambda node, array: array.astype(node.dtype),
     "Broadcast": lambda node, array: mx.broadcast_to(array, node.shape),
-    "ExpandDims": lambda node, array: mx.expand_dims(array, node.arguments[0]),
-    "Flatten": lambda node, array: array.reshape(node.shape),
     "Slice": _slice,
-    "Squeeze": lambda node, array: array.squeeze(node.arguments[0]),
     "Transpose": lambda node, array: array.transpose(node.arguments[0]),
-    "Unflatten": lambda node, array: array.reshape(node.shape),
 }
 
 

@@ -5,65 +5,94 @@ Only what the outputs still need is built: the winners' launches and the little 
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
 
+from autotune.backends import pieces
+from autotune.patching import hooks
 from autotune.replay.fusion import choice, primitives
 from autotune.replay.fusion.choice import Chosen
 from autotune.replay.fusion.graph import Graph, Node, Site
-from autotune.replay.fusion.intercept import APPEND, PAGE
-
-# The nodes to be made, those that they are made from, and the function between them.
-_Recipe = tuple[Sequence[Node], Sequence[Node | mx.array], Callable[..., Sequence[mx.array]]]
+from autotune.replay.fusion.intercept import APPEND, PAGE, VIEW
 
 
-def rebuilt(graph: Graph, chosen: Chosen, arrays: Sequence[mx.array]) -> list[mx.array] | None:
-    """The step's outputs, or None if one needs a primitive that only the step itself can make."""
-    if (recipes := _ordered(graph, chosen)) is None:
-        return None
-    values = dict(zip(graph.inputs, arrays, strict=True))
-    for nodes, sources, make in recipes:
-        made = make(*[values[each] if isinstance(each, Node) else each for each in sources])
-        for node, array in zip(nodes, made, strict=True):
-            if (array.shape, array.dtype) != (node.shape, node.dtype):
-                return None
-            values[node] = array
-    return [values[node] for node in graph.outputs]
+class Recipe(NamedTuple):
+    """The nodes to be made, what they are made from, and the function between them."""
+
+    nodes: Sequence[Node]
+    sources: Sequence[Node | mx.array]
+    make: Callable[..., Sequence[mx.array]]
+
+    @property
+    def read(self) -> list[Node]:
+        return [each for each in self.sources if isinstance(each, Node)]
 
 
-def _ordered(graph: Graph, chosen: Chosen) -> list[_Recipe] | None:
-    """Each after those that it reads. A step is too deep for recursion."""
-    ordered: list[_Recipe] = []
+class Misshapen(Exception):
+    """A recipe did not give what the step itself did."""
+
+
+class Section(NamedTuple):
+    """A step or a stretch of one, as a function of arrays. Its recipes are in order."""
+
+    inputs: Sequence[Node]
+    recipes: Sequence[Recipe]
+    outputs: Sequence[Node]
+
+    def build(self, *arrays: mx.array) -> list[mx.array]:
+        values = dict(zip(self.inputs, arrays, strict=True))
+        with hooks.suspended(), pieces.tracking():
+            for nodes, sources, make in self.recipes:
+                made = make(*[values[each] if isinstance(each, Node) else each for each in sources])
+                for node, array in zip(nodes, made, strict=True):
+                    if (array.shape, array.dtype) != (node.shape, node.dtype):
+                        raise Misshapen
+                    values[node] = array
+        return [values[node] for node in self.outputs]
+
+
+def whole(graph: Graph, chosen: Chosen) -> Section | None:
+    """The step, or None if it needs a primitive that only its own Python can make."""
+    ordered: list[Recipe] = []
     seen = set(graph.inputs)
-    waiting: list[Node | _Recipe] = [*graph.outputs]
+    # A step is too deep for recursion.
+    waiting: list[Node | Recipe] = [*graph.outputs]
     while waiting:
         if not isinstance(item := waiting.pop(), Node):
             ordered.append(item)
         elif item not in seen:
             if (recipe := _recipe(item, chosen)) is None:
                 return None
-            seen.update(recipe[0])
-            waiting += recipe, *[each for each in recipe[1] if isinstance(each, Node)]
-    return ordered
+            seen.update(recipe.nodes)
+            waiting += recipe, *recipe.read
+    return Section(graph.inputs, ordered, graph.outputs)
 
 
-def _recipe(node: Node, chosen: Chosen) -> _Recipe | None:
+def _recipe(node: Node, chosen: Chosen) -> Recipe | None:
     if node in chosen:
         fusion, plan = chosen[node]
-        return fusion.outputs, fusion.arrays, plan
+        return Recipe(fusion.outputs, fusion.arrays, plan)
     if node.array is not None:
-        return [node], [node.array], lambda array: [array]
-    if sources := list(choice.in_the_same_order(node)):
-        source = next((each for each in sources if each in chosen), sources[-1])
-        return [node], [source], lambda array: [array.reshape(node.shape)]
+        return Recipe([node], [node.array], lambda array: [array])
+    if not _is_computed(node) and (sources := list(choice.in_the_same_order(node))):
+        source = next(
+            (each for each in sources if each in chosen or _is_computed(each)), sources[-1]
+        )
+        return Recipe([node], [source], lambda array: [pieces.reshaped(array, node.shape)])
     if site := node.site:
         if site.function in (APPEND, PAGE):
             return None
         # Of the export's own arrays, only a norm's weight has been evaluated.
         operands = site.operands | (site.fixed if site.function == "rms_norm" else {})
-        return [node], [*operands.values()], partial(_called, site)
+        return Recipe([node], [*operands.values()], partial(_called, site))
     make = primitives.maker(node)
-    return ([node], node.inputs, lambda *arrays: [make(*arrays)]) if make else None
+    return Recipe([node], node.inputs, lambda *arrays: [make(*arrays)]) if make else None
+
+
+def _is_computed(node: Node) -> bool:
+    """A sum's last primitive only drops an axis, but the call makes all of them."""
+    return node.site is not None and node.site.function != VIEW
 
 
 def _called(site: Site, *arrays: mx.array) -> list[mx.array]:
