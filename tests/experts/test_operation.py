@@ -35,6 +35,17 @@ def test_every_attribute_is_in_the_record_and_the_key():
     assert SMALL.at(5).key == SMALL.key != SMALL.at(9).key
 
 
+@pytest.mark.parametrize("top_k", [2, 4, 10])
+def test_a_step_is_counted_in_the_top_k_of_its_call(top_k):
+    gated = replace(SMALL, m=4 * top_k, activation="swiglu")
+    operands = random_operands(gated, 0)
+    routed = operands._replace(x=operands.x[:4, None], indices=operands.indices.reshape(4, top_k))
+    problem = calls.read(routed, Q4, activation="swiglu")
+    assert problem == gated
+    assert [each.step_tokens for each in (problem, *problem.parts)] == [4, 4, 4]
+    assert replace(SMALL, m=4, combine=top_k).parts[0].step_tokens == 4
+
+
 def test_the_command_line_names_one_by_its_fields():
     text = "experts:m=8,n=768,k=2048,experts=128,sorted"
     assert registry.from_text(text, {"bits": 4}) == registry.from_record(RECORD | {"sorted": True})

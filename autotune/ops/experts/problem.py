@@ -1,7 +1,7 @@
 """The frozen value that says which expert product is computed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf, log2
 from typing import Any, ClassVar, Self
 
@@ -21,7 +21,7 @@ FEATURES = frozenset({"combine", *GATES})
 # Up to this many rows for each expert, the time goes to reading weights.
 _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
-_USUAL_TOP_K = 8
+USUAL_TOP_K = 8
 _SIZES = ("m", "n", "k", "experts")
 _OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
 # A record leaves these out where they have their defaults.
@@ -44,6 +44,8 @@ class ExpertProduct(Problem):
         residual: Whether an MxN array is added to that sum.
         float32_scores: Whether the scores are float32, though the rows are narrower.
         layout: "nn" where each weight is KxN, as with `transpose=False` in a gradient.
+        top_k: The choices of one token, where the call showed them. It says how large a step poses
+            the problem, and so how soon it is tuned. It is neither compared nor stored.
     """
 
     operation: ClassVar[str] = "experts"
@@ -62,6 +64,7 @@ class ExpertProduct(Problem):
     residual: bool = False
     float32_scores: bool = False
     layout: str = "nt"
+    top_k: int = field(default=USUAL_TOP_K, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("experts", self.experts)):
@@ -149,7 +152,7 @@ class ExpertProduct(Problem):
 
     @property
     def step_tokens(self) -> int:
-        return self.m if self.combine else cdiv(self.m, _USUAL_TOP_K)
+        return self.m if self.combine else cdiv(self.m, self.top_k)
 
     @property
     def steps(self) -> tuple[str, ...]:
@@ -199,7 +202,8 @@ class ExpertProduct(Problem):
         if not self.steps:
             return ()
         sizes = (self.choices, self.n, self.k, self.experts)
-        return (ExpertProduct(*sizes, self.dtype, self.quantization, self.sorted),) * self.stacks
+        storage, top_k = (self.dtype, self.quantization, self.sorted), self.combine or self.top_k
+        return (ExpertProduct(*sizes, *storage, top_k=top_k),) * self.stacks
 
     @property
     def backward(self) -> "ExpertProduct | None":
