@@ -10,8 +10,8 @@ from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Config, Entry
-from autotune.search import hints
+from autotune.results import STOCK, Config, Entry, Way
+from autotune.search import hints, order
 from autotune.search.confirming import Judge
 from autotune.search.outcome import Outcome
 from autotune.search.schedule import trusted
@@ -24,11 +24,14 @@ def revalidate(session: Session, store: Store, everything: bool = False) -> Iter
     """Verify and time this device's stale and unconfirmed entries, or all of them."""
     backend = session.backend
     due = [e for e in store.entries(backend.device) if everything or not trusted(e, backend)]
+    # The verdicts do not say which problems a replay poses, so any of its size may be one.
+    replays = any(verdict.way is Way.REPLAY for verdict in store.verdicts(backend.device))
     # A fused entry is raced against the winners of its parts, so those go first.
     for index, entry in enumerate(sorted(due, key=lambda entry: bool(entry.problem.parts))):
         session.done, problem = index / len(due), entry.problem
         parts = [store.entry(backend.device, part) for part in problem.parts]
-        judge = Judge(session, problem, parts)
+        replayed = replays and entry.config != STOCK and order.tier(problem) < order.Tier.PROMPT
+        judge = Judge(session, problem, parts, replayed=replayed)
         try:
             inputs.check_fits(problem, backend)
             finalists = _finalists(session, store, entry)

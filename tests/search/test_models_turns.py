@@ -2,14 +2,21 @@
 
 from dataclasses import replace
 
+import pytest
+
+from autotune import backends
+from autotune.measure.harness import Harness
 from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.results import STOCK
+from autotune.results import STOCK, Verdict, Way
 from autotune.search import order, tuner
 from autotune.search.order import Tier
 from autotune.search.outcome import Reason
+from autotune.search.revalidation import revalidate
 from autotune.search.tuner import Interlude
-from tests.search.virtual import Device, tune
+from autotune.store.database import open_store
+from tests.search.faults import REAL
+from tests.search.virtual import Device, VirtualSession, tune
 
 ONE = Matmul(1, 256, 2048, "float16")
 
@@ -80,3 +87,16 @@ def test_a_later_search_is_compiled_during_the_neighbours_before_it(monkeypatch)
     )
     tune(device, [ONE, ONE.at(4), ONE.at(16)], interlude=pause(device, 10, []), budget=100)
     assert device.reached[ONE.at(4)] + 10 <= asked[ONE.at(16)] <= device.reached[ONE.at(2)]
+
+
+@pytest.mark.parametrize("way", [Way.STOCK, Way.REPLAY])
+def test_revalidating_judges_a_step_s_winners_as_the_verdicts_run_them(way):
+    device, backend = Device(), backends.current()
+    tune(device, [ONE, ONE.at(32)])
+    device.replayed.clear()
+    harness = Harness(backend, (REAL["upcast"],))
+    with VirtualSession(harness, device) as session, open_store() as store:
+        rates = (Way.STOCK, 1.0), (Way.REPLAY, 2.0)
+        store.put_verdict(Verdict(backend.device, backend.environment, "a", "a", 1, 1, way, rates))
+        list(revalidate(session, store, everything=True))
+    assert (device.replayed[ONE], device.replayed[ONE.at(32)]) == (way is Way.REPLAY, False)
