@@ -40,6 +40,10 @@ DEVICE Next* next_piece(Item* piece, Offset count) {
   return reinterpret_cast<Next*>(reinterpret_cast<char*>(piece) + lines * PIECE_ALIGNMENT);
 }
 
+DEVICE unsigned lanes_where(bool condition) {
+  return __ballot_sync(0xffffffffu, condition);
+}
+
 // Element `index` of some words, as a float.
 DEVICE float element_at(const unsigned* words, int index) {
   if constexpr (FLOAT32) {

@@ -41,6 +41,34 @@ DEVICE void multiply_chunk(float (&sums)[DOWN][ACROSS][4], const Run (&runs)[DOW
   }
 }
 
+// The same through `quick_pairs`. It is x that is put in their order, once for all the rows.
+template <int DOWN, int ACROSS, class XPiece>
+DEVICE void multiply_quickly(float (&sums)[DOWN][ACROSS][4], const Run (&runs)[DOWN][2],
+                             const unsigned (&scales)[DOWN][2], XPiece x_piece) {
+#pragma unroll
+  for (int piece = 0; piece < RUN_BYTES / 4; ++piece) {
+    unsigned pairs[DOWN][2][4];
+#pragma unroll
+    for (int row = 0; row < 2 * DOWN; ++row)
+      quick_pairs(pairs[row / 2][row % 2], runs[row / 2][row % 2].at[piece], scales[row / 2][row % 2]);
+#pragma unroll
+    for (int j = 0; j < ACROSS; ++j) {
+      const Words<16> x = x_piece(j, piece);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const unsigned b0 = permute(x.at[half], x.at[half + 2], 0x5410u);
+        const unsigned b1 = permute(x.at[half], x.at[half + 2], 0x7632u);
+#pragma unroll
+        for (int i = 0; i < DOWN; ++i) {
+          const unsigned a[4] = {pairs[i][0][2 * half], pairs[i][1][2 * half],
+                                 pairs[i][0][2 * half + 1], pairs[i][1][2 * half + 1]};
+          mma(sums[i][j], a, b0, b1);
+        }
+      }
+    }
+  }
+}
+
 // Adds, in a fixed order, the sums of the PARTS warps that shared K, and calls
 // `store(token, pair, sums)` with indices within the warp's tile. `scratch` is those warps' own.
 template <int PARTS, int DOWN, int ACROSS, class Store>

@@ -1,45 +1,105 @@
 // An expert block's last product, for few tokens: each token's TOP_K results, times their scores,
 // are added to its residual and rounded once.
 //
-// A block takes one token and TILES x 16 columns. WARPS warps share K for each of its choices.
+// A block takes BM tokens and TILES x 16 columns. It makes one pass along K for each expert that
+// any of them chose, and its WARPS warps take equal stretches of those passes.
 #include "routing.cuh"
 #include "stack.cuh"
 #include "streaming.cuh"
 
-KERNEL(32 * WARPS * TOP_K)
+static_assert(BM * TOP_K <= 32 && BM <= 8, "a choice needs a lane, and a token a column");
+
+// The block's choices, one in each lane of every warp.
+struct Choices {
+  unsigned expert;
+  float score;
+  // The lanes that share this one's pass, and the first lane of each pass.
+  unsigned partners, leaders;
+
+  static DEVICE unsigned of_token(int token) {
+    return token < BM ? ~0u >> (32 - TOP_K) << token * TOP_K : 0;
+  }
+
+  static DEVICE unsigned earlier() {
+    return (1u << threadIdx.x % 32) - 1;
+  }
+
+  DEVICE Choices(const unsigned* indices, const char* scores, int count, int experts) {
+    constexpr int SCORE_BYTES = FLOAT32_SCORES ? 4 : ELEMENT_BYTES;
+    const int lane = threadIdx.x % 32, own = min(lane, count - 1);
+    const auto bits = load<SCORE_BYTES, SCORE_BYTES>(scores + own * SCORE_BYTES, SCORE_BYTES);
+    score = FLOAT32_SCORES ? __uint_as_float(bits.at[0]) : element_at(bits.at, 0);
+    expert = expert_at(indices, own, experts);
+    leaders = ~0u >> (32 - count);
+    partners = 1u << lane;
+    if constexpr (BM > 1) {
+      partners = lanes_sharing(expert, experts) & leaders;
+      // A token has one column in a pass, so an expert that it names again needs another.
+      partners &= lanes_sharing(__popc(partners & earlier() & of_token(lane / TOP_K)), TOP_K);
+      leaders &= lanes_where(!(partners & earlier()));
+    }
+  }
+
+  DEVICE int leader_of(int pass) const {
+    return BM > 1 ? __popc(lanes_where(__popc(leaders & earlier()) <= pass)) - 1 : pass;
+  }
+};
+
+KERNEL(32 * WARPS)
 KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, int experts) {
   Call call = {};
   TAKE_SIZES;
   TAKE_OPERANDS;
   TAKE_EPILOGUE;
-  const int warp = threadIdx.x / 32, token = blockIdx.y, choice = token * TOP_K + warp / WARPS;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int first_token = blockIdx.y * BM, tokens = min(BM, m - first_token);
+  const int first = first_token * TOP_K;
+  const Choices choices(indices + first, scores + first * (FLOAT32_SCORES ? 4 : ELEMENT_BYTES),
+                        tokens * TOP_K, experts);
   const bool aligned = stacks_aligned(call);
-  constexpr int SCORE_BYTES = FLOAT32_SCORES ? 4 : ELEMENT_BYTES;
-  const auto bits = load<SCORE_BYTES, SCORE_BYTES>(scores + choice * SCORE_BYTES, SCORE_BYTES);
-  const float score = FLOAT32_SCORES ? __uint_as_float(bits.at[0]) : element_at(bits.at, 0);
-  call = with_expert(call, expert_at(indices, choice, experts));
-  const Tile tile = find_tile(call, blockIdx.x, 8 * TILES);
-  float sums[TILES][1][4] = {};
-  accumulate(sums, AdjacentRows{x + choice * X_ROW_BYTES, 1}, tile, warp % WARPS, aligned);
+  const Offset turns = Offset(__popc(choices.leaders)) * TURNS;
+  const int begin = turns * warp / WARPS, end = turns * (warp + 1) / WARPS;
+  float totals[TILES][1][4] = {};
+#pragma unroll 1
+  for (int pass = begin / TURNS; max(begin, pass * TURNS) < end; ++pass) {
+    const int leader = choices.leader_of(pass), turn = max(begin - pass * TURNS, 0);
+    const unsigned partners = bits_from_lane(choices.partners, leader);
+    const auto choice_of = [&](int token) { return __ffs(partners & Choices::of_token(token)) - 1; };
+    const Call one = with_expert(call, bits_from_lane(choices.expert, leader));
+    const Tile tile = find_tile(one, blockIdx.x, 8 * TILES);
+    float sums[TILES][1][4] = {};
+    if (WITH_BIAS && turn == 0) {
 #pragma unroll
-  for (int i = 0; i < TILES; ++i) {
+      for (int row = 0; row < 2 * TILES; ++row) {
+        float* both = sums[row / 2][0] + row % 2 * 2;
+        const Offset at = tile.readable_row(row / 2 * 8 + lane / 4, row % 2);
+        both[0] = both[1] = read_element(tile.sides[0].bias + at);
+      }
+    }
+    const int own = choice_of(lane / 4);
+    const ChosenRows rows = {own < 0 ? nullptr : x + (first + own) * X_ROW_BYTES};
+    add_turns<1>(sums, rows, tile, turn, min(end - pass * TURNS, TURNS), aligned);
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      float& sum = sums[i][0][2 * side];
-      const Offset row = tile.readable_row(8 * i + threadIdx.x % 32 / 4, side);
-      if (WITH_BIAS && warp % WARPS == 0) sum += read_element(tile.sides[0].bias + row);
-      sum *= score;
+    for (int column = 0; column < least(BM, 2); ++column) {
+      const int choice = choice_of(lane % 4 * 2 + column);
+      const float score = from_lane(choices.score, max(choice, 0));
+#pragma unroll
+      for (int row = 0; row < 2 * TILES; ++row) {
+        const int i = row / 2, place = row % 2 * 2 + column;
+        // Not a score of 0, which would let a NaN through from an expert that was not chosen.
+        if (choice >= 0) totals[i][0][place] += score * sums[i][0][place];
+      }
     }
   }
-  const auto store = [&](int column, float total) {
-    if (column >= n0) return;
-    const Offset at = Offset(token) * n0 + column;
+  const Tile tile = find_tile(call, blockIdx.x, 8 * TILES);
+  const auto store = [&](int token, int column, float total) {
+    if (token >= tokens || column >= n0) return;
+    const Offset at = Offset(first_token + token) * n0 + column;
     out0[at] = to_element(WITH_RESIDUAL ? total + read_element(call.residual + at) : total);
   };
-  gather_sums<WARPS * TOP_K>(sums, warp, reinterpret_cast<float4*>(shared_memory()),
-                             [&](int row, int pair, float2 total) {
-                               if (row) return;
-                               store(tile.row(pair, 0), total.x);
-                               store(tile.row(pair, 1), total.y);
-                             });
+  gather_sums<WARPS>(totals, warp, reinterpret_cast<float4*>(shared_memory()),
+                     [&](int token, int pair, float2 total) {
+                       store(token, tile.row(pair, 0), total.x);
+                       store(token, tile.row(pair, 1), total.y);
+                     });
 }

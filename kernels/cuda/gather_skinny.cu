@@ -16,16 +16,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the sums and the list must be provided");
 
-// This lane's row of x in each token tile, or null.
-struct ChosenRows {
-  const char* rows[TOKEN_TILES];
-
-  template <int WIDTH>
-  DEVICE Words<16> read(int j, Offset byte, int present) const {
-    return load<16, WIDTH>(rows[j] + byte, rows[j] ? present : 0);
-  }
-};
-
 // One warp lists the choices of this block's expert. With fewer choices than experts, the grid has
 // a slot for each choice instead, and the first to name an expert does all its work.
 DEVICE void list_choices(Shared& shared, const unsigned* indices, int m, int experts) {

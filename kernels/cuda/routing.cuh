@@ -9,6 +9,21 @@ DEVICE int expert_at(const unsigned* indices, int choice, int experts) {
   return index < unsigned(experts) ? index : experts - 1;
 }
 
-DEVICE unsigned lanes_where(bool condition) {
-  return __ballot_sync(0xffffffffu, condition);
+// The lanes whose value is this lane's. Every value is under `limit`.
+DEVICE unsigned lanes_sharing(unsigned value, unsigned limit) {
+  unsigned same = ~0u;
+  for (unsigned bit = 1; bit < limit; bit *= 2) {
+    const unsigned set = lanes_where(value & bit);
+    same &= value & bit ? set : ~set;
+  }
+  return same;
+}
+
+// The value of another lane.
+DEVICE float from_lane(float value, int lane) {
+  return from_lane_xor(value, lane ^ threadIdx.x % 32);
+}
+
+DEVICE unsigned bits_from_lane(unsigned bits, int lane) {
+  return __float_as_uint(from_lane(__uint_as_float(bits), lane));
 }

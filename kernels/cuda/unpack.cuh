@@ -158,4 +158,25 @@ DEVICE unsigned weight_pair(const Run& run, int pair, const HalfScaling& scaling
   if constexpr (QUANTIZED) return scaled_pair(code_pair(run, pair), scaling);
   return run.at[pair];
 }
+
+// mxfp4 in bfloat16 is bound by its unpacking, and has a quicker way for scales of up to 1.
+constexpr bool HAS_QUICK_WAY = BITS == 4 && !AFFINE && !NV && BFLOAT16;
+
+// Whether any scale that was ORed into the low byte is too large for it.
+DEVICE bool needs_two_factors(unsigned scales) {
+  return scales & 0x80;
+}
+
+// Weights i and i + 4 of a word's eight, for each i. Those codes lie one in each half already.
+DEVICE void quick_pairs(unsigned (&pairs)[4], unsigned word, unsigned scale) {
+  const unsigned factor = (scale & 255) * (BOTH << HALF_MANTISSA) + power_of_two(-1);
+  // Each half gets two codes' magnitudes at bits 2 and 6, and their signs at bits 11 and 15.
+  // The compiler would split a mask that it can see in two, which costs an instruction each time.
+  const unsigned magnitudes = permute(0x01dcu, 0, 0x1010u);
+  const unsigned low = (word << 2 & magnitudes) | (word << 8 & ~magnitudes);
+  const unsigned high = (word >> 6 & magnitudes) | (word & ~magnitudes);
+  const unsigned codes[4] = {low << 4, low, high << 4, high};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = fma_halves(codes[i] & 0x81c0u * BOTH, factor, MINUS_ZERO);
+}
 #endif

@@ -10,8 +10,9 @@ import pytest
 from autotune.families import legality, registry
 from autotune.families.cuda import gathering, launching
 from autotune.ops.experts import reference, verification
-from autotune.ops.experts.operands import random_operands
+from autotune.ops.experts.operands import Operands, random_operands
 from autotune.ops.experts.problem import ExpertProduct
+from autotune.ops.matmul.operands import Weight
 from autotune.ops.matmul.problem import Matmul
 from tests.cuda import cards, sanitizer
 from tests.experts import cases
@@ -24,7 +25,7 @@ every_family = pytest.mark.parametrize("name", FAMILIES)
 everywhere = pytest.mark.parametrize("where", cards.WHERE)
 DEEP = [
     ExpertProduct(17, 35, 3072, 1, quantization=Q4),
-    ExpertProduct(1, 20, 3072, 2, quantization=Q4, combine=2),
+    ExpertProduct(7, 20, 3072, 2, quantization=Q4, combine=2),
     ExpertProduct(9, 20, 1088, 3, quantization=Q4, sorted=True),
     ExpertProduct(70, 70, 576, 2, quantization=Q4, sorted=True),
     ExpertProduct(9, 20, 136, 3, sorted=True),
@@ -133,6 +134,50 @@ def test_a_nan_in_one_row_reaches_no_other(where, name):
     operands.x[1, 0, 0] = float("nan")
     [y] = FAMILIES[name].plan(problem.compiled, params, backend)(operands)
     assert mx.isnan(y).sum(axis=(1, 2)).tolist() == [0, problem.n] + [0] * (problem.m - 2)
+
+
+def combining(bm, warps):
+    return {"bm": bm, "tiles": 1, "warps": warps, "unroll": 2, "ahead": 0, "resident": 32}
+
+
+@everywhere
+@pytest.mark.parametrize(("m", "top_k", "bm", "warps"), [(7, 4, 8, 4), (5, 3, 2, 2), (1, 32, 1, 8)])
+def test_tokens_that_share_a_block_keep_their_own_choices(where, m, top_k, bm, warps):
+    """K leaves a whole chunk and part of another after the steps."""
+    problem = ExpertProduct(m, 19, 448, 5, quantization=MXFP4, bias=True, combine=top_k)
+    chosen = [(problem, combining(bm, warps))]
+    cases.check(FAMILIES["cuda_gather_combine"], cards.running(where), chosen, hard=True)
+
+
+@everywhere
+def test_a_nan_in_one_expert_reaches_only_the_tokens_that_chose_it(where):
+    problem = ExpertProduct(4, 16, 64, 3, combine=2)
+    indices = mx.array([[0, 1], [1, 2], [1, 0], [2, 2]], mx.uint32)
+    operands = random_operands(problem, 0)._replace(indices=indices)
+    operands.weights[0].values[2, 5, 0] = float("nan")
+    [y] = FAMILIES["cuda_gather_combine"].plan(problem, combining(4, 2), cards.running(where))(
+        operands
+    )
+    assert mx.isnan(y).sum(axis=1).tolist() == [0, 1, 0, 1]
+
+
+@everywhere
+def test_every_mxfp4_code_is_exact_on_both_sides_of_the_quick_way(where):
+    """Each row of x picks out one weight. A warp's 16 columns share a scale, all but the last."""
+    problem = ExpertProduct(32, 96, 256, 1, quantization=MXFP4)
+    exponents = np.repeat([8, 120, 127, 128, 130, 126], 16)
+    exponents[-1] = 250
+    scales = mx.array(np.broadcast_to(exponents[:, None], (1, 96, 8)).astype(np.uint8))
+    words = mx.array(np.random.default_rng(0).integers(0, 2**32, (1, 96, 32), np.uint32))
+    places = np.arange(32) * 33 % 256
+    x = mx.array(np.eye(256, dtype=np.float32)[places, None]).astype(mx.bfloat16)
+    operands = Operands(x, (Weight(words, scales),), mx.zeros(32, mx.uint32))
+    params = {"bm": 32, "tiles": 1, "warps": 1, "wn": 1, "unroll": 2, "ahead": 0, "resident": 16}
+    [y] = FAMILIES["cuda_gather_skinny"].plan(problem, params, cards.running(where))(operands)
+    codes = np.array(words)[0][:, places // 8] >> (places % 8 * 4) & 15
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * 2.0 ** (exponents[:, None] - 127)
+    wanted = np.where(codes & 8, -sizes, sizes).T
+    np.testing.assert_array_equal(np.array(y[:, 0].astype(mx.float32)), wanted)
 
 
 @cards.needs_linux

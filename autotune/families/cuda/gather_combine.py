@@ -1,6 +1,8 @@
 """An expert block's last product for few tokens, with the weighted sum and the residual."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 
 import mlx.core as mx
 
@@ -10,13 +12,17 @@ from autotune.families.family import Family, Params, Plan
 from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.regions import Region
+from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/gather_combine.cu"
-# Tokens share no reads here, beyond what L2 gives them.
+# Only the tokens of one block share their reads of an expert.
 _MOST_TOKENS = 32
+# Each of a block's choices takes one lane of a warp.
+_LANES = 32
 _SPACE = {
+    "bm": (1, 2, 4, 8),
     "tiles": (1, 2),
-    "warps": (1, 2, 3, 4, 6, 8),
+    "warps": (1, 2, 4, 8, 12, 16, 24, 32),
     **{name: streaming.SPACE[name] for name in ("unroll", "ahead", "resident")},
 }
 
@@ -24,34 +30,40 @@ _SPACE = {
 def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
     if not problem.combine:
         return "it serves products that end in a weighted sum"
-    if problem.m > _MOST_TOKENS:
-        return f"it covers up to {_MOST_TOKENS} tokens"
+    if problem.m > _MOST_TOKENS or problem.combine > _LANES:
+        return f"it covers up to {_MOST_TOKENS} tokens, with up to {_LANES} choices each"
     return gathering.refusal(problem, backend)
-
-
-def _warps(problem: ExpertProduct, params: Params) -> int:
-    return params["warps"] * problem.combine
 
 
 def _across(problem: ExpertProduct, params: Params) -> int:
     return gathering.column_tiles(problem, 16 * params["tiles"])
 
 
+def _heights(problem: ExpertProduct) -> list[int]:
+    return [bm for bm in _SPACE["bm"] if bm < 2 * problem.m and bm * problem.combine <= _LANES]
+
+
 def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
-    warps, blocks = _warps(problem, params), _across(problem, params)
+    if params["bm"] not in _heights(problem):
+        return f"a block has no more tokens than the step, and at most {_LANES} choices"
+    warps, blocks = params["warps"], _across(problem, params)
+    # The warps share the passes of all the choices, as if their rows lay end to end.
+    one = replace(problem, k=problem.k * problem.combine).product(1)
     shared = streaming.sum_bytes(params, warps, 1)
-    return streaming.objection(problem.product(1), params, backend, warps, blocks, shared)
+    return streaming.objection(one, params, backend, warps, blocks, shared)
 
 
 def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
-    """One token needs every warp that a block can hold, and more tokens fill the card anyway."""
-    for warps in sorted(_SPACE["warps"], reverse=problem.m == 1):
-        for unroll, ahead, resident in ((1, 0, 32), (2, 0, 32)):
-            yield dict(zip(_SPACE, (1, warps, unroll, ahead, resident), strict=True))
+    """Tall blocks read least. Each has as many warps as leave room for all the blocks at once."""
+    for rank, unroll, bm in product(range(len(_SPACE["warps"])), (2, 1), _heights(problem)[::-2]):
+        blocks = gathering.column_tiles(problem, 16) * cdiv(problem.m, bm)
+        room = max(4, 32 // cdiv(blocks, backend.device.cores))
+        warps = sorted(_SPACE["warps"], key=lambda count: (count > room, abs(count - room)))[rank]
+        yield dict(zip(_SPACE, (bm, 1, warps, unroll, 0, 32), strict=True))
 
 
 def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
-    warps, across = _warps(problem, params), _across(problem, params)
+    warps, across = params["warps"], _across(problem, params)
     named = {**streaming.constants(params, warps, 1), "top_k": problem.combine}
     named["float32_scores"] = problem.float32_scores
     shared = streaming.sum_bytes(params, warps, 1)
@@ -59,8 +71,8 @@ def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
 
     def run(operands: Operands) -> list[mx.array]:
         m, shape = operands.indices.size // problem.combine, output_shape(problem, operands)
-        sizes = (m, problem.n, problem.experts)
-        return kernel(operands.arrays, [shape], operands.x.dtype, sizes, (across, m))
+        sizes, blocks = (m, problem.n, problem.experts), (across, cdiv(m, params["bm"]))
+        return kernel(operands.arrays, [shape], operands.x.dtype, sizes, blocks)
 
     return run
 
