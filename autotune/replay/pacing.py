@@ -11,8 +11,10 @@ from autotune.replay.fusion.rebuilding import Section
 
 # A second copy of the cache may take this share of the memory that the weights do.
 _COPIED_SHARE = 0.04
+# The device idles while the host builds the first section, and the host while the last one runs.
+_SHARES = (2, 2, 3, 4, 5, 6, 6, 4)
 # Each section costs the host about as much as one more layer.
-_SECTIONS, _LEAST_LAYERS = 6, 4
+_LEAST_LAYERS = 3
 
 
 def starts_early(tokens: int) -> bool:
@@ -25,8 +27,8 @@ def starts_early(tokens: int) -> bool:
 
 def in_sections(whole: Section, caches: Caches) -> tracing.Arrays:
     """The step, of which the device runs each section while the host builds the next."""
-    count = max(1, min(_SECTIONS, len(caches.leaves) // _LEAST_LAYERS))
-    sections = [(each, tracing.compiled(each.build)) for each in cutting.cut(whole, count)]
+    shares = _SHARES[-max(1, len(caches.leaves) // _LEAST_LAYERS) :]
+    sections = [(each, tracing.compiled(each.build)) for each in cutting.cut(whole, shares)]
 
     def run(*arrays: mx.array) -> list[mx.array]:
         values, made = dict(zip(whole.inputs, arrays, strict=True)), list[mx.array]()
@@ -51,7 +53,7 @@ def after_commit(caches: Caches, early: bool, weight_bytes: int) -> None:
     wait_for_flush(caches, weight_bytes)
     if early:
         layers = max((group.caches for group in caches.groups), key=len, default=[])
-        each = max(len(layers) // _SECTIONS, _LEAST_LAYERS)
+        each = max(len(layers) // len(_SHARES), _LEAST_LAYERS)
         for cache in layers[each - 1 : -each : each]:
             mx.async_eval(_latest(cache))
 

@@ -1,18 +1,20 @@
 """Cuts a rebuilt step into sections, each of which can be compiled and started by itself."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from autotune.replay.fusion.graph import Node
 from autotune.replay.fusion.rebuilding import Recipe, Section
 
 
-def cut(whole: Section, count: int) -> list[Section]:
-    """At most `count` of them in order, of about equal length, with few arrays between them."""
-    recipes, span = whole.recipes, len(whole.recipes) // count
+def cut(whole: Section, shares: Sequence[int]) -> list[Section]:
+    """In order, with lengths that are about as the `shares` are, and few arrays between them."""
+    recipes = whole.recipes
     last_read = {node: index for index, recipe in enumerate(recipes) for node in recipe.read}
     crossing = _crossing(recipes, last_read)
-    near = (range(i * span - span // 4, i * span + span // 4 + 1) for i in range(1, count))
+    ends = [len(recipes) * share // sum(shares) for share in accumulate(shares)]
+    reach = len(recipes) * min(shares) // sum(shares) // 3
+    near = (range(end - reach, end + reach + 1) for end in ends[:-1])
     edges = {min(places, key=crossing.__getitem__) for places in near}
     last_read |= dict.fromkeys(whole.outputs, len(recipes))
     sections = []
