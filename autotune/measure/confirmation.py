@@ -1,7 +1,7 @@
 """The races that a verified candidate must win before it is stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -19,18 +19,19 @@ _TOLERATED_LOSS = 0.97
 _DEAREST_WRAPPER_US = 1000.0
 # By the host's clock, a gain of this much is no accident of the host's pace.
 _CLEAR_GAIN = 1.25
-# A launch costs a replayed step some 10 us of the host. Saving one is worth this much of the GPU.
-_LAUNCH_US = 5.0
+# What a launch costs the host in a replayed step, and what saving one is worth of the GPU's time.
+_HOST_LAUNCH_US, _LAUNCH_US = 10.0, 5.0
 # Looking for a loss takes shorter samples than measuring a gain.
 _GLANCE_SECONDS = 0.002
 
 
 class Rival(NamedTuple):
-    """Something that the candidate would replace."""
+    """Something that the candidate would replace, and the fewest launches that it makes."""
 
     name: str
     inputs: Inputs
     call: Call
+    launches: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,9 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
     if not clocked or race.decision is Decision.WIN:
         return race
     near = ours.bare and race.candidate_us - race.baseline_us <= _LAUNCH_US
+    # The host would take longer over the rival's launches than the device does over ours.
+    if near and rival.launches > 1 and race.candidate_us <= rival.launches * _HOST_LAUNCH_US:
+        return replace(race, decision=Decision.WIN)
     if not (near or race.gain.middle >= _TOLERATED_LOSS):
         return race
     theirs, mine = _pair(rival, ours, timer, seconds=_GLANCE_SECONDS)

@@ -161,7 +161,7 @@ class Measurer:
             assemble = operations.of(problem).assemble
             assert assemble is not None
             unfused = assemble(problem, list(map(self._call, problem.parts, parts)))
-            rivals.append(Rival("the unfused form", ends[0], unfused))
+            rivals.append(Rival("the unfused form", ends[0], unfused, len(parts)))
         bare = replayed or bool(problem.parts)
         ours = timing.Contender(config, self._call(problem, config), bare=bare)
         return confirmation.against(rivals, ours, self._timer, seconds, error)

@@ -1,12 +1,14 @@
 """A winner must gain by the device's clock or the host's, and lose by neither that counts."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from autotune.measure import dependency
+from autotune.measure import confirmation, dependency
 from autotune.measure.measurer import Measurer
 from autotune.measure.statistics import Decision
+from autotune.measure.timing import Contender
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config
@@ -88,3 +90,22 @@ def test_a_fused_kernel_that_only_ties_with_its_parts_winners_is_not_kept():
         Decision.STOCK,
         "faulty did not beat the unfused form",
     )
+
+
+@pytest.mark.parametrize(
+    ("launches", "theirs", "ours", "wins"),
+    [(2, 10.0, 12.0, True), (1, 8.0, 9.0, False), (2, 10.0, 16.0, False), (2, 60.0, 62.0, False)],
+)
+def test_a_short_launch_replaces_several_whatever_the_hosts_noise(
+    monkeypatch, launches, theirs, ours, wins
+):
+    def timer(inputs, contender):
+        if not contender.on_device:
+            return lambda: 100.0
+        return lambda: theirs if contender.config == STOCK else ours
+
+    monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
+    inputs = SimpleNamespace(problem=FUSED, backend=harness(timer, faulty("none")).backend)
+    rival = confirmation.Rival("the unfused form", inputs, None, launches)
+    result = confirmation.against([rival], Contender(CONFIG, None, bare=True), timer, 1.0, 0.0)
+    assert (result.decision is Decision.WIN) == wins
