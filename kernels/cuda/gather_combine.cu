@@ -45,8 +45,11 @@ struct Choices {
   }
 };
 
+// Those that end in `_at` are the bytes at which a piece starts in its buffer.
 KERNEL(32 * WARPS)
-KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, int experts) {
+KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, int experts,
+            int indices_at, int scores_at) {
+  indices += indices_at / 4, scores += scores_at;
   Call call = {};
   TAKE_SIZES;
   TAKE_OPERANDS;

@@ -40,8 +40,11 @@ DEVICE void list_choices(Shared& shared, const unsigned* indices, int m, int exp
   if (lane == 0) shared.expert = expert, shared.count = count;
 }
 
+// `indices_at` is the byte at which they start in their buffer.
 KERNEL(32 * WARPS * WN)
-KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fanout) {
+KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fanout,
+            int indices_at) {
+  indices += indices_at / 4;
   Call call = {};
   TAKE_SIZES;
   TAKE_OPERANDS;

@@ -75,7 +75,8 @@ DEVICE float sum_of_largest_two(const float* values) {
 }
 
 // The whole block calls this, once `shared.values` holds the logits and a barrier has passed.
-DEVICE void choose(Choosing& shared, const float* correction, unsigned* indices, Score* scores) {
+// The scores are the piece that follows the indices.
+DEVICE void choose(Choosing& shared, const float* correction, unsigned* indices) {
   const bool active = threadIdx.x < EXPERTS;
   const int own = active ? threadIdx.x : 0;
   float gate = active ? shared.values[own] : 0.0f;
@@ -106,6 +107,7 @@ DEVICE void choose(Choosing& shared, const float* correction, unsigned* indices,
   if constexpr (DIVIDED) gate = weight(gate) / (total + __uint_as_float(GUARD_BITS));
   gate *= __uint_as_float(FACTOR_BITS);
   const Offset at = Offset(blockIdx.x) * TOP_K + place;
+  Score* const scores = next_piece<Score>(indices, Offset(gridDim.x) * TOP_K);
   indices[at] = own;
   if constexpr (CORRECTED) {
     scores[at] = gate;

@@ -50,9 +50,10 @@ DEVICE void normalize(Shared& shared, const Element* x, const Element* weight, E
   __syncthreads();
 }
 
+// One buffer holds the normed rows, the logits, the indices and the scores.
 KERNEL(THREADS)
-KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, unsigned* indices, Score* scores,
-            Element* normed, Element* logits) {
+KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, Element* normed) {
+  Element* const logits = next_piece<Element>(normed, Offset(gridDim.x) * K);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   Call call = {};
   TAKE_OPERANDS;
@@ -78,5 +79,5 @@ KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, unsigned* indices, Sco
                        store(tile.row(pair, 1), total.y);
                      });
   __syncthreads();
-  choose(shared.choosing, correction, indices, scores);
+  choose(shared.choosing, correction, next_piece<unsigned>(logits, Offset(gridDim.x) * EXPERTS));
 }

@@ -116,7 +116,7 @@ def named_block(name, dtype=DTYPE):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_a_block_with_its_norm_is_three_launches_and_one_view(db, name):
+def test_a_block_with_its_norm_is_three_launches_and_no_view(db, name):
     launches = []
 
     def launch(**settings):
@@ -134,7 +134,7 @@ def test_a_block_with_its_norm_is_three_launches_and_one_view(db, name):
     assert launches == ["router_product", "gather_skinny", "gather_combine"]
     # The rest are this launcher's zeros.
     del nodes["Broadcast"], nodes["Full"]
-    assert nodes == {"Depends": 3, "Reshape": 1}
+    assert nodes == {"Depends": 3}
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
     def run(operands: Operands) -> list[mx.array]:
         m, shape = operands.indices.size // problem.combine, output_shape(problem, operands)
         sizes, blocks = (m, problem.n, problem.experts), (across, cdiv(m, params["bm"]))
-        return kernel(operands.arrays, [shape], operands.x.dtype, sizes, blocks)
+        inputs, starts = gathering.routed_inputs(operands)
+        return kernel(inputs, [shape], operands.x.dtype, (*sizes, *starts), blocks)
 
     return run
 

@@ -62,7 +62,8 @@ def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
         m, shape = operands.indices.size, output_shape(problem, operands)
         sizes = (m, *[problem.n] * problem.stacks, problem.experts, operands.fanout)
         blocks = (across, min(m, problem.experts))
-        return kernel(operands.arrays, [shape], operands.x.dtype, sizes, blocks)
+        inputs, starts = gathering.routed_inputs(operands)
+        return kernel(inputs, [shape], operands.x.dtype, (*sizes, *starts), blocks)
 
     return run
 

@@ -1,8 +1,10 @@
 """What the CUDA families of expert products share: refusals, constants, and the grouped launch."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
-from autotune.backends import cuda
+from autotune.backends import cuda, pieces
 from autotune.backends.backend import Backend
 from autotune.families import segments
 from autotune.families.cuda import launching
@@ -30,6 +32,13 @@ def build(
 def column_tiles(problem: ExpertProduct, rows: int) -> int:
     """Tiles of `rows` weight rows that cover one expert."""
     return cdiv(problem.stacks * problem.n, rows)
+
+
+def routed_inputs(operands: Operands) -> tuple[list[mx.array], Sequence[int]]:
+    """With a router's whole buffer for its indices and any scores, and the bytes they start at."""
+    arrays, count = operands.arrays, 1 if operands.scores is None else 2
+    buffers, starts = zip(*map(pieces.place, arrays[-count:]), strict=True)
+    return [*arrays[:-count], *buffers], starts
 
 
 def grouped_refusal(problem: ExpertProduct, backend: Backend) -> str | None:

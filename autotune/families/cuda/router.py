@@ -1,10 +1,8 @@
 """A router's gates, top-k and scores in one launch, where MLX makes five or more."""
 
-from math import prod
-
 import mlx.core as mx
 
-from autotune.backends import cuda
+from autotune.backends import cuda, pieces
 from autotune.backends.backend import Backend
 from autotune.families import routers
 from autotune.families.cuda import launching
@@ -14,8 +12,6 @@ from autotune.ops.router.operands import Operands, output_dtypes, output_shapes
 from autotune.ops.router.problem import Router
 
 _SOURCE = "cuda/router.cu"
-# MLX keeps arrays of up to this size in the host's memory, where every block's read would be slow.
-_HOST_BYTES = 8
 
 
 def refusal(problem: Router, backend: Backend) -> str | None:
@@ -34,18 +30,16 @@ def shared_bytes(problem: Router) -> int:
 
 
 def launch(problem: Router, kernel: cuda.Kernel) -> Plan:
-    """A block for each token. An output that is too small to be on the card is cut from more."""
-    dtypes = output_dtypes(problem)
+    """A block for each token. The buffer starts with any normed rows, which are read unshifted."""
+    order = (2, 3, 0, 1) if problem.k else (0, 1)
+    dtypes = [output_dtypes(problem)[index] for index in order]
 
     def run(operands: Operands) -> list[mx.array]:
-        shapes = output_shapes(problem, operands)
-        padded = [
-            (shape[0] * (_HOST_BYTES // (prod(shape) * dtype.size) + 1), *shape[1:])
-            for shape, dtype in zip(shapes, dtypes, strict=True)
-        ]
-        outputs = kernel(operands.arrays, padded, dtypes, (), (operands.tokens, 1))
-        pairs = zip(outputs, shapes, strict=True)
-        return [y if y.shape == shape else y[: shape[0]] for y, shape in pairs]
+        shapes = [output_shapes(problem, operands)[index] for index in order]
+        whole = pieces.buffer_shape(shapes, dtypes)
+        [buffer] = kernel(operands.arrays, [whole], dtypes[0], (), (operands.tokens, 1))
+        made = pieces.cut(buffer, shapes, dtypes)
+        return [made[order.index(index)] for index in range(len(order))]
 
     return run
 
