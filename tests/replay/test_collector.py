@@ -6,6 +6,8 @@ from autotune.replay import collector
 
 
 def test_what_a_trace_made_is_not_walked_again_soon():
+    # A `tune` earlier in this process leaves its objects frozen.
+    gc.unfreeze()
     with collector.paused():
         made = [[] for _ in range(5000)]
         assert not gc.isenabled()
