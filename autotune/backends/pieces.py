@@ -16,7 +16,8 @@ import mlx.core as mx
 
 from autotune.backends.backend import Shape
 
-# `PIECE_ALIGNMENT` in kernels/cuda/elements.cuh: a line of the cache.
+# `PIECE_ALIGNMENT` in kernels/cuda/elements.cuh: a line of the cache. It also keeps a buffer on the
+# card, since MLX puts arrays of up to 8 bytes in the host's memory, where reads are slow.
 _ALIGNMENT = 128
 
 

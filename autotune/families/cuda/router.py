@@ -1,5 +1,8 @@
 """A router's gates, top-k and scores in one launch, where MLX makes five or more."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 import mlx.core as mx
 
 from autotune.backends import cuda, pieces
@@ -10,6 +13,8 @@ from autotune.families.family import Family, Params, Plan
 from autotune.ops.problem import cdiv
 from autotune.ops.router.operands import Operands, output_dtypes, output_shapes
 from autotune.ops.router.problem import Router
+
+T = TypeVar("T")
 
 _SOURCE = "cuda/router.cu"
 
@@ -29,17 +34,20 @@ def shared_bytes(problem: Router) -> int:
     return 4 * (2 * problem.experts + problem.top_k + problem.groups)
 
 
+def _swapped(items: Sequence[T]) -> list[T]:
+    """From the outputs' order to the buffer's, or back. Its normed rows are read with no offset."""
+    return [*items[2:], *items[:2]]
+
+
 def launch(problem: Router, kernel: cuda.Kernel) -> Plan:
-    """A block for each token. The buffer starts with any normed rows, which are read unshifted."""
-    order = (2, 3, 0, 1) if problem.k else (0, 1)
-    dtypes = [output_dtypes(problem)[index] for index in order]
+    """A block for each token, and one buffer for all the outputs."""
+    dtypes = _swapped(output_dtypes(problem))
 
     def run(operands: Operands) -> list[mx.array]:
-        shapes = [output_shapes(problem, operands)[index] for index in order]
+        shapes = _swapped(output_shapes(problem, operands))
         whole = pieces.buffer_shape(shapes, dtypes)
         [buffer] = kernel(operands.arrays, [whole], dtypes[0], (), (operands.tokens, 1))
-        made = pieces.cut(buffer, shapes, dtypes)
-        return [made[order.index(index)] for index in range(len(order))]
+        return _swapped(pieces.cut(buffer, shapes, dtypes))
 
     return run
 
