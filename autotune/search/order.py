@@ -67,7 +67,8 @@ def weights_of(problem: Problem) -> Hashable:
 
 @cache
 def _other_fields(kind: type[Problem]) -> Callable[[Problem], Hashable]:
-    return attrgetter("operation", *(f.name for f in fields(kind) if f.name != kind.size_field))
+    compared = (f.name for f in fields(kind) if f.compare and f.name != kind.size_field)
+    return attrgetter("operation", *compared)
 
 
 def band(problem: Problem) -> Hashable:

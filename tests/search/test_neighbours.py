@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from autotune.ops.attention.problem import Attention
+from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config, State
 from autotune.search import order
+from autotune.search.history import History
 from autotune.search.outcome import Reason
 from autotune.store.database import open_store
 from tests.search.faults import PROBLEM, stored
@@ -122,3 +124,11 @@ def test_attention_that_a_replayed_step_would_not_use_waits_for_all_that_it_woul
     assert list(order.ordered({plain: 9, prompt: 9, few: 1})) == [plain, few, prompt]
     calls = {plain: 9, prompt: 9, few: 1, bounded: 1}
     assert list(order.ordered(calls)) == [bounded, few, plain, prompt]
+
+
+def test_a_stored_expert_product_is_a_neighbour_whatever_the_top_k():
+    posed = ExpertProduct(16, 64, 64, 8, "float32", top_k=4)
+    entry = made_up(posed.at(32))
+    with open_store() as store:
+        store.put_entry(entry)
+        assert History(store, entry.device).neighbours(posed) == [entry]
