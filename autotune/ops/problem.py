@@ -65,6 +65,10 @@ class Problem(ABC):
     def to_record(self) -> Record:
         """Its fields as JSON values, with its `op`."""
 
+    def to_workload_row(self, calls: int) -> Record:
+        """Its record, with what says how soon it is tuned. A result stores none of that."""
+        return self.to_record() | {"calls": calls}
+
     @property
     @abstractmethod
     def key(self) -> str:

@@ -77,7 +77,7 @@ class Submission(Body):
             calls[problem] += count
             by_key[problem.key] += count
         problems = {
-            problem.key: problem.to_record() | {"calls": by_key[problem.key]}
+            problem.key: problem.to_workload_row(by_key[problem.key])
             for problem in schedule.schedule(calls)
         }
         return Job({"budget": self.budget, "trials": self.trials, "retune": self.retune}, problems)

@@ -50,7 +50,7 @@ class Client:
         self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
 
     def submit(self, device: Device, calls: Mapping[Problem, int]) -> None:
-        problems = [problem.to_record() | {"calls": count} for problem, count in calls.items()]
+        problems = [problem.to_workload_row(count) for problem, count in calls.items()]
         self._request("/jobs", {"device": device_to_record(device), "problems": problems})
 
     def report_activity(self) -> None:

@@ -13,6 +13,6 @@ VERSION = 2
 def write_recording(path: str | Path, calls: Mapping[Problem, int]) -> None:
     """Write the problems, most called first."""
     ordered = sorted(calls.items(), key=lambda item: (-item[1], str(item[0])))
-    entries = (problem.to_record() | {"calls": count} for problem, count in ordered)
+    entries = (problem.to_workload_row(count) for problem, count in ordered)
     head = {"format": FORMAT, "version": max(map(documents.least_version, calls), default=1)}
     atomic.write_text(path, documents.pieces(head, problems=entries))

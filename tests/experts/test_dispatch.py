@@ -181,3 +181,14 @@ def test_a_recorded_block_is_then_routed_by_patch(db, tokens, tmp_path):
     finally:
         autotune.unpatch()
     assert mx.gather_qmm is stock.gather_qmm
+
+
+@pytest.mark.parametrize(("tokens", "shown"), [(4, 3), (40, None)])
+def test_a_recording_keeps_the_top_k_that_a_call_shows(tokens, shown, tmp_path):
+    # Equal problems share a count, under the first that was seen, so these sizes are its own.
+    block = SwitchGLU(64, 192, 5)
+    nn.quantize(block)
+    indices = mx.random.randint(0, 5, (1, tokens, 3)).astype(mx.uint32)
+    with autotune.record(tmp_path / "calls.json"):
+        block(normal(1, tokens, 64, dtype=mx.float32), indices)
+    assert [problem.top_k for problem in read_workload(tmp_path / "calls.json")] == [shown] * 2

@@ -46,11 +46,18 @@ def test_a_step_is_counted_in_the_top_k_of_its_call(top_k):
     assert replace(SMALL, m=4, combine=top_k).parts[0].step_tokens == 4
 
 
+def test_a_workload_keeps_the_top_k_and_a_result_does_not():
+    posed = replace(SMALL, top_k=2)
+    assert posed.to_workload_row(3) == SMALL.to_record() | {"calls": 3, "top_k": 2}
+    assert "top_k" not in posed.to_record() | SMALL.to_workload_row(3)
+
+
 def test_the_command_line_names_one_by_its_fields():
     text = "experts:m=8,n=768,k=2048,experts=128,sorted"
     assert registry.from_text(text, {"bits": 4}) == registry.from_record(RECORD | {"sorted": True})
-    with pytest.raises(AutotuneError, match="no field 'top_k'"):
-        registry.from_text(text + ",top_k=8", {})
+    assert registry.from_text(text + ",top_k=2", {}).step_tokens == 4
+    with pytest.raises(AutotuneError, match="no field 'tokens'"):
+        registry.from_text(text + ",tokens=8", {})
 
 
 @pytest.mark.parametrize(
@@ -63,6 +70,8 @@ def test_the_command_line_names_one_by_its_fields():
         ({"sorted": 1}, "sorted flag"),
         ({"activation": "relu"}, "activation of experts"),
         ({"residual": True}, "only with combine"),
+        ({"top_k": 0}, "top_k must be a whole number"),
+        ({"top_k": "4"}, "top_k must be a whole number"),
         ({"combine": None}, "combine must be"),
         ({"combine": 2, "sorted": True}, "unsorted"),
     ],

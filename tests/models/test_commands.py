@@ -77,11 +77,7 @@ def test_attention_and_experts_are_listed_and_can_be_named(tmp_path):
     }
     (tmp_path / "all.json").write_text(json.dumps(listed))
     again = here("tune", "--workload", tmp_path / "all.json", "--dry-run", "--json")
-    # A file does not hold the top-k, which says how soon an expert product is tuned.
-    reread = json.loads(again.stdout)
-    assert sorted(reread, key=str) == sorted(listed, key=str) and not again.stderr
-    others = [entry for entry in listed if entry["op"] != "gather_qmm"]
-    assert [entry for entry in reread if entry["op"] != "gather_qmm"] == others
+    assert json.loads(again.stdout) == listed and not again.stderr
     word = "attention:heads=4,kv_heads=2,head_size=64,keys=900"
     [named] = data("tune", word, "--dtype=fp16", "--m=7", "--dry-run")
     assert (named["keys"], named["dtype"]) == (900, "float16")

@@ -6,9 +6,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from autotune import backends
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import Config, State
 from autotune.service import protocol
+from autotune.service.bodies import Submission
 from autotune.service.pids import is_running
 from autotune.store import exchange
 from autotune.store.codec import device_to_record
@@ -215,3 +217,9 @@ def test_openapi_names_every_route(service):
         "/activity",
         "/winners",
     }
+
+
+def test_a_job_keeps_an_expert_products_top_k():
+    row = {"op": "gather_mm", "m": 8, "n": 64, "k": 64, "experts": 4, "top_k": 2}
+    job = Submission(problems=[row]).job(backends.current())
+    assert [problem.step_tokens for problem, _ in job.rows] == [4]

@@ -160,7 +160,7 @@ def _search_on_cluster(
 
 def _list(calls: Workload, as_json: bool) -> None:
     if as_json:
-        output.print_json([{**p.to_record(), "calls": count} for p, count in calls.items()])
+        output.print_json([p.to_workload_row(count) for p, count in calls.items()])
     else:
         rows = ([p.shape, p.kind, str(count)] for p, count in calls.items())
         output.print_table(["shape", "type", "calls"], rows, right=range(2, 3))

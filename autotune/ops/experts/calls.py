@@ -8,7 +8,7 @@ import mlx.core as mx
 from autotune.errors import AutotuneError
 from autotune.ops.experts import layout
 from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import USUAL_TOP_K, ExpertProduct
+from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.formats import DTYPE_NAMES, DTYPES, Quantization
 from autotune.ops.matmul.operands import Weight, weight_shapes
 from autotune.ops.problem import check_choice
@@ -58,7 +58,7 @@ def read(
         operands.residual is not None,
         operands.scores is not None and operands.scores.dtype == mx.float32,
         "nt" if transpose else "nn",
-        indices.shape[-1] if indices.ndim > 1 else USUAL_TOP_K,
+        indices.shape[-1] if indices.ndim > 1 else None,
     )
     own_rows = operands.fanout == 1 and x.ndim == indices.ndim + 2 > 2
     if len(operands.weights) != problem.stacks or (combine and not own_rows):

@@ -21,11 +21,12 @@ FEATURES = frozenset({"combine", *GATES})
 # Up to this many rows for each expert, the time goes to reading weights.
 _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
-USUAL_TOP_K = 8
+_USUAL_TOP_K = 8
 _SIZES = ("m", "n", "k", "experts")
 _OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
 # A record leaves these out where they have their defaults.
 _RARE = {"float32_scores": False, "layout": "nt"}
+_READ = (*_SIZES, *_OPTIONS, *_RARE, "top_k")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +45,8 @@ class ExpertProduct(Problem):
         residual: Whether an MxN array is added to that sum.
         float32_scores: Whether the scores are float32, though the rows are narrower.
         layout: "nn" where each weight is KxN, as with `transpose=False` in a gradient.
-        top_k: The choices of one token, where the call showed them. It says how large a step poses
-            the problem, and so how soon it is tuned. It is neither compared nor stored.
+        top_k: The choices of one token, or None if the call did not show them. It says how large a
+            step poses the problem, and so how soon it is tuned. Only a workload keeps it.
     """
 
     operation: ClassVar[str] = "experts"
@@ -64,13 +65,15 @@ class ExpertProduct(Problem):
     residual: bool = False
     float32_scores: bool = False
     layout: str = "nt"
-    top_k: int = field(default=USUAL_TOP_K, compare=False, repr=False)
+    top_k: int | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("experts", self.experts)):
             check_size(name, size)
         for name in ("sorted", "bias", "residual", "float32_scores"):
             check_choice(f"{name} flag", getattr(self, name), (False, True))
+        if self.top_k is not None:
+            check_size("top_k", self.top_k)
         if self.activation is not None:
             check_choice("activation of experts", self.activation, GATES)
         if type(self.combine) is not int or self.combine:
@@ -106,12 +109,16 @@ class ExpertProduct(Problem):
         named = {name: getattr(self, name) for name in (*_SIZES, *_OPTIONS, *rare)}
         return {**named, **packing_to_record(self.quantization), "op": self.op}
 
+    def to_workload_row(self, calls: int) -> Record:
+        row = Problem.to_workload_row(self, calls)
+        return row | {"top_k": self.top_k} if self.top_k else row
+
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         """Only m, n, k and experts are needed, and a format for `gather_qmm`."""
         if missing := [name for name in _SIZES if name not in record]:
             raise AutotuneError(f"{missing[0]} is missing")
-        given = {name: record[name] for name in (*_SIZES, *_OPTIONS, *_RARE) if name in record}
+        given = {name: record[name] for name in _READ if name in record}
         problem = cls(**given, quantization=packing_from_record(record))
         if record.get("op") not in (None, problem.op):
             needs = "takes no" if problem.quantization else "needs"
@@ -120,7 +127,7 @@ class ExpertProduct(Problem):
 
     @classmethod
     def from_text(cls, text: str, options: Mapping[str, Any]) -> Self | None:
-        names = (*_SIZES, *_OPTIONS, *_RARE, "bits", "group_size", "mode")
+        names = (*_READ, "bits", "group_size", "mode")
         record = fields.to_record(text, options, names, "experts:m=8,n=768,k=2048,experts=128")
         return None if record is None else cls.from_record(record)
 
@@ -152,7 +159,7 @@ class ExpertProduct(Problem):
 
     @property
     def step_tokens(self) -> int:
-        return self.m if self.combine else cdiv(self.m, self.top_k)
+        return self.m if self.combine else cdiv(self.m, self.top_k or _USUAL_TOP_K)
 
     @property
     def steps(self) -> tuple[str, ...]:
