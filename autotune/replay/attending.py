@@ -24,7 +24,9 @@ from autotune.replay.fusion.intercept import APPEND, PAGE, announce
 from autotune.replay.refusal import Refusal, Unpaged
 from autotune.replay.standins import StandIn, StandIns, window_within
 
-Attend = Callable[..., mx.array]
+# It answers a model's call of attention, or gives None to leave it to MLX.
+Attend = Callable[[Operands], mx.array | None]
+_Function = Callable[..., mx.array]
 
 NO_WINNER = "its attention has no winner at this length, and a replay would be slower without one"
 
@@ -35,21 +37,24 @@ class Attending:
 
     Attributes:
         needs_winner: Refuse the step unless its attention has a winner.
-        plain_calls: Those that took one layer's buffers, with the mask that goes with them.
+        calls: The count of its calls of attention.
+        plain: For each call that took one layer's buffers with their own mask, that layer.
         appended: The layers whose rows a winner has added to their page.
         lacks_winner: Whether a call over a page was given a placeholder, for want of a winner.
     """
 
     caches: StandIns
     needs_winner: bool
-    plain_calls: int = 0
+    calls: int = 0
+    plain: list[int] = field(default_factory=list)
     appended: set[int] = field(default_factory=set)
     lacks_winner: bool = False
 
     @property
     def is_plain(self) -> bool:
-        """Whether the model did nothing with its buffers that could depend on their capacity."""
-        return self.plain_calls >= sum(len(group.layers) for group in self.caches.groups)
+        """Whether every layer was attended to under its own mask, and nothing else was."""
+        layers = sum(len(group.layers) for group in self.caches.groups)
+        return len(self.plain) == self.calls and len(set(self.plain)) == layers
 
     @property
     def fills_pages(self) -> bool:
@@ -57,6 +62,7 @@ class Attending:
         return len(self.appended) == layers
 
     def attend(self, call: Operands) -> mx.array | None:
+        self.calls += 1
         layer = self._holder([*call.keys, *call.values])
         if layer is None:
             if any(group.paged for group in self.caches.groups):
@@ -75,14 +81,14 @@ class Attending:
                 or call.values[0] is not layer.values
             ):
                 raise Unpaged
-            self.plain_calls += 1
+            self.plain.append(id(layer))
             return self._append(call._replace(window=window), layer)
         if window is None:
             call = call._replace(bounds=group.bounds)
         else:
             window = window_within(window, group.capacity)
             call = call._replace(bounds=group.bounds, causal=True, window=window, mask=None)
-            self.plain_calls += 1
+            self.plain.append(id(layer))
         if plan := bare_plan(call):
             return plan(call)[0]
         if self.needs_winner:
@@ -117,11 +123,11 @@ class Attending:
         return next((c for c in layers if c.written and wanted <= set(map(id, c.buffers()))), None)
 
 
-_current: ContextVar[Attending | None] = ContextVar("attending", default=None)
+_current: ContextVar[Attend | None] = ContextVar("attending", default=None)
 
 
 @contextmanager
-def attending(run: Attending) -> Iterator[None]:
+def attending(attend: Attend) -> Iterator[None]:
     """The caller holds the tracing lock. Other threads' calls pass through the hooks unchanged."""
     from mlx_lm.models import base
 
@@ -132,7 +138,7 @@ def attending(run: Attending) -> Iterator[None]:
         dense: _hook(own[dense], calls.operands_of, stock.attention),
         packed: _hook(own[packed], calls.quantized_operands_of, inspect.unwrap(own[packed])),
     }
-    token = _current.set(run)
+    token = _current.set(attend)
     for place, hook in hooks.items():
         setattr(*place, hook)
     try:
@@ -144,12 +150,12 @@ def attending(run: Attending) -> Iterator[None]:
                 setattr(*place, own[place])
 
 
-def _hook(own: Attend, read: Callable[..., Operands], plain: Attend) -> Attend:
+def _hook(own: _Function, read: Callable[..., Operands], plain: _Function) -> _Function:
     @wraps(own)
     def hook(*arguments: Any, **keywords: Any) -> mx.array:
-        if (run := _current.get()) is None:
+        if (attend := _current.get()) is None:
             return own(*arguments, **keywords)
-        found = run.attend(read(*arguments, **keywords))
+        found = attend(read(*arguments, **keywords))
         return plain(*arguments, **keywords) if found is None else found
 
     return hook

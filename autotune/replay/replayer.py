@@ -12,7 +12,7 @@ import mlx.core as mx
 from autotune.dispatch import dispatcher
 from autotune.ops.append.problem import Append
 from autotune.patching import hooks
-from autotune.replay import check, collector, fusion, pacing, provenance, tracing
+from autotune.replay import capacity, check, collector, fusion, pacing, provenance, tracing
 from autotune.replay.adapters import Move, adapters
 from autotune.replay.caches import DISAGREE, Caches, containers, on_gpu
 from autotune.replay.fusion.rebuilding import Section
@@ -70,12 +70,14 @@ class _Shape:
 
     Attributes:
         checked: Whether a trace passed its check, and the others need none.
+        may_count: Whether each trace must be shown not to depend on its buffers' capacity.
         positions: A batch's offsets and paddings, as the last replay left them.
     """
 
     granule: int
     memo: dict[str, Any] = field(default_factory=dict)
     checked: bool = False
+    may_count: bool = False
     failures: int = 0
     refusal: str | None = None
     positions: list[mx.array] = field(default_factory=list)
@@ -83,13 +85,19 @@ class _Shape:
 
 @dataclass(slots=True)
 class _Trace:
-    """`sections` is `run` in another form, which is made from `rebuilt` when it is first wanted."""
+    """One step, at one capacity of its buffers.
+
+    Attributes:
+        sections: `run` in another form, which is made from `rebuilt` when it is first wanted.
+        unpoisoned: The groups that had no spare slot in any check, which might hide a look at one.
+    """
 
     step: tracing.Step
     run: tracing.Arrays | None = None
     rebuilt: Section | None = None
     sections: tracing.Arrays | None = None
     checked: bool = False
+    unpoisoned: set[int] = field(default_factory=set)
     refusal: str | None = None
 
 
@@ -157,9 +165,12 @@ class Replayer:
             step = tracing.Step(weakref.ref(model), self._forward, self.watch, caches.layout)
             step.needs_winner = needs_winner
             trace = _Trace(step, checked=shape.checked)
+            trace.unpoisoned = set() if shape.checked else set(range(len(moves)))
         _keep(self.traces, key, trace)
         if trace.refusal:
             raise Unpaged if paged else Refusal(trace.refusal)
+        if trace.unpoisoned and not trace.unpoisoned <= _full(moves):
+            trace.checked = False
         if _positions(caches) and not _same(_positions(caches), shape.positions):
             _require_agreement(caches)
         try:
@@ -221,6 +232,10 @@ class Replayer:
             except Exception as error:  # A model's code may raise anything at a stand-in.
                 raise tracing.untraceable(error) from None
             outputs = run(*inputs)
+            shape.may_count |= (step := trace.step).may_count
+            if shape.may_count:
+                with collector.paused():
+                    capacity.require_independent(step.logits, step.layout, inputs, shape.memo)
         trace.run, trace.rebuilt = run, shape.memo.pop(fusion.REBUILT, None)
         return outputs
 
@@ -230,6 +245,10 @@ def _sections(trace: _Trace, caches: Caches) -> tracing.Arrays | None:
         return None
     trace.sections = trace.sections or pacing.in_sections(trace.rebuilt, caches)
     return trace.sections
+
+
+def _full(moves: list[Move]) -> set[int]:
+    return {index for index, move in enumerate(moves) if move.length == move.capacity}
 
 
 def _keep(kept: dict[object, Any], key: object, value: Any) -> Any:
@@ -272,6 +291,7 @@ def _judge(
         difference = check.difference(found, [logits, *check.held(caches, moves, logits.shape[1])])
     if difference is None:
         trace.checked, shape.checked, shape.failures = True, trace.step.plain, 0
+        trace.unpoisoned &= set() if shape.checked else _full(moves)
         return found[0], None
     reason = f"its replay differed from its own code {difference}"
     shape.failures += 1

@@ -201,12 +201,24 @@ class StandIns:
         for group in self.groups:
             group.layers.clear()
 
+    def _state_arrays(self) -> list[mx.array]:
+        return [a for cache in self.states for a in state_of(cache) if a is not None]
+
     def _state_shapes(self) -> list[Any]:
         return [getattr(a, "shape", a) for cache in self.states for a in state_of(cache)]
+
+    def derived(self) -> list[mx.array]:
+        """The positions and masks, which the stand-ins work out for the model."""
+        return [a for g in self.groups for a in (g.offset, g.later, g.rows, *g.masks.values())]
+
+    def stored(self) -> list[mx.array]:
+        """Whatever holds what the model has given its caches."""
+        layers = [layer for group in self.groups for layer in group.layers]
+        rows = [a for each in layers for a in (each.added if each.shared.paged else each.buffers())]
+        return rows + self._state_arrays()
 
     def outputs(self) -> list[mx.array]:
         """The arrays that `Caches.commit` takes."""
         if self._state_shapes() != self._shapes:
             raise Refusal("its state changes shape from step to step")
-        held = [array for group in self.groups for array in group.outputs()]
-        return held + [a for cache in self.states for a in state_of(cache) if a is not None]
+        return [array for group in self.groups for array in group.outputs()] + self._state_arrays()

@@ -13,8 +13,8 @@ import mlx.core as mx
 from autotune import stock
 from autotune.dispatch import thread_exit
 from autotune.dispatch.tracing import is_placeholder, is_traced, scalar
-from autotune.replay import collector
-from autotune.replay.attending import Attending, attending
+from autotune.replay import capacity, collector
+from autotune.replay.attending import Attend, Attending, attending
 from autotune.replay.caches import Layout
 from autotune.replay.refusal import TRANSFORMED, Refusal, Unpaged, first_line
 from autotune.replay.standins import StandIns
@@ -34,6 +34,7 @@ class Step:
     Attributes:
         forward: The `__call__` of the model's class.
         plain, lacks_winner: Those of the last run's `Attending`.
+        may_count: Whether that run could have learnt its buffers' capacity.
     """
 
     model: weakref.ref[Any]
@@ -43,6 +44,7 @@ class Step:
     needs_winner: bool = False
     plain: bool = False
     lacks_winner: bool = False
+    may_count: bool = False
 
     def __call__(self, *arrays: mx.array) -> list[mx.array]:
         # Handles of its own, which the model may change in place.
@@ -50,15 +52,21 @@ class Step:
         tokens = next(given)
         with closing(StandIns(self.layout, tokens.shape[1], given)) as caches:
             run = Attending(caches, self.needs_winner)
-            with self.watch.frozen(model := self.model()), attending(run):
-                logits = self.forward(model, tokens, cache=caches.entries)
-            if not isinstance(logits, mx.array):
-                raise Refusal("it returns more than its logits")
+            with capacity.noting_reads({group.capacity for group in caches.groups}) as reads:
+                logits = self.logits(tokens, caches, run.attend)
             outputs = caches.outputs()
             if not run.fills_pages:
                 raise Unpaged
             self.plain, self.lacks_winner = run.is_plain, run.lacks_winner
+            self.may_count = bool(reads) or not self.plain
         return [logits, *outputs]
+
+    def logits(self, tokens: mx.array, caches: StandIns, attend: Attend) -> mx.array:
+        with self.watch.frozen(model := self.model()), attending(attend):
+            logits = self.forward(model, tokens, cache=caches.entries)
+        if not isinstance(logits, mx.array):
+            raise Refusal("it returns more than its logits")
+        return logits
 
     def whole(self, lowered: Arrays) -> Arrays:
         """`lowered`, which raises rather than give the placeholders of a page with no winner."""

@@ -102,7 +102,7 @@ def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array
             reading.reset(token)
         return [*noted, *outputs]
 
-    given, returned = _nodes(exported, inputs)
+    given, returned = nodes(exported, inputs)
     rest = iter(returned)
     sites = [_site(index, *call, rest) for index, call in enumerate(calls)]
     graph = Graph(given, list(rest), sites)
@@ -130,29 +130,29 @@ def _site(
     return site
 
 
-def _nodes(
+def nodes(
     function: Callable[..., Sequence[mx.array]], arrays: Sequence[mx.array]
 ) -> tuple[list[Node], list[Node]]:
     """The inputs and the outputs. MLX lists those and the constants before any primitive."""
-    nodes: dict[str, Node] = {}
+    by_name: dict[str, Node] = {}
     names: dict[str, list[str]] = {}
 
     def take(event: export.Event) -> None:
         if (kind := event["type"]) == "primitive":
-            inputs = tuple([nodes[each[0]] for each in event["inputs"]])
+            inputs = tuple([by_name[each[0]] for each in event["inputs"]])
             fixed = all(map(_is_fixed, inputs))
             for name, shape, dtype in event["outputs"]:
-                nodes[name] = Node(event["name"], shape, dtype, inputs, event["arguments"], fixed)
+                by_name[name] = Node(event["name"], shape, dtype, inputs, event["arguments"], fixed)
         elif kind == "constants":
             for name, array in event[kind]:
-                nodes[name] = Node(CONSTANT, array.shape, array.dtype, (), None, True, array)
+                by_name[name] = Node(CONSTANT, array.shape, array.dtype, (), None, True, array)
         elif kind in ("inputs", "outputs"):
             names[kind] = [each[0] for each in event[kind]]
             if kind == "inputs":
-                nodes.update({name: Node(INPUT, *form) for name, *form in event[kind]})
+                by_name.update({name: Node(INPUT, *form) for name, *form in event[kind]})
 
     export.stream(take, function, arrays)
-    return [nodes[name] for name in names["inputs"]], [nodes[name] for name in names["outputs"]]
+    return [by_name[n] for n in names["inputs"]], [by_name[n] for n in names["outputs"]]
 
 
 def _find_readers(outputs: Sequence[Node]) -> list[Node]:
