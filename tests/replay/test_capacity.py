@@ -6,7 +6,7 @@ from mlx_lm.models.cache import QuantizedKVCache, make_prompt_cache, trim_prompt
 
 import autotune
 from autotune.replay import capacity, standins, ways
-from tests.replay.architectures import build
+from tests.replay.architectures import CONFIGS, build
 from tests.replay.twins import REPLAYED, Twins, tokens
 
 # Its last layer takes a token's position from the length of another layer's keys.
@@ -15,6 +15,10 @@ AFM7 |= {"num_heads": 2, "num_kv_heads": 1}
 # It works out which blocks a token attends to from the length of a view of its keys.
 PHI3_SMALL = {"model_type": "phi3small", "dense_attention_every_n_layers": 2, "gegelu_limit": 20}
 PHI3_SMALL |= {"ff_intermediate_size": 64, "layer_norm_epsilon": 1e-5, "vocab_size": 100352}
+# It places its queries by the count of keys once there are more blocks than it keeps.
+MINIMAX = {"model_type": "minimax_m3_vl", "index_n_heads": 1, "index_head_dim": 32}
+MINIMAX |= {"index_block_size": 64, "index_topk_blocks": 4, "sparse_attention_freq": [1, 1]}
+MINIMAX |= {"num_local_experts": 4, "dense_intermediate_size": 64, "shared_intermediate_size": 64}
 
 
 @pytest.fixture
@@ -30,6 +34,11 @@ def test_a_position_from_the_count_of_keys_is_not_replayed(either_write, prompt,
     # After 255 tokens the first step fills the buffers, so that its replay would be exact.
     twins = Twins(build("llama", dtype, **AFM7), prompt=prompt)
     assert [twins.step() for _ in range(3)] == [capacity.COUNTS_KEYS] * 3
+
+
+def test_a_model_replays_until_its_code_starts_to_count():
+    twins = Twins(build("llama", **MINIMAX, text_config=CONFIGS["llama"] | MINIMAX), prompt=254)
+    assert [twins.step() for _ in range(3)] == [REPLAYED, REPLAYED, capacity.COUNTS_KEYS]
 
 
 def test_a_count_from_a_view_of_the_keys_is_not_replayed():
