@@ -31,8 +31,8 @@ class LoneStep(NamedTuple):
     replayed: bool
 
 
-def refusal(job: Job, cache: Cache) -> str | None:
-    if job.name == "batch" and not caches.can_batch(cache):
+def refusal(subject: Subject, job: Job, cache: Cache) -> str | None:
+    if job.name == "batch" and not caches.can_batch(subject.model, cache):
         return "mlx-lm cannot batch this model"
     return None
 

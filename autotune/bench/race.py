@@ -57,7 +57,7 @@ def run(
     with sampling.measuring(subject):
         cache = filled_cache(subject)
         for index, job in enumerate(chosen):
-            if generators.refusal(job, cache):
+            if generators.refusal(subject, job, cache):
                 continue
             if index and time.monotonic() + least_seconds(job, token_seconds) > deadlines[1]:
                 yield job

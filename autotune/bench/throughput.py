@@ -46,7 +46,7 @@ def run(
             cache = filled_cache(subject, CACHED_TOKENS) if subject.real else filled_cache(subject)
         for index, job in enumerate(jobs):
             progress(f"timing {job.name}", index / len(jobs))
-            if reason := generators.refusal(job, cache):
+            if reason := generators.refusal(subject, job, cache):
                 note(f"{job.name} is left out: {reason}")
                 continue
             fitted = scaling.fit(subject, job, cache, len(chosen))

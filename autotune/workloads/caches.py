@@ -31,8 +31,13 @@ def lengthened(cache: Cache, count: int) -> Cache:
     return longer
 
 
-def can_batch(cache: Cache) -> bool:
-    return all(hasattr(layer, "merge") for layer in cache)
+def can_batch(model: Any, cache: Cache) -> bool:
+    """Some caches cannot be merged, and some models need one offset for all their sequences."""
+    try:
+        model(mx.zeros((2, 1), mx.int32), cache=batched(cache, 2))
+    except Exception:  # An architecture's code may raise anything.
+        return False
+    return True
 
 
 def batched(cache: Cache, count: int) -> Cache:

@@ -121,11 +121,13 @@ def _after_a_prompt(
     model: Any, chosen: list[Step], begun: caches.Cache
 ) -> Iterator[tuple[Step, caches.Cache]]:
     _calls(model, Step(1, 4, 0, 1), begun)
+    with layers.once(model, every=False):
+        batches = any(step.batch > 1 for step in chosen) and caches.can_batch(model, begun)
     longer: dict[int, caches.Cache] = {}
     for step in chosen:
         if step.cached not in longer:
             longer[step.cached] = caches.lengthened(begun, step.cached)
-        if step.batch == 1 or caches.can_batch(begun):
+        if step.batch == 1 or batches:
             yield step, caches.batched(longer[step.cached], step.batch)
 
 

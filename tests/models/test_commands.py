@@ -207,3 +207,16 @@ def test_tune_ends_with_the_race_and_its_json_stays_a_list(tmp_path, db):
     assert json.loads(result.stdout)[0]["op"] and "Tokens a second of" in result.stderr
     with open_store(db) as store:
         assert [(v.batch, v.tokens) for v in store.verdicts()] == [(1, 1)]
+
+
+def test_a_model_that_mlx_lm_cannot_batch_is_listed_raced_and_benched(tmp_path):
+    # Its caches can be merged, but its RoPE needs a single offset.
+    name = folder(tmp_path, rope_scaling={"type": "dynamic", "factor": 2.0})
+    listed = data("tune", "--model", name, "--m=1,4", "--dry-run")
+    assert {(e["batch"], e["rows"]) for e in listed if e["op"] == "attention"} == {(1, 1), (1, 4)}
+    raced = race.run(
+        subject.load(name, None, None), name, race.jobs(None), (inf, inf), print, print
+    )
+    assert [(verdict.batch, verdict.tokens) for verdict in raced] == [(1, 1), (1, 4)]
+    result = here("bench", "--model", name, "--jobs=decode,batch")
+    assert "batch is left out: mlx-lm cannot batch this model" in result.stderr
