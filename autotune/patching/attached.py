@@ -66,7 +66,7 @@ class _Watch:
     def start(self, forked: bool) -> None:
         self._forked, self._read, self._steps = forked, dispatcher.meter(), dispatcher.steps.copy()
         self._recorders = [Recorder(Path(file)) for file in self._settings.recordings]
-        self._ending = threading.Event()
+        self._ending, self._pid = threading.Event(), os.getpid()
         if self._recorders or self._settings.follow:
             threading.Thread(target=self._keep_up, args=[_database_version()], daemon=True).start()
 
@@ -81,6 +81,9 @@ class _Watch:
                 dispatcher.reload()
 
     def finish(self) -> None:
+        """A fork that ends before its own `start` has nothing to say."""
+        if os.getpid() != self._pid:
+            return
         self._ending.set()
         for recorder in self._recorders:
             try:

@@ -34,9 +34,10 @@ def run(tmp_path, monkeypatch):
     """Runs a program's last lines, and gives its result and its recording."""
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
 
-    def run(lines, attach=True):
+    def run(lines, attach=True, first=""):
         script, path = tmp_path / "program.py", tmp_path / "calls.json"
-        script.write_text(PROGRAM + "".join(f"    {line}\n" for line in lines.splitlines()))
+        last = "".join(f"    {line}\n" for line in lines.splitlines())
+        script.write_text(first + PROGRAM + last)
         path.write_text("")
         env = attached.environment(attached.Settings((str(path),))) if attach else None
         command = [sys.executable, script]
@@ -64,6 +65,15 @@ def test_a_fork_adds_its_own_calls_and_not_its_parents(run, attach):
     start = "" if attach else "import autotune; autotune.record('calls.json')\n"
     done, calls = run(f"{start}work()\n{POOL.format('fork')}\nwork()", attach)
     assert (done.returncode, calls) == (0, {PRODUCT: 22})
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Metal cannot be used after a fork")
+def test_a_fork_that_is_ended_at_once_adds_nothing(run):
+    # This hook comes before ours, as the signal of a pool that is already done may.
+    first = "import os; os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), 15))"
+    done, calls = run("work()\nos.fork()\nprint(os.wait()[1])", first=first)
+    assert (int(done.stdout), calls) == (signal.SIGTERM, {PRODUCT: 1})
+    assert done.stderr.count("0 of 1 products") == 1
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
