@@ -54,7 +54,6 @@ def _begin() -> None:
     watch = _Watch(settings)
     watch.start(forked=False)
     os.register_at_fork(after_in_child=partial(watch.start, forked=True))
-    process_end.call_at_end(watch.finish)
 
 
 class _Watch:
@@ -66,7 +65,8 @@ class _Watch:
     def start(self, forked: bool) -> None:
         self._forked, self._read, self._steps = forked, dispatcher.meter(), dispatcher.steps.copy()
         self._recorders = [Recorder(Path(file)) for file in self._settings.recordings]
-        self._ending, self._pid = threading.Event(), os.getpid()
+        self._ending = threading.Event()
+        process_end.call_at_end(self.finish)
         if self._recorders or self._settings.follow:
             threading.Thread(target=self._keep_up, args=[_database_version()], daemon=True).start()
 
@@ -81,9 +81,6 @@ class _Watch:
                 dispatcher.reload()
 
     def finish(self) -> None:
-        """A fork that ends before its own `start` has nothing to say."""
-        if os.getpid() != self._pid:
-            return
         self._ending.set()
         for recorder in self._recorders:
             try:

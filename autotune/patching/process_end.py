@@ -16,14 +16,15 @@ from typing import NoReturn
 
 from autotune.patching.worker_wakeup import Wakeup
 
-_pending: list[Callable[[], None]] = []
+# By process, since a signal may end a fork before any hook could drop what it inherited.
+_pending: dict[int, list[Callable[[], None]]] = {}
 # A signal that arrives while the work is being done waits here.
 _deferred: list[int] = []
 
 
 def call_at_end(work: Callable[[], None]) -> None:
-    """Have `work` done once, in this process and in each that is forked from it."""
-    _pending.append(work)
+    """Have `work` done once, in this process alone. A fork must ask for its own."""
+    _pending.setdefault(os.getpid(), []).append(work)
     _watch()
 
 
@@ -32,17 +33,14 @@ def is_orderly() -> bool:
     return not threading.main_thread().is_alive()
 
 
-def cancel(work: Callable[[], None]) -> None:
-    with suppress(ValueError):
-        _pending.remove(work)
-
-
 def _finish() -> None:
-    while _pending:
-        work = _pending[0]
+    pending = _pending.get(os.getpid(), [])
+    while pending:
+        work = pending[0]
         with suppress(Exception):  # Whatever is wrong with us, the program ends as it meant to.
             work()
-        cancel(work)
+        with suppress(ValueError):  # Another thread may be ending the process too.
+            pending.remove(work)
     if _deferred:
         signal.raise_signal(_deferred.pop())
 

@@ -30,16 +30,12 @@ class Recorder:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self._pid = os.getpid()
         self._read = dispatcher.meter()
         self._saved: Counter[Problem] = Counter()
         self._saving = threading.Lock()
 
     def save(self, even_if_empty: bool = False) -> None:
         """Replace what this process has added to the file so far with its calls until now."""
-        # A signal may end a fork before it has made its own, and these calls are its parent's.
-        if os.getpid() != self._pid:
-            return
         # A signal's handler may get here while its own thread is saving.
         if not self._saving.acquire(timeout=_LONGEST_WAIT):
             return

@@ -54,10 +54,7 @@ def record(path: str | os.PathLike[str]) -> AbstractContextManager[object]:
 
 def _carry_on_in_child() -> None:
     """A forked worker adds its own calls to each recording that was open."""
-    inherited = _recorders.copy()
-    _recorders[:] = [Recorder(earlier.file) for earlier in inherited if earlier.file.is_file()]
-    for earlier in inherited:
-        process_end.cancel(earlier.save)
+    _recorders[:] = [Recorder(earlier.file) for earlier in _recorders if earlier.file.is_file()]
     for recorder in _recorders:
         process_end.call_at_end(recorder.save)
 
