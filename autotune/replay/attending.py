@@ -53,8 +53,7 @@ class Attending:
     @property
     def is_plain(self) -> bool:
         """Whether every layer was attended to under its own mask, and nothing else was."""
-        layers = sum(len(group.layers) for group in self.caches.groups)
-        return len(self.plain) == self.calls and len(set(self.plain)) == layers
+        return len(self.plain) == self.calls and len(set(self.plain)) == len(self.caches.layers)
 
     @property
     def fills_pages(self) -> bool:
@@ -119,7 +118,7 @@ class Attending:
     def _holder(self, arrays: list[mx.array]) -> StandIn | None:
         wanted = set(map(id, arrays))
         # Most likely it is the layer that was written last.
-        layers = reversed([layer for group in self.caches.groups for layer in group.layers])
+        layers = reversed(self.caches.layers)
         return next((c for c in layers if c.written and wanted <= set(map(id, c.buffers()))), None)
 
 

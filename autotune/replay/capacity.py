@@ -27,10 +27,10 @@ COUNTS_KEYS = "its code counts its cache's keys, and a replay would count spare 
 # Longer than any step, and prime, so that no other axis is likely to be as long.
 _FEW_SLOTS, _MORE_SLOTS = 17, 19
 _MOST_POSITIONS = 16
-_SHORT = "short outline"
+_SHORT = "short signature"
 
 
-class _Outline(NamedTuple):
+class _Signature(NamedTuple):
     """A graph in two parts: what must stay the same, and arguments, which may hold lengths."""
 
     fixed: list[Any]
@@ -68,16 +68,16 @@ def require_independent(
     """
     tokens = inputs[0].shape[1]
     with closing(StandIns(layout, tokens, iter(inputs[1:]))) as caches:
-        layers = [layer for group in caches.groups for layer in group.layers]
-        slots = {id(b): max(b.shape[2], _MORE_SLOTS) for layer in layers for b in layer.buffers()}
+        buffers = (buffer for layer in caches.layers for buffer in layer.buffers())
+        slots = {id(buffer): max(buffer.shape[2], _MORE_SLOTS) for buffer in buffers}
 
-    def outline(lengths: dict[int, int]) -> _Outline:
+    def signature(lengths: dict[int, int]) -> _Signature:
         like = [mx.zeros(_with_slots(a.shape, lengths.get(id(a))), a.dtype) for a in inputs]
-        return _outline(forward, layout, like)
+        return _signature(forward, layout, like)
 
     try:
-        short = memo[_SHORT] = memo.get(_SHORT) or outline(dict.fromkeys(slots, _FEW_SLOTS))
-        long = outline(slots)
+        short = memo[_SHORT] = memo.get(_SHORT) or signature(dict.fromkeys(slots, _FEW_SLOTS))
+        long = signature(slots)
     except Refusal:
         raise
     except Exception as error:  # A model's code may raise anything at a stand-in.
@@ -91,7 +91,7 @@ def _with_slots(shape: Shape, slots: int | None) -> Shape:
     return (*shape[:2], slots, *shape[3:]) if slots else shape
 
 
-def _outline(forward: Forward, layout: Layout, inputs: Sequence[mx.array]) -> _Outline:
+def _signature(forward: Forward, layout: Layout, inputs: Sequence[mx.array]) -> _Signature:
     """Of the model's own part of the step. The stand-ins' part is meant to know the capacity."""
     scales: list[float] = []
     own_count = 0
@@ -110,7 +110,7 @@ def _outline(forward: Forward, layout: Layout, inputs: Sequence[mx.array]) -> _O
         _, outputs = graph.nodes(exported, inputs)
     ours, reached = set(outputs[:own_count]), list(dict.fromkeys(outputs[own_count:]))
     places = {node: place for place, node in enumerate(reached)}
-    found = _Outline([scales], [])
+    found = _Signature([scales], [])
     for node in reached:
         for source in node.inputs:
             if source not in places and source not in ours:

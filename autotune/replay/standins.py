@@ -196,6 +196,10 @@ class StandIns:
 
         self.entries = list(map(at, layout.places))
 
+    @property
+    def layers(self) -> list[StandIn]:
+        return [layer for group in self.groups for layer in group.layers]
+
     def close(self) -> None:
         """Layers and groups point at each other, which would keep the step's weights alive."""
         for group in self.groups:
@@ -213,9 +217,8 @@ class StandIns:
 
     def stored(self) -> list[mx.array]:
         """Whatever holds what the model has given its caches."""
-        layers = [layer for group in self.groups for layer in group.layers]
-        rows = [a for each in layers for a in (each.added if each.shared.paged else each.buffers())]
-        return rows + self._state_arrays()
+        held = (layer.added if layer.shared.paged else layer.buffers() for layer in self.layers)
+        return [array for arrays in held for array in arrays] + self._state_arrays()
 
     def outputs(self) -> list[mx.array]:
         """The arrays that `Caches.commit` takes."""
