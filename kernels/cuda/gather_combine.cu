@@ -9,6 +9,8 @@
 
 static_assert(BM * TOP_K <= 32 && BM <= 8, "a choice needs a lane, and a token a column");
 
+constexpr int SCORE_BYTES = FLOAT32_SCORES ? 4 : ELEMENT_BYTES;
+
 // The block's choices, one in each lane of every warp.
 struct Choices {
   unsigned expert;
@@ -25,7 +27,6 @@ struct Choices {
   }
 
   DEVICE Choices(const unsigned* indices, const char* scores, int count, int experts) {
-    constexpr int SCORE_BYTES = FLOAT32_SCORES ? 4 : ELEMENT_BYTES;
     const int lane = threadIdx.x % 32, own = min(lane, count - 1);
     const auto bits = load<SCORE_BYTES, SCORE_BYTES>(scores + own * SCORE_BYTES, SCORE_BYTES);
     score = FLOAT32_SCORES ? __uint_as_float(bits.at[0]) : element_at(bits.at, 0);
@@ -57,8 +58,7 @@ KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, i
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first_token = blockIdx.y * BM, tokens = min(BM, m - first_token);
   const int first = first_token * TOP_K;
-  const Choices choices(indices + first, scores + first * (FLOAT32_SCORES ? 4 : ELEMENT_BYTES),
-                        tokens * TOP_K, experts);
+  const Choices choices(indices + first, scores + first * SCORE_BYTES, tokens * TOP_K, experts);
   const bool aligned = stacks_aligned(call);
   const Offset turns = Offset(__popc(choices.leaders)) * TURNS;
   const int begin = turns * warp / WARPS, end = turns * (warp + 1) / WARPS;
