@@ -1,11 +1,12 @@
 from dataclasses import replace
+from math import prod
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from autotune import stock
-from autotune.backends import cpu
+from autotune.backends import cpu, export
 from autotune.backends.device import Device
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
@@ -101,6 +102,38 @@ def test_on_cuda_no_product_is_handed_a_misaligned_view(name, monkeypatch):
             plan = REWRITES[name].plan(problem.compiled, params, cuda)
             assert_matches_float64(problem, operands, plan(offset_operands(problem, operands)))
     assert set(offsets) == ({0} if name in ("dequantize", "split_k", "upcast") else set())
+
+
+@pytest.mark.parametrize("name", ["dequantize", "split_k", "upcast"])
+def test_on_cuda_a_weight_is_converted_only_once_x_is_known(name, monkeypatch):
+    """Sooner, it would be done while a timed chain still waits for its clock to start."""
+
+    def dequantize(w, scales, biases, *, dtype, group_size, **_):
+        """A GPU's is one launch, which waits for its scales."""
+        return mx.repeat(scales.astype(dtype), group_size, -1)
+
+    monkeypatch.setattr(mx, "dequantize", dequantize)
+    cuda, tried = replace(BACKEND, device=replace(BACKEND.device, backend="cuda")), 0
+    for problem in (each for each in PROBLEMS if each.epilogue == Epilogue()):
+        for params in legality.legal_points(REWRITES[name], problem, cuda):
+            plan = REWRITES[name].plan(problem.compiled, params, cuda)
+            sizes = sizes_made_before_x(plan, random_operands(problem, 1))
+            assert max(sizes, default=0) < problem.n * problem.k
+            tried += 1
+    assert tried
+
+
+def sizes_made_before_x(plan, operands):
+    mx.eval(operands.arrays)
+    events = export.events(lambda x: plan(operands._replace(x=x)), [operands.x])
+    waiting = {event["inputs"][0][0] for event in events if event["type"] == "inputs"}
+    early = []
+    for event in (each for each in events if each["type"] == "primitive"):
+        if any(name in waiting for name, *_ in event["inputs"]):
+            waiting.update(name for name, *_ in event["outputs"])
+        else:
+            early += [prod(shape) for _, shape, _ in event["outputs"]]
+    return early
 
 
 def test_leading_dimensions_fold_into_m():

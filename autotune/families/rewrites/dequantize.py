@@ -36,6 +36,7 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     keywords = problem.quantization.keywords
 
     def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
+        weight = rewriting.after(x, weight, backend)
         if params["upcast"]:
             x, weight = x.astype(mx.float32), rewriting.in_float32(weight)
         elif backend.name == "cuda":

@@ -56,6 +56,19 @@ def plan_from(problem: Matmul, product: Product) -> Plan:
     return run
 
 
+def after(x: mx.array, weight: Weight, backend: Backend) -> Weight:
+    """The same weight, for a rewrite that converts it, which can then start no sooner than x.
+
+    On CUDA a launch that waits for nothing starts ahead of the clock, and would seem to be free.
+    """
+    if backend.name != "cuda":
+        return weight
+    first = x[(slice(1),) * x.ndim].reshape(())
+    if weight.scales is None:
+        return weight._replace(values=mx.where(first, weight.values, weight.values))
+    return weight._replace(scales=mx.where(first, weight.scales, weight.scales))
+
+
 def in_float32(weight: Weight) -> Weight:
     """The weight with its floating-point parts widened; packed parts stay as they are."""
     return Weight(

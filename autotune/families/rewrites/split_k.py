@@ -34,7 +34,7 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
 
     def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         left = x.astype(mx.float32).reshape(x.shape[0], parts, -1).swapaxes(0, 1)
-        right = weight.values.astype(mx.float32)
+        right = rewriting.after(x, weight, backend).values.astype(mx.float32)
         if problem.layout[1] == "t":
             right = right.reshape(problem.n, parts, -1).transpose(1, 2, 0)
         else:

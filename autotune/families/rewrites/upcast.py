@@ -22,9 +22,8 @@ def refusal(problem: Matmul, backend: Backend) -> str | None:
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         addend = None if addend is None else addend.astype(mx.float32)
-        return rewriting.multiply(
-            problem, x.astype(mx.float32), rewriting.in_float32(weight), addend
-        )
+        weight = rewriting.in_float32(rewriting.after(x, weight, backend))
+        return rewriting.multiply(problem, x.astype(mx.float32), weight, addend)
 
     return rewriting.plan_from(problem, product)
 
