@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from autotune import stock
-from autotune.backends import cpu, export
+from autotune.backends import cpu
 from autotune.backends.device import Device
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Operands, Weight, random_operands
 from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.replay.fusion import graph
 from tests.accuracy import assert_matches_float64, offset_operands
 
 BACKEND = cpu.detect()
@@ -125,15 +126,10 @@ def test_on_cuda_a_weight_is_converted_only_once_x_is_known(name, monkeypatch):
 
 def sizes_made_before_x(plan, operands):
     mx.eval(operands.arrays)
-    events = export.events(lambda x: plan(operands._replace(x=x)), [operands.x])
-    waiting = {event["inputs"][0][0] for event in events if event["type"] == "inputs"}
-    early = []
-    for event in (each for each in events if each["type"] == "primitive"):
-        if any(name in waiting for name, *_ in event["inputs"]):
-            waiting.update(name for name, *_ in event["outputs"])
-        else:
-            early += [prod(shape) for _, shape, _ in event["outputs"]]
-    return early
+    _, reached = graph.nodes(lambda x: plan(operands._replace(x=x)), [operands.x])
+    for node in reached:
+        reached += [source for source in node.inputs if source not in reached]
+    return [prod(node.shape) for node in reached if node.fixed and node.inputs]
 
 
 def test_leading_dimensions_fold_into_m():
