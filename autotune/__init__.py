@@ -10,10 +10,10 @@ from autotune.dispatch.extended import extended_matmul
 from autotune.dispatch.linear import tuned_linear
 from autotune.dispatch.matmul import tuned_addmm, tuned_matmul, tuned_quantized_matmul
 from autotune.errors import AutotuneError
+from autotune.lm.model_hook import fuse
 from autotune.ops.matmul.regions import classify
 from autotune.patching.hooks import patch, unpatch
 from autotune.patching.recording import record
-from autotune.replay.ways import fuse
 from autotune.tuning import tune
 
 reload, stats = _dispatcher.reload, _dispatcher.stats

@@ -120,7 +120,7 @@ class Entry:
         return self.sizes or self.problem.size_range
 
 
-class Way(StrEnum):
+class Strategy(StrEnum):
     """How a model's steps are run."""
 
     STOCK = "stock"
@@ -145,6 +145,6 @@ class Verdict:
     name: str
     batch: int
     tokens: int
-    way: Way
-    rates: tuple[tuple[Way, float], ...]
+    way: Strategy
+    rates: tuple[tuple[Strategy, float], ...]
     created: str = field(default_factory=now)

@@ -48,7 +48,7 @@ def candidates(problem, backend):
     choice = dispatcher.current_table().choose(problem)
     if choice.tuned:
         return [choice.winner.config.params]
-    return list(FAMILY.seeds(problem.compiled, backend))
+    return list(FAMILY.first_guesses(problem.compiled, backend))
 
 
 def fastest_of_ours(held):

@@ -52,9 +52,9 @@ def problems(tokens):
 def seeds(problem, backend, count):
     top = problem.compiled
     for family in registry.serving("cuda", problem.operation).values():
-        if not legality.refusal(family, top, backend):
-            points = family.seeds(top, backend)
-            legal = (p for p in points if not legality.objection(family, top, p, backend))
+        if not legality.why_unsupported(family, top, backend):
+            points = family.first_guesses(top, backend)
+            legal = (p for p in points if not legality.why_illegal(family, top, p, backend))
             yield from (Config.of(family.name, point) for point in islice(legal, count))
 
 

@@ -98,7 +98,7 @@ def searched(problem, times, run, seeded=True, proposer=Proposer):
     """The best config's time over the time of the best that the search found."""
     families = KERNELS
     if not seeded:
-        families = [replace(f, seeds=lambda problem, backend: ()) for f in families]
+        families = [replace(f, first_guesses=lambda problem, backend: ()) for f in families]
     study = Study(families, problem, H100, seed=run, proposer=proposer)
     waiting = study.ask(AHEAD, TRIALS)
     while waiting:

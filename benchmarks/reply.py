@@ -14,10 +14,10 @@ from itertools import islice
 
 import mlx.core as mx
 
-from autotune.bench import generators, sampling, subject, ways
+from autotune.bench import generators, sampling, strategies, subject
 from autotune.bench.jobs import Job
+from autotune.lm import replayer
 from autotune.ops.formats import Quantization
-from autotune.replay import replayer
 
 
 def reply(loaded, way, tokens):
@@ -35,7 +35,7 @@ def reply(loaded, way, tokens):
     replayer.Replayer.step, began = timed, time.perf_counter()
     try:
         with (
-            ways.running(loaded.model, way),
+            strategies.running(loaded.model, way),
             closing(generators.start(loaded, Job("decode"), cache)) as steps,
         ):
             list(islice(steps, tokens))
@@ -48,11 +48,11 @@ def reply(loaded, way, tokens):
 def main(name, tokens="2000"):
     loaded, count = subject.load(name, None, Quantization()), int(tokens)
     with sampling.measuring(loaded):
-        for way in ways.choose(fuse=False):
+        for way in strategies.choose(fuse=False):
             seconds, tracing, traces, peak = reply(loaded, way, count)
             cost = f"{traces} traces in {1e3 * tracing:.0f} ms ({tracing / seconds:.1%})"
             rate = f"{count / seconds:.0f} tokens/s"
-            print(f"{ways.TITLES[way]}: {rate}, {cost}, peak {peak / 1e9:.3f} GB", flush=True)
+            print(f"{strategies.TITLES[way]}: {rate}, {cost}, peak {peak / 1e9:.3f} GB", flush=True)
 
 
 if __name__ == "__main__":

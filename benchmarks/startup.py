@@ -17,7 +17,7 @@ for n, k in [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336), (128256, 
     mx.eval(mx.quantized_matmul(mx.ones((4, k), mx.bfloat16), *weight))
 {check}
 """
-WAYS = {
+STRATEGIES = {
     "stock": PROGRAM.format(setup="", check=""),
     "tuned": PROGRAM.format(
         setup="import autotune; autotune.patch()", check="assert autotune.stats()['tuned'] >= 4"
@@ -32,8 +32,8 @@ def seconds(program):
 
 
 def main():
-    rounds = [{name: seconds(program) for name, program in WAYS.items()} for _ in range(3)]
-    stock, tuned = (median(taken[name] for taken in rounds) for name in WAYS)
+    rounds = [{name: seconds(program) for name, program in STRATEGIES.items()} for _ in range(3)]
+    stock, tuned = (median(taken[name] for taken in rounds) for name in STRATEGIES)
     print(f"stock {stock:.2f} s, tuned {tuned:.2f} s, added {tuned - stock:.2f} s")
 
 

@@ -15,7 +15,7 @@ from statistics import median
 import mlx.core as mx
 from torch import profiler
 
-from autotune.bench import subject, ways
+from autotune.bench import strategies, subject
 from autotune.ops.formats import Quantization
 
 WARM, TIMED, PROFILED = 12, 21, 4
@@ -62,7 +62,7 @@ def kernel_times(events):
 def main(name, *ms):
     loaded = subject.load(name, None, Quantization())
     model, cache = loaded.model, subject.filled_cache(loaded)
-    cases = [(int(m), way) for m in ms for way in ways.RACED]
+    cases = [(int(m), way) for m in ms for way in strategies.RACED]
 
     def warm_step(m):
         tokens = mx.arange(m)[None]
@@ -72,14 +72,14 @@ def main(name, *ms):
 
     host = {}
     for case in cases:
-        with ways.running(model, case[1]):
+        with strategies.running(model, case[1]):
             step = warm_step(case[0])
             taken = [step() for _ in range(TIMED)]
         host[case] = [median(phase) for phase in zip(*taken, strict=True)]
     kinds = [*KINDS, "other"]
     print("M, way, build, issue, wait, launches", *kinds, sep=", ")
     for case in cases:
-        with ways.running(model, case[1]):
+        with strategies.running(model, case[1]):
             launches, times = kernel_times(trace(warm_step(case[0])))
         columns = [f"{ms:.2f}" for ms in (*host[case], *(times[kind] for kind in kinds))]
         print(*case, *columns[:3], launches, *columns[3:], sep=", ")

@@ -91,7 +91,7 @@ def test_a_release_without_it_passes_over_its_entries_and_keeps_them(toy, db):
 @pytest.mark.parametrize("backend", registry.BACKENDS)
 def test_no_family_takes_an_operation_or_a_feature_that_it_does_not_name(toy, backend):
     for family in registry.serving(backend, "matmul").values():
-        refusal = partial(legality.refusal, family, backend=backends.current())
-        assert refusal(toy.Softmax(6, 40)) == "it serves matmul, not softmax"
+        why_unsupported = partial(legality.why_unsupported, family, backend=backends.current())
+        assert why_unsupported(toy.Softmax(6, 40)) == "it serves matmul, not softmax"
         if "norm" not in family.features:
-            assert refusal(Matmul(4, 64, 64, norm=1e-5)) == "it does not fuse norm"
+            assert why_unsupported(Matmul(4, 64, 64, norm=1e-5)) == "it does not fuse norm"

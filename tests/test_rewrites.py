@@ -8,11 +8,11 @@ import pytest
 from autotune import stock
 from autotune.backends import cpu
 from autotune.backends.device import Device
+from autotune.compiler import graph
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Operands, Weight, random_operands
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.replay.fusion import graph
 from tests.accuracy import assert_matches_float64, offset_operands
 
 BACKEND = cpu.detect()
@@ -145,9 +145,9 @@ def test_leading_dimensions_fold_into_m():
 def test_the_cpu_stream_is_a_candidate_for_tiny_products_on_a_gpu_alone():
     family, tiny = REWRITES["cpu_stream"], Matmul(2, 16, 16, "float32")
     gpu = replace(BACKEND, device=replace(BACKEND.device, backend="metal"))
-    assert family.refusal(tiny, gpu) is None
-    assert "already" in family.refusal(tiny, BACKEND)
-    assert "too large" in family.refusal(Matmul(4, 4096, 4096), gpu)
+    assert family.why_unsupported(tiny, gpu) is None
+    assert "already" in family.why_unsupported(tiny, BACKEND)
+    assert "too large" in family.why_unsupported(Matmul(4, 4096, 4096), gpu)
     operands = random_operands(tiny, 0)
     assert_matches_float64(tiny, operands, family.plan(tiny, {}, gpu)(operands))
 
@@ -155,13 +155,16 @@ def test_the_cpu_stream_is_a_candidate_for_tiny_products_on_a_gpu_alone():
 def test_temporary_memory_is_capped():
     small = replace(BACKEND, limits=replace(BACKEND.limits, memory_bytes=2**24))
     problem = Matmul(4, 4096, 4096)
-    assert legality.objection(REWRITES["upcast"], problem, {}, BACKEND) is None
-    assert "temporary memory" in legality.objection(REWRITES["upcast"], problem, {}, small)
+    assert legality.why_illegal(REWRITES["upcast"], problem, {}, BACKEND) is None
+    assert "temporary memory" in legality.why_illegal(REWRITES["upcast"], problem, {}, small)
 
 
 def test_padding_is_seeded_at_the_next_fast_path_of_an_apple_chip():
     m4 = replace(BACKEND, device=Device("metal", "Apple M4 Pro", "applegpu_g16s", 20))
-    seeds, affine = REWRITES["pad_m"].seeds, Matmul(2, 4096, 4096, quantization=Quantization())
+    seeds, affine = (
+        REWRITES["pad_m"].first_guesses,
+        Matmul(2, 4096, 4096, quantization=Quantization()),
+    )
     assert seeds(affine, m4) == [{"rows": 4}]
     assert seeds(replace(affine, quantization=Quantization(4, 16, "nvfp4")), m4) == [{"rows": 6}]
     assert seeds(replace(affine, m=4), m4) == seeds(affine, BACKEND) == []

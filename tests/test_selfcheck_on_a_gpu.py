@@ -4,9 +4,9 @@ import pytest
 
 from autotune import backends
 from autotune.families import registry
+from autotune.lm import selfcheck as replayed_step
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
-from autotune.replay import selfcheck as replayed_step
 from autotune.search import selfcheck
 
 pytestmark = pytest.mark.gpu

@@ -69,7 +69,7 @@ OPERATION = Operation(
     frozenset({"softmax"}),
     from_record=lambda record: Softmax(record.get("rows"), record.get("width")),
     unflatten=lambda problem, arrays: Operands(*arrays),
-    poses=lambda problem, operands: read(operands.x, -1)[0].key == problem.key,
+    matches=lambda problem, operands: read(operands.x, -1)[0].key == problem.key,
     stock_call=lambda problem: lambda x: [_softmax(x, axis=-1)],
     inputs=lambda p, seed, like: Operands(
         mx.random.normal((p.rows, p.width), key=mx.random.key(seed))
@@ -80,7 +80,7 @@ OPERATION = Operation(
 )
 
 
-def refusal(problem, backend):
+def why_unsupported(problem, backend):
     return None
 
 
@@ -95,7 +95,9 @@ def plan(problem, params, backend):
     return run
 
 
-FAMILY = Family("by_hand", frozenset(), {"base": (2, 3)}, refusal, plan, operation="softmax")
+FAMILY = Family(
+    "by_hand", frozenset(), {"base": (2, 3)}, why_unsupported, plan, operation="softmax"
+)
 
 
 def register():

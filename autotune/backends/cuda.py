@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from autotune.backends import host, nvrtc, pieces, sources
+from autotune.backends import host, nvrtc, shared_buffer, sources
 from autotune.backends.backend import Backend, Limits, Shape
 from autotune.backends.device import Device, Environment
 
@@ -78,7 +78,7 @@ class Kernel:
         outputs: list[mx.array] = (self.backend.launcher or mx.fast.precompiled_cuda_kernel)(
             name=self.name,
             compiled_source=self.binary,
-            inputs=inputs if views else list(map(pieces.as_input, inputs)),
+            inputs=inputs if views else list(map(shared_buffer.as_input, inputs)),
             output_shapes=shapes,
             output_dtypes=list(dtype) if isinstance(dtype, tuple) else [dtype] * len(shapes),
             # MLX refuses a float that float32 cannot hold exactly.

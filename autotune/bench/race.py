@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import partial
 from statistics import median
 
-from autotune.bench import generators, sampling, ways
+from autotune.bench import generators, sampling, strategies
 from autotune.bench.jobs import Job
 from autotune.bench.subject import Subject, filled_cache
 from autotune.errors import AutotuneError
+from autotune.lm import verdicts
 from autotune.measure import statistics
-from autotune.replay import verdicts
 from autotune.results import Verdict
 from autotune.workloads.caches import Cache
 
@@ -36,7 +36,7 @@ def jobs(ms: Sequence[int] | None) -> list[Job]:
 def least_seconds(job: Job, token_seconds: float) -> float:
     """From the time of a one-token step. On a slow machine, each further token costs as much."""
     slow = not sampling.is_quick(token_seconds)
-    steps = sampling.FEWEST_STEPS * len(ways.RACED)
+    steps = sampling.FEWEST_STEPS * len(strategies.RACED)
     return max(_LEAST_SECONDS, steps * token_seconds * (job.m if slow else 1))
 
 
@@ -69,7 +69,7 @@ def run(
                 refusals.add(reason)
                 note(f"{name} is not replayed: {reason}")
             samples = {
-                ways.RACED[way]: r.samples
+                strategies.RACED[way]: r.samples
                 for way, r in runs.items()
                 if way != "fused" or not reason
             }
@@ -79,7 +79,7 @@ def run(
 
 def _sampled(subject: Subject, job: Job, cache: Cache, deadline: float) -> dict[str, sampling.Run]:
     """With twice the rounds, if there is time and a few stalls have left a large gain unproved."""
-    sample = partial(sampling.sample, subject, job, cache, list(ways.RACED))
+    sample = partial(sampling.sample, subject, job, cache, list(strategies.RACED))
     began = time.monotonic()
     runs = sample(deadline + _GRACE_SECONDS)
     gains = [statistics.ratio(runs["stock"].samples, run.samples) for run in runs.values()]

@@ -13,12 +13,12 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from autotune.bench import generators, ways
+from autotune.bench import generators, strategies
 from autotune.bench.jobs import Job
 from autotune.bench.subject import Subject, failing_plainly
 from autotune.errors import AutotuneError
+from autotune.lm.model_hook import keeping_traces, refusal
 from autotune.measure import statistics, timing
-from autotune.replay.ways import keeping_traces, refusal
 from autotune.workloads.caches import Cache
 
 _ROUNDS = 9
@@ -56,7 +56,7 @@ class Run:
 
     def seconds(self, count: int, lead_in: int = 0) -> float:
         """The mean time of a step, over `count` of them."""
-        with ways.running(self.model, self.way):
+        with strategies.running(self.model, self.way):
             self._advance(lead_in)
             began = time.perf_counter()
             self._advance(count)

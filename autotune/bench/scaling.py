@@ -17,7 +17,7 @@ _SLOW_STEP_SECONDS, _SLOW_CONTEXT = 0.25, 2048
 _GENERATED = 512
 
 
-def fit(subject: Subject, job: Job, cache: Cache, ways: int) -> Job:
+def fit(subject: Subject, job: Job, cache: Cache, strategies: int) -> Job:
     """The job at the largest size that suits this machine, unless the user gave one."""
     longest = subject.longest_context
     if job.size is not None:
@@ -39,7 +39,7 @@ def fit(subject: Subject, job: Job, cache: Cache, ways: int) -> Job:
         # Each way has its own copy, beside the original and the one that is growing.
         while (
             size > CACHED_TOKENS
-            and size * bytes_per_token(cache) * (ways + 2) > subject.spare_bytes
+            and size * bytes_per_token(cache) * (strategies + 2) > subject.spare_bytes
         ):
             size //= 2
         return Job("long", max(size, CACHED_TOKENS))

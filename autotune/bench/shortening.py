@@ -6,8 +6,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from autotune.errors import AutotuneError
+from autotune.lm.verdicts import fingerprint
 from autotune.ops.formats import Quantization
-from autotune.replay.verdicts import fingerprint
 from autotune.workloads import models
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from autotune.bench import generators, sampling, scaling, ways
+from autotune.bench import generators, sampling, scaling, strategies
 from autotune.bench.jobs import Job
 from autotune.bench.subject import (
     CACHED_TOKENS,
@@ -20,9 +20,9 @@ from autotune.bench.subject import (
 )
 from autotune.dispatch import dispatcher
 from autotune.dispatch.route import Tally
+from autotune.lm.problems import problems
 from autotune.measure import statistics
 from autotune.patching import hooks, recording
-from autotune.replay.problems import problems
 from autotune.workloads.caches import Cache
 
 Record = dict[str, Any]
@@ -41,7 +41,7 @@ def run(
     """A record for each job and each of the chosen ways, of which "stock" must be one."""
     with sampling.measuring(subject):
         progress(f"filling the cache with {CACHED_TOKENS} tokens", 0)
-        with ways.running(subject.model, "tuned"):
+        with strategies.running(subject.model, "tuned"):
             # Text is worth comparing after a real prompt, and only with real weights.
             cache = filled_cache(subject, CACHED_TOKENS) if subject.real else filled_cache(subject)
         for index, job in enumerate(jobs):
@@ -98,7 +98,7 @@ def _probe(
     """What a generator does not show: a step's logits, its calls, and the time of its graph."""
     step = partial(generators.lone_step, subject, job, cache)
     way = run.way
-    with ways.running(subject.model, way):
+    with strategies.running(subject.model, way):
         taken = [step() for _ in range(_PROBES if quick else 1)]
         # The first steps of a size are the model's own, and a replay is compared with a replay.
         while run.refusal is None and not taken[-1].replayed and len(taken) < 2 * _PROBES:
@@ -106,7 +106,7 @@ def _probe(
         tuned, fallback = (0, 0) if way == "stock" else _calls(subject, job, cache)
     if way != "stock" and not tuned + fallback:
         # The step was left to stock MLX, where nothing is counted.
-        with ways.running(subject.model, "calls"):
+        with strategies.running(subject.model, "calls"):
             fallback = sum(_calls(subject, job, cache))
     graph_ms = median(step.graph_seconds for step in taken) * 1e3
     counts = {"replayed": taken[-1].replayed, "tuned": tuned, "fallback": fallback}

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 
 from autotune import backends
-from autotune.bench import ways
+from autotune.bench import strategies
 from autotune.cli import output, stored
 from autotune.cli.racing import Traced
 from autotune.dispatch.table import Choice, Table
+from autotune.lm import verdicts
+from autotune.lm.model_hook import MOST_TOKENS
 from autotune.ops.problem import Problem, Record
-from autotune.replay import verdicts
-from autotune.replay.ways import MOST_TOKENS
-from autotune.results import STOCK, State, Way
+from autotune.results import STOCK, State, Strategy
 from autotune.workloads import steps
 from autotune.workloads.steps import Step
 
@@ -51,14 +51,14 @@ def _step(model: Traced, step: Step, table: Table) -> Record:
     # A verdict's rates hold only for the step that was raced.
     raced = verdict and (verdict.batch, verdict.tokens, steps.SHORT) == step[:3]
     rates = dict(verdict.rates) if verdict and raced else {}
-    way = verdict.way if verdict else None if short else Way.TUNED
+    way = verdict.way if verdict else None if short else Strategy.TUNED
     return {
         "batch": step.batch,
         "tokens": step.tokens,
         "cached_tokens": step.cached,
         "way": way,
         "tokens_per_second": rates.get(way) if way else None,
-        "stock_tokens_per_second": rates.get(Way.STOCK),
+        "stock_tokens_per_second": rates.get(Strategy.STOCK),
         **_shares(model.trace.plain[step], table),
     }
 
@@ -100,7 +100,7 @@ def _row(step: Record) -> list[str]:
     rates = (step[key] for key in ("tokens_per_second", "stock_tokens_per_second"))
     return [
         name,
-        ways.title(step["way"]) if step["way"] else "not raced yet",
+        strategies.title(step["way"]) if step["way"] else "not raced yet",
         *(output.rate(rate) if rate else "" for rate in rates),
         *(f"{step[share]:.0%}" for share in _SHARES),
     ]

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Self
 import mlx.core as mx
 
 from autotune import backends
-from autotune.bench import race, subject, ways
+from autotune.bench import race, strategies, subject
 from autotune.bench.jobs import Job
 from autotune.cli import output
 from autotune.cli.selection import Selection
 from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
-from autotune.replay.verdicts import fingerprint
-from autotune.results import Entry, Verdict, Way
+from autotune.lm.verdicts import fingerprint
+from autotune.results import Entry, Strategy, Verdict
 from autotune.search import order
 from autotune.search.order import Tier
 from autotune.workloads import tracing
@@ -184,10 +184,10 @@ def _job(verdict: Verdict) -> Job:
 def _print(verdicts: Sequence[Verdict]) -> None:
     def row(verdict: Verdict) -> list[str]:
         rates = dict(verdict.rates)
-        figures = [output.rate(rates[way]) if way in rates else "" for way in Way]
-        gain = rates[verdict.way] / rates[Way.STOCK]
-        return [str(_job(verdict)), *figures, f"{gain:.2f}x", ways.title(verdict.way)]
+        figures = [output.rate(rates[way]) if way in rates else "" for way in Strategy]
+        gain = rates[verdict.way] / rates[Strategy.STOCK]
+        return [str(_job(verdict)), *figures, f"{gain:.2f}x", strategies.title(verdict.way)]
 
     ordered = sorted(verdicts, key=lambda verdict: (verdict.batch, verdict.tokens))
-    headers = ["step", *map(ways.title, Way), "speed-up", "will run as"]
+    headers = ["step", *map(strategies.title, Strategy), "speed-up", "will run as"]
     output.print_table(headers, map(row, ordered), right=range(1, 5))

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from autotune import stock
-from autotune.dispatch import dispatcher, tracing
+from autotune.dispatch import dispatcher, probes
 from autotune.dispatch.route import Route, device_type
 from autotune.errors import AutotuneError
 from autotune.families.family import Plan
@@ -127,7 +127,7 @@ def _tuned(route: Route, call: Operands, stream: Any) -> mx.array | None:
             with mx.stream(stream):
                 return _tuned(route, call, None)
         outputs = None
-    elif tracing.is_traced(*(arrays := call.arrays)):
+    elif probes.is_traced(*(arrays := call.arrays)):
         outputs = route.eager(*arrays)
     else:
         # The route's key has settled all that its guard would check.

@@ -98,7 +98,7 @@ def tuned_gather_mm(
         # Looking at the layout takes microseconds, so it waits until something depends on it.
         if route.problem is None or not (route.run or dispatcher.counting):
             route.tally.fallback += 1
-        elif reason := layout.objection(b, swapped=True):
+        elif reason := layout.why_illegal(b, swapped=True):
             dispatcher.tally(reason).fallback += 1
         elif outputs := route.call(stream, a, b.swapaxes(-1, -2), rhs_indices):
             return outputs[0]

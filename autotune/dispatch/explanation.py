@@ -142,7 +142,9 @@ def describe(
 
 def _uncovered(problem: Problem, backend: Backend) -> dict[str, str]:
     families = registry.serving(backend.name, problem.operation).values()
-    refusals = {f.name: legality.refusal(f, problem, backend) for f in families if f.sources}
+    refusals = {
+        f.name: legality.why_unsupported(f, problem, backend) for f in families if f.sources
+    }
     return {name: why for name, why in refusals.items() if why} if all(refusals.values()) else {}
 
 

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from autotune import backends, locations
 from autotune.backends.backend import Backend, CompileError
-from autotune.dispatch import first_use, tracing
+from autotune.dispatch import first_use, probes
 from autotune.errors import AutotuneError
 from autotune.families import legality, registry, staleness
 from autotune.families.family import Plan
@@ -100,7 +100,7 @@ class Table:
             family = registry.resolve(entry.config, self.backend.name)
             try:
                 plan = family.plan(problem.compiled, entry.config.params, self.backend)
-                tracing.untraced(partial(first_use.prove, entry, plan, self.backend))
+                probes.untraced(partial(first_use.prove, entry, plan, self.backend))
             except (CompileError, first_use.Unproven) as error:
                 reason = f"its kernel, {family.name}, does not work on this system ({error})"
                 self._choices[key] = Choice(reason, entry)
@@ -113,7 +113,7 @@ class Table:
         if key not in self._choices:
             entry, backend = self.entries[key], self.backend
             assert backend is not None
-            if stale := tracing.untraced(partial(_why_stale, entry, backend)):
+            if stale := probes.untraced(partial(_why_stale, entry, backend)):
                 self._warn_stale(stale)
                 self._choices[key] = Choice(f"its entry is stale: {stale}; run `revalidate`", entry)
             else:
@@ -183,12 +183,12 @@ def _judge(winner: Entry, backend: Backend) -> Choice:
         return Choice(f"it was tuned, and no candidate beat {rival}", winner)
     try:
         family = registry.resolve(winner.config, backend.name)
-        cause = legality.objection(family, winner.problem, winner.config.params, backend)
+        cause = legality.why_illegal(family, winner.problem, winner.config.params, backend)
     except AutotuneError as error:
         cause = str(error)
     if cause:
         return Choice(f"its stored kernel is not legal here: {cause}", winner)
-    if not tracing.probes_work():
+    if not probes.probes_work():
         return Choice(f"MLX {mx.__version__} traces calls in a way that is not known here", winner)
     gain = f"{winner.speedup:.2f}x (95% interval {winner.low:.2f} to {winner.high:.2f})"
     return Choice(f"it beat stock MLX here by {gain} at {winner.problem.size_text}", winner, True)

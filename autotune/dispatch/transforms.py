@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 
 from autotune import stock
-from autotune.dispatch import thread_exit, tracing
-from autotune.dispatch.tracing import is_placeholder
+from autotune.dispatch import probes, thread_exit
+from autotune.dispatch.probes import is_placeholder
 from autotune.families.family import Plan
 from autotune.ops import registry as operations
 from autotune.ops.operation import Call
@@ -40,19 +40,21 @@ class Guarded:
             return plan(operation.unflatten(problem, arrays))
 
         self.bare, self.target = bare, target
-        self._poses = lambda arrays: operation.poses(problem, operation.unflatten(problem, arrays))
+        self._matches = lambda arrays: operation.matches(
+            problem, operation.unflatten(problem, arrays)
+        )
         self._with_rules = _with_rules(bare, operation.stock_call(problem), pullback)
 
     def outputs(self, arrays: Sequence[mx.array], transformed: bool) -> Sequence[mx.array]:
-        if mx.default_device().type != self.target or not self._poses(arrays):
+        if mx.default_device().type != self.target or not self._matches(arrays):
             return ()
         if _bare.get() or not transformed:
             return self.bare(*arrays)
         # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
-        return () if tracing.is_shapeless() else self._with_rules(*arrays)
+        return () if probes.is_shapeless() else self._with_rules(*arrays)
 
     def eager(self, *arrays: mx.array) -> Sequence[mx.array]:
-        return self.outputs(arrays, tracing.is_traced(*arrays))
+        return self.outputs(arrays, probes.is_traced(*arrays))
 
     def compiled(self, traced: Callable[[], None] = lambda: None) -> Call:
         """The call behind `mx.compile`, which replays its graph without running any Python.
@@ -70,7 +72,7 @@ class Guarded:
             return self.outputs(arrays, not placeholder)
 
         # Each thread caches traces by the function's address, which a later function may reuse.
-        return partial(stock.compile(body), tracing.scalar(), next(_serials))
+        return partial(stock.compile(body), probes.scalar(), next(_serials))
 
 
 def compiled(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:
@@ -128,7 +130,7 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
         kinds = _kinds(primals)
         floats = [i for i in range(len(primals)) if has_gradient(kinds, i)]
         call = _varying(fallback, primals, floats)
-        _, found = tracing.vjp(call, [primals[i] for i in floats], list(cotangents))
+        _, found = probes.vjp(call, [primals[i] for i in floats], list(cotangents))
         gradients = dict(zip(floats, found, strict=True))
         if pullback and (first := pullback(primals, cotangents)) is not None:
             gradients[0] = first
@@ -151,7 +153,7 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
         kinds = _kinds(arrays)
         watched = [
             _watched(array, partial(_differentiate, fallback, kinds, index))
-            if tracing.is_traced(array) and not has_gradient(kinds, index)
+            if probes.is_traced(array) and not has_gradient(kinds, index)
             else array
             for index, array in enumerate(arrays)
         ]
@@ -177,4 +179,4 @@ def _watched(array: mx.array, asked: Callable[[], None]) -> mx.array:
 def _differentiate(fallback: Call, kinds: Kinds, index: int) -> None:
     """Raise whatever stock raises for the gradient of one input. Nothing is evaluated."""
     arrays = [mx.zeros(shape, dtype) for shape, dtype in kinds]
-    tracing.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))
+    probes.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))

@@ -19,7 +19,7 @@ def _always_legal(problem: Problem, params: Params, backend: Backend) -> None:
     return None
 
 
-def _no_seeds(problem: Problem, backend: Backend) -> Iterable[Params]:
+def _no_guesses(problem: Problem, backend: Backend) -> Iterable[Params]:
     return ()
 
 
@@ -38,10 +38,10 @@ class Family:
         name: Unique over all back ends; it is what the store keeps.
         regions: Where this family is tried before the others.
         space: The values of each parameter. Keep the product under some 20,000 points.
-        refusal: Why the family cannot run a problem on a back end at all, or None.
+        why_unsupported: Why the family cannot run a problem on a back end at all, or None.
         plan: Builds the launch. It may compile, and it touches no array.
-        objection: Why one point of the space is illegal or pointless there, or None.
-        seeds: Points worth trying first, best guess first. Illegal ones are passed over.
+        why_illegal: Why one point of the space is illegal or pointless there, or None.
+        first_guesses: Points worth trying first, best guess first. Illegal ones are passed over.
         scratch_bytes: Temporary memory for one call.
         sources: Its files under kernels/. A rewrite has none.
         operation: The name of the one operation that it serves. It is offered no other's problems.
@@ -51,10 +51,10 @@ class Family:
     name: str
     regions: frozenset[str]
     space: Mapping[str, tuple[int, ...]]
-    refusal: Callable[[Any, Backend], str | None]
+    why_unsupported: Callable[[Any, Backend], str | None]
     plan: Callable[[Any, Params, Backend], Plan]
-    objection: Callable[[Any, Params, Backend], str | None] = _always_legal
-    seeds: Callable[[Any, Backend], Iterable[Params]] = _no_seeds
+    why_illegal: Callable[[Any, Params, Backend], str | None] = _always_legal
+    first_guesses: Callable[[Any, Backend], Iterable[Params]] = _no_guesses
     scratch_bytes: Callable[[Any, Params], int] = _no_scratch
     sources: tuple[str, ...] = ()
     _: KW_ONLY

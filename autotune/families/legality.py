@@ -16,29 +16,29 @@ def scratch_cap(backend: Backend) -> int:
     return min(_SCRATCH_CAP, backend.limits.memory_bytes // _SCRATCH_SHARE)
 
 
-def refusal(family: Family, problem: Problem, backend: Backend) -> str | None:
+def why_unsupported(family: Family, problem: Problem, backend: Backend) -> str | None:
     """Why the family cannot run the problem at all, or None."""
     if family.operation != problem.operation:
         return f"it serves {family.operation}, not {problem.operation}"
     if lacking := problem.features - family.features:
         return f"it does not fuse {' or '.join(sorted(lacking))}"
-    return family.refusal(problem.compiled, backend)
+    return family.why_unsupported(problem.compiled, backend)
 
 
-def objection(family: Family, problem: Problem, params: Params, backend: Backend) -> str | None:
+def why_illegal(family: Family, problem: Problem, params: Params, backend: Backend) -> str | None:
     """Why this point cannot serve every size in the problem's range, or None."""
     top = problem.compiled
-    return refusal(family, top, backend) or _point_objection(family, top, params, backend)
+    return why_unsupported(family, top, backend) or _point_illegal(family, top, params, backend)
 
 
 def legal_points(family: Family, problem: Problem, backend: Backend) -> Iterator[dict[str, int]]:
     """Every legal point of the family's space, in a fixed order."""
     top, space = problem.compiled, family.space
-    if refusal(family, top, backend):
+    if why_unsupported(family, top, backend):
         return
     point, legal = _OpenPoint(space), list[tuple[int, ...]]()
     while True:
-        if not _point_objection(family, top, point, backend):
+        if not _point_illegal(family, top, point, backend):
             read = point.read
             legal += product(*([read[n]] if n in read else range(len(space[n])) for n in space))
         if not point.advance():
@@ -80,8 +80,8 @@ class _OpenPoint(Mapping[str, int]):
         return False
 
 
-def _point_objection(family: Family, top: Problem, params: Params, backend: Backend) -> str | None:
-    if reason := family.objection(top, params, backend):
+def _point_illegal(family: Family, top: Problem, params: Params, backend: Backend) -> str | None:
+    if reason := family.why_illegal(top, params, backend):
         return reason
     if (needed := family.scratch_bytes(top, params)) > scratch_cap(backend):
         return f"it needs {needed} bytes of temporary memory, over the cap"

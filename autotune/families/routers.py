@@ -11,20 +11,20 @@ _MOST_WEIGHT_BYTES, _MOST_PRODUCT_TOKENS = 2**21, 32
 _MOST_ROW_BYTES, _RUN = 2**14, 32
 
 
-def refusal(problem: Router) -> str | None:
+def why_unsupported(problem: Router) -> str | None:
     if problem.experts > _MOST_EXPERTS or problem.tokens > _MOST_TOKENS:
         return f"it covers up to {_MOST_EXPERTS} experts and {_MOST_TOKENS} tokens"
     return None
 
 
-def product_refusal(problem: Router) -> str | None:
+def product_unsupported(problem: Router) -> str | None:
     if not problem.k:
         return "it serves a router with its product"
     if problem.weight_bytes > _MOST_WEIGHT_BYTES or problem.tokens > _MOST_PRODUCT_TOKENS:
         return f"it covers up to {_MOST_PRODUCT_TOKENS} tokens, and weights of up to 2 MiB"
     if problem.k % _RUN or problem.k * problem.product.item_bytes > _MOST_ROW_BYTES:
         return f"K must be a multiple of {_RUN}, and a row at most 16 KiB"
-    return refusal(problem)
+    return why_unsupported(problem)
 
 
 def constants(problem: Router) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from autotune.ops.experts.problem import ExpertProduct
 
 
-def refusal(problem: ExpertProduct) -> str | None:
+def why_unsupported(problem: ExpertProduct) -> str | None:
     packing = problem.quantization
     if packing and problem.k % packing.group_size:
         return "it finds an expert's weights by K, which must be whole groups"
@@ -15,7 +15,7 @@ def most(problem: ExpertProduct, m: int, height: int) -> int:
     return min(m, m // height + problem.experts)
 
 
-def height_objection(problem: ExpertProduct, height: int, least: int) -> str | None:
+def height_illegal(problem: ExpertProduct, height: int, least: int) -> str | None:
     """Routing is uneven, so heights on both sides of an expert's mean share are worth a trial."""
     if height > max(4 * problem.rows_each, least) or 4 * height < min(problem.rows_each, 256):
         return "the tile's height does not suit the rows that an expert gets"

@@ -82,7 +82,7 @@ class Operation(Generic[P, A]):
         from_record: The inverse of `Problem.to_record`. It ignores other keys, and raises
             `AutotuneError` for a bad or missing value.
         unflatten: The inverse of `Operands.arrays`.
-        poses: Whether these operands pose this problem, at any size in its range. Kernels trust
+        matches: Whether these operands pose this problem, at any size in its range. Kernels trust
             that, so it checks every shape and dtype.
         stock_call: The problem in stock MLX: the baseline, the fallback and every transform's rule.
         inputs: Random operands from a seed, left unevaluated. Given the operands of the same
@@ -102,7 +102,7 @@ class Operation(Generic[P, A]):
     ops: frozenset[str]
     from_record: Callable[[Mapping[str, Any]], P]
     unflatten: Callable[[P, Sequence[mx.array]], A]
-    poses: Callable[[P, A], bool]
+    matches: Callable[[P, A], bool]
     stock_call: Callable[[P], Call]
     inputs: Callable[[P, int, A | None], A]
     verify: Callable[[P, A, Sequence[mx.array]], float]

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from autotune.dispatch import dispatcher, tracing
+from autotune.dispatch import dispatcher, probes
 from autotune.patching import large_stack
 
 # An activation may enter two or three products. What enters more is a weight.
@@ -110,7 +110,7 @@ def _look(matrix: mx.array, known: Notes) -> None:
     if not _graphs_show_views():
         return
     # MLX walks a graph by recursion, and gives no way to learn its depth first.
-    if (graph := large_stack.call(partial(tracing.graph_text, matrix))) is None:
+    if (graph := large_stack.call(partial(probes.graph_text, matrix))) is None:
         return
     if len(graph) > _LONGEST_GRAPH_TEXT:
         _deep_shapes.add(matrix.shape)
@@ -130,7 +130,7 @@ def _last_operation(graph: str) -> str | None:
 @cache
 def _graphs_show_views() -> bool:
     try:
-        return _last_operation(tracing.graph_text(mx.zeros((2, 2)).T)) == "Transpose"
+        return _last_operation(probes.graph_text(mx.zeros((2, 2)).T)) == "Transpose"
     except Exception:  # A later MLX may fail in any way.
         return False
 

@@ -10,7 +10,7 @@ from autotune.backends.backend import Backend
 from autotune.backends.device import Device
 from autotune.families import staleness
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Entry, State, Trial, Verdict, Way
+from autotune.results import STOCK, Entry, State, Strategy, Trial, Verdict
 from autotune.store.rows import trial_order
 
 # Entries whose problems differ only in the size that varies, by rising size.
@@ -51,7 +51,7 @@ class Speed:
     stale: str | None
 
     @property
-    def rates(self) -> dict[Way, float]:
+    def rates(self) -> dict[Strategy, float]:
         return dict(self.verdict.rates)
 
     @property
@@ -60,7 +60,7 @@ class Speed:
 
     @property
     def gain(self) -> float | None:
-        stock = self.rates.get(Way.STOCK)
+        stock = self.rates.get(Strategy.STOCK)
         return self.rate / stock if self.rate and stock else None
 
 

@@ -95,7 +95,7 @@ def _as(entry: Entry, state: State) -> Entry:
 def _fault(session: Session, entry: Entry) -> str | None:
     if entry.config == STOCK:
         return None
-    if cause := revalidation.objection(session, entry.problem, entry.config):
+    if cause := revalidation.why_illegal(session, entry.problem, entry.config):
         return cause
     session.say(f"{entry.problem}: verifying {entry.config.family}")
     try:

@@ -10,7 +10,7 @@ from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Config, Entry, Way
+from autotune.results import STOCK, Config, Entry, Strategy
 from autotune.search import hints, order
 from autotune.search.confirming import Judge
 from autotune.search.outcome import Outcome
@@ -25,7 +25,7 @@ def revalidate(session: Session, store: Store, everything: bool = False) -> Iter
     backend = session.backend
     due = [e for e in store.entries(backend.device) if everything or not trusted(e, backend)]
     # The verdicts do not say which problems a replay poses, so any of its size may be one.
-    replays = any(verdict.way is Way.REPLAY for verdict in store.verdicts(backend.device))
+    replays = any(verdict.way is Strategy.REPLAY for verdict in store.verdicts(backend.device))
     # A fused entry is raced against the winners of its parts, so those go first.
     for index, entry in enumerate(sorted(due, key=lambda entry: bool(entry.problem.parts))):
         session.done, problem = index / len(due), entry.problem
@@ -48,21 +48,21 @@ def revalidate(session: Session, store: Store, everything: bool = False) -> Iter
         yield outcome
 
 
-def objection(session: Session, problem: Problem, config: Config) -> str | None:
+def why_illegal(session: Session, problem: Problem, config: Config) -> str | None:
     """Why a config from a database or a file cannot be run here, or None."""
     try:
         family = registry.resolve(config, session.backend.name)
     except AutotuneError as error:
         return str(error)
-    return legality.objection(family, problem, config.params, session.backend)
+    return legality.why_illegal(family, problem, config.params, session.backend)
 
 
 def _finalists(session: Session, store: Store, entry: Entry) -> list[Config]:
     """The entry's kernel, or for "stock is best" the candidate that came closest."""
     if entry.config != STOCK:
-        if cause := objection(session, entry.problem, entry.config):
+        if cause := why_illegal(session, entry.problem, entry.config):
             raise AutotuneError(f"{cause}; tune it again")
         return [entry.config]
     timed = [trial for trial in store.trials(entry.device, entry.problem) if trial.time_us]
     timed.sort(key=lambda trial: hints.share_of_stock(trial) or inf)
-    return [t.config for t in timed if not objection(session, entry.problem, t.config)][:1]
+    return [t.config for t in timed if not why_illegal(session, entry.problem, t.config)][:1]

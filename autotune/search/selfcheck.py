@@ -69,17 +69,19 @@ def _cases(session: Session, family: Family) -> Iterator[tuple[Problem, Config]]
 
 def first_config(family: Family, problem: Problem, backend: Backend) -> Config | None:
     """The family's first legal seed for the problem, or else its first legal point."""
-    if legality.refusal(family, problem, backend):
+    if legality.why_unsupported(family, problem, backend):
         return None
-    seeds = family.seeds(problem.compiled, backend)
-    legal = (seed for seed in seeds if not legality.objection(family, problem, seed, backend))
+    seeds = family.first_guesses(problem.compiled, backend)
+    legal = (seed for seed in seeds if not legality.why_illegal(family, problem, seed, backend))
     params = next(chain(legal, legality.legal_points(family, problem, backend)), None)
     return None if params is None else Config.of(family.name, params)
 
 
 def _why_skipped(session: Session, family: Family) -> str:
     """The commonest reason, since one that is about the device holds for the most examples."""
-    reasons = [legality.refusal(family, problem, session.backend) for problem in _examples(family)]
+    reasons = [
+        legality.why_unsupported(family, problem, session.backend) for problem in _examples(family)
+    ]
     if None not in reasons:
         return str(Counter(reasons).most_common(1)[0][0])
     examples = zip(_examples(family), reasons, strict=True)

@@ -62,7 +62,9 @@ class Study:
         proposer: type[Proposer] = Proposer,
     ) -> None:
         self._problem, self._backend, self._excluded, self._seed = problem, backend, excluded, seed
-        able = [family for family in families if not legality.refusal(family, problem, backend)]
+        able = [
+            family for family in families if not legality.why_unsupported(family, problem, backend)
+        ]
         able.sort(key=lambda family: problem.region not in family.regions)
         self._families = {family.name: family for family in able}
         self._hints, self._new_proposer = hints, proposer
@@ -117,10 +119,10 @@ class Study:
         if family is None or params.keys() != family.space.keys():
             return False
         known = all(value in family.space[name] for name, value in params.items())
-        return known and not legality.objection(family, self._problem, params, self._backend)
+        return known and not legality.why_illegal(family, self._problem, params, self._backend)
 
     def _seeds(self, family: Family, count: int) -> list[Config]:
-        points = family.seeds(self._problem.compiled, self._backend)
+        points = family.first_guesses(self._problem.compiled, self._backend)
         configs = dict.fromkeys(Config.of(family.name, point) for point in points)
         return list(islice(filter(self._is_legal, configs), count))
 

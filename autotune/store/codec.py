@@ -20,7 +20,7 @@ from autotune.backends.device import Device, Environment
 from autotune.errors import AutotuneError
 from autotune.ops import registry
 from autotune.ops.problem import LARGEST_SIZE, Problem, Record
-from autotune.results import Config, Entry, State, Status, Trial, Verdict, Way
+from autotune.results import Config, Entry, State, Status, Strategy, Trial, Verdict
 
 LONGEST_TEXT = 256
 LONGEST_DETAIL = 4000
@@ -107,8 +107,10 @@ class VerdictFields(Origin):
     name: Text
     batch: Size
     tokens: Size
-    way: Way
-    rates: Annotated[dict[Way, Amount], Meta(description="an object of each way's tokens a second")]
+    way: Strategy
+    rates: Annotated[
+        dict[Strategy, Amount], Meta(description="an object of each way's tokens a second")
+    ]
 
 
 Result = TypeVar("Result", Entry, Trial, Verdict)

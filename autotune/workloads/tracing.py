@@ -12,12 +12,12 @@ from mlx.utils import tree_map_with_path
 
 from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
+from autotune.lm import model_hook
+from autotune.lm import problems as replayed
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, layouts, recording
-from autotune.replay import problems as replayed
-from autotune.replay import ways
-from autotune.results import Way
+from autotune.results import Strategy
 from autotune.workloads import caches, from_headers, layers, models, steps
 from autotune.workloads.steps import Step
 from autotune.workloads.workload import Workload
@@ -77,7 +77,7 @@ def watching(model: Any) -> Iterator[None]:
     """Within this, the model's own code runs on hollow weights, and its calls are counted."""
     model.update(tree_map_with_path(partial(_hollow, {}), model.parameters()))
     tracing = dispatcher.paused("a model is being traced")
-    with tracing, hooks.counting(), ways.forced(model, Way.TUNED):
+    with tracing, hooks.counting(), model_hook.forced(model, Strategy.TUNED):
         yield
 
 

@@ -155,8 +155,8 @@ def test_every_head_size_has_a_legal_seed(backend):
             for heads, rows, keys in ((2, 1, 300), (14, 4, 3000), (32, 16, 50_000)):
                 problem = Attention(heads, 2, size, keys, rows, value_size=values)
                 problem = replace(problem, quantization=packing).compiled
-                seed = next(iter(family.seeds(problem, backend)), None)
-                assert seed and not legality.objection(family, problem, seed, backend), problem
+                seed = next(iter(family.first_guesses(problem, backend)), None)
+                assert seed and not legality.why_illegal(family, problem, seed, backend), problem
 
 
 @cards.needs_linux

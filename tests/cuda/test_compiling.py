@@ -40,7 +40,7 @@ def assert_compiles(cache, name, chosen, card):
 @pytest.mark.parametrize("card", [cards.H100, cards.A100], ids=lambda card: card.device.name)
 def test_each_family_compiles(cache, name, card):
     if name == "cuda_warpgroup" and card is cards.A100:
-        assert "capability 9.0" in cases.FAMILIES[name].refusal(PREFILL, card)
+        assert "capability 9.0" in cases.FAMILIES[name].why_unsupported(PREFILL, card)
         return
     assert_compiles(cache, name, cases.one_point_each(name, cases.EDGES, card)[-1:], card)
 
@@ -66,7 +66,7 @@ def test_older_and_smaller_cards_have_seeded_spaces(card, m):
     problem, tiled = Matmul(m, 11008, 4096, quantization=cases.Q4), cases.FAMILIES["cuda_tiled"]
     points = list(legality.legal_points(tiled, problem, card))
     assert len(points) > 30
-    assert any(seed in points for seed in tiled.seeds(problem, card))
+    assert any(seed in points for seed in tiled.first_guesses(problem, card))
     assert max(tiling.shared_bytes(problem, p) for p in points) <= card.limits.shared_bytes
 
 
@@ -74,19 +74,19 @@ def test_hopper_starts_from_a_tile_that_fills_the_card():
     family = cases.FAMILIES["cuda_warpgroup"]
     for m, n in ((64, 14336), (128, 4096), (512, 4096), (512, 1024)):
         problem = Matmul(m, n, 4096, quantization=cases.Q4)
-        first = next(iter(family.seeds(problem, cards.H100)))
+        first = next(iter(family.first_guesses(problem, cards.H100)))
         assert 100 < tiling.blocks(problem, first) * first["splits"] <= 132
 
 
 def test_what_no_kernel_covers_has_a_reason():
     skinny = cases.FAMILIES["cuda_skinny"]
-    assert "capability 8.0" in skinny.refusal(DECODE, cards.T4)
+    assert "capability 8.0" in skinny.why_unsupported(DECODE, cards.T4)
     for problem, reason in [
         (Matmul(4, 256, 256, layout="nn", quantization=cases.Q4), "transpose=False"),
         (Matmul(4, 256, 256, quantization=Quantization(1)), "1-bit"),
         (Matmul(4, 256, 256, batch=2), "batch"),
     ]:
-        assert reason in skinny.refusal(problem, cards.H100)
+        assert reason in skinny.why_unsupported(problem, cards.H100)
         assert not list(legality.legal_points(skinny, problem, cards.H100))
 
 

@@ -105,8 +105,8 @@ def test_hoppers_gemm_takes_every_format_packed_along_n(where, packing):
 def test_real_shapes_have_seeds_that_compile(name, problem, tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_AUTOTUNE_CACHE", str(tmp_path))
     family, card = FAMILIES[name], cards.A100
-    seeds = family.seeds(problem, card)
+    seeds = family.first_guesses(problem, card)
     family.plan(
-        problem, next(p for p in seeds if not legality.objection(family, problem, p, card)), card
+        problem, next(p for p in seeds if not legality.why_illegal(family, problem, p, card)), card
     )
     assert list(tmp_path.rglob("*.cubin"))

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from autotune import explain, tuned_matmul
-from autotune.dispatch import dispatcher, tracing
+from autotune.dispatch import dispatcher, probes
 from autotune.families import digest
 from autotune.ops.matmul.problem import Matmul
 from tests.dispatch.forcing import assert_close, counting, force_any, normal
@@ -21,11 +21,11 @@ WITHIN = {
 @pytest.fixture
 def fresh(db):
     force_any(db, PROBLEM)
-    caches = tracing.probes_work, digest.of
+    caches = probes.probes_work, digest.of
     for cached in caches:
         cached.cache_clear()
     yield normal(4, 128), normal(24, 128)
-    tracing.probes_work.cache_clear()
+    probes.probes_work.cache_clear()
 
 
 @pytest.mark.parametrize("within", WITHIN)
@@ -52,7 +52,7 @@ def test_only_the_entries_that_are_called_are_judged(fresh, db):
 @pytest.mark.parametrize("answer", [True, False])
 def test_a_probe_that_no_longer_works_leaves_calls_to_mlx(fresh, monkeypatch, probe, answer):
     x, w = fresh
-    monkeypatch.setattr(tracing, probe, lambda *arguments: answer)
+    monkeypatch.setattr(probes, probe, lambda *arguments: answer)
     with counting(tuned=0, fallback=1):
         assert mx.array_equal(tuned_matmul(x, w.T), x @ w.T)
     assert "traces calls" in explain(x, w.T).reason

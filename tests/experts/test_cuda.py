@@ -195,7 +195,9 @@ def test_real_shapes_have_seeds_that_compile(name, problem, tmp_path, monkeypatc
     monkeypatch.setenv("MLX_AUTOTUNE_CACHE", str(tmp_path))
     family, card = FAMILIES[name], cards.H100 if "warpgroup" in name else cards.RTX_4090
     legal = (
-        p for p in family.seeds(problem, card) if not legality.objection(family, problem, p, card)
+        p
+        for p in family.first_guesses(problem, card)
+        if not legality.why_illegal(family, problem, p, card)
     )
     first, _ = islice(legal, 2)
     family.plan(problem, first, card)

@@ -119,10 +119,10 @@ def test_half_of_a_larger_stack_is_left_to_stock_and_not_copied(call, problem, m
 def test_a_whole_stack_passes_the_probe_and_a_lazy_one_is_not_evaluated(shape, dtype, monkeypatch):
     monkeypatch.setattr(layout, "_strided", {})
     stack = mx.arange(prod(shape)).reshape(shape).astype(dtype) + 1
-    assert layout.objection(stack, swapped=False) is None
+    assert layout.why_illegal(stack, swapped=False) is None
     assert not layout._strided
     mx.eval(stack)
-    assert layout.objection(stack.swapaxes(-1, -2), swapped=True) is None
+    assert layout.why_illegal(stack.swapaxes(-1, -2), swapped=True) is None
     assert list(layout._strided.values()) == [False]
 
 

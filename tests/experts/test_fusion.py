@@ -12,13 +12,13 @@ from mlx_lm.models import deepseek_v3, gpt_oss, mixtral, nemotron_h, qwen3_moe
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from autotune import backends
+from autotune import compiler as fusion
 from autotune.backends import export
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.ops.experts.problem import FEATURES
-from autotune.replay import fusion
+from tests.compiler import steps
 from tests.cuda import cards
-from tests.fusion import steps
 from tests.metal.conftest import backend  # noqa: F401 (a fixture)
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 128}
@@ -46,7 +46,7 @@ def families(monkeypatch):
     steps.add_stock_like_families(monkeypatch)
     like = steps.STOCK_LIKE[0]
     for name in ("experts", "router"):
-        parts = (f"as_stock_{name}", frozenset(), {}, like.refusal, like.plan)
+        parts = (f"as_stock_{name}", frozenset(), {}, like.why_unsupported, like.plan)
         family = Family(*parts, operation=name, features=FEATURES | {"product"})
         monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
 

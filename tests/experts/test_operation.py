@@ -114,17 +114,17 @@ def test_no_kernel_is_given_arrays_that_it_would_misread(change, message):
     operands = random_operands(SMALL, 0)._replace(**change)
     with pytest.raises(AutotuneError, match=message):
         calls.read(operands, Q4)
-    assert not calls.poses(SMALL, operands)
+    assert not calls.matches(SMALL, operands)
 
 
 @pytest.mark.parametrize("problem", OPERATION.examples, ids=str)
 def test_stock_and_the_reference_agree_on_every_hard_case(problem):
     problem = replace(problem, dtype="float32")
     operands, call = random_operands(problem, 1), gather_upcast.plan(problem, {}, None)
-    assert OPERATION.poses(problem, operands)
+    assert OPERATION.matches(problem, operands)
     assert OPERATION.verify(problem, operands, OPERATION.stock_call(problem)(*operands.arrays)) > 0
     for _, case in OPERATION.hard_cases(problem, operands):
-        assert OPERATION.poses(problem, case)
+        assert OPERATION.matches(problem, case)
         OPERATION.verify(problem, case, call(case))
 
 

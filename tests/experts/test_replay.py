@@ -3,13 +3,13 @@
 import mlx.core as mx
 import pytest
 
+from autotune.lm.problems import problems
 from autotune.patching import recording
-from autotune.replay.problems import problems
+from tests.compiler import steps
 from tests.cuda import cards
-from tests.fusion import steps
-from tests.replay.architectures import build
-from tests.replay.test_kernels import run_uncompiled
-from tests.replay.twins import Twins, merged, tokens
+from tests.lm.architectures import build
+from tests.lm.test_kernels import run_uncompiled
+from tests.lm.twins import Twins, merged, tokens
 
 pytestmark = [pytest.mark.slow, cards.needs_linux]
 # Every weight must hold a whole group.

@@ -39,7 +39,7 @@ def plans(problem, device):
 
 def check(problem, device):
     operands = OPERATION.inputs(problem, 3, None)
-    assert OPERATION.poses(problem, operands)
+    assert OPERATION.matches(problem, operands)
     shifted = OPERATION.unflatten(problem, accuracy.misaligned(operands.arrays))
     first, *others = plans(problem, device)
     for _, case in [("", operands), ("", shifted), *OPERATION.hard_cases(problem, operands)]:

@@ -16,7 +16,7 @@ from tests.metal.device import described
 from tests.quantized_cases import FORMATS, extreme_operands
 
 # Why this Mac cannot run the NAX families. They are then left out, and test_nax.py says so.
-NO_NAX = nax.refusal(device.backend(), "float16") if mx.metal.is_available() else None
+NO_NAX = nax.why_unsupported(device.backend(), "float16") if mx.metal.is_available() else None
 FAMILIES = {
     name.removeprefix("metal_"): family
     for name, family in registry.serving("metal", "matmul").items()
@@ -46,12 +46,12 @@ def typical(name, **changes):
 def draw_point(name, problem, rng, wanted=()):
     """The legal point, among a few drawn at random, that has the most `wanted` (name, value)s."""
     family, backend = FAMILIES[name], described()
-    if legality.refusal(family, problem, backend):
+    if legality.why_unsupported(family, problem, backend):
         return None
     legal = []
     for _ in range(3000):
         params = {key: rng.choice(values) for key, values in family.space.items()}
-        if not legality.objection(family, problem, params, backend):
+        if not legality.why_illegal(family, problem, params, backend):
             legal.append(params)
             if len(legal) == (60 if wanted else 1):
                 break
@@ -65,7 +65,7 @@ def draw_problem(name, rng):
             problem = _any_problem(name, rng)
         except ValueError:
             continue
-        if not legality.refusal(FAMILIES[name], problem, described()):
+        if not legality.why_unsupported(FAMILIES[name], problem, described()):
             return problem
 
 
@@ -97,7 +97,7 @@ def _any_problem(name, rng):
 def check(name, problem, params, backend):
     """One plan matches float64 at `problem.m` on aligned arrays, and at the least M of the range
     on views that start one element into their buffers."""
-    assert legality.objection(FAMILIES[name], problem, params, backend) is None
+    assert legality.why_illegal(FAMILIES[name], problem, params, backend) is None
     plan = FAMILIES[name].plan(problem.compiled, params, backend)
     make = extreme_operands if problem.quantization else random_operands
     least = replace(problem, m=problem.size_range[0])

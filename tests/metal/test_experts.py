@@ -71,8 +71,8 @@ def test_one_index_with_no_dimensions(backend):
 )
 def test_real_shapes_have_legal_seeds(problem):
     backend = described()
-    serving = [f for f in FAMILIES.values() if not legality.refusal(f, problem, backend)]
+    serving = [f for f in FAMILIES.values() if not legality.why_unsupported(f, problem, backend)]
     assert serving
     for family in serving:
-        seeds = family.seeds(problem, backend)
-        assert any(not legality.objection(family, problem, seed, backend) for seed in seeds)
+        seeds = family.first_guesses(problem, backend)
+        assert any(not legality.why_illegal(family, problem, seed, backend) for seed in seeds)

@@ -81,7 +81,9 @@ def roomy_problems(name):
     ]
     if name == "nax_gemm_direct":
         cases.append(replace(base, k=576, quantization=FORMATS[7]))
-    return [case for case in cases if not FAMILIES[name].refusal(case.compiled, described())]
+    return [
+        case for case in cases if not FAMILIES[name].why_unsupported(case.compiled, described())
+    ]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -118,8 +120,8 @@ def test_a_seeded_sample_of_problems_and_points(name, seeds, backend):
 def test_every_seed(name, backend):
     family = FAMILIES[name]
     for problem in roomy_problems(name)[:2]:
-        for params in family.seeds(problem.compiled, backend):
-            if not legality.objection(family, problem, params, backend):
+        for params in family.first_guesses(problem.compiled, backend):
+            if not legality.why_illegal(family, problem, params, backend):
                 check(name, problem, params, backend)
 
 
@@ -196,7 +198,7 @@ def test_every_length_of_the_tail_of_k(name, layout, backend):
     params = gemv_template.point(2, 8, 4, 2, 2, 2) | ({"passes": 1} if name == "skinny" else {})
     for tail in (0, 1, 3, 4, 5, 63, 64, 65, 127):
         problem = Matmul(rows_for(name), 16, 128 + tail, "float32", layout)
-        assert legality.objection(FAMILIES[name], problem, params, backend) is None
+        assert legality.why_illegal(FAMILIES[name], problem, params, backend) is None
         x, (weight,), *_ = random_operands(problem, tail)
         x, w = (mx.ceil(mx.abs(a) * scale) for a, scale in ((x, 2), (weight.values, 30)))
         plan, (wanted,) = (

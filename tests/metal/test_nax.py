@@ -18,7 +18,9 @@ PROBLEM = Matmul(512, 4096, 4096)
 
 def refusals(backend, problem=PROBLEM):
     names = ("metal_nax_gemm", "metal_nax_gemm_direct")
-    return {legality.refusal(registry.for_backend("metal")[n], problem, backend) for n in names}
+    return {
+        legality.why_unsupported(registry.for_backend("metal")[n], problem, backend) for n in names
+    }
 
 
 def mac(architecture, system):
@@ -55,7 +57,7 @@ def test_the_chip_and_the_system(architecture, system, reason):
     [("25.1.0", "it needs macOS 26.2 or later"), ("25.2.0", "probed"), ("26.0.0", "probed")],
 )
 def test_this_macs_own_system_is_read_from_its_kernel(darwin, reason, monkeypatch):
-    monkeypatch.setattr(nax, "_device_refusal", nax._device_refusal.__wrapped__)
+    monkeypatch.setattr(nax, "_device_unsupported", nax._device_unsupported.__wrapped__)
     monkeypatch.setattr(nax, "_is_this_mac", lambda backend: True)
     monkeypatch.setattr(nax, "_probe", lambda backend: "probed")
     monkeypatch.setattr("platform.release", lambda: darwin)

@@ -40,9 +40,9 @@ SWIGLU = {"group": (7168, 7168), "epilogue": Epilogue(activation="swiglu")}
 def legal_seeds(name, problem):
     """Only those that the store would take back, which checks them against the space."""
     family = FAMILIES[name]
-    for params in family.seeds(problem.compiled, BACKEND):
+    for params in family.first_guesses(problem.compiled, BACKEND):
         registry.resolve(Config.of(family.name, params), "metal")
-        if not legality.objection(family, problem, params, BACKEND):
+        if not legality.why_illegal(family, problem, params, BACKEND):
             yield params
 
 
@@ -51,7 +51,7 @@ def admits(name, problem, tile):
     params = {key: values[0] for key, values in family.space.items()} | tiled_template.point(tile)
     params |= {"pad": tiled_template.PAD} if "pad" in params else {}
     registry.resolve(Config.of(family.name, params), "metal")
-    return legality.objection(family, problem, params, BACKEND) is None
+    return legality.why_illegal(family, problem, params, BACKEND) is None
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -87,7 +87,9 @@ def test_each_family_of_a_model_product_has_a_modest_legal_seed(m):
     problems += [Matmul(m, 64, 16384), replace(base, dtype="float32", precision="extended")]
     for problem in problems:
         region = classify(problem.m, problem.n, problem.k)
-        serving = [n for n, f in FAMILIES.items() if not f.refusal(problem.compiled, BACKEND)]
+        serving = [
+            n for n, f in FAMILIES.items() if not f.why_unsupported(problem.compiled, BACKEND)
+        ]
         assert serving, problem
         for name in (name for name in serving if region in FAMILIES[name].regions):
             seeds = list(legal_seeds(name, problem))
@@ -115,16 +117,16 @@ def test_each_family_of_a_model_product_has_a_modest_legal_seed(m):
     ],
 )
 def test_a_refusal_names_what_is_not_covered(name, changes, words):
-    assert FAMILIES[name].refusal(typical(name), BACKEND) is None
-    assert words in FAMILIES[name].refusal(typical(name, **changes), BACKEND)
+    assert FAMILIES[name].why_unsupported(typical(name), BACKEND) is None
+    assert words in FAMILIES[name].why_unsupported(typical(name, **changes), BACKEND)
 
 
 def test_a_point_over_the_hardware_limits_is_illegal():
     problem, family = Matmul(512, 512, 512, "float32"), FAMILIES["gemm"]
     params = tiled_template.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
-    assert "threadgroup memory" in family.objection(problem, params, BACKEND)
+    assert "threadgroup memory" in family.why_illegal(problem, params, BACKEND)
     narrow = replace(BACKEND, limits=replace(BACKEND.limits, threads=256))
-    assert "512 threads" in family.objection(problem, params | {"bk": 16}, narrow)
+    assert "512 threads" in family.why_illegal(problem, params | {"bk": 16}, narrow)
 
 
 @pytest.fixture
@@ -133,7 +135,7 @@ def loader_header(tmp_path, monkeypatch):
     steel = "mlx/backend/metal/kernels/steel"
     shutil.copytree(steel_headers.INCLUDE_FOLDER / steel, tmp_path / steel)
     monkeypatch.setattr(steel_headers, "INCLUDE_FOLDER", tmp_path)
-    for function in ("text", "refusal"):
+    for function in ("text", "why_unsupported"):
         monkeypatch.setattr(steel_headers, function, getattr(steel_headers, function).__wrapped__)
     return tmp_path / steel / "gemm/loader.h"
 
@@ -143,9 +145,9 @@ def test_mlx_steel_drops_out_when_its_headers_change(loader_header):
     source, borrowed = loader_header.read_text(encoding="utf-8"), steel_headers.text()
     assert borrowed.isascii()
     loader_header.write_text(f"// A new comment.\n{source}", encoding="utf-8")
-    assert family.refusal(problem, BACKEND) is None
+    assert family.why_unsupported(problem, BACKEND) is None
     loader_header.write_text(source.replace("load_safe", "load_checked"), encoding="utf-8")
-    assert "are not ones tested" in family.refusal(problem, BACKEND)
+    assert "are not ones tested" in family.why_unsupported(problem, BACKEND)
     assert steel_headers.text() != borrowed
     loader_header.unlink()
-    assert "without readable steel headers" in family.refusal(problem, BACKEND)
+    assert "without readable steel headers" in family.why_unsupported(problem, BACKEND)

@@ -64,7 +64,7 @@ def tiny(parent, packing=None, config=TINY, **changes):
     return model
 
 
-def _refusal(problem, backend):
+def _why_unsupported(problem, backend):
     return None
 
 
@@ -73,7 +73,7 @@ def _plan(problem, params, backend):
 
 
 # It covers every problem, groups included, with the results of stock MLX.
-PLAIN = Family("plain", frozenset(Region), {}, _refusal, _plan, operation="matmul")
+PLAIN = Family("plain", frozenset(Region), {}, _why_unsupported, _plan, operation="matmul")
 
 
 def force_plain(db, monkeypatch, problems):

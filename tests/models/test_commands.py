@@ -12,10 +12,10 @@ from autotune.bench.jobs import Job
 from autotune.cli import output, racing
 from autotune.cli.selection import Selection
 from autotune.errors import AutotuneError
+from autotune.lm.caches import Caches
+from autotune.lm.verdicts import fingerprint
 from autotune.ops.matmul.problem import Matmul
-from autotune.replay.caches import Caches
-from autotune.replay.verdicts import fingerprint
-from autotune.results import STOCK, Verdict, Way
+from autotune.results import STOCK, Strategy, Verdict
 from autotune.store.database import open_store
 from autotune.workloads import models
 from tests import winners
@@ -44,8 +44,8 @@ def won(problem):
 
 def verdict(name):
     backend, model = backends.current(), fingerprint(models.build(name, None, None)[0])
-    rates = ((Way.STOCK, 100.0), (Way.TUNED, 90.0), (Way.REPLAY, 150.0))
-    return Verdict(backend.device, backend.environment, model, name, 1, 1, Way.REPLAY, rates)
+    rates = ((Strategy.STOCK, 100.0), (Strategy.TUNED, 90.0), (Strategy.REPLAY, 150.0))
+    return Verdict(backend.device, backend.environment, model, name, 1, 1, Strategy.REPLAY, rates)
 
 
 def test_models_and_workloads_add_up(tmp_path):
@@ -107,7 +107,9 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
     assert settled(seconds=0) == [] and "budget did not leave" in capsys.readouterr().err
     first = settled()
     assert {(v.batch, v.tokens) for v in first} == {(1, 1), (1, 4), (4, 1)}
-    assert all(v.model == traced.fingerprint and dict(v.rates).keys() == set(Way) for v in first)
+    assert all(
+        v.model == traced.fingerprint and dict(v.rates).keys() == set(Strategy) for v in first
+    )
     assert "will run as" in capsys.readouterr().out
     winners.store(db, won(HEAD.at(8)))
     assert settled() == first

@@ -13,8 +13,8 @@ import pytest
 from autotune.dispatch.route import Tally
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
-from autotune.patching import attached as run
 from autotune.patching import summary
+from autotune.patching import under_run as run
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import COMMAND, cli, environment

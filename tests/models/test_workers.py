@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from autotune.ops.matmul.problem import Matmul
-from autotune.patching import attached, recorder
+from autotune.patching import recorder, under_run
 from autotune.workloads.files import read_workload
 from tests.models.commands import environment
 
@@ -39,7 +39,7 @@ def run(tmp_path, monkeypatch):
         last = "".join(f"    {line}\n" for line in lines.splitlines())
         script.write_text(first + PROGRAM + last)
         path.write_text("")
-        env = attached.environment(attached.Settings((str(path),))) if attach else None
+        env = under_run.environment(under_run.Settings((str(path),))) if attach else None
         command = [sys.executable, script]
         done = subprocess.run(
             command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=120

@@ -13,7 +13,7 @@ from autotune.ops import registry
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import LARGEST_SIZE
 from autotune.report import drawing, summary, wording
-from autotune.results import Config, State, Status, Way
+from autotune.results import Config, State, Status, Strategy
 from autotune.store.database import open_store
 from tests.browser import measure, visit
 from tests.store.samples import TRIALS, WINNERS, every_operation, trial, verdict, winner
@@ -86,8 +86,8 @@ def test_each_models_tokens_a_second_lead(written):
     here = {"device": backends.current().device, "environment": backends.current().environment}
     verdicts = [
         verdict(**here, name="/home/ann/models/tiny"),
-        verdict(**here, name="/home/ann/models/tiny", tokens=4, way=Way.STOCK),
-        verdict(device=here["device"], model="old", rates=((Way.REPLAY, 777.0),)),
+        verdict(**here, name="/home/ann/models/tiny", tokens=4, way=Strategy.STOCK),
+        verdict(device=here["device"], model="old", rates=((Strategy.REPLAY, 777.0),)),
     ]
     text = Page(written([made_up(Matmul(1, 8, 8))], verdicts=verdicts).read_text()).text
     headline = "150.0 tokens/s \u2026/tiny, decode: 1.50\u00d7 stock"

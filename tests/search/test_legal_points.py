@@ -17,7 +17,9 @@ FAMILIES = [
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_the_same_points_in_the_same_order(family):
     examples = operations.every()[family.operation].examples
-    problem = next((p for p in examples if not legality.refusal(family, p, H100)), examples[0])
+    problem = next(
+        (p for p in examples if not legality.why_unsupported(family, p, H100)), examples[0]
+    )
     points = (dict(zip(family.space, v, strict=True)) for v in product(*family.space.values()))
-    wanted = [point for point in points if not legality.objection(family, problem, point, H100)]
+    wanted = [point for point in points if not legality.why_illegal(family, problem, point, H100)]
     assert list(legality.legal_points(family, problem, H100)) == wanted

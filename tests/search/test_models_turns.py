@@ -8,7 +8,7 @@ from autotune import backends
 from autotune.measure.harness import Harness
 from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.results import STOCK, Verdict, Way
+from autotune.results import STOCK, Strategy, Verdict
 from autotune.search import order, tuner
 from autotune.search.order import Tier
 from autotune.search.outcome import Reason
@@ -89,14 +89,14 @@ def test_a_later_search_is_compiled_during_the_neighbours_before_it(monkeypatch)
     assert device.reached[ONE.at(4)] + 10 <= asked[ONE.at(16)] <= device.reached[ONE.at(2)]
 
 
-@pytest.mark.parametrize("way", [Way.STOCK, Way.REPLAY])
+@pytest.mark.parametrize("way", [Strategy.STOCK, Strategy.REPLAY])
 def test_revalidating_judges_a_step_s_winners_as_the_verdicts_run_them(way):
     device, backend = Device(), backends.current()
     tune(device, [ONE, ONE.at(32)])
     device.replayed.clear()
     harness = Harness(backend, (REAL["upcast"],))
     with VirtualSession(harness, device) as session, open_store() as store:
-        rates = (Way.STOCK, 1.0), (Way.REPLAY, 2.0)
+        rates = (Strategy.STOCK, 1.0), (Strategy.REPLAY, 2.0)
         store.put_verdict(Verdict(backend.device, backend.environment, "a", "a", 1, 1, way, rates))
         list(revalidate(session, store, everything=True))
-    assert (device.replayed[ONE], device.replayed[ONE.at(32)]) == (way is Way.REPLAY, False)
+    assert (device.replayed[ONE], device.replayed[ONE.at(32)]) == (way is Strategy.REPLAY, False)

@@ -16,7 +16,7 @@ def test_every_shipped_winner_is_legal_on_its_card():
     assert len(SEEDS) > 100
     for winner in SEEDS:
         family, card = registry.resolve(winner.config, "cuda"), replace(H100, device=winner.device)
-        assert not legality.objection(family, winner.problem, winner.config.params, card)
+        assert not legality.why_illegal(family, winner.problem, winner.config.params, card)
 
 
 def test_a_seed_is_a_result_on_its_own_card_and_a_hint_on_another():

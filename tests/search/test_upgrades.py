@@ -52,8 +52,8 @@ def test_only_verified_entries_of_this_device_and_software_are_confirmed():
 
 
 def test_an_entry_that_computes_wrongly_here_is_kept_unconfirmed():
-    [refusal] = adopt(UPCAST, families=[BROKEN]).refused
-    assert "wrong" in refusal
+    [why_unsupported] = adopt(UPCAST, families=[BROKEN]).refused
+    assert "wrong" in why_unsupported
     assert [winner.state for winner in stored()[0]] == [State.UNCONFIRMED]
 
 

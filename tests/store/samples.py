@@ -6,7 +6,7 @@ from autotune.backends.device import Device, Environment
 from autotune.ops import registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.results import STOCK, Config, Entry, State, Status, Trial, Verdict, Way
+from autotune.results import STOCK, Config, Entry, State, Status, Strategy, Trial, Verdict
 
 DEVICE = Device("cpu", "Test CPU", "x86_64", 2)
 OTHER = Device("cuda", "Test GPU", "sm_90", 132)
@@ -46,8 +46,8 @@ def trial(problem=PROBLEM, **changes):
 
 
 def verdict(**changes):
-    rates = ((Way.STOCK, 100.0), (Way.TUNED, 90.0), (Way.REPLAY, 150.0))
-    made = Verdict(DEVICE, ENVIRONMENT, "ab12", "org/model", 1, 1, Way.REPLAY, rates, day(10))
+    rates = ((Strategy.STOCK, 100.0), (Strategy.TUNED, 90.0), (Strategy.REPLAY, 150.0))
+    made = Verdict(DEVICE, ENVIRONMENT, "ab12", "org/model", 1, 1, Strategy.REPLAY, rates, day(10))
     return replace(made, **changes)
 
 

@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
-from autotune.results import STOCK, State, Status, Way
+from autotune.results import STOCK, State, Status, Strategy
 from autotune.store import codec, rows, schema
 from autotune.store.database import open_store
 from autotune.store.merging import MergeReport, supersedes
@@ -83,7 +83,7 @@ def test_an_entry_keeps_a_norm_and_the_sizes_that_it_was_verified_for(store):
 
 def test_a_model_has_one_verdict_for_each_size_of_step(store):
     others = [verdict(tokens=4), verdict(batch=4), verdict(device=OTHER)]
-    older = verdict(way=Way.STOCK, name="renamed", created=day(1))
+    older = verdict(way=Strategy.STOCK, name="renamed", created=day(1))
     for each in (verdict(), *others, older):
         store.put_verdict(each)
     assert set(store.verdicts()) == {older, *others} and store.verdicts(OTHER) == others[2:]

@@ -99,14 +99,16 @@ def _print_summary(records: Sequence[output.Record]) -> None:
 
 
 def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json: bool) -> None:
-    from autotune.bench import subject, throughput, ways
+    from autotune.bench import strategies, subject, throughput
 
     records: list[output.Record] = []
     try:
         with output.progress_bar() as progress:
             progress(f"loading {name}", 0)
             loaded = subject.load(name, kind.dtype, kind.quantization, output.note)
-            for record in throughput.run(loaded, chosen, ways.choose(fuse), progress, output.note):
+            for record in throughput.run(
+                loaded, chosen, strategies.choose(fuse), progress, output.note
+            ):
                 records.append(record)
     except (AutotuneError, KeyboardInterrupt):
         if records:
@@ -116,7 +118,7 @@ def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json
 
 
 def _print_model(name: str, real: bool, records: list[output.Record], as_json: bool) -> None:
-    from autotune.bench import subject, ways
+    from autotune.bench import strategies, subject
 
     device, weights = backends.current().device, "real" if real else "random"
     if as_json:
@@ -125,7 +127,7 @@ def _print_model(name: str, real: bool, records: list[output.Record], as_json: b
         return
     print(f"{device}: {name} through mlx-lm's generators, with {weights} weights")
     headers = ["job", "way", "tokens/s", "speed-up", "95% interval", "tuned calls", "logit error"]
-    rows = (_model_row(record, ways.TITLES[record["way"]]) for record in records)
+    rows = (_model_row(record, strategies.TITLES[record["way"]]) for record in records)
     output.print_table([*headers, "greedy text"], rows, right=range(2, len(headers)))
     if not real and not all(record["same_text"] for record in records):
         output.note("random weights leave the likeliest tokens nearly tied, so text parts early")

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from autotune import locations
 from autotune.cli import options
 from autotune.errors import AutotuneError
-from autotune.patching import attached, recording
+from autotune.patching import recording, under_run
 from autotune.store.location import is_url
 
 
@@ -42,14 +42,14 @@ def run(
         files.append(follower.start(service))
     if record is not None:
         files.append(recording.begin(locations.expand(record)))
-    settings = attached.Settings(tuple(map(str, files)), fuse, follow=service is not None)
+    settings = under_run.Settings(tuple(map(str, files)), fuse, follow=service is not None)
     # Python ignores these two, and an ignored signal stays ignored across an exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     # A Python finds its environment from its own name, which it looks up on the PATH.
     called = command[0] if shutil.which(command[0]) else program
     try:
-        os.execve(program, [called, *command[1:]], attached.environment(settings))
+        os.execve(program, [called, *command[1:]], under_run.environment(settings))
     except OSError as error:
         raise AutotuneError(f"cannot run {command[0]}: {error.strerror}") from None
 

@@ -10,9 +10,9 @@ from autotune.cli import options, output
 
 def selfcheck(as_json: options.Json = False) -> None:
     """Compile and verify every family on this device. The table is meant for a bug report."""
+    from autotune.lm import selfcheck as replayed_step
     from autotune.measure import harness
     from autotune.measure.session import Session
-    from autotune.replay import selfcheck as replayed_step
     from autotune.search import selfcheck as checker
 
     backend = backends.current()

@@ -14,8 +14,8 @@ from typer import Exit, Option
 from autotune import backends
 from autotune.cli import options, outcomes, output
 from autotune.cli.selection import Selection
+from autotune.compiler import gc_pause
 from autotune.ops.problem import Problem
-from autotune.replay import collector
 from autotune.search import order
 from autotune.search.effort import Effort
 from autotune.workloads import presets
@@ -68,7 +68,7 @@ def tune(
             session = stack.enter_context(Session(harness.for_backend()))
             if selection.models:
                 session.launch()
-        with collector.paused():
+        with gc_pause.paused():
             calls, traced = _problems(selection, train)
             # Nearly all the objects so far live to the end, and need not be looked at again.
             gc.freeze()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from autotune.backends import cuda, pieces
+from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families.cuda import attention, attention_launch, launching
 from autotune.families.family import Params, Plan
@@ -33,15 +33,15 @@ def plan(problem: Append, params: Params, backend: Backend) -> Plan:
         # `Order` in append.cu.
         order = sum((array.ndim == 3) << i for i, array in enumerate(call.arrays[:3]))
         offset_step = 0 if call.offsets is None else call.offsets.ndim
-        projections, starts = zip(*map(pieces.place, call.arrays[:3]), strict=True)
+        projections, starts = zip(*map(shared_buffer.place, call.arrays[:3]), strict=True)
         inputs, dtypes = [*projections, *call.arrays[3:]], (call.queries.dtype,) * 2
         # The buffer starts with whichever the next launch reads: the output, or else the parts.
         own = launch.shapes if launch.joins else launch.shapes[::-1]
-        parts_at = pieces.starts(own, dtypes)[1] * launch.joins
+        parts_at = shared_buffer.starts(own, dtypes)[1] * launch.joins
         scalars = (*launch.sizes, page_shape[2], order, offset_step, *starts, parts_at)
-        shapes = [pieces.buffer_shape(own, dtypes), page_shape]
+        shapes = [shared_buffer.buffer_shape(own, dtypes), page_shape]
         buffer, page = kernel(inputs, shapes, dtypes, scalars, launch.blocks)
-        return [launch.join(pieces.cut(buffer, own, dtypes)[0], buffer), page]
+        return [launch.join(shared_buffer.cut(buffer, own, dtypes)[0], buffer), page]
 
     return run
 

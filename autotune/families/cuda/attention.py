@@ -24,7 +24,7 @@ _BLOCKS = {
     "stages": (1, 2, 3),
     "resident": (1, 2, 3),
 }
-_SEEDS = 6
+_FIRST_GUESSES = 6
 # `BATCH` in attention_parts.cuh. Only this many splits ever share out less than a tile each.
 _JOINED_AT_ONCE = 8
 # Keys and values of a tile: two such tiles keep a multiprocessor's loads in flight.
@@ -34,7 +34,7 @@ _SPLITS = (1, 4, 8, 16, 32, 64, 128)
 _RESERVED_BYTES = 1024
 
 
-def refusal(problem: Attention, backend: Backend) -> str | None:
+def why_unsupported(problem: Attention, backend: Backend) -> str | None:
     if cuda.capability(backend) < 80:
         return "it needs compute capability 8.0 or later"
     if problem.dtype == "float32":
@@ -48,7 +48,7 @@ def refusal(problem: Attention, backend: Backend) -> str | None:
     return None
 
 
-def objection(problem: Attention, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Attention, params: Params, backend: Backend) -> str | None:
     tiling, resident = Tiling(problem, params, backend), params["resident"]
     packed, splits = problem.group * problem.rows, params["splits"]
     if params["row_warps"] > 1 and tiling.rows >= 2 * packed:
@@ -72,18 +72,20 @@ def objection(problem: Attention, params: Params, backend: Backend) -> str | Non
     if splits > 1 and teams * splits >= 2 * resident * backend.device.cores:
         return "half as many splits would fill the card"
     shared = resident * (tiling.shared_bytes + _RESERVED_BYTES) - _RESERVED_BYTES
-    return launching.block_objection(backend, 1, tiling.threads, tiling.registers, shared, resident)
+    return launching.block_illegal(backend, 1, tiling.threads, tiling.registers, shared, resident)
 
 
-def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Attention, backend: Backend) -> Iterator[Params]:
     """The likeliest blocks, each with as many splits as fill the card."""
     long = problem.keys > ONE_LAUNCH_KEYS
     blocks = (dict(zip(_BLOCKS, values, strict=True)) for values in product(*_BLOCKS.values()))
-    legal = [b for b in blocks if not objection(problem, {**b, "splits": 1, "passes": 1}, backend)]
-    for block in sorted(legal, key=partial(_doubt, problem, backend))[:_SEEDS]:
+    legal = [
+        b for b in blocks if not why_illegal(problem, {**b, "splits": 1, "passes": 1}, backend)
+    ]
+    for block in sorted(legal, key=partial(_doubt, problem, backend))[:_FIRST_GUESSES]:
         for splits in reversed(_SPLITS):
             point = {**block, "splits": splits, "passes": 1 + (long and splits > 1)}
-            if (long or splits <= 16) and not objection(problem, point, backend):
+            if (long or splits <= 16) and not why_illegal(problem, point, backend):
                 yield point
                 break
 
@@ -116,10 +118,10 @@ FAMILY = Family(
     "cuda_attention",
     frozenset({"attention"}),
     {**_BLOCKS, "splits": _SPLITS, "passes": (1, 2)},
-    refusal,
+    why_unsupported,
     attention_launch.plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     scratch_bytes,
     attention_launch.SOURCES,
     operation="attention",

@@ -14,9 +14,9 @@ _SOURCE = "cuda/batch_skinny.cu"
 _MOST_TOKENS = 32
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     too_many = f"it covers M up to {_MOST_TOKENS}" if problem.m > _MOST_TOKENS else None
-    return batching.refusal(problem, backend) or too_many
+    return batching.why_unsupported(problem, backend) or too_many
 
 
 def _block(problem: Matmul, params: Params) -> tuple[int, int, int]:
@@ -26,13 +26,13 @@ def _block(problem: Matmul, params: Params) -> tuple[int, int, int]:
     return warps, 16 * params["tiles"] * params["wn"], shared
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     warps, columns, shared = _block(problem, params)
-    return streaming.objection(problem, params, backend, warps, cdiv(problem.n, columns), shared)
+    return streaming.why_illegal(problem, params, backend, warps, cdiv(problem.n, columns), shared)
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterable[Params]:
-    return streaming.seeds(problem, problem.batch, backend)
+def first_guesses(problem: Matmul, backend: Backend) -> Iterable[Params]:
+    return streaming.first_guesses(problem, problem.batch, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -46,10 +46,10 @@ FAMILY = Family(
     "cuda_batch_skinny",
     frozenset({Region.GEMV, Region.SKINNY}),
     streaming.SPACE,
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES,

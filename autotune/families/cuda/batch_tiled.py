@@ -11,14 +11,14 @@ from autotune.ops.matmul.regions import Region
 _SOURCE = "cuda/batch_tiled.cu"
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    reason = tiling.height_objection(problem, params["bm"])
-    return reason or tiling.tile_objection(problem, params, backend, 1)
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    reason = tiling.height_illegal(problem, params["bm"])
+    return reason or tiling.tile_illegal(problem, params, backend, 1)
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for bm in reversed(tiling.SPACE["bm"]):
-        yield from tiling.stacked_seeds(problem, bm, backend)
+        yield from tiling.stacked_guesses(problem, bm, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -30,10 +30,10 @@ FAMILY = Family(
     "cuda_batch_tiled",
     frozenset({Region.SPLIT_K, Region.STEEL}),
     tiling.STACKED_SPACE,
-    batching.refusal,
+    batching.why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES,

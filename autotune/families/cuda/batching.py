@@ -13,17 +13,17 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import cdiv
 
 
-def size_refusal(problem: Matmul) -> str | None:
+def size_unsupported(problem: Matmul) -> str | None:
     if problem.batch > streaming.MOST_MATRICES or problem.batch * problem.m > 2**30:
         return f"it covers batches up to {streaming.MOST_MATRICES}, with 2^30 rows in all"
     return None
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.batch == 1:
         return "it serves a batch of weights"
     one = replace(problem, batch=1)
-    return size_refusal(problem) or launching.tensor_core_refusal(one, backend)
+    return size_unsupported(problem) or launching.tensor_core_unsupported(one, backend)
 
 
 def blocks(problem: Matmul, columns: int, tokens: int) -> int:

@@ -13,21 +13,21 @@ _SOURCE = "cuda/extended.cu"
 _SIDE = 16
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
-    return launching.refusal(problem, backend, "nn", extended=True)
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return launching.why_unsupported(problem, backend, "nn", extended=True)
 
 
 def _shared_bytes(params: Params) -> int:
     return 8 * params["bk"] * (_SIDE * (params["tm"] + params["tn"]) + 1)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     blocks = cdiv(problem.m, _SIDE * params["tm"]) * cdiv(problem.n, _SIDE * params["tn"])
     registers = 40 + 2 * params["tm"] * params["tn"]
-    return launching.block_objection(backend, blocks, _SIDE**2, registers, _shared_bytes(params))
+    return launching.block_illegal(backend, blocks, _SIDE**2, registers, _shared_bytes(params))
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return ({"tm": side, "tn": side, "bk": 16} for side in (4, 2, 1))
 
 
@@ -40,10 +40,10 @@ FAMILY = Family(
     "cuda_extended",
     frozenset(Region),
     {"tm": (1, 2, 4), "tn": (1, 2, 4), "bk": (16, 32)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
 )

@@ -27,12 +27,12 @@ _SPACE = {
 }
 
 
-def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+def why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
     if not problem.combine:
         return "it serves products that end in a weighted sum"
     if problem.m > _MOST_TOKENS or problem.combine > _LANES:
         return f"it covers up to {_MOST_TOKENS} tokens, with up to {_LANES} choices each"
-    return gathering.refusal(problem, backend)
+    return gathering.why_unsupported(problem, backend)
 
 
 def _across(problem: ExpertProduct, params: Params) -> int:
@@ -43,17 +43,17 @@ def _heights(problem: ExpertProduct) -> list[int]:
     return [bm for bm in _SPACE["bm"] if bm < 2 * problem.m and bm * problem.combine <= _LANES]
 
 
-def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
     if params["bm"] not in _heights(problem):
         return f"a block has no more tokens than the step, and at most {_LANES} choices"
     warps, blocks = params["warps"], _across(problem, params)
     # The warps share the passes of all the choices, as if their rows lay end to end.
     one = replace(problem, k=problem.k * problem.combine).product(1)
     shared = streaming.sum_bytes(params, warps, 1)
-    return streaming.objection(one, params, backend, warps, blocks, shared)
+    return streaming.why_illegal(one, params, backend, warps, blocks, shared)
 
 
-def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     """Tall blocks read least. Each has as many warps as leave room for all the blocks at once."""
     for rank, unroll, bm in product(range(len(_SPACE["warps"])), (2, 1), _heights(problem)[::-2]):
         blocks = gathering.column_tiles(problem, 16) * cdiv(problem.m, bm)
@@ -82,10 +82,10 @@ FAMILY = Family(
     "cuda_gather_combine",
     frozenset({Region.SKINNY}),
     _SPACE,
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="experts",
     features=frozenset({"combine"}),

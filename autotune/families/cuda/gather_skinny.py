@@ -17,10 +17,10 @@ _SOURCE = "cuda/gather_skinny.cu"
 _MOST_CHOICES, _MOST_SORTED = 1024, 256
 
 
-def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+def why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
     if problem.m > (most := _MOST_SORTED if problem.sorted else _MOST_CHOICES):
         return f"it covers up to {most} choices of an expert"
-    return gathering.refusal(problem, backend)
+    return gathering.why_unsupported(problem, backend)
 
 
 def _warps(params: Params) -> int:
@@ -37,18 +37,20 @@ def _shared_bytes(problem: ExpertProduct, params: Params) -> int:
     return streaming.sum_bytes(params, sharing, params["bm"] // 8) + 32 + 64 * cdiv(problem.m, 32)
 
 
-def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
     if params["bm"] > max(8, min(4 * problem.rows_each, problem.m)):
         return "few experts would get so many rows"
     one, shared = problem.product(params["bm"]), _shared_bytes(problem, params)
-    return streaming.objection(
+    return streaming.why_illegal(
         one, params, backend, _warps(params), _across(problem, params), shared
     )
 
 
-def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     bm = next((height for height in (8, 16) if 2 * problem.rows_each <= height), 32)
-    for point in streaming.seeds(problem.product(bm), min(problem.m, problem.experts), backend):
+    for point in streaming.first_guesses(
+        problem.product(bm), min(problem.m, problem.experts), backend
+    ):
         yield {**point, "bm": bm}
 
 
@@ -72,10 +74,10 @@ FAMILY = Family(
     "cuda_gather_skinny",
     frozenset({Region.SKINNY}),
     {"bm": (8, 16, 32), **streaming.SPACE},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="experts",
     features=frozenset(GATES),

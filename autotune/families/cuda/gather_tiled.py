@@ -13,14 +13,14 @@ from autotune.ops.problem import LARGEST_SIZE
 _SOURCE = "cuda/gather_tiled.cu"
 
 
-def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
-    reason = segments.height_objection(problem, params["bm"], least=8)
-    return reason or tiling.tile_objection(problem.product(params["bm"]), params, backend, 1)
+def why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+    reason = segments.height_illegal(problem, params["bm"], least=8)
+    return reason or tiling.tile_illegal(problem.product(params["bm"]), params, backend, 1)
 
 
-def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     for bm in segments.best_heights(problem, tiling.SPACE["bm"], overhead=32)[:2]:
-        yield from tiling.stacked_seeds(problem.product(bm), bm, backend)
+        yield from tiling.stacked_guesses(problem.product(bm), bm, backend)
 
 
 def plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
@@ -34,10 +34,10 @@ FAMILY = Family(
     "cuda_gather_tiled",
     frozenset({Region.SKINNY, Region.STEEL}),
     tiling.STACKED_SPACE,
-    gathering.grouped_refusal,
+    gathering.grouped_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE, gathering.SEGMENTS),
     operation="experts",
     features=frozenset(GATES),

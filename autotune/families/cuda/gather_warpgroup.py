@@ -14,21 +14,21 @@ _SOURCES = {"nt": "cuda/gather_warpgroup.cu", "nn": "cuda/gather_warpgroup_nn.cu
 _LEAST_ROWS_EACH = 8
 
 
-def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
-    if reason := warpgroup.card_refusal(backend) or segments.refusal(problem):
+def why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
+    if reason := warpgroup.card_unsupported(backend) or segments.why_unsupported(problem):
         return reason
     # With transpose=False, the same weights as the forward product reads them.
     forward = problem if problem.transpose else problem.backward or problem
-    if reason := gathering.grouped_refusal(forward, backend):
+    if reason := gathering.grouped_unsupported(forward, backend):
         return reason
     if problem.rows_each < _LEAST_ROWS_EACH:
         return f"its products are 64 rows wide, and an expert gets under {_LEAST_ROWS_EACH}"
     return None
 
 
-def objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
-    reason = segments.height_objection(problem, params["bm"], least=64)
-    return reason or warpgroup.tile_objection(problem.product(params["bm"]), params, backend, 1)
+def why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+    reason = segments.height_illegal(problem, params["bm"], least=64)
+    return reason or warpgroup.tile_illegal(problem.product(params["bm"]), params, backend, 1)
 
 
 def _estimate(problem: ExpertProduct, params: Params) -> float:
@@ -38,7 +38,7 @@ def _estimate(problem: ExpertProduct, params: Params) -> float:
     return tiles * (bm + 64) * (bn + 32)
 
 
-def seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
     points = [p for p in legality.legal_points(FAMILY, problem, backend) if p["persistent"]]
     points.sort(key=warpgroup.pipeline_rank, reverse=True)
@@ -61,10 +61,10 @@ FAMILY = Family(
     "cuda_gather_warpgroup",
     frozenset({Region.STEEL}),
     {**warpgroup.TILES, "bm": (64, 128, 192, 256), "persistent": (0, 1)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(*_SOURCES.values(), gathering.SEGMENTS),
     operation="experts",
     features=frozenset(GATES),

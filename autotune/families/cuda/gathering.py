@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from autotune.backends import cuda, pieces
+from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families import segments
 from autotune.families.cuda import launching
@@ -18,8 +18,8 @@ SEGMENTS = "cuda/segments.cu"
 _SEGMENT_THREADS = (32, 1024)
 
 
-def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
-    return launching.tensor_core_refusal(problem.product(problem.choices), backend)
+def why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
+    return launching.tensor_core_unsupported(problem.product(problem.choices), backend)
 
 
 def build(
@@ -37,15 +37,15 @@ def column_tiles(problem: ExpertProduct, rows: int) -> int:
 def routed_inputs(operands: Operands) -> tuple[list[mx.array], Sequence[int]]:
     """With a router's whole buffer for its indices and any scores, and the bytes they start at."""
     arrays, count = operands.arrays, 1 if operands.scores is None else 2
-    buffers, starts = zip(*map(pieces.place, arrays[-count:]), strict=True)
+    buffers, starts = zip(*map(shared_buffer.place, arrays[-count:]), strict=True)
     return [*arrays[:-count], *buffers], starts
 
 
-def grouped_refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+def grouped_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
     # If the promise is false, each row may be a tile of its own.
     if problem.m * column_tiles(problem, 16) > LARGEST_SIZE:
         return "it counts its tiles in 32 bits"
-    return segments.refusal(problem) or refusal(problem, backend)
+    return segments.why_unsupported(problem) or why_unsupported(problem, backend)
 
 
 def grouped_plan(

@@ -12,12 +12,12 @@ from autotune.ops.problem import cdiv
 _SOURCE = "cuda/gemv.cu"
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     # In half precision the tensor cores do eight tokens for the price of one.
     most = LARGEST_EXACT_M if problem.dtype == "float32" else 4
     if problem.m > most:
         return f"it covers M up to {most} in {problem.dtype}"
-    return launching.refusal(problem, backend, "nt")
+    return launching.why_unsupported(problem, backend, "nt")
 
 
 def _rows(params: Params) -> int:
@@ -28,7 +28,7 @@ def _shared_bytes(problem: Matmul, params: Params) -> int:
     return 4 * params["wk"] * problem.m * _rows(params)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     depth = 32 * params["wk"] * params["unroll"] * launching.run_length(problem)
     if params["wk"] * params["unroll"] > 1 and 4 * problem.k < 3 * cdiv(problem.k, depth) * depth:
         return "over a quarter of the lanes' turns along K would be empty"
@@ -37,12 +37,12 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         return "the unrolled loop would not fit in the instruction cache"
     registers = 32 + rows * (problem.m + params["unroll"] * launching.run_registers(problem))
     blocks, threads = launching.tile_count(problem, _rows(params)), 32 * params["wk"] * params["wn"]
-    return launching.block_objection(
+    return launching.block_illegal(
         backend, blocks, threads, registers, _shared_bytes(problem, params)
     )
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for wk, wn, unroll in ((4, 1, 2), (1, 4, 4), (2, 2, 1), (1, 4, 1)):
         yield {"pairs": 1 if problem.m == 1 else 2, "wk": wk, "wn": wn, "unroll": unroll}
 
@@ -58,10 +58,10 @@ FAMILY = Family(
     "cuda_gemv",
     frozenset({Region.GEMV}),
     {"pairs": (1, 2, 4), "wk": (1, 2, 4, 8), "wn": (1, 2, 4), "unroll": (1, 2, 4, 8)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES,

@@ -14,12 +14,12 @@ _SOURCE = "cuda/gemv_nn.cu"
 _LANES = (2, 4, 8, 16, 32)
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > LARGEST_EXACT_M:
         return f"it covers M up to {LARGEST_EXACT_M}"
     if problem.quantization:
         return "it covers dense weights only"
-    return launching.refusal(problem, backend, "nn")
+    return launching.why_unsupported(problem, backend, "nn")
 
 
 def _columns(problem: Matmul, params: Params) -> int:
@@ -30,18 +30,18 @@ def _shared_bytes(problem: Matmul, params: Params) -> int:
     return 4 * params["warps"] * problem.m * _columns(problem, params)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     depth = 32 * params["warps"] // params["lanes"] * params["unroll"]
     if depth > max(problem.k, 16):
         return "some threads would have no row to read"
     registers = 28 + problem.m * launching.run_length(problem) + 5 * params["unroll"]
     blocks = cdiv(problem.n, _columns(problem, params))
-    return launching.block_objection(
+    return launching.block_illegal(
         backend, blocks, 32 * params["warps"], registers, _shared_bytes(problem, params)
     )
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # The widest tile that still gives every multiprocessor a block.
     share = problem.n // launching.run_length(problem) // max(1, backend.device.cores * 3 // 4)
     widest = max((lanes for lanes in _LANES if lanes <= share), default=_LANES[0])
@@ -60,10 +60,10 @@ FAMILY = Family(
     "cuda_gemv_nn",
     frozenset({Region.GEMV, Region.SKINNY}),
     {"lanes": _LANES, "warps": (4, 8, 16, 32), "unroll": (1, 2, 4, 8)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES,

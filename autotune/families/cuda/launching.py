@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 
-from autotune.backends import cuda, pieces
+from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
@@ -24,14 +24,16 @@ _FEW_TOKENS = 32
 EPILOGUES = FEATURES - {"norm"}
 
 
-def card_refusal(backend: Backend) -> str | None:
+def card_unsupported(backend: Backend) -> str | None:
     old = cuda.capability(backend) < _LEAST_CAPABILITY
     return "it needs compute capability 8.0 or later" if old else None
 
 
-def refusal(problem: Matmul, backend: Backend, layout: str, extended: bool = False) -> str | None:
+def why_unsupported(
+    problem: Matmul, backend: Backend, layout: str, extended: bool = False
+) -> str | None:
     """Why no kernel written for this layout and precision can run the problem."""
-    if reason := card_refusal(backend):
+    if reason := card_unsupported(backend):
         return reason
     if problem.extended != extended:
         return f"it covers {'extended' if extended else 'standard'} precision only"
@@ -48,13 +50,13 @@ def refusal(problem: Matmul, backend: Backend, layout: str, extended: bool = Fal
     return None
 
 
-def tensor_core_refusal(problem: Matmul, backend: Backend) -> str | None:
+def tensor_core_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.dtype == "float32" and not problem.extended:
         return "tensor cores would round float32 operands"
-    return refusal(problem, backend, "nt")
+    return why_unsupported(problem, backend, "nt")
 
 
-def block_objection(
+def block_illegal(
     backend: Backend,
     blocks: int,
     threads: int,
@@ -160,8 +162,8 @@ def outputs(
     if not _has_one_buffer(problem):
         return kernel(inputs, shapes, x.dtype, sizes, blocks)
     dtypes = [x.dtype] * len(shapes)
-    [buffer] = kernel(inputs, [pieces.buffer_shape(shapes, dtypes)], x.dtype, sizes, blocks)
-    return pieces.cut(buffer, shapes, dtypes)
+    [buffer] = kernel(inputs, [shared_buffer.buffer_shape(shapes, dtypes)], x.dtype, sizes, blocks)
+    return shared_buffer.cut(buffer, shapes, dtypes)
 
 
 def single_launch(problem: Matmul, kernel: cuda.Kernel, rows: int, tokens: int) -> Plan:

@@ -20,12 +20,12 @@ _COLUMNS, _DEPTH = 64, 32
 _SPACE = {"bm": (8, 16, 32, 64), "warps": (1, 2, 4, 8, 16), "wn": (1, 2, 4)}
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization is None or problem.layout != "nn":
         return "it serves quantized weights with transpose=False"
     # The same matrix, as a forward product reads it.
     forward = replace(problem, n=problem.k, k=problem.n, layout="nt", batch=1)
-    return batching.size_refusal(problem) or launching.tensor_core_refusal(forward, backend)
+    return batching.size_unsupported(problem) or launching.tensor_core_unsupported(forward, backend)
 
 
 def _threads(params: Params) -> int:
@@ -41,7 +41,7 @@ def _blocks(problem: Matmul, params: Params) -> int:
     return batching.blocks(problem, _COLUMNS * params["wn"], params["bm"])
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     bm = params["bm"]
     if not min(problem.m // 4, 32) <= bm < max(2 * problem.m, 16):
         return "the tile's height does not suit M"
@@ -52,10 +52,10 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     # Two registers of sums and half of one of x for each token, and a step's weights twice over.
     registers = 88 + 5 * bm // 2
     blocks, shared = _blocks(problem, params), _shared_bytes(params)
-    return launching.block_objection(backend, blocks, _threads(params), registers, shared)
+    return launching.block_illegal(backend, blocks, _threads(params), registers, shared)
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """The tallest tiles first, each with as few warps along K as fill the card."""
 
     def rank(params: Params) -> tuple[float, ...]:
@@ -64,7 +64,7 @@ def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
         return -fill * min(params["bm"], problem.m) ** 0.5, params["warps"], -params["wn"]
 
     points = (dict(zip(_SPACE, values, strict=True)) for values in product(*_SPACE.values()))
-    return iter(sorted((p for p in points if not objection(problem, p, backend)), key=rank)[:6])
+    return iter(sorted((p for p in points if not why_illegal(problem, p, backend)), key=rank)[:6])
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -78,10 +78,10 @@ FAMILY = Family(
     "cuda_packed_nn",
     frozenset({Region.GEMV, Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
     _SPACE,
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES,

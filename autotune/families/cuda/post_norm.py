@@ -18,11 +18,11 @@ def _warps(problem: PostNorm) -> int:
     return min(cdiv(problem.width, 128), 32)
 
 
-def refusal(problem: PostNorm, backend: Backend) -> str | None:
+def why_unsupported(problem: PostNorm, backend: Backend) -> str | None:
     threads = 32 * _warps(problem)
     registers = 24 + 2 * cdiv(problem.width, threads)
-    too_large = launching.block_objection(backend, problem.tokens, threads, registers, 0)
-    return launching.card_refusal(backend) or too_large
+    too_large = launching.block_illegal(backend, problem.tokens, threads, registers, 0)
+    return launching.card_unsupported(backend) or too_large
 
 
 def plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
@@ -43,5 +43,11 @@ def plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
 
 
 FAMILY = Family(
-    "cuda_post_norm", frozenset(), {}, refusal, plan, sources=(_SOURCE,), operation="post_norm"
+    "cuda_post_norm",
+    frozenset(),
+    {},
+    why_unsupported,
+    plan,
+    sources=(_SOURCE,),
+    operation="post_norm",
 )

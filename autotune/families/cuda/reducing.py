@@ -14,7 +14,7 @@ SOURCE = "cuda/reduce.cu"
 _MOST_THREADS = 256
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     blocks, cores = tiling.blocks(problem, params), backend.device.cores
     if params["splits"] > 1 and (blocks > cores or blocks * params["splits"] > 4 * cores):
         return "the card is full without so many parts"

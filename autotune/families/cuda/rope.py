@@ -15,10 +15,10 @@ _SOURCE = "cuda/rope.cu"
 _WARPS = 4
 
 
-def refusal(problem: Rope, backend: Backend) -> str | None:
+def why_unsupported(problem: Rope, backend: Backend) -> str | None:
     if 32 * (problem.tokens * (problem.heads + problem.kv_heads) + _WARPS) > LARGEST_SIZE:
         return "MLX counts the grid's threads in 32 bits"
-    return launching.card_refusal(backend)
+    return launching.card_unsupported(backend)
 
 
 def plan(problem: Rope, params: Params, backend: Backend) -> Plan:
@@ -41,4 +41,6 @@ def plan(problem: Rope, params: Params, backend: Backend) -> Plan:
     return run
 
 
-FAMILY = Family("cuda_rope", frozenset(), {}, refusal, plan, sources=(_SOURCE,), operation="rope")
+FAMILY = Family(
+    "cuda_rope", frozenset(), {}, why_unsupported, plan, sources=(_SOURCE,), operation="rope"
+)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from autotune.backends import cuda, pieces
+from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families import routers
 from autotune.families.cuda import launching
@@ -19,8 +19,8 @@ T = TypeVar("T")
 _SOURCE = "cuda/router.cu"
 
 
-def refusal(problem: Router, backend: Backend) -> str | None:
-    return routers.refusal(problem) or launching.card_refusal(backend)
+def why_unsupported(problem: Router, backend: Backend) -> str | None:
+    return routers.why_unsupported(problem) or launching.card_unsupported(backend)
 
 
 def constants(problem: Router) -> dict[str, int]:
@@ -45,9 +45,9 @@ def launch(problem: Router, kernel: cuda.Kernel) -> Plan:
 
     def run(operands: Operands) -> list[mx.array]:
         shapes = _swapped(output_shapes(problem, operands))
-        whole = pieces.buffer_shape(shapes, dtypes)
+        whole = shared_buffer.buffer_shape(shapes, dtypes)
         [buffer] = kernel(operands.arrays, [whole], dtypes[0], (), (operands.tokens, 1))
-        return _swapped(pieces.cut(buffer, shapes, dtypes))
+        return _swapped(shared_buffer.cut(buffer, shapes, dtypes))
 
     return run
 
@@ -59,5 +59,5 @@ def plan(problem: Router, params: Params, backend: Backend) -> Plan:
 
 
 FAMILY = Family(
-    "cuda_router", frozenset(), {}, refusal, plan, sources=(_SOURCE,), operation="router"
+    "cuda_router", frozenset(), {}, why_unsupported, plan, sources=(_SOURCE,), operation="router"
 )

@@ -18,19 +18,19 @@ _SOURCE = "cuda/router_product.cu"
 _WARPS, _TEAM_EXPERTS = 32, 16
 
 
-def refusal(problem: Router, backend: Backend) -> str | None:
+def why_unsupported(problem: Router, backend: Backend) -> str | None:
     if problem.experts > _WARPS * _TEAM_EXPERTS:
         return f"it covers up to {_WARPS * _TEAM_EXPERTS} experts"
-    reason = routers.product_refusal(problem)
-    return reason or launching.tensor_core_refusal(problem.product, backend)
+    reason = routers.product_unsupported(problem)
+    return reason or launching.tensor_core_unsupported(problem.product, backend)
 
 
-def objection(problem: Router, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Router, params: Params, backend: Backend) -> str | None:
     registers = 24 + 2 * params["unroll"] * (launching.run_registers(problem.product) - 1)
-    return launching.block_objection(backend, problem.tokens, 32 * _WARPS, registers, 0)
+    return launching.block_illegal(backend, problem.tokens, 32 * _WARPS, registers, 0)
 
 
-def seeds(problem: Router, backend: Backend) -> list[Params]:
+def first_guesses(problem: Router, backend: Backend) -> list[Params]:
     return [{"unroll": 4}, {"unroll": 2}]
 
 
@@ -50,10 +50,10 @@ FAMILY = Family(
     "cuda_router_product",
     frozenset({"elementwise"}),
     {"unroll": (1, 2, 4)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="router",
     features=frozenset({"product"}),

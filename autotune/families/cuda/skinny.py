@@ -15,10 +15,10 @@ _MOST_TOKENS = 32
 _RESIDENT = (16, 24, 32)
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > _MOST_TOKENS:
         return f"it covers M up to {_MOST_TOKENS}"
-    return launching.tensor_core_refusal(problem, backend)
+    return launching.tensor_core_unsupported(problem, backend)
 
 
 def _shared_bytes(problem: Matmul, params: Params) -> int:
@@ -32,7 +32,7 @@ def _resident_blocks(params: Params) -> int:
     return params["resident"] // params["warps"]
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     tiles, warps, unroll = params["tiles"], params["warps"], params["unroll"]
     chunks = cdiv(problem.k, 4 * launching.run_length(problem))
     turns = cdiv(chunks, warps * unroll)
@@ -52,10 +52,10 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(problem)
     registers = 28 + held + tiles * (8 + 4 * cdiv(problem.m, 8))
     shared = _shared_bytes(problem, params)
-    return launching.block_objection(backend, blocks, 32 * warps, registers, shared, resident)
+    return launching.block_illegal(backend, blocks, 32 * warps, registers, shared, resident)
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Two designs do well: many warps with one load each, and few warps with many."""
     names = ("tiles", "warps", "unroll", "ahead", "resident", "wide_fetch")
     # With few blocks, only more warps along K can keep enough loads in flight.
@@ -87,10 +87,10 @@ FAMILY = Family(
         "resident": _RESIDENT,
         "wide_fetch": (0, 1),
     },
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(_SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES | {"norm"},

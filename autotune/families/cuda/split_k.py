@@ -12,17 +12,17 @@ from autotune.ops.matmul.regions import Region
 _SPLITS = (2, 4, 8, 16, 32)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    reason = reducing.objection(problem, params, backend)
-    return reason or tiling.objection(problem, params, backend, params["splits"])
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    reason = reducing.why_illegal(problem, params, backend)
+    return reason or tiling.why_illegal(problem, params, backend, params["splits"])
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # The parts that the widest tile needs to fill the card, and fewer with narrower tiles.
     needed = backend.device.cores / tiling.blocks(problem, {"bm": 128, "bn": 128})
     most = max((splits for splits in _SPLITS if splits <= needed), default=2)
     for splits in (s for s in reversed(_SPLITS) if s <= most):
-        for tile in islice(tiling.seeds(problem, backend, splits), 3):
+        for tile in islice(tiling.first_guesses(problem, backend, splits), 3):
             yield {**tile, "splits": splits}
 
 
@@ -41,10 +41,10 @@ FAMILY = Family(
         "stages": (2, 3, 4),
         "splits": _SPLITS,
     },
-    launching.tensor_core_refusal,
+    launching.tensor_core_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     reducing.scratch_bytes,
     sources=(tiling.SOURCE, reducing.SOURCE),
     operation="matmul",

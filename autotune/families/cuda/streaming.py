@@ -39,7 +39,7 @@ def _turns(one: Matmul, params: Params) -> tuple[int, int]:
     return chunks, cdiv(chunks, params["warps"] * params["unroll"])
 
 
-def objection(
+def why_illegal(
     one: Matmul, params: Params, backend: Backend, warps: int, blocks: int, shared: int
 ) -> str | None:
     """`one` is what a block's matrix computes, and `warps` all that the block has."""
@@ -56,7 +56,7 @@ def objection(
     held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(one)
     registers = 28 + held + tiles * (8 + 4 * cdiv(one.m, 8))
     resident = params["resident"] // warps
-    return launching.block_objection(backend, blocks, 32 * warps, registers, shared, resident)
+    return launching.block_illegal(backend, blocks, 32 * warps, registers, shared, resident)
 
 
 def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:
@@ -69,7 +69,7 @@ def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:
     }
 
 
-def seeds(one: Matmul, matrices: int, backend: Backend) -> Iterable[Params]:
+def first_guesses(one: Matmul, matrices: int, backend: Backend) -> Iterable[Params]:
     """Enough warps to fill the card, each with a few turns along K."""
 
     def cost(params: Params) -> tuple[float, ...]:

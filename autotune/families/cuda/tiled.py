@@ -9,12 +9,12 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    return tiling.objection(problem, params, backend, splits=1)
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    return tiling.why_illegal(problem, params, backend, splits=1)
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
-    return tiling.seeds(problem, backend, splits=1)
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    return tiling.first_guesses(problem, backend, splits=1)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -26,10 +26,10 @@ FAMILY = Family(
     "cuda_tiled",
     frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
     tiling.SPACE,
-    launching.tensor_core_refusal,
+    launching.tensor_core_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     sources=(tiling.SOURCE,),
     operation="matmul",
     features=launching.EPILOGUES,

@@ -56,7 +56,7 @@ def shared_bytes(problem: Matmul, params: Params) -> int:
     return max(buffers, 4 * params["bm"] * params["bn"] * params["wk"] if params["wk"] > 1 else 0)
 
 
-def depth_objection(problem: Matmul, params: Params, splits: int) -> str | None:
+def depth_illegal(problem: Matmul, params: Params, splits: int) -> str | None:
     bk = params["bk"]
     if problem.quantization and problem.layout == "nt" and bk < problem.quantization.group_size:
         return "a step must hold whole groups"
@@ -67,13 +67,13 @@ def depth_objection(problem: Matmul, params: Params, splits: int) -> str | None:
     return None
 
 
-def height_objection(problem: Matmul, bm: int) -> str | None:
+def height_illegal(problem: Matmul, bm: int) -> str | None:
     if not min(problem.m // 4, 32) <= bm < max(2 * problem.m, 16) or bm < min(problem.m, 16):
         return "the tile's height does not suit M"
     return None
 
 
-def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
+def tile_illegal(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
     """Why a block cannot, or should not, have this shape, however many blocks there are."""
     bm, bn, bk, wm, wn, wk = (params[name] for name in ("bm", "bn", "bk", "wm", "wn", "wk"))
     rows, tokens, chunks = bn // wn, bm // wm, bk // (4 * launching.run_length(problem))
@@ -83,24 +83,24 @@ def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: in
         return "a step must give each warp 1 to 4 chunks"
     if not 128 <= threads(params) <= 512:
         return "a block needs a warp for each of the four schedulers, and at most 16"
-    if reason := depth_objection(problem, params, splits):
+    if reason := depth_illegal(problem, params, splits):
         return reason
     if bn < 32 <= min(bm, problem.n):
         return "so narrow a tile would read x too often"
     registers = 44 + rows * tokens // 32 + rows // 8 * (launching.run_registers(problem) + 4)
-    return launching.block_objection(
+    return launching.block_illegal(
         backend, blocks(problem, params), threads(params), registers, shared_bytes(problem, params)
     )
 
 
-def objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
     if params["bn"] > 32 and 4 * splits * blocks(problem, params) < backend.device.cores:
         return "three multiprocessors in four would be idle"
-    reason = height_objection(problem, params["bm"])
-    return reason or tile_objection(problem, params, backend, splits)
+    reason = height_illegal(problem, params["bm"])
+    return reason or tile_illegal(problem, params, backend, splits)
 
 
-def seeds(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
+def first_guesses(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
     """The tiles that fill the card, squarest and largest first, with long steps along K."""
     bm = min(max(8, 1 << (problem.m - 1).bit_length()), 128)
     # Few tokens are bound by memory, where many small blocks balance better than few large.
@@ -119,15 +119,17 @@ def seeds(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, 
             depths = product((3, 2) if m <= 16 else (2,), reversed(SPACE["bk"]))
             points = ({**tile, "bk": bk, "stages": stages} for stages, bk in depths)
             fitting = (p for p in points if shared_bytes(problem, p) <= room)
-            yield from islice((p for p in fitting if not objection(problem, p, backend, splits)), 1)
+            yield from islice(
+                (p for p in fitting if not why_illegal(problem, p, backend, splits)), 1
+            )
 
 
-def stacked_seeds(problem: Matmul, bm: int, backend: Backend) -> Iterator[dict[str, int]]:
+def stacked_guesses(problem: Matmul, bm: int, backend: Backend) -> Iterator[dict[str, int]]:
     """Tiles of one height for a stack of weights, whose many blocks leave no need to share K."""
     for bn, wn, stages in ((128, 4, 3), (128, 4, 2), (64, 4, 3), (128, 8, 3), (64, 4, 2)):
         tile = {"bm": bm, "bn": bn, "wm": 2 if bm == 128 else 1, "wn": wn, "wk": 1}
         points = ({**tile, "bk": bk, "stages": stages} for bk in (256, 128, 64)[bm > 16 :])
-        yield from islice((p for p in points if not tile_objection(problem, p, backend, 1)), 1)
+        yield from islice((p for p in points if not tile_illegal(problem, p, backend, 1)), 1)
 
 
 def constants(params: Params) -> dict[str, int]:

@@ -30,16 +30,16 @@ TILES = {
 }
 
 
-def card_refusal(backend: Backend) -> str | None:
+def card_unsupported(backend: Backend) -> str | None:
     return None if cuda.capability(backend) == _HOPPER else "it needs compute capability 9.0"
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
-    if reason := card_refusal(backend):
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    if reason := card_unsupported(backend):
         return reason
     if problem.m <= LARGEST_EXACT_M:
         return f"its products are 64 tokens wide, too many for M up to {LARGEST_EXACT_M}"
-    return launching.tensor_core_refusal(_as_forward(problem), backend)
+    return launching.tensor_core_unsupported(_as_forward(problem), backend)
 
 
 def _along_n(problem: Matmul) -> bool:
@@ -65,7 +65,7 @@ def _threads(params: Params) -> int:
     return 32 * params["wn"] + _COPIERS
 
 
-def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
+def tile_illegal(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
     """Why a block cannot have this shape, however many blocks there are."""
     bm, wn = params["bm"], params["wn"]
     tiles, spare = divmod(params["bn"], 16 * wn)
@@ -77,17 +77,17 @@ def tile_objection(problem: Matmul, params: Params, backend: Backend, splits: in
         group = problem.quantization.group_size
         if 16 * tiles > group or max(params["bn"], group) % min(params["bn"], group):
             return "a warp's columns must lie in one group, and a block's in one or in whole ones"
-    if reason := tiling.depth_objection(problem, params, splits):
+    if reason := tiling.depth_illegal(problem, params, splits):
         return reason
     blocks, shared = tiling.blocks(problem, params), shared_bytes(problem, params)
-    return launching.block_objection(backend, blocks, _threads(params), 0, shared)
+    return launching.block_illegal(backend, blocks, _threads(params), 0, shared)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["bm"] >= max(2 * problem.m, 128):
         return "the tile's height does not suit M"
-    reason = reducing.objection(problem, params, backend)
-    return reason or tile_objection(problem, params, backend, params["splits"])
+    reason = reducing.why_illegal(problem, params, backend)
+    return reason or tile_illegal(problem, params, backend, params["splits"])
 
 
 def pipeline_rank(params: Params) -> tuple[int, ...]:
@@ -102,7 +102,7 @@ def _estimate(problem: Matmul, params: Params, backend: Backend) -> float:
     return waves * (params["bm"] + 64) * (params["bn"] + 32) * depth
 
 
-def seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
     points = sorted(legality.legal_points(FAMILY, problem, backend), key=pipeline_rank)
     tiles = {(p["bm"], p["bn"], p["splits"]): p for p in reversed(points)}
@@ -130,10 +130,10 @@ FAMILY = Family(
     "cuda_warpgroup",
     frozenset({Region.SPLIT_K, Region.STEEL}),
     {**TILES, "splits": (1, 2, 4, 8)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     reducing.scratch_bytes,
     sources=(*_SOURCES.values(), reducing.SOURCE),
     operation="matmul",

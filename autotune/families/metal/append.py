@@ -15,9 +15,9 @@ from autotune.ops.formats import ITEM_BYTES
 _SOURCES = ("metal/append.metal", *attention_launch.SOURCES[1:])
 
 
-def objection(problem: Append, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Append, params: Params, backend: Backend) -> str | None:
     new_keys_bytes = problem.row_range[1] * problem.head_size * ITEM_BYTES[problem.dtype]
-    return attention.objection(problem, params, backend, new_keys_bytes)
+    return attention.why_illegal(problem, params, backend, new_keys_bytes)
 
 
 def plan(problem: Append, params: Params, backend: Backend) -> Plan:
@@ -57,7 +57,7 @@ FAMILY = replace(
     attention.FAMILY,
     name="metal_append",
     plan=plan,
-    objection=objection,
+    why_illegal=why_illegal,
     sources=_SOURCES,
     operation="append",
 )

@@ -17,7 +17,7 @@ _SATURATING = 32
 _TYPICAL_CORES = 16
 
 
-def refusal(problem: Attention, backend: Backend) -> str | None:
+def why_unsupported(problem: Attention, backend: Backend) -> str | None:
     if problem.head_size % 8 or problem.value_size % 8:
         return "it reads heads in runs of 8 elements"
     if problem.head_size > 576 or problem.value_size > 512:
@@ -25,7 +25,7 @@ def refusal(problem: Attention, backend: Backend) -> str | None:
     return None
 
 
-def objection(
+def why_illegal(
     problem: Attention, params: Params, backend: Backend, more_bytes: int = 0
 ) -> str | None:
     """`more_bytes` is the threadgroup memory that a variant of the kernel adds."""
@@ -40,10 +40,10 @@ def objection(
         return f"it needs {needed} bytes of threadgroup memory, over the limit"
     if splits > 1 and splits * tiling.keys > problem.keys:
         return "some splits would have no keys"
-    return constraints.register_objection(tiling.registers)
+    return constraints.register_illegal(tiling.registers)
 
 
-def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
+def first_guesses(problem: Attention, backend: Backend) -> Iterator[Params]:
     """The tallest tiles, which read the cache fewest times, with splits that fill the chip."""
     wanted = _SATURATING * (backend.device.cores or _TYPICAL_CORES)
     for row_tiles in (8, 4, 2, 1):
@@ -52,7 +52,7 @@ def seeds(problem: Attention, backend: Backend) -> Iterator[Params]:
             tiling = Tiling(problem, point)
             busy = tiling.teams(1, problem.rows) * tiling.simdgroups
             points = ({**point, "splits": splits} for splits in _SPLITS)
-            legal = [p for p in points if not objection(problem, p, backend)]
+            legal = [p for p in points if not why_illegal(problem, p, backend)]
             yield from [p for p in legal if p["splits"] * busy >= wanted][:1] or legal[-1:]
 
 
@@ -65,10 +65,10 @@ FAMILY = Family(
     "metal_attention",
     frozenset({"attention"}),
     {"row_tiles": (1, 2, 4, 8), "key_tiles": (1, 2, 4), "chunks": (1, 2), "splits": _SPLITS},
-    refusal,
+    why_unsupported,
     attention_launch.plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     scratch_bytes,
     attention_launch.SOURCES,
     operation="attention",

@@ -14,48 +14,48 @@ LONGEST_SIDE = 2**22
 DATA_REGISTERS = 104
 
 
-def dense_refusal(problem: Matmul) -> str | None:
+def dense_unsupported(problem: Matmul) -> str | None:
     if problem.quantization:
         return "it multiplies dense weights, and these are quantized"
-    return standard_refusal(problem)
+    return standard_unsupported(problem)
 
 
-def quantized_refusal(problem: Matmul) -> str | None:
+def quantized_unsupported(problem: Matmul) -> str | None:
     if not problem.quantization:
         return "it multiplies quantized weights, and these are dense"
-    return standard_refusal(problem)
+    return standard_unsupported(problem)
 
 
-def standard_refusal(problem: Matmul) -> str | None:
+def standard_unsupported(problem: Matmul) -> str | None:
     """What no kernel of standard precision covers."""
     if problem.extended:
         return "it does not compute in extended precision"
     if problem.quantization and problem.quantization.bits == 1:
         return "it does not unpack 1-bit weights"
-    return size_refusal(problem)
+    return size_unsupported(problem)
 
 
-def packed_along_k_refusal(problem: Matmul) -> str | None:
+def packed_along_k_unsupported(problem: Matmul) -> str | None:
     if problem.quantization and problem.layout != "nt":
         return "it needs weights packed along K (transpose=True), not transpose=False"
     return None
 
 
-def size_refusal(problem: Matmul) -> str | None:
+def size_unsupported(problem: Matmul) -> str | None:
     if max(problem.m, problem.n, problem.k, problem.batch) > LONGEST_SIDE:
         return f"it needs M, N, K and the batch each to be at most {LONGEST_SIDE}"
     return None
 
 
-def rows_refusal(problem: Matmul) -> str | None:
+def rows_unsupported(problem: Matmul) -> str | None:
     """For kernels that read x straight from device memory, along its rows."""
     return None if x_along_k(problem) else "it needs a left operand that is not transposed"
 
 
-def skinny_refusal(problem: Matmul) -> str | None:
+def skinny_unsupported(problem: Matmul) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it serves M of 2 to {LARGEST_EXACT_M}"
-    return rows_refusal(problem) or packed_along_k_refusal(problem)
+    return rows_unsupported(problem) or packed_along_k_unsupported(problem)
 
 
 def shortest_run(packing: Quantization) -> int:
@@ -63,7 +63,7 @@ def shortest_run(packing: Quantization) -> int:
     return 32 // gcd(32, packing.bits)
 
 
-def run_objection(problem: Matmul, length: int) -> str | None:
+def run_illegal(problem: Matmul, length: int) -> str | None:
     """Whether a lane can read `length` adjacent weights by itself."""
     if packing := problem.quantization:
         if length % shortest_run(packing):
@@ -79,13 +79,13 @@ def weight_registers(problem: Matmul, count: int) -> int:
     return count * (packing.bits if packing else 8 * problem.item_bytes) // 32
 
 
-def register_objection(registers: int) -> str | None:
+def register_illegal(registers: int) -> str | None:
     if registers > DATA_REGISTERS:
         return f"a thread would hold {registers} registers of data, and spill"
     return None
 
 
-def limit_objection(tiling: Tiling, backend: Backend) -> str | None:
+def limit_illegal(tiling: Tiling, backend: Backend) -> str | None:
     if tiling.staging_bytes > backend.limits.shared_bytes:
         return f"it needs {tiling.staging_bytes} bytes of threadgroup memory, over the limit"
     if 32 * tiling.simdgroups > backend.limits.threads:

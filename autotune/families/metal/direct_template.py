@@ -52,13 +52,13 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, tiling_of(problem, params), backend)
 
 
-def waste_objection(
+def waste_illegal(
     problem: Matmul, params: Params, product: tuple[int, int], step: int
 ) -> str | None:
     """Why a point does not suit the problem, if a simdgroup takes `step` of K at a time."""
     if params["split"] > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"
-    if reason := constraints.run_objection(problem, params["vector"]):
+    if reason := constraints.run_illegal(problem, params["vector"]):
         return reason
     sizes = (problem.m, max(problem.widths))
     if any(map(constraints.oversized, (params["bm"], params["bn"]), sizes, product)):
@@ -68,9 +68,9 @@ def waste_objection(
     return None
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     vector = params["vector"]
-    if reason := waste_objection(problem, params, (8, 8), 8 * vector):
+    if reason := waste_illegal(problem, params, (8, 8), 8 * vector):
         return reason
     down, across = params["bm"] // 8, launch.parts(problem) * params["bn"] // 8
     if down * across * vector > _LOOP_PRODUCTS:
@@ -84,7 +84,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         + constraints.weight_registers(problem, 2 * across * vector)
         + (4 * across if problem.quantization else 0)
     )
-    return constraints.register_objection(registers) or constraints.limit_objection(tiling, backend)
+    return constraints.register_illegal(registers) or constraints.limit_illegal(tiling, backend)
 
 
-family = launch.template((SOURCE,), plan, objection, features=FEATURES)
+family = launch.template((SOURCE,), plan, why_illegal, features=FEATURES)

@@ -20,14 +20,14 @@ SPACE = {
     "tm": (1, 2, 4),
     "tn": (1, 2, 4),
 }
-_SEEDS = ((32, 32, 16, 2, 4), (64, 64, 8, 4, 4), (16, 16, 16, 2, 2), (8, 8, 16, 1, 1))
+_FIRST_GUESSES = ((32, 32, 16, 2, 4), (64, 64, 8, 4, 4), (16, 16, 16, 2, 2), (8, 8, 16, 1, 1))
 # A kernel that holds so many sums may not be allowed a larger threadgroup.
 _MOST_THREADS = 256
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     return (
-        constraints.size_refusal(problem)
+        constraints.size_unsupported(problem)
         if problem.extended
         else "it serves extended precision only"
     )
@@ -53,19 +53,21 @@ def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def _why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if not 32 <= _threads(params) <= _MOST_THREADS:
         return f"a threadgroup needs 32 to {_MOST_THREADS} threads"
     if constraints.oversized(params["bm"], problem.m, 8) or constraints.oversized(
         params["bn"], problem.n, 8
     ):
         return "half of the tile would lie outside the output"
-    return constraints.limit_objection(_tiling(problem, params), backend)
+    return constraints.limit_illegal(_tiling(problem, params), backend)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
-    return (dict(zip(SPACE, values, strict=True)) for values in _SEEDS)
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    return (dict(zip(SPACE, values, strict=True)) for values in _FIRST_GUESSES)
 
 
-_family = launch.template((SOURCE,), _plan, _objection)
-FAMILY = _family("metal_extended", frozenset(Region), SPACE, _refusal, seeds=_seeds)
+_family = launch.template((SOURCE,), _plan, _why_illegal)
+FAMILY = _family(
+    "metal_extended", frozenset(Region), SPACE, _why_unsupported, first_guesses=_first_guesses
+)

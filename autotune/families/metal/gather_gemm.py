@@ -22,16 +22,16 @@ SPACE = {
 }
 
 
-def _refusal(problem: ExpertProduct, backend: Backend) -> str | None:
-    return segments.refusal(problem) or gathering.refusal(problem)
+def _why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
+    return segments.why_unsupported(problem) or gathering.why_unsupported(problem)
 
 
-def _objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
-    reason = segments.height_objection(problem, params["bm"], least=8)
-    return reason or tiled_template.objection(problem.product(params["bm"]), params, backend)
+def _why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+    reason = segments.height_illegal(problem, params["bm"], least=8)
+    return reason or tiled_template.why_illegal(problem.product(params["bm"]), params, backend)
 
 
-def _seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     # M1 and M2 emulate bfloat16, and a widened panel is never rounded to it.
     for widen in (1, 0) if problem.dtype == "bfloat16" else (0,):
         for bm in segments.best_heights(problem, SPACE["bm"], overhead=8)[:2]:
@@ -49,10 +49,10 @@ FAMILY = Family(
     "metal_gather_gemm",
     frozenset({Region.SKINNY, Region.STEEL}),
     SPACE,
-    _refusal,
+    _why_unsupported,
     _plan,
-    _objection,
-    _seeds,
+    _why_illegal,
+    _first_guesses,
     sources=(_SOURCE, gathering.SEGMENTS),
     operation="experts",
     features=frozenset(GATES),

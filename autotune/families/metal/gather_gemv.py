@@ -25,19 +25,19 @@ SPACE = {
 }
 
 
-def _refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+def _why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
     if not problem.transpose:
         return "it needs weights packed along K (transpose=True)"
     if problem.sorted and problem.rows_each > _MOST_ROWS_EACH:
         return f"it serves up to {_MOST_ROWS_EACH} sorted rows for each expert"
-    return "it needs N above 1" if problem.n == 1 else gathering.refusal(problem)
+    return "it needs N above 1" if problem.n == 1 else gathering.why_unsupported(problem)
 
 
-def _objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
-    return gemv_template.objection(problem.product(1), params, backend)
+def _why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+    return gemv_template.why_illegal(problem.product(1), params, backend)
 
 
-def _seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     """An expert's K is short, so that fewer lanes along it often leave none idle."""
     vectors = (32, 16) if problem.quantization else (8, 4)
     spans = [(lanes, vector) for vector in vectors for lanes in (32, 16, 8)]
@@ -66,10 +66,10 @@ FAMILY = Family(
     "metal_gather_gemv",
     frozenset({Region.SKINNY}),
     SPACE,
-    _refusal,
+    _why_unsupported,
     _plan,
-    _objection,
-    _seeds,
+    _why_illegal,
+    _first_guesses,
     sources=(_SOURCE, _COMBINING),
     operation="experts",
     features=FEATURES,

@@ -16,18 +16,18 @@ _FIXED = {"swizzle": 0, "partitions": 1}
 SPACE = {name: values for name, values in nax_gemm.SPACE.items() if name not in _FIXED}
 
 
-def _refusal(problem: ExpertProduct, backend: Backend) -> str | None:
-    reason = segments.refusal(problem) or gathering.refusal(problem)
-    return reason or nax.refusal(backend, problem.dtype)
+def _why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
+    reason = segments.why_unsupported(problem) or gathering.why_unsupported(problem)
+    return reason or nax.why_unsupported(backend, problem.dtype)
 
 
-def _objection(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
-    reason = segments.height_objection(problem, params["bm"], least=16)
+def _why_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
+    reason = segments.height_illegal(problem, params["bm"], least=16)
     one = problem.product(params["bm"])
-    return reason or nax_gemm.objection(one, {**params, **_FIXED}, backend)
+    return reason or nax_gemm.why_illegal(one, {**params, **_FIXED}, backend)
 
 
-def _seeds(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     for bm in segments.best_heights(problem, SPACE["bm"], overhead=32)[:3]:
         for bn, wn in ((64, 2), (32, 1)):
             yield tiled_template.point(
@@ -44,10 +44,10 @@ FAMILY = Family(
     "metal_gather_nax_gemm",
     frozenset({Region.SKINNY, Region.STEEL}),
     SPACE,
-    _refusal,
+    _why_unsupported,
     _plan,
-    _objection,
-    _seeds,
+    _why_illegal,
+    _first_guesses,
     sources=(_SOURCE, gathering.SEGMENTS),
     operation="experts",
     features=frozenset(GATES),

@@ -36,8 +36,8 @@ autotune::cut_segments(indices, table, m, values, int(thread_index_in_threadgrou
 """
 
 
-def refusal(problem: ExpertProduct) -> str | None:
-    return constraints.standard_refusal(problem.product(problem.choices))
+def why_unsupported(problem: ExpertProduct) -> str | None:
+    return constraints.standard_unsupported(problem.product(problem.choices))
 
 
 def launcher(

@@ -31,11 +31,11 @@ TILES = (
 )
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return constraints.dense_refusal(problem)
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return constraints.dense_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # M1 and M2 emulate bfloat16, so converting it once for each panel may pay.
     widen = int(problem.dtype == "bfloat16")
     swizzle = 2 if problem.m >= 512 else 0
@@ -48,5 +48,5 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = tiled_template.family(
-    "metal_gemm", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds
+    "metal_gemm", frozenset({Region.STEEL}), SPACE, _why_unsupported, first_guesses=_first_guesses
 )

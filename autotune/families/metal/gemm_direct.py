@@ -17,17 +17,17 @@ SPACE = {
 }
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.m <= LARGEST_EXACT_M:
         return f"it serves M above {LARGEST_EXACT_M}"
     return (
-        constraints.standard_refusal(problem)
-        or constraints.rows_refusal(problem)
-        or constraints.packed_along_k_refusal(problem)
+        constraints.standard_unsupported(problem)
+        or constraints.rows_unsupported(problem)
+        or constraints.packed_along_k_unsupported(problem)
     )
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     if problem.quantization:
         yield direct_template.point(32, 16, 16, 4, 4)
         yield direct_template.point(32, 8, 32, 4, 1)
@@ -39,5 +39,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = direct_template.family(
-    "metal_gemm_direct", frozenset({Region.STEEL, Region.SPLIT_K}), SPACE, _refusal, seeds=_seeds
+    "metal_gemm_direct",
+    frozenset({Region.STEEL, Region.SPLIT_K}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

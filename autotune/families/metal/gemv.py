@@ -18,13 +18,13 @@ SPACE = {
 }
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > 1 and problem.n > 1:
         return "it serves M of 1 or N of 1"
-    return constraints.dense_refusal(problem) or constraints.rows_refusal(problem)
+    return constraints.dense_unsupported(problem) or constraints.rows_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     load = launch.WIDEST_LOAD_BYTES // problem.item_bytes
     if launch.weight_along_k(problem):
         yield gemv_template.point(4, 32, load, 2, 4, 1)
@@ -37,4 +37,6 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
         yield gemv_template.point(4, 2, 4, 1, 4, 1)
 
 
-FAMILY = gemv_template.family("metal_gemv", frozenset({Region.GEMV}), SPACE, _refusal, seeds=_seeds)
+FAMILY = gemv_template.family(
+    "metal_gemv", frozenset({Region.GEMV}), SPACE, _why_unsupported, first_guesses=_first_guesses
+)

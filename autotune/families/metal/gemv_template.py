@@ -69,12 +69,12 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, tiling_of(problem, params), backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["split"] > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"
     # A run of codes lies along the weight's contiguous axis, and each has its own scale.
     along_k = launch.weight_along_k(problem)
-    if reason := constraints.run_objection(
+    if reason := constraints.run_illegal(
         problem, params["vector" if along_k else "outputs"]
     ) or _waste(problem, params):
         return reason
@@ -90,7 +90,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         + constraints.weight_registers(problem, in_flight)
         + (2 * runs * params["unroll"] if problem.quantization else 0)
     )
-    return constraints.register_objection(registers) or constraints.limit_objection(tiling, backend)
+    return constraints.register_illegal(registers) or constraints.limit_illegal(tiling, backend)
 
 
 def _waste(problem: Matmul, params: Params) -> str | None:
@@ -115,4 +115,4 @@ def _waste(problem: Matmul, params: Params) -> str | None:
     return None
 
 
-family = launch.template((SOURCE,), plan, objection, features=FEATURES)
+family = launch.template((SOURCE,), plan, why_illegal, features=FEATURES)

@@ -82,13 +82,18 @@ def share_bytes(problem: Matmul, simdgroups: int, rows: int, columns: int) -> in
 def template(
     files: tuple[str, ...],
     plan: Callable[[Matmul, Params, Backend], Plan],
-    objection: Callable[[Matmul, Params, Backend], str | None],
+    why_illegal: Callable[[Matmul, Params, Backend], str | None],
     **others: Any,
 ) -> partial[Family]:
     """Makes families of one kernel, each from its name, regions, space, refusal and seeds."""
     others = {"features": ACTIVATIONS, **others}
     return partial(
-        Family, plan=plan, objection=objection, sources=(*files, BODY), operation="matmul", **others
+        Family,
+        plan=plan,
+        why_illegal=why_illegal,
+        sources=(*files, BODY),
+        operation="matmul",
+        **others,
     )
 
 

@@ -29,12 +29,12 @@ _TILES = (
 )
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.gated:
         return (
             f"it multiplies one weight for each tile, and {problem.epilogue.activation} needs two"
         )
-    return constraints.dense_refusal(problem) or steel_headers.refusal()
+    return constraints.dense_unsupported(problem) or steel_headers.why_unsupported()
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
@@ -60,7 +60,7 @@ def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def _why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     bk, threads = params["bk"], 32 * params["wm"] * params["wn"]
     panels = (
         (params["bm"], launch.x_along_k(problem)),
@@ -70,17 +70,23 @@ def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         lines = outer if along_k else bk
         if not lines <= threads <= outer * bk:
             return "MLX's loader needs each thread to read one part of one line of a panel"
-    return tiled_template.tile_objection(problem, params) or constraints.limit_objection(
+    return tiled_template.tile_illegal(problem, params) or constraints.limit_illegal(
         _tiling(problem, params), backend
     )
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for tile in _TILES:
         yield tiled_template.point(
             tile, pad=tiled_template.PAD, swizzle=2 if problem.m >= 512 else 0
         )
 
 
-_family = launch.template((SOURCE,), _plan, _objection)
-FAMILY = _family("metal_mlx_steel", frozenset({Region.STEEL}), SPACE, _refusal, seeds=_seeds)
+_family = launch.template((SOURCE,), _plan, _why_illegal)
+FAMILY = _family(
+    "metal_mlx_steel",
+    frozenset({Region.STEEL}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
+)

@@ -22,14 +22,14 @@ autotune::probe<bfloat16_t>(a, b, c, results + 4 * 512, int(thread_index_in_simd
 """
 
 
-def refusal(backend: Backend, dtype: str) -> str | None:
+def why_unsupported(backend: Backend, dtype: str) -> str | None:
     """Why operands of this type cannot go through the matrix units, or None."""
     rounding = "the matrix units would round float32 operands" if dtype == "float32" else None
-    return _device_refusal(backend) or rounding
+    return _device_unsupported(backend) or rounding
 
 
 @cache
-def _device_refusal(backend: Backend) -> str | None:
+def _device_unsupported(backend: Backend) -> str | None:
     # What MLX itself may use is no guide: its wheel for macOS 15 has no NAX kernels.
     if chips.of_device(backend.device, backend.environment).generation < _FIRST_GENERATION:
         return "it needs the matrix units of an M5 or later"

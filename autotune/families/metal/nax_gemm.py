@@ -29,12 +29,12 @@ _MANY_ROWS = ((64, 64, 64, 2, 2), (128, 64, 64, 4, 2), (128, 64, 64, 2, 2), (64,
 _VECTOR = 8
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    if reason := nax.refusal(backend, problem.dtype):
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    if reason := nax.why_unsupported(backend, problem.dtype):
         return reason
     if problem.m <= LARGEST_EXACT_M:
         return f"it serves M above {LARGEST_EXACT_M}"
-    return constraints.standard_refusal(problem)
+    return constraints.standard_unsupported(problem)
 
 
 def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
@@ -62,7 +62,7 @@ def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, tiling_of(problem, params), backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     bm, bn, wm, wn = params["bm"], params["bn"], params["wm"], params["wn"]
     if bm % (16 * wm) or bn % (32 * wn):
         return "the tile does not divide into 16x32 products for each simdgroup"
@@ -71,13 +71,13 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     # Without prefetching, a panel's registers are free again before the fragments need them.
     held = (sum if params["prefetch"] else max)((carried // (32 * wm * wn), 4 * down + 8 * across))
     return (
-        tiled_template.waste_objection(problem, params, 16)
-        or constraints.register_objection(16 * down * across + held)
-        or constraints.limit_objection(tiling_of(problem, params), backend)
+        tiled_template.waste_illegal(problem, params, 16)
+        or constraints.register_illegal(16 * down * across + held)
+        or constraints.limit_illegal(tiling_of(problem, params), backend)
     )
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     tiles = _FEW_ROWS if problem.m <= 64 else _MANY_ROWS
     for tile in tiles:
         yield tiled_template.point(tile, swizzle=0, prefetch=0, partitions=1)
@@ -85,8 +85,12 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 _family = launch.template(
-    (SOURCE, launch.PARTIALS), _plan, objection, scratch_bytes=tiled_template.scratch_bytes
+    (SOURCE, launch.PARTIALS), _plan, why_illegal, scratch_bytes=tiled_template.scratch_bytes
 )
 FAMILY = _family(
-    "metal_nax_gemm", frozenset({Region.STEEL, Region.SPLIT_K}), SPACE, _refusal, seeds=_seeds
+    "metal_nax_gemm",
+    frozenset({Region.STEEL, Region.SPLIT_K}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

@@ -21,15 +21,17 @@ SPACE = {
 }
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    if reason := nax.refusal(backend, problem.dtype):
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    if reason := nax.why_unsupported(backend, problem.dtype):
         return reason
     if problem.m == 1:
         return "it serves M above 1"
     packing = problem.quantization
     if problem.gated and packing and constraints.shortest_run(packing) == 32:
         return f"two weights of {packing.bits} bits would not fit in a lane's registers"
-    return constraints.standard_refusal(problem) or constraints.packed_along_k_refusal(problem)
+    return constraints.standard_unsupported(problem) or constraints.packed_along_k_unsupported(
+        problem
+    )
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
@@ -40,7 +42,7 @@ def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return launch.plan(problem, _tiling(problem, params), backend)
 
 
-def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def _why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     vector = params["vector"]
     down, across = params["bm"] // 16, launch.parts(problem) * params["bn"] // 32
     registers = (
@@ -50,13 +52,13 @@ def _objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
         + (4 * across if problem.quantization else 0)
     )
     return (
-        direct_template.waste_objection(problem, params, (16, 32), 4 * vector)
-        or constraints.register_objection(registers)
-        or constraints.limit_objection(_tiling(problem, params), backend)
+        direct_template.waste_illegal(problem, params, (16, 32), 4 * vector)
+        or constraints.register_illegal(registers)
+        or constraints.limit_illegal(_tiling(problem, params), backend)
     )
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """MLX gives each simdgroup 32x32, and splits K four ways when there are few rows."""
     packing = problem.quantization
     vector = max(16, constraints.shortest_run(packing)) if packing else 4 if problem.gated else 8
@@ -65,11 +67,11 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
             yield direct_template.point(bm, 32, vector, simdgroups, split)
 
 
-_family = launch.template((SOURCE,), _plan, _objection)
+_family = launch.template((SOURCE,), _plan, _why_illegal)
 FAMILY = _family(
     "metal_nax_gemm_direct",
     frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
     SPACE,
-    _refusal,
-    seeds=_seeds,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

@@ -15,7 +15,7 @@ _SOURCES = ("metal/post_norm.metal", "metal/post_norm_body.metal")
 _SIMDGROUPS = 8
 
 
-def _refusal(problem: PostNorm, backend: Backend) -> str | None:
+def _why_unsupported(problem: PostNorm, backend: Backend) -> str | None:
     return "it counts columns in 32 bits" if problem.width > LARGEST_SIZE // 2 else None
 
 
@@ -38,5 +38,11 @@ def _plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
 
 
 FAMILY = Family(
-    "metal_post_norm", frozenset(), {}, _refusal, _plan, sources=_SOURCES, operation="post_norm"
+    "metal_post_norm",
+    frozenset(),
+    {},
+    _why_unsupported,
+    _plan,
+    sources=_SOURCES,
+    operation="post_norm",
 )

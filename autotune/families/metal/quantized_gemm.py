@@ -24,13 +24,13 @@ _FEW_ROWS = ((16, 32, 64, 1, 2), (8, 64, 32, 1, 2), (32, 32, 32, 2, 2))
 _MANY_ROWS = ((64, 64, 32, 2, 2), (128, 32, 64, 4, 1), (64, 32, 32, 2, 2))
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return constraints.quantized_refusal(problem) or (
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return constraints.quantized_unsupported(problem) or (
         "it serves M above 1" if problem.m == 1 else None
     )
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     # M1 and M2 emulate bfloat16, and a widened panel is never rounded to it.
     widenings = (1, 0) if problem.dtype == "bfloat16" else (0,)
     tiles = _FEW_ROWS if problem.m <= 64 else _MANY_ROWS
@@ -41,5 +41,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = tiled_template.family(
-    "metal_quantized_gemm", frozenset({Region.STEEL, Region.SPLIT_K}), SPACE, _refusal, seeds=_seeds
+    "metal_quantized_gemm",
+    frozenset({Region.STEEL, Region.SPLIT_K}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

@@ -18,13 +18,15 @@ SPACE = {
 }
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.m > 1:
         return "it serves M of 1"
-    return constraints.quantized_refusal(problem) or constraints.packed_along_k_refusal(problem)
+    return constraints.quantized_unsupported(problem) or constraints.packed_along_k_unsupported(
+        problem
+    )
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for vector in (32, 16):
         yield gemv_template.point(4, 32, vector, 1, 4, 1)
         yield gemv_template.point(2, 32, vector, 2, 2, 1)
@@ -32,5 +34,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = gemv_template.family(
-    "metal_quantized_gemv", frozenset({Region.GEMV}), SPACE, _refusal, seeds=_seeds
+    "metal_quantized_gemv",
+    frozenset({Region.GEMV}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

@@ -22,13 +22,13 @@ SPACE = {
 _MOST_SUMS = 64
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.layout != "nn" or problem.m > LARGEST_EXACT_M:
         return f"it serves transpose=False, for M up to {LARGEST_EXACT_M}"
-    return constraints.quantized_refusal(problem)
+    return constraints.quantized_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     assert problem.quantization is not None
     outputs = max(8, constraints.shortest_run(problem.quantization))
     passes = next(p for p in SPACE["passes"] if cdiv(problem.m, p) * outputs <= _MOST_SUMS)
@@ -40,6 +40,6 @@ FAMILY = gemv_template.family(
     "metal_quantized_gemv_nn",
     frozenset({Region.GEMV, Region.SKINNY}),
     SPACE,
-    _refusal,
-    seeds=_seeds,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

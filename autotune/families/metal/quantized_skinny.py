@@ -11,11 +11,11 @@ from autotune.ops.matmul.regions import Region
 SPACE = {**quantized_gemv.SPACE, "passes": (1, 2, 4)}
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return constraints.quantized_refusal(problem) or constraints.skinny_refusal(problem)
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return constraints.quantized_unsupported(problem) or constraints.skinny_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Stock reads and unpacks the weights again for each row at M=2 on M1 and M2."""
     passes = 1 if problem.m <= 8 else 2
     for vector in (16, 32):
@@ -24,5 +24,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = gemv_template.family(
-    "metal_quantized_skinny", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+    "metal_quantized_skinny",
+    frozenset({Region.SKINNY}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

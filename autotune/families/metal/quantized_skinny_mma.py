@@ -11,11 +11,11 @@ from autotune.ops.matmul.regions import Region
 SPACE = {**skinny_mma.SPACE, "vector": (8, 16, 32)}
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return constraints.quantized_refusal(problem) or constraints.skinny_refusal(problem)
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return constraints.quantized_unsupported(problem) or constraints.skinny_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Stock's kernel of this kind needs N and K to be round and large, and M of 3, 4 or 6."""
     bm = 8 if problem.m <= 8 else 16
     for vector in (16, 32):
@@ -25,5 +25,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = direct_template.family(
-    "metal_quantized_skinny_mma", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+    "metal_quantized_skinny_mma",
+    frozenset({Region.SKINNY}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

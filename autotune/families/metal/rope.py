@@ -15,7 +15,7 @@ _SIMDGROUPS = 4
 _ARRAYS = ("queries", "keys", "offsets", "freqs", "query_norm", "key_norm")
 
 
-def _refusal(problem: Rope, backend: Backend) -> str | None:
+def _why_unsupported(problem: Rope, backend: Backend) -> str | None:
     if problem.tokens * (problem.heads + problem.kv_heads) + _SIMDGROUPS > LARGEST_SIZE:
         return "it counts heads in 32 bits"
     return None
@@ -55,4 +55,6 @@ def _plan(problem: Rope, params: Params, backend: Backend) -> Plan:
     return run
 
 
-FAMILY = Family("metal_rope", frozenset(), {}, _refusal, _plan, sources=_SOURCES, operation="rope")
+FAMILY = Family(
+    "metal_rope", frozenset(), {}, _why_unsupported, _plan, sources=_SOURCES, operation="rope"
+)

@@ -28,8 +28,8 @@ autotune::choose(gates, keys, {}, indices + first, scores + first, worker);
 _READ = "autotune::read_logits(x + token * autotune::EXPERTS, gates, worker);"
 
 
-def _refusal(problem: Router, backend: Backend) -> str | None:
-    return routers.refusal(problem)
+def _why_unsupported(problem: Router, backend: Backend) -> str | None:
+    return routers.why_unsupported(problem)
 
 
 def launch(
@@ -67,5 +67,5 @@ def _plan(problem: Router, params: Params, backend: Backend) -> Plan:
 
 
 FAMILY = Family(
-    "metal_router", frozenset(), {}, _refusal, _plan, sources=(_SOURCE,), operation="router"
+    "metal_router", frozenset(), {}, _why_unsupported, _plan, sources=(_SOURCE,), operation="router"
 )

@@ -30,8 +30,8 @@ autotune::compute_logits(
 """
 
 
-def _refusal(problem: Router, backend: Backend) -> str | None:
-    return routers.product_refusal(problem) or constraints.standard_refusal(problem.product)
+def _why_unsupported(problem: Router, backend: Backend) -> str | None:
+    return routers.product_unsupported(problem) or constraints.standard_unsupported(problem.product)
 
 
 def _tiling(problem: Router, params: Params) -> launch.Tiling:
@@ -40,13 +40,13 @@ def _tiling(problem: Router, params: Params) -> launch.Tiling:
     return launch.Tiling(_SOURCE, 1, params["outputs"], params["simdgroups"], constants=constants)
 
 
-def _objection(problem: Router, params: Params, backend: Backend) -> str | None:
+def _why_illegal(problem: Router, params: Params, backend: Backend) -> str | None:
     if params["simdgroups"] > 8 and params["outputs"] * params["simdgroups"] > problem.experts:
         return "some simdgroups would have no expert"
-    return constraints.limit_objection(_tiling(problem, params), backend)
+    return constraints.limit_illegal(_tiling(problem, params), backend)
 
 
-def _seeds(problem: Router, backend: Backend) -> list[Params]:
+def _first_guesses(problem: Router, backend: Backend) -> list[Params]:
     """One core does all the work, so it should have as many loads in flight as it can."""
     return [{"outputs": 4, "simdgroups": count} for count in (32, 16, 8)]
 
@@ -65,10 +65,10 @@ FAMILY = Family(
     "metal_router_product",
     frozenset({"elementwise"}),
     {"outputs": (2, 4), "simdgroups": (8, 16, 32)},
-    _refusal,
+    _why_unsupported,
     _plan,
-    _objection,
-    _seeds,
+    _why_illegal,
+    _first_guesses,
     sources=(_SOURCE,),
     operation="router",
     features=frozenset({"product"}),

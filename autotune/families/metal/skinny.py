@@ -19,11 +19,11 @@ SPACE = {
 }
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return constraints.dense_refusal(problem) or constraints.skinny_refusal(problem)
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return constraints.dense_unsupported(problem) or constraints.skinny_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """On M1 and M2, and for float32 or nn anywhere, stock pads these rows to a GEMM tile."""
     load = launch.WIDEST_LOAD_BYTES // problem.item_bytes
     if launch.weight_along_k(problem):
@@ -36,5 +36,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = gemv_template.family(
-    "metal_skinny", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+    "metal_skinny",
+    frozenset({Region.SKINNY}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

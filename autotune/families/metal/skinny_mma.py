@@ -17,11 +17,11 @@ SPACE = {
 }
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
-    return constraints.dense_refusal(problem) or constraints.skinny_refusal(problem)
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return constraints.dense_unsupported(problem) or constraints.skinny_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     bm = 8 if problem.m <= 8 else 16
     yield direct_template.point(bm, 16, 8, 4, 4)
     yield direct_template.point(bm, 32, 4, 8, 8)
@@ -29,5 +29,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = direct_template.family(
-    "metal_skinny_mma", frozenset({Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+    "metal_skinny_mma",
+    frozenset({Region.SKINNY}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

@@ -23,13 +23,13 @@ _GROUPS_PER_CORE = 8
 _ASSUMED_CORES = 16
 
 
-def _refusal(problem: Matmul, backend: Backend) -> str | None:
+def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.k <= min(SPACE["bk"]):
         return "K is too short to split"
-    return constraints.dense_refusal(problem)
+    return constraints.dense_unsupported(problem)
 
 
-def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
+def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     wanted = _GROUPS_PER_CORE * (backend.device.cores or _ASSUMED_CORES)
     bm = next((size for size in (8, 16) if problem.m <= size), 32)
     for tile in ((bm, 32, 32, 1, 2), (bm, 16, 16, 1, 2), (2 * bm, 64, 16, 2, 2)):
@@ -40,5 +40,9 @@ def _seeds(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 FAMILY = tiled_template.family(
-    "metal_split_k", frozenset({Region.SPLIT_K, Region.SKINNY}), SPACE, _refusal, seeds=_seeds
+    "metal_split_k",
+    frozenset({Region.SPLIT_K, Region.SKINNY}),
+    SPACE,
+    _why_unsupported,
+    first_guesses=_first_guesses,
 )

@@ -39,7 +39,7 @@ def text() -> str:
 
 
 @cache
-def refusal() -> str | None:
+def why_unsupported() -> str | None:
     """Why the installed headers cannot be used, or None."""
     if not text():
         return f"MLX {mx.__version__} is installed without readable steel headers"

@@ -122,7 +122,7 @@ def scratch_bytes(problem: Matmul, params: Params) -> int:
     return 4 * partitions * problem.batch * problem.m * problem.n if partitions > 1 else 0
 
 
-def waste_objection(problem: Matmul, params: Params, least_rows: int) -> str | None:
+def waste_illegal(problem: Matmul, params: Params, least_rows: int) -> str | None:
     """Why a tile, or its partitions, do not suit the problem's size and format."""
     bm, bn, packing = params["bm"], params["bn"], problem.quantization
     if packing and problem.layout == "nn" and bn % constraints.shortest_run(packing):
@@ -145,12 +145,12 @@ def waste_objection(problem: Matmul, params: Params, least_rows: int) -> str | N
     return None
 
 
-def tile_objection(problem: Matmul, params: Params) -> str | None:
+def tile_illegal(problem: Matmul, params: Params) -> str | None:
     """Why simdgroups cannot, or should not, divide this tile."""
     bm, bn, wm, wn = params["bm"], params["bn"], params["wm"], params["wn"]
     if bm % (8 * wm) or bn % (8 * wn):
         return "the tile does not divide into 8x8 matrices for each simdgroup"
-    if reason := waste_objection(problem, params, 8):
+    if reason := waste_illegal(problem, params, 8):
         return reason
     down, across = bm // (8 * wm), launch.parts(problem) * bn // (8 * wn)
     if down * across == 1 and bm >= 32 and bn >= 32:
@@ -160,16 +160,16 @@ def tile_objection(problem: Matmul, params: Params) -> str | None:
     carried += constraints.weight_registers(problem, launch.parts(problem) * bn * params["bk"])
     # Without prefetching, a panel's registers are free again before the fragments need them.
     held = (sum if params.get("prefetch") else max)((carried // threads, 2 * (down + across)))
-    return constraints.register_objection(2 * down * across + held)
+    return constraints.register_illegal(2 * down * across + held)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    if reason := tile_objection(problem, params):
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    if reason := tile_illegal(problem, params):
         return reason
     params = {**_DEFAULTS, **params}
     if params["widen"] and problem.dtype == "float32":
         return "the operands are float32 already"
-    return constraints.limit_objection(tiling_of(problem, params), backend)
+    return constraints.limit_illegal(tiling_of(problem, params), backend)
 
 
-family = launch.template((SOURCE, launch.PARTIALS), plan, objection, scratch_bytes=scratch_bytes)
+family = launch.template((SOURCE, launch.PARTIALS), plan, why_illegal, scratch_bytes=scratch_bytes)

@@ -13,12 +13,12 @@ from autotune.ops.matmul.problem import Matmul
 _MOST_FLOPS = 2**20
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if backend.target == mx.cpu:
         return "the product runs on the CPU already"
     if problem.flops > _MOST_FLOPS:
         return "the product is too large for one CPU core to beat a launch"
-    return rewriting.refusal(problem, backend)
+    return rewriting.why_unsupported(problem, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -29,4 +29,4 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     return run
 
 
-FAMILY = Family("cpu_stream", frozenset(), {}, refusal, plan, operation="matmul")
+FAMILY = Family("cpu_stream", frozenset(), {}, why_unsupported, plan, operation="matmul")

@@ -12,15 +12,15 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization is None:
         return "the weight is not quantized"
     if problem.m == 1:
         return "one row cannot repay writing the weight out"
-    return rewriting.refusal(problem, backend)
+    return rewriting.why_unsupported(problem, backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["upcast"] and problem.dtype == "float32":
         return "the operands are float32 already"
     return None
@@ -61,9 +61,9 @@ FAMILY = Family(
     "dequantize",
     frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
     {"upcast": (0, 1)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
+    why_illegal,
     scratch_bytes=scratch_bytes,
     operation="matmul",
 )

@@ -12,7 +12,7 @@ from autotune.ops.experts.problem import FEATURES, ExpertProduct
 from autotune.ops.matmul.operands import Weight
 
 
-def refusal(problem: ExpertProduct, backend: Backend) -> str | None:
+def why_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
     if backend.name != "cpu":
         return "on a GPU, writing the weights out costs more than the product"
     if problem.quantization is None and problem.dtype == "float32":
@@ -60,7 +60,7 @@ FAMILY = Family(
     "gather_upcast",
     frozenset(),
     {},
-    refusal,
+    why_unsupported,
     plan,
     scratch_bytes=scratch_bytes,
     operation="experts",

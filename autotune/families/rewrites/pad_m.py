@@ -17,13 +17,13 @@ _ROWS = (3, 4, 6, 8, 16, 32)
 _MOST_GROWTH = 4
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
-    return rewriting.view_refusal(problem, backend)
+    return rewriting.view_unsupported(problem, backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     # A CPU pays for every padded row, where a GPU's tile may have them for nothing.
     growth = 2 if backend.name == "cpu" else _MOST_GROWTH
     if not problem.m < params["rows"] <= growth * problem.m:
@@ -31,7 +31,7 @@ def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
     return None
 
 
-def seeds(problem: Matmul, backend: Backend) -> list[dict[str, int]]:
+def first_guesses(problem: Matmul, backend: Backend) -> list[dict[str, int]]:
     """On an Apple chip, the least M that reaches MLX's quantized matrix-unit kernel."""
     if backend.name != "metal":
         return []
@@ -59,10 +59,10 @@ FAMILY = Family(
     "pad_m",
     frozenset({Region.SKINNY}),
     {"rows": _ROWS},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
-    seeds,
+    why_illegal,
+    first_guesses,
     scratch_bytes,
     operation="matmul",
 )

@@ -16,18 +16,18 @@ from autotune.ops.matmul.problem import Matmul
 Product = Callable[[mx.array, Weight, mx.array | None], mx.array]
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.extended or problem.group:
         return "rewrites cover one weight in standard precision"
     return None
 
 
-def view_refusal(problem: Matmul, backend: Backend) -> str | None:
+def view_unsupported(problem: Matmul, backend: Backend) -> str | None:
     """The refusal of a rewrite that passes the caller's own weight to another of MLX's kernels."""
     if backend.name == "cuda":
         # Python cannot see where a view starts, and copying a weight would cost more than it gains.
         return "MLX's CUDA kernels fail on a weight that is a misaligned view"
-    return refusal(problem, backend)
+    return why_unsupported(problem, backend)
 
 
 def multiply(problem: Matmul, x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:

@@ -10,13 +10,13 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.layout[1] != "t" or problem.batch > 1:
         return "only the rows of one NxK weight can be split without a copy"
-    return rewriting.view_refusal(problem, backend)
+    return rewriting.view_unsupported(problem, backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if problem.n < 2 * params["align"] or problem.n % params["align"] == 0:
         return "N has no ragged edge at this alignment"
     return None
@@ -41,9 +41,9 @@ FAMILY = Family(
     frozenset(Region),
     # MLX's vector kernels make 8 outputs at a time, and its tiles are 32 to 128 wide.
     {"align": (8, 32, 128)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
+    why_illegal,
     scratch_bytes=rewriting.output_bytes,
     operation="matmul",
 )

@@ -14,16 +14,16 @@ from autotune.ops.matmul.regions import Region
 _LEAST_DEPTH = 64
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization or problem.batch > 1:
         return "it needs one dense weight"
     if problem.dtype == "float32":
         # Any other type is converted, which makes an aligned copy.
-        return rewriting.view_refusal(problem, backend)
-    return rewriting.refusal(problem, backend)
+        return rewriting.view_unsupported(problem, backend)
+    return rewriting.why_unsupported(problem, backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if problem.k % params["parts"] or problem.k // params["parts"] < _LEAST_DEPTH:
         return f"K does not divide into equal parts of {_LEAST_DEPTH} or more"
     return None
@@ -53,9 +53,9 @@ FAMILY = Family(
     "split_k",
     frozenset({Region.SPLIT_K}),
     {"parts": (2, 4, 8, 16)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
+    why_illegal,
     scratch_bytes=scratch_bytes,
     operation="matmul",
 )

@@ -13,13 +13,13 @@ from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 _MOST_PIECES = 4
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it covers M of 2 to {LARGEST_EXACT_M}"
-    return rewriting.view_refusal(problem, backend)
+    return rewriting.view_unsupported(problem, backend)
 
 
-def objection(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if not params["rows"] < problem.m <= params["rows"] * _MOST_PIECES:
         return f"it must make 2 to {_MOST_PIECES} pieces"
     return None
@@ -43,9 +43,9 @@ FAMILY = Family(
     "split_rows",
     frozenset({Region.SKINNY}),
     {"rows": (1, 4, 8)},
-    refusal,
+    why_unsupported,
     plan,
-    objection,
+    why_illegal,
     scratch_bytes=rewriting.output_bytes,
     operation="matmul",
 )

@@ -12,12 +12,12 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.quantization:
         return "a quantized weight cannot be the left operand"
     if problem.m == 1 or problem.n == 1:
         return "MLX runs the same vector product either way round"
-    return rewriting.view_refusal(problem, backend)
+    return rewriting.view_unsupported(problem, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -45,7 +45,7 @@ FAMILY = Family(
     "swap",
     frozenset({Region.SKINNY, Region.SPLIT_K, Region.STEEL}),
     {"copy_x": (1, 0)},
-    refusal,
+    why_unsupported,
     plan,
     scratch_bytes=scratch_bytes,
     operation="matmul",

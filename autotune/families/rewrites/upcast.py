@@ -10,13 +10,13 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
 
-def refusal(problem: Matmul, backend: Backend) -> str | None:
+def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     if problem.dtype == "float32":
         return "the operands are float32 already"
     if problem.quantization:
         # Only a dense weight is converted, which makes an aligned copy.
-        return rewriting.view_refusal(problem, backend)
-    return rewriting.refusal(problem, backend)
+        return rewriting.view_unsupported(problem, backend)
+    return rewriting.why_unsupported(problem, backend)
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
@@ -36,5 +36,11 @@ def scratch_bytes(problem: Matmul, params: Params) -> int:
 
 
 FAMILY = Family(
-    "upcast", frozenset(Region), {}, refusal, plan, scratch_bytes=scratch_bytes, operation="matmul"
+    "upcast",
+    frozenset(Region),
+    {},
+    why_unsupported,
+    plan,
+    scratch_bytes=scratch_bytes,
+    operation="matmul",
 )

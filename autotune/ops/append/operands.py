@@ -73,7 +73,7 @@ def output_shapes(problem: Append, call: Operands) -> list[Shape]:
     return [(batch, call.rows, problem.heads * problem.value_size), tuple(call.page.shape)]
 
 
-def poses(problem: Append, call: Operands) -> bool:
+def matches(problem: Append, call: Operands) -> bool:
     if call.queries.ndim < 3 or call.keys.ndim != 4 or call.page.ndim != 4:
         return False
     batch, rows, slots, dtype = call.queries.shape[0], call.rows, call.keys.shape[2], problem.dtype

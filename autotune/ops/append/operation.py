@@ -27,7 +27,7 @@ OPERATION = Operation(
     frozenset({"append"}),
     Append.from_record,
     operands.unflatten,
-    operands.poses,
+    operands.matches,
     stock.stock_call,
     inputs.random_operands,
     verification.verify,

@@ -103,7 +103,7 @@ def read(operands: Operands) -> Attention:
     return problem
 
 
-def poses(problem: Attention, operands: Operands) -> bool:
+def matches(problem: Attention, operands: Operands) -> bool:
     try:
         return read(operands).key == problem.key
     except AutotuneError:

@@ -31,7 +31,7 @@ OPERATION = Operation(
     frozenset({"attention"}),
     Attention.from_record,
     operands.unflatten,
-    calls.poses,
+    calls.matches,
     stock.stock_call,
     inputs.random_operands,
     verification.verify,

@@ -68,7 +68,7 @@ def read(
     return problem
 
 
-def poses(problem: ExpertProduct, operands: Operands) -> bool:
+def matches(problem: ExpertProduct, operands: Operands) -> bool:
     try:
         settings = (problem.sorted, problem.activation, problem.transpose)
         found = read(operands, problem.quantization, *settings)
@@ -127,7 +127,7 @@ def dense_problem(
 
 
 def _check_layout(stack: mx.array, swapped: bool) -> None:
-    if reason := layout.objection(stack, swapped):
+    if reason := layout.why_illegal(stack, swapped):
         raise AutotuneError(reason)
 
 

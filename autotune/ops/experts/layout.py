@@ -14,7 +14,7 @@ STRIDED = "the experts' weights are a strided view, which would be copied; use m
 _strided: dict[object, bool] = {}
 
 
-def objection(stack: mx.array, swapped: bool) -> str | None:
+def why_illegal(stack: mx.array, swapped: bool) -> str | None:
     """Why a kernel must not be given this stack. A `swapped` one is (experts, K, N)."""
     kind = (stack.shape, stack.dtype, swapped)
     if not swapped and kind in _strided:

@@ -22,7 +22,7 @@ OPERATION = Operation(
     frozenset({"gather_qmm", "gather_mm"}),
     ExpertProduct.from_record,
     operands.unflatten,
-    calls.poses,
+    calls.matches,
     expression.stock_call,
     operands.random_operands,
     verification.verify,

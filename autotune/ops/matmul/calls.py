@@ -62,7 +62,7 @@ def read(
     return problem
 
 
-def poses(problem: Matmul, operands: Operands) -> bool:
+def matches(problem: Matmul, operands: Operands) -> bool:
     attributes = problem.layout, problem.quantization, problem.epilogue.activation, problem.norm
     try:
         return read(operands, *attributes).compiled == problem.compiled

@@ -57,7 +57,7 @@ OPERATION = Operation(
     frozenset({"matmul", "addmm", "quantized_matmul", "linear", "extended_matmul"}),
     Matmul.from_record,
     operands.unflatten,
-    calls.poses,
+    calls.matches,
     expression.stock_call,
     operands.random_operands,
     verification.verify,

@@ -30,7 +30,7 @@ def _unflatten(problem: PostNorm, arrays: Sequence[mx.array]) -> Operands:
     return Operands(*arrays)
 
 
-def poses(problem: PostNorm, operands: Operands) -> bool:
+def matches(problem: PostNorm, operands: Operands) -> bool:
     (x, weight, residual), (low, high) = operands, problem.size_range
     shaped = x.shape[-1:] == weight.shape == (problem.width,) and x.shape == residual.shape
     typed = all(array.dtype == DTYPES[problem.dtype] for array in operands)
@@ -65,7 +65,7 @@ OPERATION = Operation(
     frozenset({"post_norm"}),
     PostNorm.from_record,
     _unflatten,
-    poses,
+    matches,
     _stock_call,
     _inputs,
     _verify,

@@ -54,7 +54,7 @@ def _unflatten(problem: Rope, arrays: Sequence[mx.array]) -> Operands:
     return Operands(*arrays)
 
 
-def poses(problem: Rope, operands: Operands) -> bool:
+def matches(problem: Rope, operands: Operands) -> bool:
     steps, dtype = tuple(operands.queries.shape[:-1]), DTYPES[problem.dtype]
     low, high = problem.size_range
     if len(steps) != 2 or not low <= steps[0] * steps[1] <= high:
@@ -144,7 +144,7 @@ OPERATION = Operation(
     frozenset({"rope"}),
     Rope.from_record,
     _unflatten,
-    poses,
+    matches,
     _stock_call,
     _inputs,
     _verify,

@@ -62,7 +62,7 @@ def output_dtypes(problem: Router) -> tuple[mx.Dtype, ...]:
     return mx.uint32, DTYPES[problem.score_dtype], *[DTYPES[problem.dtype]] * (2 * bool(problem.k))
 
 
-def poses(problem: Router, operands: Operands) -> bool:
+def matches(problem: Router, operands: Operands) -> bool:
     x, correction, (low, high) = operands.x, operands.correction, problem.size_range
     if x.shape[-1:] != (problem.k or problem.experts,) or x.dtype != DTYPES[problem.dtype]:
         return False
@@ -71,7 +71,7 @@ def poses(problem: Router, operands: Operands) -> bool:
     if given != wanted or not low <= operands.tokens <= high:
         return False
     product = problem.k and _normed_product(problem.at(operands.tokens))
-    return calls.poses(product, operands.of_product) if product else not operands.weights
+    return calls.matches(product, operands.of_product) if product else not operands.weights
 
 
 def random_operands(problem: Router, seed: int, like: Operands | None = None) -> Operands:

@@ -20,7 +20,7 @@ OPERATION = Operation(
     frozenset({"router"}),
     Router.from_record,
     operands.unflatten,
-    operands.poses,
+    operands.matches,
     expression.stock_call,
     operands.random_operands,
     verification.verify,

@@ -15,7 +15,7 @@ _FOLDER = __file__.rpartition("/")[0]
 
 
 class _Watcher:
-    """Calls `attached.attach` after each import of MLX or of a model, once all are whole."""
+    """Calls `under_run.attach` after each import of MLX or of a model, once all are whole."""
 
     def __init__(self) -> None:
         self.loading = 0
@@ -46,9 +46,9 @@ class _Watcher:
 
     def _attach(self) -> None:
         try:
-            from autotune.patching import attached
+            from autotune.patching import under_run
 
-            attached.attach()
+            under_run.attach()
         except Exception as error:  # Whatever is wrong with us, the program must run.
             sys.meta_path.remove(self)
             print(f"mlx-autotune: {sys.executable} runs unpatched ({error})", file=sys.stderr)

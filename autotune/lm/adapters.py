@@ -1,0 +1,164 @@
+"""What a step does to each kind of mlx-lm cache that holds keys and values.
+
+An adapter works out, on the host and without changing the cache, where the step's rows go and what
+the cache's counters become. The arithmetic follows that of the cache's own `update_and_fetch`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache as memoized
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from autotune.lm.refusal import Refusal
+from autotune.ops.attention.problem import key_range
+
+_REORDERING = "its rotating cache was about to be reordered"
+_PADDED = "its batch was still being padded"
+# Each new capacity is a new trace, so a long cache grows by up to this share of its length.
+_GROWTH_SHARE = 32
+
+
+class Move(NamedTuple):
+    """One step of one cache.
+
+    Attributes:
+        row: The slot of the step's first key.
+        length: The keys held afterwards.
+        capacity: The slots that the buffers must have for the step.
+        counters: The cache's attributes afterwards.
+        oldest: The slot of the oldest key, which is not 0 once a ring has wrapped.
+        shift: What is added to each sequence's left padding.
+        arrange: Brings a buffer to the capacity, where cutting or padding its end will not do.
+    """
+
+    row: int
+    length: int
+    capacity: int
+    counters: Mapping[str, Any]
+    oldest: int = 0
+    shift: int = 0
+    arrange: Callable[[mx.array], mx.array] | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    """One kind of cache.
+
+    Attributes:
+        kind: Its class.
+        move: Takes a cache, its capacity, the step's tokens, and the slots by which to grow.
+        state: Reads whatever `move` does. Caches that agree on it share their offsets and masks.
+        settings: The attributes that never change, which a model may read.
+        batched: Whether it has an offset and a left padding for each sequence, on the device.
+        parts: The arrays that make up its keys, and as many its values.
+    """
+
+    kind: type
+    move: Callable[[Any, int, int, int], Move]
+    state: Callable[[Any], object]
+    settings: tuple[str, ...] = ()
+    batched: bool = False
+    parts: int = 1
+
+
+def _roomy(capacity: int, length: int, granule: int, most: int | None = None) -> int:
+    """One of few capacities, so that other prompts and batches find the same trace."""
+    while granule * 2 * _GROWTH_SHARE <= length:
+        granule *= 2
+    if length > capacity or capacity != _rounded(capacity, granule):
+        capacity = _rounded(length, granule)
+    return min(capacity, most) if most else capacity
+
+
+def _rounded(length: int, granule: int) -> int:
+    """Granules count from the start of the range that shares a winner, and stop at its end."""
+    least, most = key_range(length)
+    return min(length + (least - 1 - length) % granule, most)
+
+
+def _plain(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
+    end = cache.offset + tokens
+    return Move(cache.offset, end, _roomy(capacity, end, granule), {"offset": end})
+
+
+def _batch(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
+    if getattr(cache, "_right_padding", None) is not None:
+        raise Refusal(_PADDED, lasting=False)
+    end = cache._idx + tokens
+    return Move(cache._idx, end, _roomy(capacity, end, granule), {"_idx": end})
+
+
+def _rotating(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
+    size, offset, index = cache.max_size, cache.offset, cache._idx
+    end = offset + tokens
+    if end <= size and index == offset and capacity <= size:
+        return Move(offset, end, _roomy(capacity, end, granule, size), {"offset": end, "_idx": end})
+    if offset < size or capacity < size:
+        raise Refusal(_REORDERING, lasting=False)
+    if tokens > 1:
+        length = size - 1 + tokens
+
+        def in_order(buffer: mx.array) -> mx.array:
+            ordered = cache._temporal_order(buffer)
+            return resized(cache._trim(capacity - size + 1, ordered), length)
+
+        return Move(size - 1, length, length, {"offset": end, "_idx": length}, arrange=in_order)
+    row = cache.keep if index >= size or capacity > size else index
+    counters, oldest = {"offset": end, "_idx": row + 1}, (index + 1 if index < size else 1) % size
+    cut = (lambda buffer: cache._trim(capacity - size, buffer)) if capacity > size else None
+    return Move(row, size, size, counters, oldest, arrange=cut)
+
+
+def _batch_rotating(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
+    if getattr(cache, "_lengths", None) is not None:
+        raise Refusal(_PADDED, lasting=False)
+    size, offset, index = cache.max_size, cache._offset, cache._idx
+    end = offset + tokens
+    if end <= size and index == offset and capacity <= size and not cache.rotated:
+        counters = {"_offset": end, "_idx": end}
+        return Move(offset, end, _roomy(capacity, end, granule, size), counters)
+    full = capacity == size if cache.rotated else index == capacity >= size
+    if tokens > 1 or offset < size or not full:
+        raise Refusal(_REORDERING, lasting=False)
+    row, excess = index if index < size else 0, capacity - size
+    counters = {"_offset": end, "_idx": row + 1, "rotated": True}
+    cut = (lambda buffer: buffer[..., excess:, :]) if excess else None
+    return Move(row, size, size, counters, (row + 1) % size, -excess - 1, cut)
+
+
+def resized(buffer: mx.array, capacity: int, filling: float = 0) -> mx.array:
+    batch, heads, slots, width = buffer.shape
+    if slots >= capacity:
+        return buffer[..., :capacity, :]
+    spare = mx.broadcast_to(
+        mx.array(filling, buffer.dtype), (batch, heads, capacity - slots, width)
+    )
+    return mx.concatenate([buffer, spare], axis=2)
+
+
+@memoized
+def adapters() -> dict[type, Adapter]:
+    """By exact class, since a subclass may do anything."""
+    from mlx_lm.models import cache
+
+    def adapter(name: str, move: Any, state: str, settings: str = "", **rest: Any) -> Adapter:
+        reader = attrgetter(*state.split(), *settings.split())
+        return Adapter(getattr(cache, name, type), move, reader, tuple(settings.split()), **rest)
+
+    known = (
+        adapter("KVCache", _plain, "offset"),
+        adapter("QuantizedKVCache", _plain, "offset", "bits group_size", parts=3),
+        adapter("RotatingKVCache", _rotating, "offset _idx", "max_size keep"),
+        adapter("BatchKVCache", _batch, "_idx", batched=True),
+        adapter(
+            "BatchRotatingKVCache",
+            _batch_rotating,
+            "_offset _idx rotated",
+            "max_size",
+            batched=True,
+        ),
+    )
+    return {entry.kind: entry for entry in known}

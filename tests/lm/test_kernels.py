@@ -1,0 +1,67 @@
+"""Whole steps over real caches, with every launch that has a kernel on one of ours."""
+
+import mlx.core as mx
+import pytest
+
+from autotune import compiler as fusion
+from autotune.lm import attending, tracing
+from autotune.lm.problems import problems
+from autotune.patching import recording
+from tests.compiler import steps
+from tests.cuda import cards
+from tests.lm.architectures import WINDOW, build
+from tests.lm.twins import Twins, merged, tokens
+from tests.metal.conftest import backend  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+
+def run_uncompiled(monkeypatch):
+    """A simulator needs its inputs' values, so each step runs the function that a trace records."""
+    analyse, attend, reshape = fusion._analyse, attending.Attending.attend, mx.array.reshape
+
+    def unseen(*arguments):
+        """Fusion would take the simulator's own reshapes for the model's."""
+        with monkeypatch.context() as patches:
+            patches.setattr(mx.array, "reshape", reshape)
+            return attend(*arguments)
+
+    def without_attention(*arguments):
+        with monkeypatch.context() as patches:
+            patches.setattr(attending, "bare_plan", lambda call: None)
+            return analyse(*arguments)
+
+    monkeypatch.setattr(fusion, "_analyse", without_attention)
+    monkeypatch.setattr(attending.Attending, "attend", unseen)
+    monkeypatch.setattr(tracing, "compiled", lambda function: function)
+    monkeypatch.setattr(tracing, "is_traced", lambda *arrays: False)
+
+
+def check_a_batch_whose_window_wraps(db, backend):  # noqa: F811
+    sliding = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+    model = build("llama", mx.float16, head_dim=64, **sliding)
+    cache = merged(model, [3, WINDOW - 1])
+    steps.force(db, [], backend)
+    wanted = problems(model, tokens(1, batch=2), cache)
+    steps.force(db, wanted, backend)
+    twins, read = Twins(model, cache, prompt=0, tolerance=0.01), recording.meter()
+    twins.replays(1, 1, 1, batch=2)
+    tuned = [problem for problem, tally in read().items() if tally.tuned]
+    assert any(p.operation == "append" and p.dims for p in tuned)
+    assert any(p.operation == "matmul" and p.norm and p.group for p in tuned)
+
+
+@pytest.mark.metal
+def test_on_metal(db, backend, monkeypatch):  # noqa: F811
+    if not mx.metal.is_available():
+        run_uncompiled(monkeypatch)
+    check_a_batch_whose_window_wraps(db, backend)
+
+
+@pytest.mark.parametrize("where", cards.WHERE)
+def test_on_cuda(db, where, monkeypatch, request):
+    if where == "emulator":
+        mx.disable_compile()
+        request.addfinalizer(mx.enable_compile)
+        run_uncompiled(monkeypatch)
+    check_a_batch_whose_window_wraps(db, cards.running(where))
