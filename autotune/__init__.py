@@ -16,6 +16,8 @@ from autotune.patching.hooks import patch, unpatch
 from autotune.patching.recording import record
 from autotune.tuning import tune
 
+__version__ = "0.2.0"
+
 reload, stats = _dispatcher.reload, _dispatcher.stats
 
 __all__ = [

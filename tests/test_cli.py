@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from autotune import backends
+from autotune import __version__, backends
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from tests import winners
-from tests.command import command, data
+from tests.command import command, data, here
 
 PACKED = Matmul(1, 256, 256, "float16", quantization=Quantization())
 KIND = ["--dtype", "float16", "--bits", "4"]
@@ -42,6 +42,10 @@ def test_bad_input_gets_one_line_before_any_work(db, arguments, cause):
     assert cause in line
     assert result.stdout == ""
     assert not db.exists()
+
+
+def test_the_version():
+    assert here("--version").stdout == f"mlx-autotune {__version__}\n"
 
 
 def test_a_problem_that_is_too_big_is_skipped_beside_one_that_fits():

@@ -11,6 +11,8 @@ from urllib.parse import quote
 
 import pytest
 
+from autotune import __version__
+
 ROOT = Path(__file__).parents[1]
 DISPATCH = """
 import autotune, importlib.util, mlx.core as mx
@@ -61,6 +63,7 @@ def wheel(clone, folder):
 def test_the_wheel_holds_one_package_with_its_kernels_and_migrations(clone, tmp_path):
     names = zipfile.ZipFile(wheel(clone, tmp_path)).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"autotune"}
+    assert {"autotune/py.typed", f"mlx_autotune-{__version__}.dist-info/METADATA"} <= set(names)
     for folder in ("kernels", "db"):
         files = (path for path in (clone / folder).rglob("*") if path.is_file())
         assert {f"autotune/_data/{path.relative_to(clone)}" for path in files} <= set(names)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from importlib import import_module
 from keyword import iskeyword
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from autotune import __version__
 from autotune.cli import options
 
 COMMANDS = (
@@ -21,8 +22,17 @@ _DATABASE = inspect.Parameter("db", _KEYWORD, default=None, annotation=options.D
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mlx-autotune {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
 @app.callback()
-def _root(db: options.Database = None) -> None:
+def _root(db: options.Database = None, version: Annotated[bool, _VERSION] = False) -> None:
     """Find the fastest kernels for a model on this machine, and use them from MLX."""
 
 

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from http import HTTPStatus
-from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request, Response
@@ -15,6 +14,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
+from autotune import __version__
 from autotune.errors import AutotuneError
 from autotune.measure import harness
 from autotune.measure.session import Session
@@ -50,7 +50,7 @@ def create(runner: Runner, token: str | None) -> FastAPI:
     # FastAPI's own pages of documentation load their scripts from other hosts.
     app = FastAPI(
         title="mlx-autotune",
-        version=version("mlx-autotune"),
+        version=__version__,
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,

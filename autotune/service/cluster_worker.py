@@ -27,16 +27,17 @@ def identifier() -> Callable[[str | None], Any]:
 
     def identify(wanted: str | None) -> Any:
         import hashlib
-        from importlib.metadata import version
         from pathlib import Path
 
+        import autotune
         from autotune import backends, locations
 
         digest, package = hashlib.sha256(), Path(locations.__file__).parent
         for folder, pattern in ((package, "*.py"), (locations.KERNELS, "[!.]*.*")):
             for path in sorted(folder.rglob(pattern)):
                 digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
-        release = f"{version('mlx-autotune')} (source {digest.hexdigest()[:8]})"
+        # The first release had no `__version__`.
+        release = f"{getattr(autotune, '__version__', '0.1.0')} (source {digest.hexdigest()[:8]})"
         return backends.current() if release == wanted else release
 
     return identify
