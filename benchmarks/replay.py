@@ -25,7 +25,7 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.search.problem_search import AHEAD
 from autotune.search.sampler import Proposer
 from autotune.search.study import Study
-from autotune.workloads.shapes import parse_shape
+from autotune.workloads.values import parse_shape
 
 SWEEPS = sorted((Path(__file__).parent / "sweeps").glob("*.csv"))
 H100 = Backend(

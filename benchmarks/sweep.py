@@ -14,7 +14,7 @@ from autotune.measure.session import Session
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import Config
-from autotune.workloads.shapes import parse_shape
+from autotune.workloads.values import parse_shape
 
 
 def main(shape: str, path: str, bits: str = "") -> None:

@@ -20,7 +20,7 @@ from autotune.lm.verdicts import fingerprint
 from autotune.results import Entry, Strategy, Verdict
 from autotune.search import order
 from autotune.search.order import Tier
-from autotune.workloads import tracing
+from autotune.workloads import model_problems
 
 if TYPE_CHECKING:
     from autotune.search.tuner import Interlude
@@ -38,12 +38,12 @@ class Traced:
 
     name: str
     fingerprint: str
-    trace: tracing.Trace
+    trace: model_problems.Trace
 
     @classmethod
     def of(cls, name: str, selection: Selection) -> Self:
         model = selection.kind.build(name)
-        return cls(name, fingerprint(model), tracing.trace(model, selection.ms))
+        return cls(name, fingerprint(model), model_problems.trace(model, selection.ms))
 
 
 def interlude(

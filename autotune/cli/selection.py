@@ -12,11 +12,9 @@ from autotune.ops import registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.problem import Problem
-from autotune.workloads import presets
+from autotune.workloads import Workload, presets
 from autotune.workloads.files import read_workload
-from autotune.workloads.shapes import parse_dtype, parse_ms, parse_shape
-from autotune.workloads.values import whole_number
-from autotune.workloads.workload import Workload
+from autotune.workloads.values import parse_dtype, parse_ms, parse_shape, whole_number
 
 _PRESET_MS = "3-6"
 

@@ -1,14 +1,15 @@
 """The columns of a workload, under the names that people give them."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+import reprlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.ops import registry
-from autotune.workloads.omissions import Omissions
 from autotune.workloads.values import clean
 
 # Each row of a file, with its place for messages, such as "line 3".
@@ -51,6 +52,33 @@ _HARMLESS = frozenset(
 ) | {name.replace("_", "") for name in _RESULTS.split()}
 _NESTING = ("shape", "problem", "quantization", "epilogue")
 _BLANKS = frozenset(("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "none", "null"))
+_MOST_NAMED = 8
+
+
+@dataclass(slots=True)
+class Omissions:
+    """Each column that was not read, with the one it resembles; and the rows, by their reason."""
+
+    columns: dict[str, str | None] = field(default_factory=dict)
+    rows: dict[str, list[str]] = field(default_factory=dict)
+
+    def row(self, place: str, reason: str) -> None:
+        self.rows.setdefault(reason, []).append(place)
+
+    def notes(self) -> Iterator[str]:
+        # A likely slip comes first, so that it is among those that are named.
+        ordered = sorted(self.columns.items(), key=lambda column: column[1] is None)
+        if named := [
+            reprlib.repr(h) + (f" (is it {like}?)" if like else "") for h, like in ordered
+        ]:
+            yield f"{_listed(named)} {'was' if len(named) == 1 else 'were'} not read"
+        for reason, places in self.rows.items():
+            yield f"{_listed(places)}: {reason}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 @lru_cache(1024, typed=True)

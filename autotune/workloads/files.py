@@ -10,12 +10,10 @@ from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.store import decoding
 from autotune.store.codec import LARGEST_COUNT
-from autotune.workloads import columns, from_csv, from_json, from_tunableop
-from autotune.workloads.omissions import Omissions
+from autotune.workloads import Workload, columns, from_csv, from_json, from_tunableop
+from autotune.workloads.columns import Omissions
 from autotune.workloads.rows import problem_of
-from autotune.workloads.shapes import parse_dtype
-from autotune.workloads.values import whole_number
-from autotune.workloads.workload import Workload
+from autotune.workloads.values import parse_dtype, whole_number
 
 MOST_BYTES = 64 * 2**20
 

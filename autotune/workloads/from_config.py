@@ -11,7 +11,7 @@ from mlx.utils import tree_map_with_path
 
 from autotune.errors import AutotuneError
 from autotune.ops.formats import FORMATS, Quantization
-from autotune.workloads.shapes import parse_dtype
+from autotune.workloads.values import parse_dtype
 
 Config = dict[str, Any]
 

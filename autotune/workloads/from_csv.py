@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from autotune.errors import AutotuneError
 from autotune.workloads import columns
-from autotune.workloads.omissions import Omissions
+from autotune.workloads.columns import Omissions
 from autotune.workloads.values import clean
 
 _DELIMITERS = ",;\t| "

@@ -7,7 +7,7 @@ from typing import Any
 from autotune.errors import AutotuneError
 from autotune.store import decoding, documents, exchange, recording
 from autotune.workloads import columns
-from autotune.workloads.omissions import Omissions
+from autotune.workloads.columns import Omissions
 from autotune.workloads.values import clean, whole_number
 
 DEEPEST = 32

@@ -5,7 +5,7 @@ import reprlib
 
 from autotune.errors import AutotuneError
 from autotune.workloads import columns
-from autotune.workloads.omissions import Omissions
+from autotune.workloads.columns import Omissions
 
 _START = re.compile(r"^[^\w\n]*(Validator\W+PT_VERSION|\w{1,40}TunableOp_)", re.I | re.M)
 _CALL = re.compile(

@@ -1,7 +1,8 @@
 """Builds an mlx-lm model lazily: from its weights, or else their headers, or else its config."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +14,7 @@ from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.workloads import from_config, from_headers, hub
 from autotune.workloads.from_config import Config
-from autotune.workloads.shapes import parse_dtype
+from autotune.workloads.values import parse_dtype
 
 RECORD_INSTEAD = (
     "record its shapes with `mlx-autotune run --record FILE -- COMMAND`, "
@@ -123,6 +124,15 @@ def longest_context(model: Any) -> int | None:
     names = ("n_positions", "max_position_embeddings")
     stated = (getattr(section, name, None) for section in sections for name in names)
     return next((count for count in stated if isinstance(count, int)), None)
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """Turn whatever an architecture's code raises into one line that says what to do instead."""
+    try:
+        yield
+    except Exception as error:
+        raise AutotuneError(f"{failure} ({describe(error)}); {RECORD_INSTEAD}") from None
 
 
 def describe(error: Exception) -> str:

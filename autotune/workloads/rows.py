@@ -11,9 +11,16 @@ from autotune.ops.formats import FORMATS
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.workloads import columns
-from autotune.workloads.omissions import Omissions
-from autotune.workloads.shapes import DTYPES, parse_dtype, parse_shape
-from autotune.workloads.values import clean, flag, fraction, whole_number
+from autotune.workloads.columns import Omissions
+from autotune.workloads.values import (
+    DTYPES,
+    clean,
+    flag,
+    fraction,
+    parse_dtype,
+    parse_shape,
+    whole_number,
+)
 
 _PACKING = ("bits", "group_size", "mode")
 _DENSE_BITS = (0, 16, 32)

@@ -19,6 +19,8 @@ PASSED = (1024, _MIDDLING, 16000)
 _LONG_CHATS = {(1, 1): _LONG, (1, 4): _LONG, (4, 1): _MIDDLING}
 # One step in this many is late in a long chat.
 _RARITY = 16
+# LoRA training: batches of four sequences of 32 to 2,048 tokens, and how common each M is.
+TRAINING = {128: 1, 256: 2, 512: 4, 1024: 4, 2048: 4, 4096: 2, 8192: 1}
 _DRAFTS, _BATCHES = (1, 4, 8, 16), (2, 3, 4, 8)
 
 

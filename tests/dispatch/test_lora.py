@@ -6,7 +6,7 @@ from autotune.dispatch import dispatcher
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import expression
 from autotune.patching import hooks, recording
-from autotune.workloads import training
+from autotune.workloads import model_problems
 from benchmarks import lora_step
 from tests.models.forcing import force_plain, tiny
 
@@ -14,7 +14,7 @@ BATCH, TOKENS = 2, 16
 
 
 def test_what_is_listed_is_what_a_step_dispatches(db, tmp_path, monkeypatch):
-    listed = training.trace(tiny(tmp_path, Quantization()), [BATCH * TOKENS])
+    listed = model_problems.trace_training(tiny(tmp_path, Quantization()), [BATCH * TOKENS])
     model = tiny(tmp_path, Quantization())
     lora_step.adapt(model, layers=2)
     batch = mx.arange(BATCH * (TOKENS + 1)).reshape(BATCH, -1)

@@ -10,7 +10,7 @@ import pytest
 from autotune.bench import generators, jobs, sampling, scaling, subject, throughput
 from autotune.bench.jobs import Job
 from autotune.errors import AutotuneError
-from autotune.workloads import caches, models, tracing
+from autotune.workloads import caches, model_problems, models
 from tests.models import forcing
 from tests.models.commands import data
 from tests.models.forcing import TINY_GPT2, folder, force_plain
@@ -37,7 +37,7 @@ def bench(name, text, ways=("stock", "tuned")):
 
 
 def problems(name, m):
-    return tracing.trace(models.build(name, None, None)[0], [m]).calls
+    return model_problems.trace(models.build(name, None, None)[0], [m]).calls
 
 
 def test_jobs_are_chosen_by_name_or_by_m():

@@ -13,7 +13,7 @@ import mlx.core as mx
 import pytest
 
 import autotune
-from autotune.workloads import models, tracing
+from autotune.workloads import model_problems, models
 from autotune.workloads.files import read_workload
 from tests import winners
 from tests.models.commands import COMMAND, cli, environment
@@ -48,7 +48,7 @@ def folders(tmp_path_factory):
 
 def force_all(db, folder, ms):
     """A rewrite that is legal on every device wins each product of the model."""
-    steps = tracing.trace(models.build(folder, None, None)[0], ms).plain.values()
+    steps = model_problems.trace(models.build(folder, None, None)[0], ms).plain.values()
     calls = {problem for step in steps for problem in step if problem.operation == "matmul"}
     rewrites = {False: ("upcast", {}), True: ("split_k", {"parts": 2})}
     chosen = {problem: rewrites[problem.dtype == "float32"] for problem in calls}
@@ -73,7 +73,7 @@ def test_the_config_alone_gives_the_real_calls_and_the_logits_hold(db, tmp_path,
         models.locate(folders[kind]).joinpath("config.json").read_bytes()
     )
     for source in (folders[kind], str(tmp_path)):
-        traced, *_ = tracing.trace(models.build(source, None, None)[0], [2]).plain.values()
+        traced, *_ = model_problems.trace(models.build(source, None, None)[0], [2]).plain.values()
         assert traced == read_workload(tmp_path / "calls.json")
     force_all(db, folders[kind], [2])
     autotune.patch()

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
-from autotune.workloads import models, tracing
+from autotune.workloads import model_problems, models
 from tests.models.forcing import TINY, TINY_GPT2, folder, tiny
 
 pytest.importorskip("mlx_lm")
@@ -25,7 +25,7 @@ def kinds(name, notes=None):
     """Calls of each kind of plain product in one step."""
     model, _ = models.build(name, None, None, (notes if notes is not None else []).append)
     found = Counter()
-    for problem, calls in next(iter(tracing.trace(model, [1]).plain.values())).items():
+    for problem, calls in next(iter(model_problems.trace(model, [1]).plain.values())).items():
         if problem.op in ("matmul", "addmm", "quantized_matmul"):
             found[problem.kind] += calls
     return found

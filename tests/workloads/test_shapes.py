@@ -6,7 +6,7 @@ from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.workloads.rows import as_problem
-from autotune.workloads.shapes import parse_dtype, parse_ms, parse_shape
+from autotune.workloads.values import parse_dtype, parse_ms, parse_shape
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,7 @@ from autotune.compiler import gc_pause
 from autotune.ops.problem import Problem
 from autotune.search import order
 from autotune.search.effort import Effort
-from autotune.workloads import presets
-from autotune.workloads.workload import Workload
+from autotune.workloads import Workload, presets
 
 if TYPE_CHECKING:
     from autotune.cli.racing import Traced
@@ -116,12 +115,12 @@ def tune(
 def _problems(selection: Selection, train: bool) -> tuple[Counter[Problem], list["Traced"]]:
     """Every problem named, and the models to race."""
     from autotune.cli.racing import Traced
-    from autotune.workloads import training
+    from autotune.workloads import model_problems
 
     calls, traced = Counter(selection.named()), []
     for name in dict.fromkeys(selection.models or ()):
         if train:
-            calls.update(training.trace(selection.kind.build(name), selection.ms))
+            calls.update(model_problems.trace_training(selection.kind.build(name), selection.ms))
         else:
             traced.append(model := Traced.of(name, selection))
             calls.update(model.trace.calls)

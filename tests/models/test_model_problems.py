@@ -12,7 +12,7 @@ from autotune.cli import selection
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
-from autotune.workloads import layers, models, presets, steps, tracing
+from autotune.workloads import layers, model_problems, models, presets, steps
 from tests.models import forcing
 from tests.models.commands import ROOT, data
 from tests.models.forcing import TINY_EXPERTS, TINY_GPT2, folder, tiny
@@ -24,7 +24,7 @@ LLAMA_8B = str(ROOT / "benchmarks/llama-3-8b")
 
 
 def trace(name, packing=None, ms=(1,), dtype=None):
-    return tracing.trace(models.build(name, dtype, packing)[0], ms)
+    return model_problems.trace(models.build(name, dtype, packing)[0], ms)
 
 
 def kinds(traced):
@@ -53,8 +53,8 @@ def test_an_8b_model_is_traced_without_its_weights():
 def test_tracing_an_8b_model_takes_under_a_gigabyte():
     code = (
         "from autotune.cli.selection import Format\n"
-        "from autotune.workloads import tracing\n"
-        f"tracing.trace(Format(bits=4).build({LLAMA_8B!r}), None)\n"
+        "from autotune.workloads import model_problems\n"
+        f"model_problems.trace(Format(bits=4).build({LLAMA_8B!r}), None)\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 10**6

@@ -18,14 +18,15 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, layouts, recording
 from autotune.results import Strategy
-from autotune.workloads import caches, from_headers, layers, models, steps
+from autotune.workloads import Workload, caches, from_headers, layers, models, steps
 from autotune.workloads.steps import Step
-from autotune.workloads.workload import Workload
 
 Calls = dict[Step, Counter[Problem]]
 
 # mlx-lm decodes up to this many rows together. Beyond is prefill, whose logits it never evaluates.
 _LARGEST_BATCH = 32
+# A recurrent layer's graph grows with the sequence, and its products depend only on M.
+_LONGEST_TRAINED = 64
 
 
 class Trace(NamedTuple):
@@ -70,6 +71,22 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
     if not found.calls:
         raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
     return found._replace(calls=_one_for_each_entry(found.calls))
+
+
+def trace_training(model: Any, ms: Sequence[int] | None) -> Workload:
+    """List the products of `mlx_lm.lora`, forward and backward, but for the tiny adapters' own."""
+    calls: Counter[Problem] = Counter()
+    model.train()
+    with watching(model):
+        for m, times in (dict.fromkeys(ms, 1) if ms else steps.TRAINING).items():
+            length = max(size for size in range(1, _LONGEST_TRAINED + 1) if m % size == 0)
+            read = recording.meter()
+            with models.explaining("its training step cannot be traced"):
+                model(mx.zeros((m // length, length), mx.int32))
+            for problem, count in recording.problems(read()).items():
+                both = filter(None, (problem, problem.backward))
+                calls.update(dict.fromkeys(both, count * times))
+    return dict(calls)
 
 
 @contextmanager
@@ -153,12 +170,9 @@ def _calls(
     A step that is `alone` has none before or after it.
     """
     read = recording.meter()
-    try:
-        with layers.once(model, every=alone) as skipped:
-            logits = model(_tokens(step), cache=cache)
-    except Exception as error:  # An architecture's code may raise anything.
-        cause = f"its step cannot be traced at M={step.m} ({models.describe(error)})"
-        raise AutotuneError(f"{cause}; {models.RECORD_INSTEAD}") from None
+    failure = f"its step cannot be traced at M={step.m}"
+    with models.explaining(failure), layers.once(model, every=alone) as skipped:
+        logits = model(_tokens(step), cache=cache)
     return recording.problems(read()) + skipped, logits.shape[-1]
 
 
