@@ -63,3 +63,12 @@ install() {
   echo "$build" >"$venv/mlx-build"
   touch "$stamp"
 }
+
+# Installs all that the tests need, and enters the checkout with its tools on the path.
+develop() {
+  install dev lm service cluster postgres
+  cd "$root"
+  export PATH=$venv/bin:$PATH
+  # Tests start hundreds of Pythons, and each would compile the package again.
+  unset PYTHONDONTWRITEBYTECODE
+}

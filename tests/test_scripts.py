@@ -1,4 +1,4 @@
-"""How scripts/tune chooses a Python, on a made-up Mac where nothing is really installed."""
+"""What the scripts choose and run, on a made-up Mac where nothing is really installed."""
 
 import shlex
 import shutil
@@ -85,3 +85,24 @@ def test_a_mac_that_mlx_does_not_run_on_is_told_so(mac, command, text, need):
     mac.command(command, text)
     result = mac.tune()
     assert (result.returncode, result.stderr) == (1, f"mlx-autotune needs {need}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "linted", "parallel"),
+    [
+        ([], True, True),
+        (["--all"], True, True),
+        (["-m", "metal"], False, True),
+        (["tests/test_cli.py", "-k", "version"], False, False),
+    ],
+)
+def test_only_a_whole_run_lints_first(mac, arguments, linted, parallel):
+    mac.python("python3", "arm64")
+    for tool in ("ruff", "mypy", "lint-imports", "pytest"):
+        mac.command(tool, f'echo {tool} "$@"')
+    *linters, last = mac.run(mac.root / "scripts/test", *arguments).stdout.splitlines()
+    assert {line.split()[0] for line in linters} == (
+        {"ruff", "mypy", "lint-imports"} if linted else set()
+    )
+    assert last.startswith("pytest") and last.endswith(" ".join(arguments))
+    assert ("--numprocesses" in last) == parallel
