@@ -22,7 +22,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import autotune
 from autotune import backends
-from autotune.bench import subject
+from autotune.bench import loading
 from autotune.ops.formats import Quantization
 from autotune.patching import hooks, recording
 
@@ -86,7 +86,7 @@ def main():
     parser.add_argument("--layers", type=int, default=16, help="how many get adapters")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    loaded = subject.load(options.model, None, options.bits and Quantization(options.bits, 64))
+    loaded = loading.load(options.model, None, options.bits and Quantization(options.bits, 64))
     adapt(loaded.model, options.layers)
     text = loaded.tokens(options.batch * (options.tokens + 1))
     batch = mx.array(text).reshape(options.batch, -1)

@@ -14,15 +14,16 @@ from itertools import islice
 
 import mlx.core as mx
 
-from autotune.bench import generators, sampling, strategies, subject
+from autotune.bench import generators, loading, sampling
 from autotune.bench.jobs import Job
 from autotune.lm import replayer
 from autotune.ops.formats import Quantization
+from autotune.results import Strategy
 
 
 def reply(loaded, way, tokens):
     """Its seconds, those of its steps that traced or were checked, their count, and its peak."""
-    cache, tracing, step = subject.filled_cache(loaded), [], replayer.Replayer.step
+    cache, tracing, step = loading.filled_cache(loaded), [], replayer.Replayer.step
 
     def timed(self, *arguments):
         began, known = time.perf_counter(), len(self.traces)
@@ -35,7 +36,7 @@ def reply(loaded, way, tokens):
     replayer.Replayer.step, began = timed, time.perf_counter()
     try:
         with (
-            strategies.running(loaded.model, way),
+            sampling.running(loaded.model, way),
             closing(generators.start(loaded, Job("decode"), cache)) as steps,
         ):
             list(islice(steps, tokens))
@@ -46,13 +47,13 @@ def reply(loaded, way, tokens):
 
 
 def main(name, tokens="2000"):
-    loaded, count = subject.load(name, None, Quantization()), int(tokens)
+    loaded, count = loading.load(name, None, Quantization()), int(tokens)
     with sampling.measuring(loaded):
-        for way in strategies.choose(fuse=False):
+        for way in (Strategy.STOCK, None):
             seconds, tracing, traces, peak = reply(loaded, way, count)
             cost = f"{traces} traces in {1e3 * tracing:.0f} ms ({tracing / seconds:.1%})"
             rate = f"{count / seconds:.0f} tokens/s"
-            print(f"{strategies.TITLES[way]}: {rate}, {cost}, peak {peak / 1e9:.3f} GB", flush=True)
+            print(f"{sampling.TITLES[way]}: {rate}, {cost}, peak {peak / 1e9:.3f} GB", flush=True)
 
 
 if __name__ == "__main__":

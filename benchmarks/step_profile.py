@@ -15,8 +15,9 @@ from statistics import median
 import mlx.core as mx
 from torch import profiler
 
-from autotune.bench import strategies, subject
+from autotune.bench import loading, sampling
 from autotune.ops.formats import Quantization
+from autotune.results import Strategy
 
 WARM, TIMED, PROFILED = 12, 21, 4
 KINDS = {
@@ -60,9 +61,9 @@ def kernel_times(events):
 
 
 def main(name, *ms):
-    loaded = subject.load(name, None, Quantization())
-    model, cache = loaded.model, subject.filled_cache(loaded)
-    cases = [(int(m), way) for m in ms for way in strategies.RACED]
+    loaded = loading.load(name, None, Quantization())
+    model, cache = loaded.model, loading.filled_cache(loaded)
+    cases = [(int(m), way) for m in ms for way in Strategy]
 
     def warm_step(m):
         tokens = mx.arange(m)[None]
@@ -72,14 +73,14 @@ def main(name, *ms):
 
     host = {}
     for case in cases:
-        with strategies.running(model, case[1]):
+        with sampling.running(model, case[1]):
             step = warm_step(case[0])
             taken = [step() for _ in range(TIMED)]
         host[case] = [median(phase) for phase in zip(*taken, strict=True)]
     kinds = [*KINDS, "other"]
     print("M, way, build, issue, wait, launches", *kinds, sep=", ")
     for case in cases:
-        with strategies.running(model, case[1]):
+        with sampling.running(model, case[1]):
             launches, times = kernel_times(trace(warm_step(case[0])))
         columns = [f"{ms:.2f}" for ms in (*host[case], *(times[kind] for kind in kinds))]
         print(*case, *columns[:3], launches, *columns[3:], sep=", ")

@@ -1,4 +1,4 @@
-"""Times one job in several ways, interleaved.
+"""Times one job in several strategies, interleaved.
 
 A generator builds the next step while the device runs this one, so the slower of host and device
 sets its pace. A step that is timed alone costs their sum, which flatters a faster kernel.
@@ -7,19 +7,31 @@ sets its pace. A step that is timed alone costs their sum, which flatters a fast
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from autotune.bench import generators, strategies
+from autotune.bench import generators
 from autotune.bench.jobs import Job
-from autotune.bench.subject import Subject, failing_plainly
+from autotune.bench.loading import LoadedModel, failing_plainly
 from autotune.errors import AutotuneError
-from autotune.lm.model_hook import keeping_traces, refusal
+from autotune.lm.model_hook import forced, keeping_traces, refusal
 from autotune.measure import statistics, timing
+from autotune.patching import hooks
+from autotune.results import Strategy
 from autotune.workloads.caches import Cache
+
+# A strategy to force, or None for whichever one `patch()` chooses.
+Forced = Strategy | None
+
+TITLES: dict[Forced, str] = {
+    Strategy.STOCK: "stock",
+    None: "patch()",
+    Strategy.TUNED: "tuned calls",
+    Strategy.REPLAY: "replay",
+}
 
 _ROUNDS = 9
 _SAMPLE_SECONDS, _MOST_STEPS = 0.1, 32
@@ -31,13 +43,13 @@ _FIRST_STEPS = 2
 _LONG_SECONDS = 0.05
 # After a pause, the host is not yet ahead of the device for this many steps.
 _LEAD_IN = 2
-# Each way takes at least this many steps.
+# Each strategy takes at least this many steps.
 FEWEST_STEPS = _FIRST_STEPS + 1 + statistics.LEAST_ROUNDS
 
 
 @dataclass(slots=True)
 class Run:
-    """One way's generator, which rests while the others run.
+    """One strategy's generator, which rests while the others run.
 
     Attributes:
         text: The greedy tokens that it has given.
@@ -47,7 +59,7 @@ class Run:
     """
 
     model: Any
-    way: str
+    strategy: Forced
     steps: generators.Steps
     text: list[int] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
@@ -56,16 +68,18 @@ class Run:
 
     def seconds(self, count: int, lead_in: int = 0) -> float:
         """The mean time of a step, over `count` of them."""
-        with strategies.running(self.model, self.way):
+        with running(self.model, self.strategy):
             self._advance(lead_in)
             began = time.perf_counter()
             self._advance(count)
-            # After a lead-in, the step now under way stands for the one that was at the start.
+            # After a lead-in, the step now under strategy stands for the one that was at the start.
             if not lead_in:
                 generators.finish()
             taken = time.perf_counter() - began
             generators.finish()
-            self.refusal = refusal(self.model) if self.way != "stock" else "it is stock"
+            self.refusal = (
+                refusal(self.model) if self.strategy is not Strategy.STOCK else "it is stock"
+            )
         return taken / count
 
     def warm(self, first_steps: int) -> float:
@@ -87,31 +101,51 @@ class Run:
 
 
 @contextmanager
-def measuring(subject: Subject) -> Iterator[None]:
+def running(model: Any, strategy: Forced) -> Iterator[None]:
+    """Run the model with this strategy inside the block. MLX must be unpatched outside it."""
+    if strategy is Strategy.STOCK:
+        yield
+        return
+    hooks.patch()
+    try:
+        with forced(model, strategy) if strategy else nullcontext():
+            yield
+    finally:
+        hooks.unpatch()
+
+
+@contextmanager
+def measuring(loaded: LoadedModel) -> Iterator[None]:
     """Around all the samples of a model. Its memory is wired, as mlx-lm's commands wire it."""
     from mlx_lm.generate import wired_limit
 
-    with failing_plainly(), wired_limit(subject.model), keeping_traces():
+    with failing_plainly(), wired_limit(loaded.model), keeping_traces():
         yield
 
 
 def sample(
-    subject: Subject, job: Job, cache: Cache, chosen: Sequence[str], deadline: float = math.inf
-) -> dict[str, Run]:
+    loaded: LoadedModel,
+    job: Job,
+    cache: Cache,
+    chosen: Sequence[Forced],
+    deadline: float = math.inf,
+) -> dict[Forced, Run]:
     # A resting generator holds MLX's default stream, so they are closed in reverse order.
     with ExitStack() as stack:
         runs = {}
-        for way in chosen:
-            steps = stack.enter_context(closing(generators.start(subject, job, cache)))
-            runs[way] = Run(subject.model, way, steps, deadline=deadline)
+        for strategy in chosen:
+            steps = stack.enter_context(closing(generators.start(loaded, job, cache)))
+            runs[strategy] = Run(loaded.model, strategy, steps, deadline=deadline)
         prompt = job.name == "prompt"
         slowest = max(run.warm(1 if prompt else _FIRST_STEPS) for run in runs.values())
         count = min(_MOST_STEPS, math.ceil(_SAMPLE_SECONDS / slowest))
         lead_in = _LEAD_IN if is_quick(slowest) and not prompt else 0
-        samplers = {way: partial(run.seconds, count, lead_in) for way, run in runs.items()}
+        samplers = {
+            strategy: partial(run.seconds, count, lead_in) for strategy, run in runs.items()
+        }
         rounds = _ROUNDS if is_quick(slowest) else statistics.LEAST_ROUNDS
-        for way, samples in timing.interleave(samplers, rounds).items():
-            runs[way].samples = samples
+        for strategy, samples in timing.interleave(samplers, rounds).items():
+            runs[strategy].samples = samples
     return runs
 
 

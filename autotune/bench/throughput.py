@@ -1,4 +1,4 @@
-"""Tokens a second of a whole model, in each way, through mlx-lm's generators."""
+"""Tokens a second of a whole model, in each strategy, through mlx-lm's generators."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,77 +10,92 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from autotune.bench import generators, sampling, scaling, strategies
+from autotune.bench import generators, sampling, scaling
 from autotune.bench.jobs import Job
-from autotune.bench.subject import (
+from autotune.bench.loading import (
     CACHED_TOKENS,
-    Subject,
+    LoadedModel,
     filled_cache,
     lengthened,
 )
+from autotune.bench.sampling import Forced
 from autotune.dispatch import dispatcher
 from autotune.dispatch.route import Tally
 from autotune.lm.problems import problems
 from autotune.measure import statistics
 from autotune.patching import hooks, recording
+from autotune.results import Strategy
 from autotune.workloads.caches import Cache
 
 Record = dict[str, Any]
+
+# Each strategy as the JSON field `way` spells it.
+WAYS: dict[Forced, str] = {
+    Strategy.STOCK: "stock",
+    None: "tuned",
+    Strategy.TUNED: "calls",
+    Strategy.REPLAY: "fused",
+}
 
 _COMPARED_TOKENS = 64
 _PROBES = 3
 
 
 def run(
-    subject: Subject,
+    loaded: LoadedModel,
     jobs: Sequence[Job],
-    chosen: Sequence[str],
+    chosen: Sequence[Forced],
     progress: Callable[[str, float], None],
     note: Callable[[str], None],
 ) -> Iterator[Record]:
-    """A record for each job and each of the chosen ways, of which "stock" must be one."""
-    with sampling.measuring(subject):
+    """A record for each job and each of the chosen strategies, of which "stock" must be one."""
+    with sampling.measuring(loaded):
         progress(f"filling the cache with {CACHED_TOKENS} tokens", 0)
-        with strategies.running(subject.model, "tuned"):
+        with sampling.running(loaded.model, None):
             # Text is worth comparing after a real prompt, and only with real weights.
-            cache = filled_cache(subject, CACHED_TOKENS) if subject.real else filled_cache(subject)
+            cache = filled_cache(loaded, CACHED_TOKENS) if loaded.real else filled_cache(loaded)
         for index, job in enumerate(jobs):
             progress(f"timing {job.name}", index / len(jobs))
-            if reason := generators.refusal(subject, job, cache):
+            if reason := generators.refusal(loaded, job, cache):
                 note(f"{job.name} is left out: {reason}")
                 continue
-            fitted = scaling.fit(subject, job, cache, len(chosen))
+            fitted = scaling.fit(loaded, job, cache, len(chosen))
             if fitted.full_size < job.full_size:
                 note(f"{job} is cut to {fitted.full_size:,}, to suit this machine and model")
             context = lengthened(cache, fitted.full_size) if job.name == "long" else cache
-            runs = sampling.sample(subject, fitted, context, chosen)
-            if "fused" in runs and runs["fused"].refusal and job.name != "prompt":
-                note(f"{fitted} was not replayed: {runs['fused'].refusal}")
-            yield from _records(subject, fitted, context, runs)
+            runs = sampling.sample(loaded, fitted, context, chosen)
+            if (replay := runs.get(Strategy.REPLAY)) and replay.refusal and job.name != "prompt":
+                note(f"{fitted} was not replayed: {replay.refusal}")
+            yield from _records(loaded, fitted, context, runs)
             mx.clear_cache()
 
 
 def _records(
-    subject: Subject, job: Job, cache: Cache, runs: dict[str, sampling.Run]
+    loaded: LoadedModel, job: Job, cache: Cache, runs: dict[Forced, sampling.Run]
 ) -> Iterator[Record]:
-    samples = {way: run.samples for way, run in runs.items()}
-    chosen, quick = list(runs), sampling.is_quick(median(samples["stock"]))
-    probes = {way: _probe(subject, job, cache, run, quick) for way, run in runs.items()}
+    samples = {strategy: run.samples for strategy, run in runs.items()}
+    chosen, quick = list(runs), sampling.is_quick(median(samples[Strategy.STOCK]))
+    probes = {strategy: _probe(loaded, job, cache, run, quick) for strategy, run in runs.items()}
     compared = min(_COMPARED_TOKENS, *(len(run.text) for run in runs.values()))
     compared = 1 if job.name == "prompt" else compared
     cached = {"prompt": 0, "long": max(job.full_size, CACHED_TOKENS)}.get(job.name, CACHED_TOKENS)
-    for way in chosen:
-        gain, (logits, probed) = statistics.ratio(samples["stock"], samples[way]), probes[way]
-        pairs = zip(runs["stock"].text[:compared], runs[way].text[:compared], strict=True)
+    for strategy in chosen:
+        gain, (logits, probed) = (
+            statistics.ratio(samples[Strategy.STOCK], samples[strategy]),
+            probes[strategy],
+        )
+        pairs = zip(
+            runs[Strategy.STOCK].text[:compared], runs[strategy].text[:compared], strict=True
+        )
         same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         yield {
             "job": job.name,
             "m": job.m,
             "cached_tokens": cached,
-            "way": way,
-            "tokens_per_second": job.m / median(samples[way]),
-            "mean_tokens_per_second": job.m / fmean(samples[way]),
-            "step_ms": median(samples[way]) * 1e3,
+            "way": WAYS[strategy],
+            "tokens_per_second": job.m / median(samples[strategy]),
+            "mean_tokens_per_second": job.m / fmean(samples[strategy]),
+            "step_ms": median(samples[strategy]) * 1e3,
             "speedup": gain.middle,
             "low": gain.low,
             "high": gain.high,
@@ -88,40 +103,40 @@ def _records(
             "same_tokens": same,
             "compared_tokens": compared,
             **probed,
-            **_difference(probes["stock"][0], logits),
+            **_difference(probes[Strategy.STOCK][0], logits),
         }
 
 
 def _probe(
-    subject: Subject, job: Job, cache: Cache, run: sampling.Run, quick: bool
+    loaded: LoadedModel, job: Job, cache: Cache, run: sampling.Run, quick: bool
 ) -> tuple[mx.array, Record]:
     """What a generator does not show: a step's logits, its calls, and the time of its graph."""
-    step = partial(generators.lone_step, subject, job, cache)
-    way = run.way
-    with strategies.running(subject.model, way):
+    step = partial(generators.lone_step, loaded, job, cache)
+    strategy = run.strategy
+    with sampling.running(loaded.model, strategy):
         taken = [step() for _ in range(_PROBES if quick else 1)]
         # The first steps of a size are the model's own, and a replay is compared with a replay.
         while run.refusal is None and not taken[-1].replayed and len(taken) < 2 * _PROBES:
             taken.append(step())
-        tuned, fallback = (0, 0) if way == "stock" else _calls(subject, job, cache)
-    if way != "stock" and not tuned + fallback:
+        tuned, fallback = (0, 0) if strategy is Strategy.STOCK else _calls(loaded, job, cache)
+    if strategy is not Strategy.STOCK and not tuned + fallback:
         # The step was left to stock MLX, where nothing is counted.
-        with strategies.running(subject.model, "calls"):
-            fallback = sum(_calls(subject, job, cache))
+        with sampling.running(loaded.model, Strategy.TUNED):
+            fallback = sum(_calls(loaded, job, cache))
     graph_ms = median(step.graph_seconds for step in taken) * 1e3
     counts = {"replayed": taken[-1].replayed, "tuned": tuned, "fallback": fallback}
     return taken[-1].logits, {"graph_ms": graph_ms, **counts}
 
 
-def _calls(subject: Subject, job: Job, cache: Cache) -> tuple[int, int]:
+def _calls(loaded: LoadedModel, job: Job, cache: Cache) -> tuple[int, int]:
     """One step's tuned and untuned calls."""
     read = recording.meter()
     with hooks.counting(recording=False):
-        replayed = generators.lone_step(subject, job, cache).replayed
+        replayed = generators.lone_step(loaded, job, cache).replayed
     if job.name == "prompt" or not replayed:
         return recording.totals(read())
     # A replay makes its calls only while it is traced.
-    calls = problems(subject.model, *generators.first_inputs(subject, job, cache))
+    calls = problems(loaded.model, *generators.first_inputs(loaded, job, cache))
     table = dispatcher.current_table()
     tallies: recording.Counts = {
         problem: Tally(count, 0) if table.choose(problem).tuned else Tally(0, count)

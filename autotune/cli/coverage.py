@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from autotune import backends
-from autotune.bench import strategies
+from autotune.bench import sampling
 from autotune.cli import output, stored
 from autotune.cli.racing import Traced
 from autotune.dispatch.table import Choice, Table
@@ -100,7 +100,7 @@ def _row(step: Record) -> list[str]:
     rates = (step[key] for key in ("tokens_per_second", "stock_tokens_per_second"))
     return [
         name,
-        strategies.title(step["way"]) if step["way"] else "not raced yet",
+        sampling.TITLES[step["way"]] if step["way"] else "not raced yet",
         *(output.rate(rate) if rate else "" for rate in rates),
         *(f"{step[share]:.0%}" for share in _SHARES),
     ]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 import mlx.core as mx
 
 from autotune import backends
-from autotune.bench import race, strategies, subject
+from autotune.bench import loading, race, sampling
 from autotune.bench.jobs import Job
 from autotune.cli import output
 from autotune.cli.selection import Selection
@@ -129,7 +129,7 @@ def _race(
     dispatcher.reload()
     say(f"loading {name}")
     kind, skipped = selection.kind, []
-    loaded = subject.load_to_race(name, kind.dtype, kind.quantization, loaded_by, output.note)
+    loaded = loading.load_to_race(name, kind.dtype, kind.quantization, loaded_by, output.note)
     for result in race.run(loaded, name, jobs, deadlines, say, output.note):
         if isinstance(result, Job):
             skipped.append(result)
@@ -186,8 +186,8 @@ def _print(verdicts: Sequence[Verdict]) -> None:
         rates = dict(verdict.rates)
         figures = [output.rate(rates[way]) if way in rates else "" for way in Strategy]
         gain = rates[verdict.way] / rates[Strategy.STOCK]
-        return [str(_job(verdict)), *figures, f"{gain:.2f}x", strategies.title(verdict.way)]
+        return [str(_job(verdict)), *figures, f"{gain:.2f}x", sampling.TITLES[verdict.way]]
 
     ordered = sorted(verdicts, key=lambda verdict: (verdict.batch, verdict.tokens))
-    headers = ["step", *map(strategies.title, Strategy), "speed-up", "will run as"]
+    headers = ["step", *(sampling.TITLES[each] for each in Strategy), "speed-up", "will run as"]
     output.print_table(headers, map(row, ordered), right=range(1, 5))

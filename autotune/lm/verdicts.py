@@ -1,16 +1,16 @@
-"""Decides how a model's steps of one size are run, and finds the decision that a step follows."""
+"""Finds the stored verdict that says how to run one step of a model."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from math import log
-from statistics import median
 from typing import Any
 
 from mlx.utils import tree_flatten
 
-from autotune import backends
-from autotune.measure import statistics
 from autotune.results import Strategy, Verdict
+
+# Tuned calls must have been this much faster than stock to be worth their hooks.
+_MARGIN = 1.03
 
 
 def fingerprint(model: Any) -> str:
@@ -25,21 +25,6 @@ def fingerprint(model: Any) -> str:
     ]
 
 
-def decide(
-    model: Any, name: str, batch: int, tokens: int, samples: Mapping[Strategy, Sequence[float]]
-) -> Verdict:
-    """From interleaved seconds a step: the fastest way of those that beat stock beyond noise."""
-    gains = {
-        way: statistics.ratio(samples[Strategy.STOCK], times) for way, times in samples.items()
-    }
-    proved = [way for way, gain in gains.items() if gain.low > 1]
-    way = max(proved, key=lambda way: gains[way].middle, default=Strategy.STOCK)
-    rates = tuple((way, batch * tokens / median(times)) for way, times in samples.items())
-    backend = backends.current()
-    subject = fingerprint(model), name, batch, tokens
-    return Verdict(backend.device, backend.environment, *subject, way, rates)
-
-
 def nearest(verdicts: Iterable[Verdict], model: str, batch: int, tokens: int) -> Verdict | None:
     """Of the verdicts on this kind of step, the one closest in size."""
     kind = batch > 1, tokens > 1
@@ -48,7 +33,7 @@ def nearest(verdicts: Iterable[Verdict], model: str, batch: int, tokens: int) ->
 
 
 def runner_up(verdict: Verdict) -> Strategy:
-    """The way for steps that the verdict would replay, but that cannot be."""
+    """Choose the strategy for a step that the verdict would replay, but that cannot be replayed."""
     rates = dict(verdict.rates)
-    faster = rates.get(Strategy.TUNED, 0) > statistics.MARGIN * rates.get(Strategy.STOCK, 0)
+    faster = rates.get(Strategy.TUNED, 0) > _MARGIN * rates.get(Strategy.STOCK, 0)
     return Strategy.TUNED if faster else Strategy.STOCK

@@ -7,9 +7,10 @@ from itertools import islice
 import mlx.core as mx
 import pytest
 
-from autotune.bench import generators, jobs, sampling, scaling, subject, throughput
+from autotune.bench import generators, jobs, loading, sampling, scaling, throughput
 from autotune.bench.jobs import Job
 from autotune.errors import AutotuneError
+from autotune.results import Strategy
 from autotune.workloads import caches, model_problems, models
 from tests.models import forcing
 from tests.models.commands import data
@@ -31,9 +32,9 @@ def brief(monkeypatch):
     monkeypatch.setattr(sampling, "_LONG_SECONDS", 0)
 
 
-def bench(name, text, ways=("stock", "tuned")):
-    loaded = subject.load(name, None, None)
-    return list(throughput.run(loaded, jobs.choose(text, None), ways, lambda *_: None, print))
+def bench(name, text, strategies=(Strategy.STOCK, None)):
+    loaded = loading.load(name, None, None)
+    return list(throughput.run(loaded, jobs.choose(text, None), strategies, lambda *_: None, print))
 
 
 def problems(name, m):
@@ -56,8 +57,8 @@ def test_jobs_are_chosen_by_name_or_by_m():
     ids=str,
 )
 def test_each_step_is_one_call_of_the_jobs_size(tmp_path, monkeypatch, changes, job, shape):
-    loaded = subject.load(folder(tmp_path, **changes), None, None)
-    cache, own, shapes = subject.filled_cache(loaded), type(loaded.model).__call__, []
+    loaded = loading.load(folder(tmp_path, **changes), None, None)
+    cache, own, shapes = loading.filled_cache(loaded), type(loaded.model).__call__, []
 
     def spy(model, tokens, **keywords):
         shapes.append(tokens.shape)
@@ -113,8 +114,8 @@ def test_a_kernel_that_is_off_shows(tmp_path, db, monkeypatch, factor, error, sa
 
 
 def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch):
-    loaded = subject.load(folder(tmp_path), None, None)
-    cache, own, offsets = subject.filled_cache(loaded), type(loaded.model).__call__, []
+    loaded = loading.load(folder(tmp_path), None, None)
+    cache, own, offsets = loading.filled_cache(loaded), type(loaded.model).__call__, []
 
     def spy(model, tokens, cache):
         offsets.append(cache[0].offset)
@@ -127,23 +128,23 @@ def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch):
 
 
 def test_a_long_context_has_its_length_and_leaves_the_first_cache_alone(tmp_path):
-    loaded = subject.load(folder(tmp_path, **SLIDING), None, None)
-    cache = subject.filled_cache(loaded)
-    assert [layer.offset for layer in subject.lengthened(cache, 1000)] == [1000, 1000]
+    loaded = loading.load(folder(tmp_path, **SLIDING), None, None)
+    cache = loading.filled_cache(loaded)
+    assert [layer.offset for layer in loading.lengthened(cache, 1000)] == [1000, 1000]
     assert [layer.offset for layer in cache] == [64, 64]
 
 
 def test_large_jobs_are_cut_to_the_machine_and_the_model(tmp_path, monkeypatch):
-    loaded = subject.load(folder(tmp_path), None, None)
-    cache = subject.filled_cache(loaded)
-    monkeypatch.setattr(scaling, "_within", lambda subject, job, cache, seconds: job.m < 100)
+    loaded = loading.load(folder(tmp_path), None, None)
+    cache = loading.filled_cache(loaded)
+    monkeypatch.setattr(scaling, "_within", lambda loaded, job, cache, seconds: job.m < 100)
     assert scaling.fit(loaded, Job("prompt"), cache, 2) == Job("prompt", 128)
     assert scaling.fit(loaded, Job("prompt", 4096), cache, 2) == Job("prompt", 4096)
     assert scaling.fit(loaded, Job("long"), cache, 2) == Job("long", 16384)
     small = replace(loaded, spare_bytes=4 * 5000 * caches.bytes_per_token(cache))
     assert scaling.fit(small, Job("long"), cache, 2) == Job("long", 4096)
-    gpt2 = subject.load(folder(tmp_path, TINY_GPT2), None, None)
-    assert scaling.fit(gpt2, Job("long"), subject.filled_cache(gpt2), 2).size < 4096
+    gpt2 = loading.load(folder(tmp_path, TINY_GPT2), None, None)
+    assert scaling.fit(gpt2, Job("long"), loading.filled_cache(gpt2), 2).size < 4096
     with pytest.raises(AutotuneError, match="4,096 positions"):
         scaling.fit(gpt2, Job("long", 4096), cache, 2)
 

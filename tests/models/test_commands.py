@@ -7,7 +7,7 @@ from math import inf
 import pytest
 
 from autotune import backends
-from autotune.bench import race, sampling, shortening, subject
+from autotune.bench import loading, race, sampling
 from autotune.bench.jobs import Job
 from autotune.cli import output, racing
 from autotune.cli.selection import Selection
@@ -120,7 +120,7 @@ def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, d
 def test_a_race_begins_no_later_job_that_would_overrun_and_stops_one_that_does(
     tmp_path, monkeypatch
 ):
-    loaded, jobs = subject.load(folder(tmp_path), None, None), race.jobs(None)
+    loaded, jobs = loading.load(folder(tmp_path), None, None), race.jobs(None)
     decode, *later = race.run(loaded, "tiny", jobs, (inf, 0), print, print)
     assert (decode.batch, decode.tokens) == (1, 1) and later == jobs[1:]
     with pytest.raises(AutotuneError, match="budget ran out during"):
@@ -152,14 +152,14 @@ def test_a_model_that_does_not_fit_keeps_a_layer_of_each_kind(tmp_path):
     model, _ = models.build(name, "float16", None)
 
     def within(layers):
-        spare = sum(map(shortening.weight_bytes, model.layers[layers:]))
-        return shortening.shortened(model, name, None, shortening.weight_bytes(model) - spare)
+        spare = sum(map(loading.weight_bytes, model.layers[layers:]))
+        return loading.shortened(model, name, None, loading.weight_bytes(model) - spare)
 
     assert len(within(3).layers) == 3 and fingerprint(within(3)) == fingerprint(model)
     with pytest.raises(AutotuneError, match="one layer of each kind"):
         within(2)
     with pytest.raises(AutotuneError, match="budget ran out"):
-        subject.load_to_race(name, None, None, 0, print)
+        loading.load_to_race(name, None, None, 0, print)
 
 
 def test_show_says_what_a_model_will_get(tmp_path, db):
@@ -217,7 +217,7 @@ def test_a_model_that_mlx_lm_cannot_batch_is_listed_raced_and_benched(tmp_path):
     listed = data("tune", "--model", name, "--m=1,4", "--dry-run")
     assert {(e["batch"], e["rows"]) for e in listed if e["op"] == "attention"} == {(1, 1), (1, 4)}
     raced = race.run(
-        subject.load(name, None, None), name, race.jobs(None), (inf, inf), print, print
+        loading.load(name, None, None), name, race.jobs(None), (inf, inf), print, print
     )
     assert [(verdict.batch, verdict.tokens) for verdict in raced] == [(1, 1), (1, 4)]
     result = here("bench", "--model", name, "--jobs=decode,batch")

@@ -24,11 +24,11 @@ STALLED, STEADY = [0.4] * 7 + [3.0] * 2, [0.4] * 9
 def test_the_rounds_that_a_race_takes(monkeypatch, first, deadline, rounds, proved):
     replays = iter([first, STEADY])
 
-    def sample(subject, job, cache, chosen, deadline):
-        times = {"stock": [1.0] * 9, "calls": [1.1] * 9, "fused": list(next(replays))}
+    def sample(loaded, job, cache, chosen, deadline):
+        times = {"stock": [1.0] * 9, "tuned": [1.1] * 9, "replay": list(next(replays))}
         return {way: sampling.Run(None, way, None, samples=times[way]) for way in chosen}
 
     monkeypatch.setattr(sampling, "sample", sample)
     runs = race._sampled(None, Job("decode"), [], deadline)
     assert {len(run.samples) for run in runs.values()} == {rounds}
-    assert (statistics.ratio(runs["stock"].samples, runs["fused"].samples).low > 1) == proved
+    assert (statistics.ratio(runs["stock"].samples, runs["replay"].samples).low > 1) == proved

@@ -42,7 +42,7 @@ def bench(
 
 
 def _bench_problems(problems: list[Problem], as_json: bool) -> None:
-    from autotune.bench import host_cost, products
+    from autotune.bench import products
     from autotune.measure import harness
     from autotune.measure.child_process import Failure
     from autotune.measure.session import Session
@@ -56,7 +56,7 @@ def _bench_problems(problems: list[Problem], as_json: bool) -> None:
         except Failure as failure:
             raise AutotuneError(f"the benchmark failed ({failure})") from None
         ceilings = session.ceilings
-    costs = host_cost.measure(table)
+    costs = products.host_costs(table)
     device = backends.current().device
     if as_json:
         figures = {"ceilings": asdict(ceilings), "host_us": costs, "results": records}
@@ -70,7 +70,7 @@ def _bench_problems(problems: list[Problem], as_json: bool) -> None:
     output.print_results(records)
     _print_summary(records)
     print("\nHost cost of building one call")
-    unit = costs[host_cost.BASELINE]
+    unit = costs[products.BASELINE]
     rows = ([name, f"{cost:.1f}", f"{cost / unit:.1f}x"] for name, cost in costs.items())
     output.print_table(["call", "us", "ratio"], rows, right=range(1, 3))
 
@@ -99,15 +99,15 @@ def _print_summary(records: Sequence[output.Record]) -> None:
 
 
 def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json: bool) -> None:
-    from autotune.bench import strategies, subject, throughput
+    from autotune.bench import loading, sampling, throughput
 
     records: list[output.Record] = []
     try:
         with output.progress_bar() as progress:
             progress(f"loading {name}", 0)
-            loaded = subject.load(name, kind.dtype, kind.quantization, output.note)
+            loaded = loading.load(name, kind.dtype, kind.quantization, output.note)
             for record in throughput.run(
-                loaded, chosen, strategies.choose(fuse), progress, output.note
+                loaded, chosen, list(sampling.TITLES)[: None if fuse else 2], progress, output.note
             ):
                 records.append(record)
     except (AutotuneError, KeyboardInterrupt):
@@ -118,16 +118,17 @@ def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json
 
 
 def _print_model(name: str, real: bool, records: list[output.Record], as_json: bool) -> None:
-    from autotune.bench import strategies, subject
+    from autotune.bench import loading, sampling, throughput
 
     device, weights = backends.current().device, "real" if real else "random"
     if as_json:
-        setting = {"model": name, "weights": weights, "cached_tokens": subject.CACHED_TOKENS}
+        setting = {"model": name, "weights": weights, "cached_tokens": loading.CACHED_TOKENS}
         output.print_json({"device": asdict(device), **setting, "results": records})
         return
     print(f"{device}: {name} through mlx-lm's generators, with {weights} weights")
     headers = ["job", "way", "tokens/s", "speed-up", "95% interval", "tuned calls", "logit error"]
-    rows = (_model_row(record, strategies.TITLES[record["way"]]) for record in records)
+    titles = {way: sampling.TITLES[strategy] for strategy, way in throughput.WAYS.items()}
+    rows = (_model_row(record, titles[record["way"]]) for record in records)
     output.print_table([*headers, "greedy text"], rows, right=range(2, len(headers)))
     if not real and not all(record["same_text"] for record in records):
         output.note("random weights leave the likeliest tokens nearly tied, so text parts early")

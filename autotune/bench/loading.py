@@ -12,8 +12,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from autotune import backends
-from autotune.bench import shortening
 from autotune.errors import AutotuneError
+from autotune.lm.verdicts import fingerprint
 from autotune.ops.formats import Quantization
 from autotune.workloads import caches, models
 from autotune.workloads.caches import Cache
@@ -33,7 +33,7 @@ _TEXT = (
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class LoadedModel:
     """A loaded model.
 
     Attributes:
@@ -61,35 +61,55 @@ def load(
     dtype: str | None,
     packing: Quantization | None,
     note: models.Note = lambda remark: None,
-) -> Subject:
+) -> LoadedModel:
     """The whole model, with a real text if it has its own weights and a tokenizer."""
     mx.random.seed(0)
     model, real = models.build(name, dtype, packing, note)
-    needed, room = shortening.weight_bytes(model), backends.current().limits.memory_bytes
+    needed, room = weight_bytes(model), backends.current().limits.memory_bytes
     if needed > room:
         raise AutotuneError(f"{name} needs {needed / 1e9:.1f} GB, and there are {room / 1e9:.1f}")
     _evaluate(model, inf)
     text = _encoded(name) if real else None
-    return Subject(model, real, text or _random_text(model), room - needed)
+    return LoadedModel(model, real, text or _random_text(model), room - needed)
 
 
 def load_to_race(
     name: str, dtype: str | None, packing: Quantization | None, deadline: float, note: models.Note
-) -> Subject:
+) -> LoadedModel:
     """The model, or as many of its layers as fit. `deadline` is on `time.monotonic`."""
     mx.random.seed(0)
     model, real = models.build(name, dtype, packing)
     room = backends.current().limits.memory_bytes
-    if shortening.weight_bytes(model) > room * _WEIGHTS_SHARE:
+    if weight_bytes(model) > room * _WEIGHTS_SHARE:
         whole = len(model.layers)
-        model, real = shortening.shortened(model, name, packing, room * _WEIGHTS_SHARE), False
+        model, real = shortened(model, name, packing, room * _WEIGHTS_SHARE), False
         note(f"{name} is raced with {len(model.layers)} of its {whole} layers, to fit in memory")
     _evaluate(model, deadline)
-    return Subject(model, real, _random_text(model), room - shortening.weight_bytes(model))
+    return LoadedModel(model, real, _random_text(model), room - weight_bytes(model))
+
+
+def weight_bytes(module: Any) -> int:
+    return sum(weight.nbytes for _, weight in tree_flatten(module.parameters()))
+
+
+def shortened(model: Any, name: str, packing: Quantization | None, room: float) -> Any:
+    """As many layers as `room` bytes hold, with random weights. It must have one of each kind."""
+    spare, count = room - weight_bytes(model), len(model.layers)
+    while spare < 0 and count > 1:
+        count -= 1
+        spare += weight_bytes(model.layers[count])
+    if spare >= 0:
+        weights = (weight for _, weight in tree_flatten(model.parameters()))
+        floats = (weight for weight in weights if mx.issubdtype(weight.dtype, mx.floating))
+        dtype = str(max(floats, key=lambda weight: weight.size).dtype)
+        short, _ = models.build(name, dtype, packing, layers=count)
+        if fingerprint(short) == fingerprint(model) and weight_bytes(short) <= room:
+            return short
+    raise AutotuneError(f"one layer of each kind does not fit in {room / 1e9:.1f} GB")
 
 
 def _evaluate(model: Any, deadline: float) -> None:
-    # One at a time, since each may pass through float32 on its way to four bits.
+    # One at a time, since each may pass through float32 on its strategy to four bits.
     with failing_plainly():
         for _, weight in tree_flatten(model.parameters()):
             if time.monotonic() > deadline:
@@ -126,10 +146,10 @@ def _random_text(model: Any) -> tuple[int, ...]:
     return tuple(mx.random.randint(0, vocabulary, (2048,)).tolist())
 
 
-def filled_cache(subject: Subject, read: int = _FEW_TOKENS) -> Cache:
+def filled_cache(loaded: LoadedModel, read: int = _FEW_TOKENS) -> Cache:
     """A cache of `CACHED_TOKENS`, of which the model has really read the first few."""
-    cache = caches.empty(subject.model)
-    subject.model(mx.array([subject.tokens(read)]), cache=cache)
+    cache = caches.empty(loaded.model)
+    loaded.model(mx.array([loaded.tokens(read)]), cache=cache)
     return lengthened(cache, CACHED_TOKENS)
 
 
