@@ -1,10 +1,10 @@
-"""Frozen values: what was tried, and what came of it."""
+"""Defines what tuning produces: configs, trials, entries and verdicts, as frozen values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Self
+from typing import Literal, Self, get_args
 
 from autotune.backends.device import Device, Environment
 from autotune.ops.problem import Problem
@@ -84,7 +84,7 @@ class Trial:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """The best way found to run a problem. A device has one for each `problem.key`.
+    """The best way found to run a problem. Each environment has one for each `key`.
 
     Attributes:
         config: `STOCK` when nothing beat MLX.
@@ -94,7 +94,6 @@ class Entry:
         scratch_bytes: Temporary memory per call, at the top of the M range.
         floor_us: The time that the device's measured ceilings predict.
         bound: What limits the product: "memory", "compute" or "launch".
-        sizes: The least and greatest size for which it was verified; None for its whole range.
     """
 
     device: Device
@@ -113,11 +112,10 @@ class Entry:
     floor_us: float = 0.0
     bound: str = "memory"
     created: str = field(default_factory=now)
-    sizes: tuple[int, int] | None = None
 
     @property
-    def verified(self) -> tuple[int, int]:
-        return self.sizes or self.problem.size_range
+    def key(self) -> tuple[Device, str]:
+        return self.device, self.problem.key
 
 
 class Strategy(StrEnum):
@@ -128,15 +126,22 @@ class Strategy(StrEnum):
     REPLAY = "replay"
 
 
+# The environment variables that a verdict may set: MLX's limits on one command buffer.
+Limit = Literal["MLX_MAX_OPS_PER_BUFFER", "MLX_MAX_MB_PER_BUFFER"]
+LIMITS: tuple[str, ...] = get_args(Limit)
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """The fastest way to run one model's steps of one size. A device has one for each.
+    """The fastest way to run one model's steps of one size. Each environment has one per `key`.
 
     Attributes:
         model: A digest of the model's architecture, shapes and formats.
         name: What the user called it.
         batch, tokens: The step's sequences, and its tokens in each.
         rates: Tokens a second of each way that was raced.
+        limits: Each of `LIMITS` for which a value won, with that value.
+        context: The cached tokens at which it was raced; 0 if that was not recorded.
     """
 
     device: Device
@@ -148,3 +153,9 @@ class Verdict:
     way: Strategy
     rates: tuple[tuple[Strategy, float], ...]
     created: str = field(default_factory=now)
+    limits: tuple[tuple[str, int], ...] = ()
+    context: int = 0
+
+    @property
+    def key(self) -> tuple[Device, str, int, int, int]:
+        return self.device, self.model, self.batch, self.tokens, self.context

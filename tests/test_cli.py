@@ -98,7 +98,7 @@ def test_export_then_import_dispatches_elsewhere(db, tmp_path):
     winners.force(db, PACKED, "upcast")
     for end, count in (("json", "1 entry"), ("csv", "1 entry"), ("t4.json", "0 trials")):
         assert f"Wrote {count} to" in command("export", tmp_path / f"results.{end}").stdout
-    assert json.loads((tmp_path / "results.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "results.json").read_text())["version"] == 3
     [row] = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8-sig").splitlines())
     assert (row["m"], row["kernel"]) == ("1", "upcast")
     elsewhere = ["--db", tmp_path / "elsewhere.db"]

@@ -155,7 +155,7 @@ def test_the_commands_that_read(db, tmp_path, monkeypatch):
             "--trials" if kind == "t4" else "--no-trials",
         )
     exported = json.loads((tmp_path / "json").read_text())
-    assert exported["version"] == 1 and has(exported["winners"][0], ENTRY)
+    assert exported["version"] == 3 and has(exported["winners"][0], ENTRY)
     here("report", tmp_path / "page.html", "--workload", tmp_path / "csv")
     assert "upcast" in (tmp_path / "page.html").read_text()
     monkeypatch.setenv("MLX_AUTOTUNE_DISABLE", "1")

@@ -114,9 +114,7 @@ def _readable(read: Callable[..., Operands], *arguments: Any, **keywords: Any) -
 
 def _always_misses(route: Route) -> bool:
     """Whether the route's problem has no winner at any size of its range."""
-    if route.plan or route.problem is None:
-        return False
-    return dispatcher.active_table().is_uniform(route.problem)
+    return not route.plan and route.problem is not None
 
 
 def _tuned(route: Route, call: Operands, stream: Any) -> mx.array | None:

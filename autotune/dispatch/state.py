@@ -121,7 +121,7 @@ class Dispatcher:
         with self.lock:
             known = self.active_table()
             # Settings, such as attention's scale, share a kernel but not a call.
-            key = (problem.key, problem.settings, known.covers(problem), build)
+            key = (problem.key, problem.settings, build)
             if (route := self._by_problem.get(key)) is None:
                 route = Route(self.tally(problem), problem)
                 build(route, known)
@@ -146,7 +146,7 @@ class Dispatcher:
         """`learn`, for a `key` that names a range of sizes and not the size, as `exact` does."""
         with self.lock:
             route = self.routes.get(exact) or self._read(read, arguments)
-            return _keep(self.routes, key if self._whole(route) else exact, route)
+            return _keep(self.routes, key, route)
 
     def recall(self, key: object, ranged: object) -> Route | None:
         """The route that `learn_short` found for another size in the range, now under `key` too."""
@@ -169,8 +169,7 @@ class Dispatcher:
             route = self._by_range.get(full) or self._read(read, arguments)
             if route.problem is None:
                 return _keep(self._by_range, full, route)
-            if self._whole(route):
-                _keep(self._by_range, ranged, route)
+            _keep(self._by_range, ranged, route)
             return _keep(self.routes, key, route)
 
     def _read(self, read: Reader, arguments: tuple[Any, ...]) -> Route:
@@ -179,9 +178,6 @@ class Dispatcher:
         except AutotuneError as error:
             return Route(self.tally(str(error)))
         return found if isinstance(found, Route) else self.route(found)
-
-    def _whole(self, route: Route) -> bool:
-        return route.problem is None or self.active_table().is_uniform(route.problem)
 
     def tally(self, subject: Subject) -> Tally:
         """Where calls are counted. All sizes of one range count under the first that was seen."""

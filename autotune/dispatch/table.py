@@ -55,21 +55,7 @@ class Table:
         entry = self.entries.get(problem.key)
         if entry is None:
             return Choice(self.absent)
-        if not self.covers(problem):
-            least, most = entry.verified
-            tuned = f"{entry.problem.at(least).size_text} to {most}"
-            return Choice(f"this shape was tuned for {tuned}, and not for {problem.size_text}")
         return self._choice(problem.key)
-
-    def covers(self, problem: Problem) -> bool:
-        """Whether an entry was verified for this very size."""
-        entry = self.entries.get(problem.key)
-        return entry is not None and entry.verified[0] <= problem.size <= entry.verified[1]
-
-    def is_uniform(self, problem: Problem) -> bool:
-        """Whether every size in the problem's range gets the same choice."""
-        entry, (least, most) = self.entries.get(problem.key), problem.size_range
-        return entry is None or entry.verified[0] <= least <= most <= entry.verified[1]
 
     @property
     def choices(self) -> dict[str, Choice]:
@@ -145,8 +131,8 @@ def load(location: str | Path | None = None, backend: Backend | None = None) -> 
         if not path.exists():
             return Table(absent=f"nothing has been tuned: there is no database at {path}")
         backend = backend or backends.current()
-        entries = snapshot.read_entries(path, backend.device)
-        verdicts = snapshot.read_verdicts(path, backend.device)
+        entries = snapshot.read_entries(path, backend.device, backend.environment)
+        verdicts = snapshot.read_verdicts(path, backend.device, backend.environment)
     except (ValueError, OSError, RuntimeError) as error:
         warn(f"{error}; using stock MLX")
         return Table(absent=f"no winner could be read: {error}")

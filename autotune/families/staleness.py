@@ -21,6 +21,7 @@ def why_stale(entry: Entry, backend: Backend) -> str | None:
 
 
 def state_of(entry: Entry, backend: Backend) -> State:
-    """The state as seen from this machine, which cannot judge another device's entrys."""
-    ours = entry.device == backend.device and entry.state is State.CONFIRMED
+    """The state as seen from this machine, which cannot judge another device's entries."""
+    waiting = entry.state is State.UNCONFIRMED and entry.environment == backend.environment
+    ours = entry.device == backend.device and not waiting
     return State.STALE if ours and why_stale(entry, backend) else entry.state

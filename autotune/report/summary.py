@@ -112,7 +112,7 @@ class Summary:
         asked = _grouped(workload, lambda problem: problem.key)
         savings = []
         for entry in used:
-            low, high = entry.verified
+            low, high = entry.problem.size_range
             served = [p for p in asked.get(entry.problem.key, ()) if low <= p.size <= high]
             if calls := sum(workload[problem] for problem in served):
                 savings.append(Saving(entry, calls))

@@ -75,7 +75,7 @@ def size_name(problem: Problem) -> str:
 
 
 def sizes(entry: Entry) -> str:
-    low, high = entry.verified
+    low, high = entry.problem.size_range
     return f"{low:,}" if low == high else f"{low:,}\u2013{high:,}"
 
 

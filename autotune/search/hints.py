@@ -44,7 +44,7 @@ class Hints:
 
 @cache
 def shipped_winners(backend: str) -> tuple[Entry, ...]:
-    files = sorted((locations.DB / "seeds" / backend).glob("*.json"))
+    files = sorted((locations.DB / "shipped" / backend).glob("*.json"))
     return tuple(winner for file in files for winner in read_export(file).winners)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from autotune.backends.device import Device
+from autotune.backends.device import Device, Environment
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Entry, State, Trial
 from autotune.search import order
@@ -17,16 +17,18 @@ class History:
         elsewhere: The winners of other chips with the same back end.
     """
 
-    def __init__(self, store: Store, device: Device) -> None:
-        self.device, self._store = device, store
+    def __init__(
+        self, store: Store, device: Device, environment: Environment | None = None
+    ) -> None:
+        self.device, self._environment, self._store = device, environment, store
         self.entries: dict[str, Entry] = {}
         self.elsewhere: list[Entry] = []
         self._by_weights: dict[Hashable, dict[str, Entry]] = defaultdict(dict)
         self._trials: dict[str, list[Trial]] = {}
-        for entry in store.entries():
-            if entry.device == device:
+        for entry in store.entries(None, environment):
+            if entry.device == self.device:
                 self.add(entry)
-            elif is_hint(entry, device):
+            elif is_hint(entry, self.device):
                 self.elsewhere.append(entry)
 
     def add(self, entry: Entry) -> None:
@@ -39,7 +41,7 @@ class History:
     def refresh(self, problem: Problem) -> None:
         """Read one problem again, which another tuner may have reached first."""
         self._trials.pop(problem.key, None)
-        if entry := self._store.entry(self.device, problem):
+        if entry := self._store.entry(self.device, problem, self._environment):
             self.add(entry)
 
     def trials(self, problem: Problem) -> list[Trial]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.measure import inputs
@@ -49,43 +50,48 @@ class Adoption:
 
 
 def adopt(session: Session, store: Store, export: Export) -> Adoption:
-    """Verify this device's entries, then merge everything in one transaction."""
-    device = session.backend.device
-    existing = {entry.problem.key: entry for entry in _with_stale_marked(session, store)}
+    """Verify the entries of this device and environment, then merge all in one transaction."""
+    backend = session.backend
+    own = {entry.key: entry for entry in _own_entries(store, backend)}
     adopted, refused = [], []
     for index, entry in enumerate(export.winners):
         session.done = index / len(export.winners)
-        claimed = entry if entry.state is State.STALE else _as(entry, State.CONFIRMED)
-        present = existing.get(entry.problem.key)
-        if entry.device != device:
-            adopted.append(_as(entry, State.UNCONFIRMED) if claimed.state != State.STALE else entry)
-        elif staleness.why_stale(claimed, session.backend):
-            adopted.append(_as(entry, State.STALE))
-        elif present and not supersedes(claimed, present):
+        present = own.get(entry.key)
+        present = present and _as(present, staleness.state_of(present, backend))
+        claimed, state = _as(entry, State.CONFIRMED), State.UNCONFIRMED
+        if entry.state is State.STALE:
+            state = State.STALE
+        elif not _is_own(entry, backend):
+            # It is judged where its device and environment are, which may share this store.
+            pass
+        elif staleness.why_stale(claimed, backend):
+            state = State.STALE
+        elif not supersedes(claimed, present):
             # The merge will keep the present entry; were that to vanish, this one is unchecked.
-            adopted.append(_as(entry, State.UNCONFIRMED))
+            pass
         elif cause := _fault(session, entry):
             refused.append(f"{entry.problem}: {entry.config.family} is not used: {cause}")
-            adopted.append(_as(entry, State.UNCONFIRMED))
         else:
-            adopted.append(claimed)
-    for entry in adopted:
-        present = existing.get(entry.problem.key) if entry.state is State.CONFIRMED else None
-        # The store cannot tell that an entry has gone stale here, and would prefer it if newer.
-        if present and present.state is State.STALE:
-            store.put_entry(present)
+            state = State.CONFIRMED
+            # The store cannot tell that a kernel's source has changed, and would prefer the newer.
+            if present and present.state is State.STALE:
+                store.put_entry(present)
+        adopted.append(_as(entry, state))
     merged = store.merge(adopted, export.trials, export.verdicts)
-    trusted = {e.problem.key for e in store.entries(device) if e.state is State.CONFIRMED}
-    confirmed = sum(e.device == device and e.problem.key in trusted for e in adopted)
-    hints = sum(history.is_hint(entry, device) for entry in adopted)
-    elsewhere = sum(entry.device != device for entry in adopted)
-    return Adoption(merged, confirmed, len(adopted) - confirmed, tuple(refused), hints, elsewhere)
+    trusted = {e.key for e in _own_entries(store, backend) if e.state is State.CONFIRMED}
+    confirmed = len(trusted & {entry.key for entry in adopted})
+    waiting = sum(entry.key not in trusted for entry in adopted)
+    hints = sum(history.is_hint(entry, backend.device) for entry in adopted)
+    elsewhere = sum(entry.device != backend.device for entry in adopted)
+    return Adoption(merged, confirmed, waiting, tuple(refused), hints, elsewhere)
 
 
-def _with_stale_marked(session: Session, store: Store) -> list[Entry]:
-    """This device's entries, in the state that each has here."""
-    entries = store.entries(session.backend.device)
-    return [_as(entry, staleness.state_of(entry, session.backend)) for entry in entries]
+def _is_own(entry: Entry, backend: Backend) -> bool:
+    return (entry.device, entry.environment) == (backend.device, backend.environment)
+
+
+def _own_entries(store: Store, backend: Backend) -> list[Entry]:
+    return [entry for entry in store.all_entries(backend.device) if _is_own(entry, backend)]
 
 
 def _as(entry: Entry, state: State) -> Entry:

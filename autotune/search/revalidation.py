@@ -23,13 +23,17 @@ _RACE_SECONDS = 5.0
 def revalidate(session: Session, store: Store, everything: bool = False) -> Iterator[Outcome]:
     """Verify and time this device's stale and unconfirmed entries, or all of them."""
     backend = session.backend
-    due = [e for e in store.entries(backend.device) if everything or not trusted(e, backend)]
+    due = [
+        e
+        for e in store.entries(backend.device, backend.environment)
+        if everything or not trusted(e, backend)
+    ]
     # The verdicts do not say which problems a replay poses, so any of its size may be one.
     replays = any(verdict.way is Strategy.REPLAY for verdict in store.verdicts(backend.device))
     # A fused entry is raced against the winners of its parts, so those go first.
     for index, entry in enumerate(sorted(due, key=lambda entry: bool(entry.problem.parts))):
         session.done, problem = index / len(due), entry.problem
-        parts = [store.entry(backend.device, part) for part in problem.parts]
+        parts = [store.entry(backend.device, part, backend.environment) for part in problem.parts]
         replayed = replays and entry.config != STOCK and order.tier(problem) < order.Tier.PROMPT
         judge = Judge(session, problem, parts, replayed=replayed)
         try:

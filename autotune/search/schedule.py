@@ -82,7 +82,7 @@ class Schedule:
         replayed: Collection[Problem] = (),
     ) -> None:
         self.backend, self._effort, self._clock = backend, effort, clock
-        self.history = History(store, backend.device)
+        self.history = History(store, backend.device, backend.environment)
         self.reserved = 0.0
         self._replayed = set(map(order.weights_of, replayed))
         asked = schedule(calls, bool(replayed))

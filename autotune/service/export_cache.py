@@ -41,7 +41,7 @@ class ExportCache:
             if copy := self.ready(device, version):
                 return copy
             began = time.monotonic()
-            body = exchange.dumps(self._store.entries(device)).encode()
+            body = exchange.dumps(self._store.all_entries(device)).encode()
             ended = time.monotonic()
             expires = ended + max(_FRESH_SECONDS, _KEPT_FOR_BUILDS * (ended - began))
             if len(self._copies) >= _MOST_DEVICES:

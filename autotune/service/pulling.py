@@ -7,6 +7,7 @@ from autotune.backends.device import Device
 from autotune.service.client import Client
 from autotune.store.exchange import Export
 from autotune.store.location import is_url
+from autotune.store.merging import seen_from
 
 if TYPE_CHECKING:
     from autotune.measure.session import Progress
@@ -14,12 +15,14 @@ if TYPE_CHECKING:
 
 
 def fetch(source: str, device: Device) -> Export:
+    """Read one entry for each of the device's problems: this environment's, if it has one."""
     if is_url(source) and source.strip().lower().startswith("postgres"):
         from autotune.store.database import open_store
 
         with open_store(source, create=False) as shared:
             return Export(tuple(shared.entries(device)))
-    return Client(source).winners(device)[0] or Export(())
+    served = Client(source).winners(device)[0] or Export(())
+    return Export(tuple(seen_from(None, served.winners)))
 
 
 def adopt(file: Path, export: Export, progress: "Progress | None" = None) -> "Adoption":

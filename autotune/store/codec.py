@@ -20,7 +20,7 @@ from autotune.backends.device import Device, Environment
 from autotune.errors import AutotuneError
 from autotune.ops import registry
 from autotune.ops.problem import LARGEST_SIZE, Problem, Record
-from autotune.results import Config, Entry, State, Status, Strategy, Trial, Verdict
+from autotune.results import LIMITS, Config, Entry, Limit, State, Status, Strategy, Trial, Verdict
 
 LONGEST_TEXT = 256
 LONGEST_DETAIL = 4000
@@ -111,13 +111,20 @@ class VerdictFields(Origin):
     rates: Annotated[
         dict[Strategy, Amount], Meta(description="an object of each way's tokens a second")
     ]
+    context: Annotated[int, _whole(0, LARGEST_SIZE)] = 0
+    limits: Annotated[
+        dict[Limit, Size],
+        Meta(description=f"an object of whole numbers from 1 for {' or '.join(LIMITS)}"),
+    ] = msgspec.field(default_factory=dict)
 
 
 Result = TypeVar("Result", Entry, Trial, Verdict)
 Fields = TypeVar("Fields", bound=Origin)
 
 DEVICE = Origin.__struct_fields__[:4]
-_ENVIRONMENT = tuple(field.name for field in fields(Environment))
+ENVIRONMENT = tuple(field.name for field in fields(Environment))
+# A record states the range of sizes that follows from its problem. No table needs a column for it.
+RANGE = ("m_low", "m_high")
 # Thousands of records share each of these values.
 _device, _environment, _config = lru_cache(Device), lru_cache(Environment), lru_cache(4096)(Config)
 
@@ -134,7 +141,7 @@ def device_to_record(device: Device) -> Record:
 
 
 def entry_to_record(entry: Entry) -> Record:
-    low, high = entry.verified
+    low, high = entry.problem.size_range
     own = _flatten(entry, EntryFields, **_config_fields(entry), m_low=low, m_high=high)
     return _beside(entry.problem, own)
 
@@ -152,18 +159,20 @@ def trial_to_record(trial: Trial) -> Record:
 def verdict_to_record(verdict: Verdict) -> Record:
     name = " ".join(_tidy(verdict.name).split())[-LONGEST_TEXT:]
     rates = {str(way): float(rate) for way, rate in verdict.rates}
-    return _flatten(verdict, VerdictFields, name=name, rates=rates)
+    return _flatten(verdict, VerdictFields, name=name, rates=rates, limits=dict(verdict.limits))
 
 
 def entry_from_record(record: Mapping[str, Any]) -> Entry:
-    problem, found = _problem(record), check(record, EntryFields)
+    """Read an entry. One that was confirmed for only a part of its range is stale."""
+    problem = _problem(record)
     low, high = problem.size_range
+    found = check({"m_low": low, "m_high": high, **record}, EntryFields)
     if not low <= found.m_low <= found.m_high <= high:
         raise AutotuneError(
             f"m_low and m_high must be within {low} and {high} for {problem.size_text}"
         )
-    sizes = None if (found.m_low, found.m_high) == (low, high) else (found.m_low, found.m_high)
-    return _build(Entry, found, problem=problem, config=_config_of(found), sizes=sizes)
+    state = found.state if (found.m_low, found.m_high) == (low, high) else State.STALE
+    return _build(Entry, found, problem=problem, config=_config_of(found), state=state)
 
 
 def trial_from_record(record: Mapping[str, Any]) -> Trial:
@@ -173,7 +182,9 @@ def trial_from_record(record: Mapping[str, Any]) -> Trial:
 
 def verdict_from_record(record: Mapping[str, Any]) -> Verdict:
     found = check(record, VerdictFields)
-    return _build(Verdict, found, rates=tuple(found.rates.items()))
+    return _build(
+        Verdict, found, rates=tuple(found.rates.items()), limits=tuple(found.limits.items())
+    )
 
 
 def check(record: Mapping[str, Any], kind: type[Fields]) -> Fields:
@@ -185,10 +196,11 @@ def check(record: Mapping[str, Any], kind: type[Fields]) -> Fields:
     except (msgspec.ValidationError, ValueError):
         pass
     for field in msgspec.structs.fields(kind):
-        if field.name not in record:
+        if field.required and field.name not in record:
             raise AutotuneError(f"{field.name} is missing")
         try:
-            msgspec.convert(record[field.name], field.type)
+            if field.name in record:
+                msgspec.convert(record[field.name], field.type)
         except (msgspec.ValidationError, ValueError):
             rule = get_args(field.type)
             wanted = rule[-1].description if rule else f"one of {', '.join(field.type)}"
@@ -216,7 +228,7 @@ def _config_of(found: EntryFields | TrialFields) -> Config:
 def _flatten(result: Result, kind: type[Origin], **given: Any) -> Record:
     """A field that is not given is the result's attribute of the same name."""
     given |= device_to_record(result.device)
-    given |= {name: getattr(result.environment, name) for name in _ENVIRONMENT}
+    given |= {name: getattr(result.environment, name) for name in ENVIRONMENT}
     record = {}
     for name in kind.__struct_fields__:
         value = given[name] if name in given else getattr(result, name)
@@ -228,7 +240,7 @@ def _flatten(result: Result, kind: type[Origin], **given: Any) -> Record:
 
 def _build(kind: type[Result], found: Origin, **given: Any) -> Result:
     given["device"] = _device(*[getattr(found, name) for name in DEVICE])
-    given["environment"] = _environment(*[getattr(found, name) for name in _ENVIRONMENT])
+    given["environment"] = _environment(*[getattr(found, name) for name in ENVIRONMENT])
     names = kind.__match_args__
     return kind(**{name: given[name] if name in given else getattr(found, name) for name in names})
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy import Connection, Engine, delete, select
+from sqlalchemy import Connection, Engine, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from autotune import locations
-from autotune.backends.device import Device
+from autotune.backends.device import Device, Environment
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.results import Entry, Status, Trial, Verdict
 from autotune.store import engines, rows, schema, sqlite_file, statements, waiting
 from autotune.store.location import is_url, printable
-from autotune.store.merging import MergeReport
+from autotune.store.merging import MergeReport, seen_from
 from autotune.store.schema import DEVICES, ENTRIES, TRIALS, VERDICTS
 
 T = TypeVar("T")
@@ -92,23 +92,38 @@ class Store:
         return self.reader.trials(self.read("trials", query))
 
     def put_entry(self, entry: Entry) -> None:
-        """Store `entry` in place of any other for its device and `problem.key`."""
-        self.write(lambda connection: statements.put_entries(connection, entry.device, [entry]))
+        """Store `entry` in place of any other with its key and environment."""
+        self.write(lambda connection: statements.put(connection, [entry]))
 
-    def entry(self, device: Device, problem: Problem) -> Entry | None:
+    def entry(
+        self, device: Device, problem: Problem, environment: Environment | None = None
+    ) -> Entry | None:
+        """Read the one of `entries` that serves this problem."""
         found = self.read("winners", statements.matching(ENTRIES, device, problem))
-        return next(iter(self.reader.entries(found)), None)
+        return next(iter(seen_from(environment, self.reader.entries(found))), None)
 
-    def entries(self, device: Device | None = None) -> list[Entry]:
-        """Entries in every state, ordered by device, kind and size."""
+    def entries(
+        self, device: Device | None = None, environment: Environment | None = None
+    ) -> list[Entry]:
+        """Read one entry for each key, as seen from an environment; by default, this one."""
+        return seen_from(environment, self.all_entries(device))
+
+    def all_entries(self, device: Device | None = None) -> list[Entry]:
+        """Read the entries of every environment, ordered by device, kind and size."""
         return self.reader.entries(self.read("winners", statements.matching(ENTRIES, device)))
 
     def put_verdict(self, verdict: Verdict) -> None:
-        """Store `verdict` in place of any other for its device, model and size of step."""
-        self.write(lambda connection: statements.put_verdict(connection, verdict))
+        """Store `verdict` in place of any other with its key and environment."""
+        self.write(lambda connection: statements.put(connection, [verdict]))
 
-    def verdicts(self, device: Device | None = None) -> list[Verdict]:
-        """Verdicts, ordered by device, name and size of step."""
+    def verdicts(
+        self, device: Device | None = None, environment: Environment | None = None
+    ) -> list[Verdict]:
+        """Read one verdict for each key, as seen from an environment; by default, this one."""
+        return seen_from(environment, self.all_verdicts(device))
+
+    def all_verdicts(self, device: Device | None = None) -> list[Verdict]:
+        """Read the verdicts of every environment, ordered by device, name and size of step."""
         return self.reader.verdicts(self.read("verdicts", statements.matching(VERDICTS, device)))
 
     def operations(self) -> set[str]:
@@ -120,19 +135,16 @@ class Store:
     def delete(
         self, entries: Iterable[Entry], verdicts: Iterable[Verdict] = (), *, trials: bool = False
     ) -> None:
-        """Remove these, and with `trials` every trial of the entries' problems."""
-        by_device, verdicts = statements.by_device(entries), list(verdicts)
+        """Remove these, and with `trials` those of their problems that no entry is left for."""
+        by_device, decided = statements.by_device(entries), statements.by_device(verdicts)
 
         def work(connection: Connection) -> None:
             for device, chunk in by_device:
-                for table in (ENTRIES, TRIALS) if trials else (ENTRIES,):
-                    connection.execute(
-                        delete(table).where(statements.among(connection, table, device, chunk))
-                    )
-            for verdict in verdicts:
-                connection.execute(
-                    delete(VERDICTS).filter_by(**statements.step(connection, verdict))
-                )
+                statements.remove(connection, chunk)
+                if trials:
+                    statements.remove_trials(connection, device, chunk)
+            for _, steps in decided:
+                statements.remove(connection, steps)
 
         self.write(work)
 
@@ -143,20 +155,17 @@ class Store:
         verdicts: Iterable[Verdict] = (),
     ) -> MergeReport:
         """Store each entry that `supersedes` ours, each new trial and each later verdict."""
-        by_device, history, verdicts = (
-            statements.by_device(entries),
-            statements.by_device(trials),
-            list(verdicts),
-        )
+        by_device, decided = statements.by_device(entries), statements.by_device(verdicts)
+        history = statements.by_device(trials)
 
         def work(connection: Connection) -> MergeReport:
             counts: Counter[str] = Counter()
-            for device, chunk in by_device:
-                counts += statements.merge_entries(connection, self.reader, device, chunk)
+            for _, chunk in by_device:
+                counts += statements.merge(connection, self.reader, chunk)
             for device, batch in history:
                 counts["trials_added"] += statements.add_trials(connection, device, batch)
-            for verdict in verdicts:
-                statements.merge_verdict(connection, self.reader, verdict)
+            for _, steps in decided:
+                statements.merge(connection, self.reader, steps)
             return MergeReport(**counts)
 
         return self.write(work)

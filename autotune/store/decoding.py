@@ -1,6 +1,5 @@
-"""Bytes, text and JSON from files that anyone may have written, within limits."""
+"""Reads bytes, text and JSON from users' files, within limits on their size."""
 
-import codecs
 import json
 import reprlib
 import sys
@@ -9,9 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from autotune.errors import AutotuneError
 
 _MIB = 2**20
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# A repeated byte-order mark, padding, and the Ctrl-Z with which old Windows programs end a file.
+_MARKS = "\ufeff\0\x1a"
 _OTHER_KINDS = {
     b"PK\3\4": "it is a workbook or a zip archive, not text; save it as CSV or unpack it",
     b"\xd0\xcf\x11\xe0": "it is a workbook, not text; save it as CSV",
@@ -51,20 +55,14 @@ def read_bytes(path: str | Path, limit: int) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' code page."""
+    """Turn a text file's bytes into text. Raises for a file of another kind, or an empty one."""
     for magic, cause in _OTHER_KINDS.items():
         if data.startswith(magic):
             raise AutotuneError(cause)
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise AutotuneError(f"it is not valid {encoding} text") from None
-        text = data.decode("cp1252", errors="replace")
-    # Old Windows programs end a file with Ctrl-Z.
-    text = text.lstrip(codecs.BOM_UTF8.decode()).rstrip("\0\x1a")
-    if "\0" in text:
+    # The highest threshold, since columns of numbers look nothing like prose.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
+    text = str(match).strip(_MARKS)
+    if match is None or "\0" in text:
         raise AutotuneError("it is not a text file")
     if not text or text.isspace():
         raise AutotuneError("it is empty")

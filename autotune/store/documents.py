@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.ops.problem import Problem
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -21,11 +20,6 @@ def pieces(head: Mapping[str, Any], **lists: Iterable[Mapping[str, Any]]) -> Ite
             yield f"{',' if index else ''}\n    {_encode(entry)}"
         yield "\n  ]"
     yield "\n}\n"
-
-
-def least_version(problem: Problem) -> int:
-    """Version 1 of either file holds only products, and none with an optional feature."""
-    return 1 if problem.operation == "matmul" and not problem.features else 2
 
 
 def check_version(version: object, newest: int) -> None:

@@ -18,7 +18,7 @@ from autotune.results import STOCK, Config, Entry, State, Trial, Verdict
 from autotune.store import codec, decoding, documents, rows
 
 FORMAT = "mlx-autotune-export"
-VERSION = 2
+VERSION = 3
 MOST_BYTES = 512 * 2**20
 MOST_ENTRIES = 500_000
 _LISTS: dict[str, type[codec.Origin]] = {
@@ -47,21 +47,13 @@ def dumps(
 def pieces(
     entries: Sequence[Entry], trials: Sequence[Trial], verdicts: Sequence[Verdict]
 ) -> Iterator[str]:
-    """An export's text, in the oldest version that can hold it, so that most releases read it."""
-    lists = {
-        "winners": map(entry_record, sorted(entries, key=rows.entry_order)),
-        "trials": map(codec.trial_to_record, sorted(trials, key=rows.trial_order)),
-    }
-    if verdicts:
-        lists["verdicts"] = map(codec.verdict_to_record, sorted(verdicts, key=rows.verdict_order))
-    versions = [*map(least_version, entries), *(documents.least_version(t.problem) for t in trials)]
-    version = 2 if verdicts else max(versions, default=1)
-    return documents.pieces({"format": FORMAT, "version": version, "spaces": spaces()}, **lists)
-
-
-def least_version(entry: Entry) -> int:
-    whole = entry.verified == entry.problem.size_range
-    return documents.least_version(entry.problem) if whole else 2
+    """Yield an export's text, a record at a time."""
+    return documents.pieces(
+        {"format": FORMAT, "version": VERSION, "spaces": spaces()},
+        winners=map(entry_record, sorted(entries, key=rows.entry_order)),
+        trials=map(codec.trial_to_record, sorted(trials, key=rows.trial_order)),
+        verdicts=map(codec.verdict_to_record, sorted(verdicts, key=rows.verdict_order)),
+    )
 
 
 def entry_record(entry: Entry) -> Record:
@@ -156,7 +148,7 @@ def _export(document: dict[str, Any]) -> Export:
             try:
                 found[index] = _read(record, _LISTS[name], build)
             except AutotuneError as error:
-                if not isinstance(error, UnknownOperation) or document["version"] == 1:
+                if not (isinstance(error, UnknownOperation) and isinstance(record["op"], str)):
                     raise AutotuneError(f"{name[:-1]} {index + 1}: {error}") from None
                 found[index] = None
                 passed_over.append(record["op"])
@@ -182,8 +174,7 @@ def _read(record: Any, kind: type[codec.Origin], build: Callable[[Record], Any])
     posed = {} if isinstance(result, Verdict) else result.problem.to_record()
     if missing := posed.keys() - record.keys():
         raise AutotuneError(f"{min(missing)} is missing")
-    if len(record) > len(posed) + len(kind.__struct_fields__):
-        _check_keys(record, {*posed, *kind.__struct_fields__})
+    _check_keys(record, {*posed, *kind.__struct_fields__})
     return result
 
 

@@ -45,12 +45,12 @@ def export(
         history = store.trials()
         atomic.write_text(path, documents.pieces(_T4_HEAD, results=map(_t4_result, history)))
         return len(history)
-    entries = store.entries()
+    entries = store.all_entries()
     if chosen == "csv":
         atomic.write_text(path, _csv(entries))
     else:
         history = store.trials() if trials else []
-        atomic.write_text(path, _importable(entries, history, store.verdicts()))
+        atomic.write_text(path, _importable(entries, history, store.all_verdicts()))
     return len(entries)
 
 

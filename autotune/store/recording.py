@@ -14,5 +14,5 @@ def write_recording(path: str | Path, calls: Mapping[Problem, int]) -> None:
     """Write the problems, most called first."""
     ordered = sorted(calls.items(), key=lambda item: (-item[1], str(item[0])))
     entries = (problem.to_workload_row(count) for problem, count in ordered)
-    head = {"format": FORMAT, "version": max(map(documents.least_version, calls), default=1)}
+    head = {"format": FORMAT, "version": VERSION}
     atomic.write_text(path, documents.pieces(head, problems=entries))

@@ -19,10 +19,10 @@ from autotune.results import Entry, Trial, Verdict
 from autotune.store import codec
 
 # The migrations in db/migrations. Readers take any of them, and a writer migrates to the last.
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 # Every format has these, so that an older release can tell a newer file from a stranger's.
 _OUR_TABLES = {"alembic_version", "devices", "winners", "trials"}
-_OBJECTS = ("params", "rates")
+_OBJECTS = ("params", "rates", "limits")
 OF_DEVICE = (
     "backend = :backend AND devices.name = :device "
     "AND architecture = :architecture AND cores = :cores"
@@ -91,7 +91,7 @@ def _columns(subject: object, record: Record, read: Callable[[Record], object]) 
         read(record)
     except AutotuneError as error:
         raise AutotuneError(f"cannot store the result for {subject}: {error}") from None
-    own = (pair for pair in record.items() if pair[0] not in codec.DEVICE)
+    own = (pair for pair in record.items() if pair[0] not in codec.DEVICE + codec.RANGE)
     return {name: json.dumps(value) if name in _OBJECTS else value for name, value in own}
 
 
@@ -163,7 +163,14 @@ def entry_order(entry: Entry) -> tuple[Any, ...]:
     posed = problem.to_record().items()
     fixed = [value for name, value in posed if type(value) is int and name != problem.size_field]
     operation = list(registry.every()).index(problem.operation)
-    return (_device_order(entry), operation, problem.kind, fixed, problem.size)
+    return (
+        _device_order(entry),
+        operation,
+        problem.kind,
+        fixed,
+        problem.size,
+        repr(entry.environment),
+    )
 
 
 def trial_order(trial: Trial) -> datetime:
@@ -171,4 +178,4 @@ def trial_order(trial: Trial) -> datetime:
 
 
 def verdict_order(verdict: Verdict) -> tuple[Any, ...]:
-    return (_device_order(verdict), verdict.name, verdict.model, verdict.batch, verdict.tokens)
+    return (_device_order(verdict), verdict.name, verdict.key[1:], repr(verdict.environment))

@@ -42,7 +42,8 @@ def _column(name: str, kind: types.Type, nullable: bool = False) -> sa.Column[An
 def _fields(struct: type[codec.Origin]) -> list[sa.Column[Any]]:
     """A column for each field but the device's. An object is kept as JSON text."""
     described: Any = types.type_info(struct)
-    return [_column(f.name, f.type) for f in described.fields if f.name not in codec.DEVICE]
+    derived = codec.DEVICE + codec.RANGE
+    return [_column(f.name, f.type) for f in described.fields if f.name not in derived]
 
 
 def _of_a_device(name: str, *parts: Any) -> sa.Table:
@@ -50,6 +51,9 @@ def _of_a_device(name: str, *parts: Any) -> sa.Table:
     device = sa.Column("device_id", sa.Integer, sa.ForeignKey("devices.id"), nullable=False)
     return sa.Table(name, METADATA, number, device, *parts)
 
+
+_ENTRY_KEY = ("device_id", "problem_key", *codec.ENVIRONMENT)
+_VERDICT_KEY = ("device_id", "model", "batch", "tokens", "context", *codec.ENVIRONMENT)
 
 DEVICES = sa.Table(
     "devices",
@@ -63,7 +67,7 @@ ENTRIES = _of_a_device(
     "winners",
     *_columns(sa.Text, "operation problem_key problem"),
     *_fields(codec.EntryFields),
-    sa.UniqueConstraint("device_id", "problem_key"),
+    sa.UniqueConstraint(*_ENTRY_KEY),
 )
 TRIALS = _of_a_device(
     "trials",
@@ -75,7 +79,7 @@ TRIALS = _of_a_device(
 VERDICTS = _of_a_device(
     "verdicts",
     *_fields(codec.VerdictFields),
-    sa.UniqueConstraint("device_id", "model", "batch", "tokens"),
+    sa.UniqueConstraint(*_VERDICT_KEY),
 )
 JOBS = _of_a_device(
     "jobs",
@@ -83,6 +87,8 @@ JOBS = _of_a_device(
     *_columns(sa.Integer, "attempts"),
     *_columns(sa.Double, "due"),
 )
+# The columns that tell one row from another.
+KEYS = {ENTRIES: _ENTRY_KEY, VERDICTS: _VERDICT_KEY}
 
 
 def upgrade(connection: sa.Connection) -> None:

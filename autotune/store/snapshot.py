@@ -1,21 +1,24 @@
-"""One device's entries and verdicts for dispatch, read with plain sqlite3."""
+"""Reads one device's entries and verdicts for dispatch, with plain sqlite3."""
 
 import sqlite3
 from pathlib import Path
 
-from autotune.backends.device import Device
+from autotune.backends.device import Device, Environment
 from autotune.results import Entry, Verdict
 from autotune.store import codec, rows, sqlite_file
+from autotune.store.merging import seen_from
 
 
-def read_entries(path: Path, device: Device) -> list[Entry]:
-    """The device's entries in every state; none if the file is missing or still empty."""
-    return rows.Reader(str(path)).entries(_rows(path, "winners", device))
+def read_entries(path: Path, device: Device, environment: Environment | None = None) -> list[Entry]:
+    """Read what `Store.entries` would; nothing if the file is missing or still empty."""
+    return seen_from(environment, rows.Reader(str(path)).entries(_rows(path, "winners", device)))
 
 
-def read_verdicts(path: Path, device: Device) -> list[Verdict]:
-    """The device's verdicts, whatever software they were reached with."""
-    return rows.Reader(str(path)).verdicts(_rows(path, "verdicts", device))
+def read_verdicts(
+    path: Path, device: Device, environment: Environment | None = None
+) -> list[Verdict]:
+    """Read what `Store.verdicts` would. Those of another environment are stale."""
+    return seen_from(environment, rows.Reader(str(path)).verdicts(_rows(path, "verdicts", device)))
 
 
 def _rows(path: Path, table: str, device: Device) -> list[rows.Row]:

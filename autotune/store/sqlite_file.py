@@ -20,7 +20,6 @@ _CAUSES = {
     sqlite3.SQLITE_BUSY: waiting.LOCKED,
     sqlite3.SQLITE_CANTOPEN: "it cannot be opened; check its permissions and its folder's",
     sqlite3.SQLITE_CORRUPT: "it is corrupt",
-    sqlite3.SQLITE_ERROR: "it is corrupt",
     sqlite3.SQLITE_FULL: "the disk is full",
     sqlite3.SQLITE_IOERR: "the disk is full or failing",
     sqlite3.SQLITE_NOTADB: "it is corrupt, or not a database",
@@ -33,11 +32,21 @@ Result = TypeVar("Result")
 
 
 def failure(location: object, error: BaseException) -> AutotuneError:
-    """The one line that users see for a fault in the database."""
+    """Put a fault of the database into the one line that users see."""
+    # A full disk rolls a migration back, and then tidying up after it fails too: blame the first.
+    earlier: BaseException | None = error
+    while earlier := earlier and earlier.__context__:
+        if _code(earlier) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            error = earlier
     cause = (getattr(error, "strerror", None) or str(error)).strip().partition("\n")[0]
-    if known := _CAUSES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
+    if known := _CAUSES.get(_code(error)):
         cause = f"{known} ({cause})"
     return AutotuneError(f"cannot use the database {location}: {' '.join(cause.split())}")
+
+
+def _code(error: BaseException) -> int:
+    """Find SQLite's primary result code; 0 for another kind of error."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def exists(path: Path) -> bool:
@@ -72,7 +81,7 @@ class _Connection(sqlite3.Connection):
             try:
                 return step(*arguments)
             except sqlite3.OperationalError as error:
-                if last or getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                if last or _code(error) != sqlite3.SQLITE_BUSY:
                     raise
         return None
 

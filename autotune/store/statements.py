@@ -1,4 +1,4 @@
-"""The SQL that the store runs within a transaction."""
+"""Runs the store's SQL within a transaction."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,15 +12,15 @@ from autotune.backends.device import Device
 from autotune.ops.problem import Problem
 from autotune.results import Entry, Trial, Verdict
 from autotune.store import codec, rows
-from autotune.store.merging import supersedes
-from autotune.store.schema import DEVICES, ENTRIES, TRIALS, VERDICTS
+from autotune.store.merging import Keyed, supersedes
+from autotune.store.schema import DEVICES, ENTRIES, KEYS, TRIALS, VERDICTS
 
 # Rows for one statement: under the 999 variables that every SQLite allows.
 _CHUNK = 900
 
 
 def by_device(results: Iterable[codec.Result]) -> list[tuple[Device, list[codec.Result]]]:
-    """Chunks that each fit one statement."""
+    """Split results into chunks that each have one device and fit one statement."""
     groups = defaultdict(list)
     for result in results:
         groups[result.device].append(result)
@@ -32,25 +32,22 @@ def by_device(results: Iterable[codec.Result]) -> list[tuple[Device, list[codec.
 
 
 def fetch(connection: Connection, query: sa.Executable) -> list[rows.Row]:
-    """Fetching all at once frees the file for writers while the rows are decoded."""
+    """Fetch all rows at once, which frees the file for writers while they are decoded."""
     result = connection.execute(query)
     names = list(map(str, result.keys()))
     return [dict(zip(names, row, strict=True)) for row in result.all()]
 
 
 def matching(table: sa.Table, device: Device | None, problem: Problem | None = None) -> Any:
+    """Build the query for a device's and a problem's rows, in any revision of the table."""
     conditions = [rows.OF_DEVICE] * bool(device) + ["problem_key = :key"] * bool(problem)
     values = codec.device_to_record(device) if device else {}
     values |= {"key": problem.key} if problem else {}
     return sa.text(rows.query(table.name, *conditions)).bindparams(**values)
 
 
-def joined(table: sa.Table) -> Any:
-    chip = (DEVICES.c.backend, DEVICES.c.name.label("device"), *DEVICES.c["architecture", "cores"])
-    return select(table, *chip).join_from(DEVICES, table)
-
-
 def device_id_of(connection: Connection, device: Device) -> int:
+    """Find the device's row, and add it if it is new."""
     columns = asdict(device)
     found: int | None = connection.scalar(select(DEVICES.c.id).filter_by(**columns))
     if found is None:
@@ -59,37 +56,46 @@ def device_id_of(connection: Connection, device: Device) -> int:
     return found
 
 
-def among(connection: Connection, table: sa.Table, device: Device, like: Iterable[Entry]) -> Any:
-    ours = table.c.device_id == device_id_of(connection, device)
-    return ours & table.c.problem_key.in_([entry.problem.key for entry in like])
+def remove(connection: Connection, results: Sequence[Keyed]) -> None:
+    """Delete the rows that have the keys and environments of these results of one device."""
+    _delete(connection, *_as_rows(connection, results))
 
 
-def put_entries(connection: Connection, device: Device, entries: Sequence[Entry]) -> None:
-    values = list(map(rows.entry_row, entries))
-    connection.execute(delete(ENTRIES).where(among(connection, ENTRIES, device, entries)))
-    connection.execute(insert(ENTRIES).values(device_id=device_id_of(connection, device)), values)
+def put(connection: Connection, results: Sequence[Keyed]) -> None:
+    """Store one device's results, each in place of any with its key and environment."""
+    table, values = _as_rows(connection, results)
+    _delete(connection, table, values)
+    connection.execute(insert(table), values)
 
 
-def merge_entries(
-    connection: Connection, reader: rows.Reader, device: Device, entries: Sequence[Entry]
-) -> Counter[str]:
-    query = joined(ENTRIES).where(among(connection, ENTRIES, device, entries))
-    best = {entry.problem.key: entry for entry in reader.entries(fetch(connection, query))}
+def merge(connection: Connection, reader: rows.Reader, results: Sequence[Keyed]) -> Counter[str]:
+    """Store those of one device's results that supersede the stored ones, and count them."""
+    chip = (DEVICES.c.backend, DEVICES.c.name.label("device"), *DEVICES.c["architecture", "cores"])
+    table = _table(results[0])
+    query = select(table, *chip).join_from(DEVICES, table)
+    query = query.where(table.c.device_id == device_id_of(connection, results[0].device))
+    stored: list[Any]
+    if isinstance(results[0], Entry):
+        named = table.c.problem_key.in_([result.key[1] for result in results])
+        stored = reader.entries(fetch(connection, query.where(named)))
+    else:
+        stored = reader.verdicts(fetch(connection, query))
+    best, changed = {(result.key, result.environment): result for result in stored}, {}
     counts: Counter[str] = Counter()
-    changed = {}
-    for entry in entries:
-        key = entry.problem.key
-        if supersedes(entry, best.get(key)):
+    for result in results:
+        key = result.key, result.environment
+        if supersedes(result, best.get(key)):
             counts["replaced" if key in best else "added"] += 1
-            best[key] = changed[key] = entry
+            best[key] = changed[key] = result
         else:
             counts["kept"] += 1
     if changed:
-        put_entries(connection, device, list(changed.values()))
+        put(connection, list(changed.values()))
     return counts
 
 
 def add_trials(connection: Connection, device: Device, trials: Sequence[Trial]) -> int:
+    """Store the trials that are not stored yet, and count them."""
     new = {row["fingerprint"]: row for row in map(rows.trial_row, trials)}
     known = select(TRIALS.c.fingerprint).where(TRIALS.c.fingerprint.in_(list(new)))
     for fingerprint in connection.scalars(known).all():
@@ -100,19 +106,25 @@ def add_trials(connection: Connection, device: Device, trials: Sequence[Trial]) 
     return len(new)
 
 
-def step(connection: Connection, verdict: Verdict) -> dict[str, Any]:
-    size = {name: getattr(verdict, name) for name in ("model", "batch", "tokens")}
-    return size | {"device_id": device_id_of(connection, verdict.device)}
+def remove_trials(connection: Connection, device: Device, entries: Sequence[Entry]) -> None:
+    """Delete the trials of these entries' problems, but for an environment that keeps its entry."""
+    kept = sa.exists().where(*(ENTRIES.c[name] == TRIALS.c[name] for name in KEYS[ENTRIES]))
+    ours = TRIALS.c.device_id == device_id_of(connection, device)
+    named = TRIALS.c.problem_key.in_([entry.problem.key for entry in entries])
+    connection.execute(delete(TRIALS).where(ours, named, ~kept))
 
 
-def put_verdict(connection: Connection, verdict: Verdict) -> None:
-    row, key = rows.verdict_row(verdict), step(connection, verdict)
-    connection.execute(delete(VERDICTS).filter_by(**key))
-    connection.execute(insert(VERDICTS), row | key)
+def _table(result: Entry | Verdict) -> sa.Table:
+    return ENTRIES if isinstance(result, Entry) else VERDICTS
 
 
-def merge_verdict(connection: Connection, reader: rows.Reader, verdict: Verdict) -> None:
-    query = joined(VERDICTS).filter_by(**step(connection, verdict))
-    ours = reader.verdicts(fetch(connection, query))
-    if all(codec.moment(other.created) < codec.moment(verdict.created) for other in ours):
-        put_verdict(connection, verdict)
+def _as_rows(connection: Connection, results: Sequence[Keyed]) -> tuple[sa.Table, list[rows.Row]]:
+    device = {"device_id": device_id_of(connection, results[0].device)}
+    made = (rows.entry_row(r) if isinstance(r, Entry) else rows.verdict_row(r) for r in results)
+    return _table(results[0]), [row | device for row in made]
+
+
+def _delete(connection: Connection, table: sa.Table, values: Sequence[rows.Row]) -> None:
+    same = (table.c[name] == sa.bindparam(name) for name in KEYS[table])
+    keys = [{name: row[name] for name in KEYS[table]} for row in values]
+    connection.execute(delete(table).where(*same), keys)

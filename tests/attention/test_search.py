@@ -18,4 +18,4 @@ def test_a_winner_is_found_verified_and_stored(backend, db):  # noqa: F811
     assert {trial.status for trial in trials} == {Status.OK}
     [entry] = snapshot.read_entries(db, backend.device)
     assert entry == winners[problem]
-    assert (entry.config.family, entry.verified) == ("metal_attention", (4, 1024))
+    assert (entry.config.family, entry.problem.size_range) == ("metal_attention", (4, 1024))

@@ -2,14 +2,13 @@
 
 import gc
 import tracemalloc
-from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 import autotune
-from autotune import backends, explain, stock, tuned_matmul, tuned_quantized_matmul
+from autotune import backends, stock, tuned_matmul, tuned_quantized_matmul
 from autotune.dispatch import dispatcher, route
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
@@ -20,21 +19,6 @@ from tests import winners
 from tests.dispatch.forcing import assert_close, counting, force_any, normal
 
 N, K = 24, 128
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_winner_serves_only_the_sizes_that_were_verified(db, order):
-    problem = Matmul(20, N, K, "float16")
-    force_any(db, problem)
-    entry = dispatcher.current_table().entries[problem.key]
-    winners.store(db, replace(entry, sizes=(19, 24)))
-    w = normal(N, K)
-    for m in [*range(17, 33)][::order] * 2:
-        hit = 19 <= m <= 24
-        with counting(tuned=hit, fallback=not hit):
-            assert_close(tuned_matmul(normal(m, K), w.T), normal(m, K) @ w.T)
-        assert (dispatcher.plan(problem.at(m)) is not None) == hit
-    assert "M=19 to 24" in explain(normal(25, K), w, transpose_b=True).reason
 
 
 def test_misses_are_read_once_a_range_and_take_no_more_memory(monkeypatch):

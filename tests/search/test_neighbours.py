@@ -51,7 +51,7 @@ def test_every_size_between_two_is_verified_and_each_band_is_searched_once():
     device = Device()
     outcomes = tune(device, [PROBLEM.at(1), PROBLEM.at(100)])
     assert [outcome.problem.m for outcome in outcomes if not outcome.between] == [1, 100]
-    ranges = sorted(entry.verified for entry in stored()[0] if entry.config == UPCAST)
+    ranges = sorted(entry.problem.size_range for entry in stored()[0] if entry.config == UPCAST)
     assert [size for low, high in ranges for size in range(low, high + 1)] == [*range(1, 129)]
     searched = [o.problem.m for o in outcomes if len(device.tried(o.problem)) > 1]
     assert searched == [1, 4, 9, 100, 32]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import backends
+from autotune.families import staleness
 from autotune.measure.session import Session
 from autotune.results import STOCK, Config, State, Status
 from autotune.search import importing, revalidation
@@ -45,10 +46,12 @@ def test_only_verified_entries_of_this_device_and_software_are_confirmed():
         (False, 48): "confirmed",
         (True, 48): "unconfirmed",
         (False, 2): "confirmed",
-        (False, 3): "stale",
+        (False, 3): "unconfirmed",
         (False, 4): "unconfirmed",
         (False, 5): "unconfirmed",
     }
+    [waiting] = (entry for entry in stored()[0] if entry.environment == OLD)
+    assert staleness.state_of(waiting, backends.current()) is State.STALE
 
 
 def test_an_entry_that_computes_wrongly_here_is_kept_unconfirmed():
@@ -100,6 +103,8 @@ def test_an_entry_whose_family_is_gone_is_left_for_tune():
 
 def test_a_stale_stock_entry_is_raced_against_its_closest_rival():
     [first] = faults.tune(harness(Script({"upcast": 101.0}), REAL["upcast"], REAL["swap"]))
+    with open_store() as store:
+        store.delete([first.entry])
     [second] = revalidate(harness(Script({"upcast": 50.0})), replace(first.entry, environment=OLD))
     assert (first.entry.config, second.entry.config) == (STOCK, UPCAST.config)
 

@@ -11,6 +11,8 @@ from autotune.results import STOCK, Config, Entry, State, Status, Strategy, Tria
 DEVICE = Device("cpu", "Test CPU", "x86_64", 2)
 OTHER = Device("cuda", "Test GPU", "sm_90", 132)
 ENVIRONMENT = Environment("0.32.5", "Linux 6", "580", "on", "off", "openblas")
+UPGRADED = replace(ENVIRONMENT, mlx="0.33.0")
+LIMITS = (("MLX_MAX_OPS_PER_BUFFER", 200), ("MLX_MAX_MB_PER_BUFFER", 1000))
 SPLIT = Config.of("split_k", {"parts": 4})
 PROBLEM = Matmul(4, 256, 1024)
 PROBLEMS = [

@@ -17,6 +17,7 @@ from autotune.store.database import open_store
 from autotune.store.merging import MergeReport, supersedes
 from tests.store.samples import (
     DEVICE,
+    LIMITS,
     OTHER,
     PROBLEM,
     PROBLEMS,
@@ -72,23 +73,15 @@ def test_a_trial_is_kept_whatever_its_failure_printed(store, error):
     assert len(kept.detail) == codec.LONGEST_DETAIL
 
 
-def test_an_entry_keeps_a_norm_and_the_sizes_that_it_was_verified_for(store):
-    narrow = winner(Matmul(100, 8, 8, norm=1e-6), sizes=(90, 110))
-    store.put_entry(narrow)
-    store.put_entry(winner(Matmul(100, 8, 8)))
-    assert store.entry(DEVICE, narrow.problem) == narrow and len(store.entries()) == 2
-    with pytest.raises(AutotuneError, match="within 65 and 128"):
-        store.put_entry(replace(narrow, sizes=(90, 129)))
-
-
 def test_a_model_has_one_verdict_for_each_size_of_step(store):
-    others = [verdict(tokens=4), verdict(batch=4), verdict(device=OTHER)]
+    long = verdict(context=4096, limits=LIMITS)
+    others = [long, verdict(tokens=4), verdict(batch=4), verdict(device=OTHER)]
     older = verdict(way=Strategy.STOCK, name="renamed", created=day(1))
     for each in (verdict(), *others, older):
         store.put_verdict(each)
-    assert set(store.verdicts()) == {older, *others} and store.verdicts(OTHER) == others[2:]
+    assert set(store.verdicts()) == {older, *others} and store.verdicts(OTHER) == others[3:]
     store.merge((), (), [verdict(), verdict(created=day(5))])
-    assert store.verdicts(DEVICE) == [verdict(), *others[:2]]
+    assert store.verdicts(DEVICE) == [verdict(), *others[:3]]
 
 
 def test_delete_removes_only_what_is_named(store):

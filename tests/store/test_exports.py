@@ -22,6 +22,7 @@ from autotune.store.snapshot import read_entries
 from tests.store.processes import finish, start
 from tests.store.samples import (
     DEVICE,
+    LIMITS,
     PROBLEM,
     TRIALS,
     WINNERS,
@@ -33,7 +34,7 @@ from tests.store.samples import (
 
 # Written by the first release. Never write them again: add a pair for each new format.
 FIXTURES = Path(__file__).parent / "fixtures"
-SCHEMA = json.loads((locations.DB / "export-1.schema.json").read_text())
+SCHEMA = json.loads((locations.DB / "export-3.schema.json").read_text())
 
 
 def test_export_then_import_is_lossless(filled, location, tmp_path):
@@ -53,30 +54,18 @@ def test_trials_can_be_left_out(filled, tmp_path):
 
 
 def test_the_schema_describes_exports_and_no_more():
+    assert exchange.json_schema() == SCHEMA, "write it again from exchange.json_schema()"
     Draft202012Validator.check_schema(SCHEMA)
     validator = Draft202012Validator(SCHEMA)
-    document = json.loads(dumps(WINNERS, TRIALS))
+    document = json.loads(dumps(every_operation(), TRIALS, [verdict(limits=LIMITS)]))
     validator.validate(document)
     validator.validate(json.loads(dumps([])))
-    for kind in ("winner", "trial"):
-        required = SCHEMA["$defs"]["measurement"]["required"] + SCHEMA["$defs"][kind]["required"]
-        assert sorted(required) == sorted(document[f"{kind}s"][0])
-    for change in ({"params": {"parts": "4"}}, {"extra": 1}, {"device": "a\nb"}, {"m": 0}):
-        assert not validator.is_valid(document | {"winners": [document["winners"][0] | change]})
-
-
-@pytest.mark.parametrize(
-    "entries, verdicts",
-    [
-        ([winner(replace(PROBLEM, norm=1e-5))], []),
-        ([winner(replace(PROBLEM, m=100), sizes=(90, 100))], []),
-        ([], [verdict()]),
-    ],
-)
-def test_only_what_version_1_cannot_hold_needs_version_2(entries, verdicts):
-    text = dumps(entries, TRIALS, verdicts)
-    assert (json.loads(text)["version"], json.loads(dumps(WINNERS))["version"]) == (2, 1)
-    assert loads(text.encode()) == exchange.Export(*map(tuple, (entries, TRIALS, verdicts)))
+    for kind, change in (
+        ("winners", {"params": {"parts": "4"}}),
+        ("winners", {"device": "a\nb"}),
+        ("verdicts", {"limits": {"PATH": 1}}),
+    ):
+        assert not validator.is_valid(document | {kind: [document[kind][0] | change]})
 
 
 def test_version_1_files_still_open(db):
@@ -212,8 +201,5 @@ def test_every_operation_goes_through_every_format(db, tmp_path):
     assert counts == [len(entries)] * 3
     contents = read_export(tmp_path / "out.json")
     assert (set(contents.winners), contents.verdicts) == (set(entries), (verdict(),))
-    schema = json.loads((locations.DB / "export-2.schema.json").read_text())
-    Draft202012Validator(schema).validate(json.loads((tmp_path / "out.json").read_text()))
-    assert schema == exchange.json_schema(), "write it again from exchange.json_schema()"
     with (tmp_path / "out.csv").open(newline="") as stream:
         assert {row["op"] for row in csv.DictReader(stream)} == {e.problem.op for e in entries}

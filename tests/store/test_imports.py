@@ -11,7 +11,7 @@ from autotune.errors import AutotuneError
 from autotune.results import Config, State
 from autotune.store import exchange, rows
 from autotune.store.exchange import Export, dumps, loads, read_export
-from tests.store.samples import trial, winner
+from tests.store.samples import LIMITS, trial, verdict, winner
 
 CLEAN = dumps([winner(), winner()], [trial(), trial()])
 KEYS = [key for kind in ("winners", "trials") for key in json.loads(CLEAN)[kind][0]]
@@ -74,11 +74,27 @@ def test_an_unknown_config_is_never_current(change, cause):
     assert [entry.state for entry in old.winners] == [State.CONFIRMED, State.STALE]
 
 
-def test_an_unknown_operation_is_passed_over_from_version_2():
-    assert "unknown op 'fft'" in refusal(edited("winners", {"op": "fft"}))
+def test_an_unknown_operation_is_passed_over():
     with pytest.warns(RuntimeWarning, match="passed over 1 .* 'fft'"):
-        contents = loads(edited("winners", {"op": "fft", "points": 8}, version=2))
+        contents = loads(edited("winners", {"op": "fft", "points": 8}))
     assert contents == replace(EXPECTED, winners=(winner(),))
+
+
+def test_an_entry_for_a_part_of_its_range_is_stale():
+    part = edited("winners", {"m": 100, "m_low": 90, "m_high": 100})
+    assert [entry.state for entry in loads(part).winners] == [State.CONFIRMED, State.STALE]
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{"LD_PRELOAD": 1}, {"MLX_MAX_OPS_PER_BUFFER": "8; x"}, {"MLX_MAX_MB_PER_BUFFER": 0}, []],
+)
+def test_a_verdict_sets_only_the_limits_of_a_command_buffer(limits):
+    raced = verdict(limits=LIMITS, context=4096)
+    document = json.loads(text := dumps([], [], [raced]))
+    assert loads(text.encode()).verdicts == (raced,)
+    document["verdicts"][0]["limits"] = limits
+    assert "verdict 1: limits must be" in refusal(json.dumps(document).encode())
 
 
 def test_a_trial_of_a_point_that_is_gone_is_history():
@@ -99,7 +115,7 @@ def test_a_file_saved_again_reads_the_same(encoding):
         ("m,n,k\n1,2,3", "not a JSON export"),
         ("[{}]", "not a JSON export"),
         (CLEAN[:-40], "line 11, column"),
-        (CLEAN.replace('"version": 1', '"version": 3'), "version 3 is newer"),
+        (CLEAN.replace('"version": 3', '"version": 4'), "version 4 is newer"),
         (CLEAN.replace('"winners"', '"winner"'), "'winner' is not part"),
         (CLEAN.replace('"n": 256,', '"n": 256, "m": 5,'), "key 'm' twice"),
         (CLEAN.replace('"m_high": 4', '"m_high": 8'), "m_high must be within 4 and 4"),
@@ -133,6 +149,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("ignore:mlx-autotune. passed over")
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.sampled_from(["winners", "trials"]), st.sampled_from(KEYS), VALUES)
 def test_any_value_is_refused_or_can_be_stored_and_exported(kind, name, value):
@@ -140,6 +157,6 @@ def test_any_value_is_refused_or_can_be_stored_and_exported(kind, name, value):
     with suppress(AutotuneError):
         contents = loads(edited(kind, {name: value}))
     if contents:
-        assert rows.entry_row(contents.winners[1]) and rows.trial_row(contents.trials[1])
+        assert rows.entry_row(contents.winners[-1]) and rows.trial_row(contents.trials[-1])
         again = loads(dumps(contents.winners, contents.trials).encode())
         assert {*again.winners, *again.trials} == {*contents.winners, *contents.trials}

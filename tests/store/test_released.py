@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote, by `run --record`, `tune`, `export` and a killed `serve`.
+"""Files that earlier releases wrote: format 1 by commit ccbcf36, and format 2 by 39d4378.
 
 Never write them again: add a set for each new format.
 """
@@ -16,9 +16,12 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from jsonschema import Draft202012Validator
 
 from autotune import backends
 from autotune.dispatch import table
+from autotune.locations import DB
+from autotune.results import State
 from autotune.store import exchange, schema
 from autotune.store.database import open_store
 from autotune.store.jobs import Queue
@@ -43,13 +46,17 @@ def execute(location, script):
         return connection.executescript(script)
 
 
+def restore(location, revision):
+    if isinstance(location, str):
+        execute(location, (FIXTURES / f"postgres-{revision}.sql").read_text())
+    else:
+        shutil.copyfile(FIXTURES / f"database-{revision}.sqlite", location)
+    return location
+
+
 @pytest.fixture
 def released(location):
-    if isinstance(location, str):
-        execute(location, (FIXTURES / "postgres-0001.sql").read_text())
-    else:
-        shutil.copyfile(FIXTURES / "database-0001.sqlite", location)
-    return location
+    return restore(location, "0001")
 
 
 @pytest.fixture
@@ -63,23 +70,62 @@ def ours(released):
     return released
 
 
-def contents(store):
-    return set(store.entries()), store.trials(), Queue(store, DEVICE).jobs(), store.verdicts()
+def contents(store, device=DEVICE):
+    return set(store.entries()), store.trials(), Queue(store, device).jobs(), store.verdicts()
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_database_reads_whole_before_and_after_its_migration(released):
-    with open_store(released, create=False) as reader:
-        before = contents(reader)
-        assert before[:2] == (set(EXPORT.winners), list(EXPORT.trials))
-        assert [job.state for job in before[2]] == ["done", "running", "queued"]
-        assert reader.entry(DEVICE, EASY) in EXPORT.winners
-        with open_store(released) as writer, writer._engine.connect() as connection:
+@pytest.mark.parametrize(
+    "version, counts, jobs",
+    [(1, (2, 0), ["done", "running", "queued"]), (2, (23, 1), ["queued"])],
+)
+def test_a_database_reads_whole_before_and_after_its_migration(location, version, counts, jobs):
+    export = exchange.read_export(FIXTURES / f"export-{version}.json")
+    device = export.winners[0].device
+    assert (len(export.winners), len(export.verdicts)) == counts
+    with open_store(restore(location, f"000{version}"), create=False) as reader:
+        before = contents(reader, device)
+        assert before[:2] == (set(export.winners), list(export.trials))
+        assert ([job.state for job in before[2]], before[3]) == (jobs, list(export.verdicts))
+        assert reader.entry(device, EASY).config.family == "upcast"
+        if reader.path:
+            assert read_entries(location, device) == reader.entries(device)
+            assert read_verdicts(location, device) == before[3]
+        with open_store(location) as writer, writer._engine.connect() as connection:
             assert compare_metadata(MigrationContext.configure(connection), schema.METADATA) == []
             # Keys and fingerprints are spelled as they were.
-            report = writer.merge(EXPORT.winners, EXPORT.trials)
-            assert (report.kept, report.trials_added) == (2, 0)
-        assert contents(reader) == before
+            report = writer.merge(export.winners, export.trials, export.verdicts)
+            assert (report.kept, report.trials_added) == (counts[0], 0)
+        assert contents(reader, device) == before
+
+
+def test_an_entry_for_a_part_of_its_range_is_stale_before_and_after_the_migration(location):
+    execute(restore(location, "0002"), "UPDATE winners SET m_low = m_high WHERE m_low < m_high")
+    for create in (False, True):
+        with open_store(location, create=create) as store:
+            stale = [entry for entry in store.entries() if entry.state is State.STALE]
+            assert stale == [e for e in store.entries() if len(set(e.problem.size_range)) > 1] != []
+
+
+@pytest.mark.parametrize("revision", ["0001", "0002"])
+def test_a_full_disk_in_mid_migration_is_named_and_changes_nothing(db, revision):
+    code = """
+        import alembic.command, pathlib
+        before = pathlib.Path(location).read_bytes()
+        # The journal may grow further each time, so the disk fills at each step in turn.
+        for room in range(4096, 10**6, 8192):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))
+            try:
+                open_store(location)
+                break
+            except AutotuneError as error:
+                print(error)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+            read_entries(location, DEVICE)
+            assert pathlib.Path(location).read_bytes() == before
+    """
+    causes = finish(start(code, restore(db, revision))).splitlines()
+    assert len(causes) > 2 and [cause for cause in causes if "disk is full" not in cause] == []
 
 
 @pytest.mark.parametrize("location", ["sqlite"], indirect=True)
@@ -118,7 +164,7 @@ def test_the_service_finishes_its_open_jobs(ours, tmp_path):
         assert ">3<" in service.http.get("/?job=2").text
 
 
-@pytest.mark.parametrize("statement", ["UPDATE trials", "CREATE TABLE verdicts"])
+@pytest.mark.parametrize("statement", ["UPDATE trials", "limits TEXT"])
 def test_a_kill_in_mid_migration_leaves_the_released_format(released, statement):
     code = """
         from sqlalchemy import Engine, event
@@ -150,13 +196,16 @@ def test_a_damaged_row_costs_only_itself_through_the_migration(released, damage)
         assert (len(entries) + len(jobs), len(caught)) == (4, 1)
 
 
-def test_an_export_and_a_recording_are_written_back_as_they_came(tmp_path):
-    old = json.loads((FIXTURES / "export-1.json").read_text())
-    assert (
-        json.loads(exchange.dumps(EXPORT.winners, EXPORT.trials)) | {"spaces": old["spaces"]} == old
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_export_and_a_recording_keep_every_field(tmp_path, version):
+    old = json.loads((file := FIXTURES / f"export-{version}.json").read_text())
+    Draft202012Validator(json.loads((DB / f"export-{version}.schema.json").read_text())).validate(
+        old
     )
-    calls = read_workload(FIXTURES / "recording-1.json")
-    write_recording(file := tmp_path / "again.json", calls)
-    assert file.read_text() == (FIXTURES / "recording-1.json").read_text()
-    write_recording(file, calls := calls | {replace(EASY, norm=1e-5): 2})
-    assert json.loads(file.read_text())["version"] == 2 and read_workload(file) == calls
+    export = exchange.read_export(file)
+    new = json.loads(exchange.dumps(export.winners, export.trials, export.verdicts))
+    assert (new["winners"], new["trials"]) == (old["winners"], old["trials"])
+    assert new["verdicts"] == [v | {"context": 0, "limits": {}} for v in old.get("verdicts", [])]
+    file = FIXTURES / f"recording-{version}.json"
+    write_recording(again := tmp_path / "again.json", read_workload(file))
+    assert json.loads(again.read_text()) == json.loads(file.read_text()) | {"version": 2}

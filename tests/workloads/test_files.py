@@ -147,7 +147,7 @@ def test_a_recording_comes_back_whatever_the_defaults(tmp_path):
     calls = {problem: count for count, problem in enumerate(PROBLEMS, 1)}
     write_recording(tmp_path / "calls", calls)
     assert read_workload(tmp_path / "calls", dtype="fp16", quantization=Quantization(8)) == calls
-    assert json.loads((tmp_path / "calls").read_text())["version"] == 1
+    assert json.loads((tmp_path / "calls").read_text())["version"] == 2
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.json"])

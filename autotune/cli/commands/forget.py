@@ -13,7 +13,7 @@ from autotune.cli.selection import Kind, Selection
 from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.ops.problem import Problem
-from autotune.results import State, Verdict
+from autotune.results import Entry, State, Verdict
 
 
 def forget(
@@ -23,6 +23,9 @@ def forget(
         str | None,
         Option(metavar="NAME", help="Part of a device's name, or all. Default: this machine."),
     ] = None,
+    all_environments: Annotated[
+        bool, Option("--all-environments", help="Other MLX versions' results too.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only list what would go.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -38,8 +41,10 @@ def forget(
     backend = backends.current()
     is_named, fingerprints = _named(selection)
     with open_store(create=False) as store:
-        entries, verdicts = store.entries(), store.verdicts()
+        entries, verdicts = store.all_entries(), store.all_verdicts()
         devices = _devices(device, {e.device for e in entries} | {v.device for v in verdicts})
+        # What `show` does not list belongs to another environment, which may be using it.
+        listed = {*store.entries(), *store.verdicts()}
         entries = [
             entry
             for entry in entries
@@ -54,6 +59,11 @@ def forget(
             and (not by_problem or verdict.model in fingerprints)
             and state in (None, _state(verdict))
         ]
+    matched: list[Entry | Verdict] = [*entries, *verdicts]
+    hidden = {each for each in matched if each.device == backend.device and each not in listed}
+    spared = set() if all_environments else hidden
+    entries = [entry for entry in entries if entry not in spared]
+    verdicts = [verdict for verdict in verdicts if verdict not in spared]
     records = [stored.record(entry) for entry in entries]
     if (entries or verdicts) and not dry_run:
         with open_store() as store:
@@ -67,8 +77,11 @@ def forget(
         also = f" and {output.counted(len(verdicts), 'verdict')} ({names})" if verdicts else ""
         count = output.counted(len(entries), "entry", "entries")
         print(f"{'Would remove' if dry_run else 'Removed'} {count}{also}")
-    else:
+    elif not spared:
         output.tell(f"Nothing in {store.location} matches; `show` lists what it holds.")
+    if spared:
+        kept = output.counted(len(spared), "result")
+        output.tell(f"Kept {kept} of other environments; --all-environments removes those too.")
 
 
 def _named(selection: Selection) -> tuple[Callable[[Problem], bool], set[str]]:
