@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from autotune import backends
-from autotune.backends import export
 from autotune.families import digest, legality, registry
 from autotune.ops import registry as operations
 from autotune.results import Config
@@ -53,8 +52,18 @@ def present():
         ("kernels/cuda/epilogue.cuh", "0.70710678f", "0.7f", ["cuda_skinny"]),
         ("autotune/backends/cuda.py", "blocks[1], 1)", "blocks[1], 2)", ["cuda_skinny"]),
         ("autotune/backends/nvrtc.py", '"-w"', '"-w", "--use_fast_math"', ["cuda_skinny"]),
-        ("autotune/backends/metal.py", "groups, layers)", "layers, groups)", ["metal_skinny"]),
-        ("autotune/families/rewrites/swap.py", "mx.contiguous(right)", "right + 0", ["swap"]),
+        (
+            "autotune/backends/metal.py",
+            "threads, groups, layers)",
+            "threads, layers, groups)",
+            ["metal_skinny"],
+        ),
+        (
+            "autotune/families/rewrites/swap.py",
+            "launch.contiguous(right, backend)",
+            "right + 0",
+            ["swap"],
+        ),
     ],
 )
 def test_an_edit(tmp_path, present, file, old, new, stale):
@@ -70,8 +79,8 @@ def test_an_edit(tmp_path, present, file, old, new, stale):
 @pytest.mark.parametrize("backend", [backends.current(), H100, described()], ids=lambda b: b.name)
 def test_every_family_can_be_traced(backend, monkeypatch):
     """One that could not would be judged by its source files alone."""
-    traced, own = [], export.events
-    monkeypatch.setattr(export, "events", lambda *given: traced.append(own(*given)) or traced[-1])
+    traced, own = [], digest._graph
+    monkeypatch.setattr(digest, "_graph", lambda *given: traced.append(own(*given)) or traced[-1])
     for family in registry.for_backend(backend.name).values():
         examples = operations.every()[family.operation].examples
         cases = ((p, x) for p in examples for x in legality.legal_points(family, p, backend))

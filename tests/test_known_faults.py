@@ -146,8 +146,8 @@ def test_cuda_offsets_past_2_to_the_31(name):
     columns = (w if problem.layout == "nn" else w.T)[:, -2:]
     x[:], columns[:] = (np.random.default_rng(0).integers(-4, 5, a.shape) for a in (x, columns))
 
-    def launch(*, compiled_source, scalars, grid, threadgroup, **_):
-        emulator.run(compiled_source, [x, w], [out], scalars, grid, threadgroup, True)
+    def launch(launch):
+        emulator.run(launch, [x, w], [out], last_block_only=True)
 
     backend = replace(cards.H100, launcher=launch)
     point = next(legality.legal_points(cases.FAMILIES[name], problem, backend))

@@ -1,4 +1,4 @@
-"""What a family needs to know about the device that it plans for."""
+"""Describes the device that a family plans for: its identity, software and limits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Backend:
     """A device, its software and its limits. It is pickled to reach the child process.
 
     Attributes:
-        launcher: Stands in for MLX's custom-kernel function, with the same signature. This is
+        launcher: Takes each `Launch` in place of the device, and returns its outputs. This is
             how a simulator plugs in; its arrays live on the CPU.
         poison: Fill kernel outputs with NaN first, so that an unwritten element shows.
     """
@@ -47,7 +47,7 @@ class Backend:
     device: Device
     environment: Environment
     limits: Limits
-    launcher: Callable[..., Any] | None = None
+    launcher: Callable[[Any], list[mx.array]] | None = None
     poison: bool = False
 
     @property
@@ -62,8 +62,3 @@ class Backend:
     def target(self) -> mx.DeviceType:
         """Where MLX runs this back end's work."""
         return mx.cpu if self.name == "cpu" or self.simulated else mx.gpu
-
-    @property
-    def init_value(self) -> float | None:
-        """The `init_value` to pass to every custom kernel."""
-        return float("nan") if self.poison else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from autotune.backends import host
+from autotune.backends import device
 from autotune.backends.backend import Backend, Limits
 from autotune.backends.device import Device, Environment
 
@@ -23,8 +23,8 @@ def detect() -> Backend:
     info = mx.device_info(mx.cpu)
     return Backend(
         Device("cpu", str(info["device_name"]), str(info["architecture"]), os.cpu_count() or 0),
-        Environment(mlx=mx.__version__, os=host.operating_system(), blas=_blas()),
-        Limits(memory_bytes=host.memory_bytes(), cache_bytes=_CACHE_BYTES),
+        Environment(mlx=mx.__version__, os=device.operating_system(), blas=_blas()),
+        Limits(memory_bytes=device.memory_bytes(), cache_bytes=_CACHE_BYTES),
     )
 
 

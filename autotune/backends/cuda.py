@@ -2,14 +2,16 @@
 
 import ctypes
 import hashlib
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
-from autotune.backends import host, nvrtc, shared_buffer, sources
-from autotune.backends.backend import Backend, Limits, Shape
+from autotune.backends import device, launch, nvrtc, shared_buffer, sources
+from autotune.backends.backend import Backend, Limits
 from autotune.backends.device import Device, Environment
 
 # Values of the driver's CUdevice_attribute.
@@ -37,9 +39,9 @@ def detect() -> Backend:
         Device("cuda", str(info["device_name"]), str(info["architecture"]), cores),
         Environment(
             mlx=mx.__version__,
-            os=host.operating_system(),
+            os=device.operating_system(),
             driver=f"CUDA {query('cuDriverGetVersion') // 1000}",
-            tf32=host.tf32(),
+            tf32=device.tf32(),
         ),
         Limits(int(info["total_memory"]), cache, shared, threads),
     )
@@ -55,47 +57,55 @@ def capability(backend: Backend) -> int:
     return int(backend.device.architecture.removeprefix("sm_"))
 
 
-@dataclass(frozen=True, slots=True)
-class Kernel:
-    """Machine code with its block size. Calling it gives lazy outputs."""
+@dataclass(frozen=True)
+class Kernel(launch.Kernel):
+    """A CUDA kernel. Its parameters are its inputs, then its outputs, then its scalars.
+
+    Attributes:
+        binary: Machine code, or for a simulated back end the source itself.
+    """
 
     backend: Backend
     name: str
+    source: str
     binary: bytes
     threads: int
     shared_bytes: int
+    views: bool
 
-    def __call__(
-        self,
-        inputs: Sequence[mx.array],
-        shapes: Sequence[Shape],
-        dtype: mx.Dtype | tuple[mx.Dtype, ...],
-        scalars: Sequence[float],
-        blocks: tuple[int, int],
-        views: bool = False,
-    ) -> list[mx.array]:
-        """With `views`, no input is copied, and the kernel must know their strides."""
-        outputs: list[mx.array] = (self.backend.launcher or mx.fast.precompiled_cuda_kernel)(
-            name=self.name,
-            compiled_source=self.binary,
-            inputs=inputs if views else list(map(shared_buffer.as_input, inputs)),
-            output_shapes=shapes,
-            output_dtypes=list(dtype) if isinstance(dtype, tuple) else [dtype] * len(shapes),
+    def adapt(self, inputs: Sequence[mx.array]) -> list[mx.array]:
+        return list(inputs) if self.views else shared_buffer.as_inputs(inputs)
+
+    def arguments(self, call: launch.Launch) -> dict[str, Any]:
+        _, inputs, scalars, shapes, dtypes, blocks = call
+        return {
+            "name": self.name,
+            "compiled_source": self.binary,
+            "inputs": inputs,
+            "output_shapes": shapes,
+            "output_dtypes": dtypes,
             # MLX refuses a float that float32 cannot hold exactly.
-            scalars=[ctypes.c_float(s).value if type(s) is float else s for s in scalars],
+            "scalars": [ctypes.c_float(s).value if type(s) is float else s for s in scalars],
             # MLX counts the grid in threads.
-            grid=(blocks[0] * self.threads, blocks[1], 1),
-            threadgroup=(self.threads, 1, 1),
-            shared_memory=self.shared_bytes,
-            init_value=self.backend.init_value,
+            "grid": (blocks[0] * self.threads, blocks[1], 1),
+            "threadgroup": (self.threads, 1, 1),
+            "shared_memory": self.shared_bytes,
+            "init_value": math.nan if self.backend.poison else None,
             # Kernels get no strides, so a wrongly assumed layout must cost a copy.
-            ensure_row_contiguous=not views,
-        )
-        return outputs
+            "ensure_row_contiguous": not self.views,
+        }
+
+    def submit(self, call: launch.Launch) -> list[mx.array]:
+        return mx.fast.precompiled_cuda_kernel(**self.arguments(call))
 
 
 def build(
-    backend: Backend, file: str, constants: Mapping[str, int], threads: int, shared_bytes: int = 0
+    backend: Backend,
+    file: str,
+    constants: Mapping[str, int],
+    threads: int,
+    shared_bytes: int = 0,
+    views: bool = False,
 ) -> Kernel:
     """Compile a file under kernels/ with these constants, which can only be integers."""
     named = {**constants, "SHARED_BYTES": shared_bytes}
@@ -106,9 +116,8 @@ def build(
     stem = file.rpartition("/")[2].partition(".")[0]
     name = f"autotune_{stem}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     text = f"#define KERNEL_NAME {name}\n{text}"
-    if backend.simulated:
-        return Kernel(backend, name, text.encode(), threads, shared_bytes)
     # Hopper's own instructions need the target that ends in "a".
     target = "sm_90a" if capability(backend) == 90 else backend.device.architecture
-    binary = nvrtc.cubin(text, target, backend.environment.driver)
-    return Kernel(backend, name, binary, threads, shared_bytes)
+    driver = backend.environment.driver
+    binary = text.encode() if backend.simulated else nvrtc.cubin(text, target, driver)
+    return Kernel(backend, name, text, binary, threads, shared_bytes, views)

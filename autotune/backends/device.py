@@ -1,5 +1,8 @@
-"""Frozen values: the chip and the software that something was measured on."""
+"""Identifies the chip and the software that something was measured on."""
 
+import os
+import platform
+import re
 from dataclasses import dataclass, fields
 
 
@@ -35,3 +38,23 @@ class Environment:
             if before != after:
                 return f"{name} changed from {before or 'none'} to {after or 'none'}"
         return None
+
+
+def operating_system() -> str:
+    """The system's name and major version."""
+    if platform.system() == "Darwin":
+        return f"macOS {platform.mac_ver()[0].split('.')[0]}"
+    return f"{platform.system()} {platform.release().split('.')[0]}"
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def tf32() -> str:
+    """Whether MLX may round float32 operands for its matrix units: "on" or "off".
+
+    Asking MLX would fix the setting for good, so this reads the variable as MLX's `atoi` will.
+    """
+    number = re.match(r"\s*[-+]?\d+", os.environ.get("MLX_ENABLE_TF32", "1"), re.ASCII)
+    return "on" if number and int(number[0]) else "off"

@@ -1,19 +1,20 @@
 """Apple GPUs: who the chip is, what it allows, and how a kernel is launched on it."""
 
 import hashlib
+import math
 import platform
 import re
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from autotune.backends import host
-from autotune.backends.backend import Backend, Limits, Shape
+from autotune.backends import device, launch, sources
+from autotune.backends.backend import Backend, Limits
 from autotune.backends.device import Device, Environment
 
 TYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat16_t"}
@@ -28,7 +29,7 @@ _BASE_CACHE_MIB = 16
 _VERSIONS = Path("/System/Library/CoreServices/SystemVersion.plist")
 _IOREG = ("/usr/sbin/ioreg", "-r", "-c", "AGXAccelerator", "-d", "1")
 # MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
-_FEWEST_DEVICE_ELEMENTS = 8
+FEWEST_DEVICE_ELEMENTS = 8
 # What Metal says when the watchdog, other programs' memory or another's fault stops sound work.
 _MACHINE_FAULT = re.compile(
     r"impacting ?interactivity|insufficient memory|CallbackErrorOutOfMemory|InnocentVictim"
@@ -37,9 +38,6 @@ _MACHINE_FAULT = re.compile(
 )
 _DIAGNOSTIC = re.compile(r"(\S+?:\d+):\d+: (?:fatal )?(error|warning|note): (.*)")
 _OWN_FILE = re.compile(r"metal/\S+:\d+")
-
-# Takes the inputs, the outputs' shapes, and how many threadgroups run in each of how many layers.
-Launch = Callable[[Sequence[mx.array | float], Sequence[Shape], int, int], list[mx.array]]
 
 
 def detect() -> Backend:
@@ -51,8 +49,8 @@ def detect() -> Backend:
         Device("metal", name, str(info["architecture"]), _core_count()),
         Environment(
             mlx=mx.__version__,
-            os=host.operating_system(),
-            tf32=host.tf32(),
+            os=device.operating_system(),
+            tf32=device.tf32(),
             nax="on" if mx.metal.is_nax_available() else "off",
         ),
         Limits(
@@ -118,13 +116,16 @@ def error_lines(message: str) -> str:
     return "; ".join(dict.fromkeys(errors)) or " ".join(message.split())
 
 
-@dataclass(frozen=True, slots=True)
-class Kernel:
-    """The text of a kernel. MLX writes its signature from the names of the inputs and outputs.
+@dataclass(frozen=True)
+class Kernel(launch.Kernel):
+    """A Metal kernel. MLX writes its signature from the names of the inputs and outputs.
 
-    With `views`, no input is copied or repeated: the body reads their strides, and the caller gives
-    each array at least 8 elements. The inputs named in `any_space` are never repeated either: the
-    body takes them as `constant` pointers too, which MLX makes of arrays under 8 elements.
+    Every array is a `device` pointer, and the last of `inputs` name the scalars. A launch's grid
+    is the y and z of a threadgroup's position.
+
+    Attributes:
+        views: The body reads the inputs' strides, and the caller gives each 8 elements or more.
+        any_space: The inputs that the body also takes as `constant` pointers.
     """
 
     name: str
@@ -132,8 +133,80 @@ class Kernel:
     outputs: tuple[str, ...]
     header: str
     body: str
-    views: bool = False
-    any_space: tuple[str, ...] = ()
+    views: bool
+    any_space: tuple[str, ...]
+    # The repr is hashed into the name that MLX sees, and so into stored digests.
+    backend: Backend = field(repr=False, compare=False)
+    threads: int = field(repr=False, compare=False)
+
+    @cached_property
+    def definition(self) -> dict[str, Any]:
+        """The arguments of `mx.fast.metal_kernel`."""
+        return {
+            "name": f"{self.name}_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}",
+            "input_names": list(self.inputs),
+            "output_names": list(self.outputs),
+            "source": self.body,
+            "header": self.header,
+            "ensure_row_contiguous": not self.views,
+        }
+
+    def call_arguments(self, call: launch.Launch) -> dict[str, Any]:
+        """Return the arguments of the function that `mx.fast.metal_kernel` makes."""
+        _, inputs, scalars, shapes, dtypes, (groups, layers) = call
+        return {
+            "inputs": [*inputs, *scalars],
+            "output_shapes": shapes,
+            "output_dtypes": dtypes,
+            # MLX counts the grid in threads.
+            "grid": (self.threads, groups, layers),
+            "threadgroup": (self.threads, 1, 1),
+            "init_value": math.nan if self.backend.poison else None,
+        }
+
+    def adapt(self, inputs: Sequence[mx.array]) -> list[mx.array]:
+        """Repeat each array that is too short to be a `device` pointer."""
+        arrays = list(inputs)
+        for i, array in enumerate(() if self.views else inputs):
+            if array.size < FEWEST_DEVICE_ELEMENTS and self.inputs[i] not in self.any_space:
+                repeated = mx.broadcast_to(array, (FEWEST_DEVICE_ELEMENTS, *array.shape))
+                arrays[i] = launch.contiguous(repeated, self.backend)
+        return arrays
+
+    def arguments(self, call: launch.Launch) -> dict[str, Any]:
+        return self.definition | self.call_arguments(call)
+
+    def submit(self, call: launch.Launch) -> list[mx.array]:
+        return self._function(**self.call_arguments(call))
+
+    @cached_property
+    def _function(self) -> Any:
+        return _function_of(self)
+
+
+@cache
+def _function_of(kernel: Kernel) -> Any:
+    """Share one object among equal kernels, because MLX keeps the generated source in it."""
+    return mx.fast.metal_kernel(**kernel.definition)
+
+
+def build(
+    backend: Backend,
+    file: str,
+    constants: str,
+    body: str,
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    threads: int,
+    views: bool = False,
+    any_space: tuple[str, ...] = (),
+) -> Kernel:
+    """Join a block of `declarations`, a file under kernels/ and a function body into a kernel.
+
+    Metal compiles it only when an output is first evaluated.
+    """
+    name, header = f"autotune_{Path(file).stem}", constants + sources.read(file)
+    return Kernel(name, (*inputs,), (*outputs,), header, body, views, any_space, backend, threads)
 
 
 def declarations(types: Mapping[str, str], constants: Mapping[str, float]) -> str:
@@ -143,56 +216,3 @@ def declarations(types: Mapping[str, str], constants: Mapping[str, float]) -> st
         literal = f"{value!r}f" if isinstance(value, float) else str(value).lower()
         lines.append(f"constant constexpr {type(value).__name__} {name} = {literal};")
     return "\n".join(["namespace autotune {", *lines, "} // namespace autotune\n"])
-
-
-def launcher(
-    backend: Backend, kernel: Kernel, threads: int, dtype: mx.Dtype | tuple[mx.Dtype, ...]
-) -> Launch:
-    """A function that launches `kernel` lazily in groups of `threads`, with outputs of `dtype`.
-
-    In the kernel every array is a `device` pointer and a Python number is a value.
-    The group's index is the y of its position in the grid, and its layer the z.
-    """
-    call = _built(backend.launcher or mx.fast.metal_kernel, kernel)
-    dtypes = list(dtype) if isinstance(dtype, tuple) else [dtype] * len(kernel.outputs)
-    init_value = backend.init_value
-    exempt = kernel.inputs if kernel.views else kernel.any_space
-    fewest = [0 if name in exempt else _FEWEST_DEVICE_ELEMENTS for name in kernel.inputs]
-
-    def launch(
-        inputs: Sequence[mx.array | float], shapes: Sequence[Shape], groups: int, layers: int
-    ) -> list[mx.array]:
-        outputs: list[mx.array] = call(
-            inputs=[
-                _repeated(item) if isinstance(item, mx.array) and item.size < least else item
-                for item, least in zip(inputs, fewest, strict=True)
-            ],
-            output_shapes=shapes,
-            output_dtypes=dtypes,
-            # MLX counts the grid in threads.
-            grid=(threads, groups, layers),
-            threadgroup=(threads, 1, 1),
-            init_value=init_value,
-        )
-        return outputs
-
-    return launch
-
-
-def _repeated(array: mx.array) -> mx.array:
-    """An array that begins with the same elements and is long enough to be a `device` pointer."""
-    return mx.contiguous(mx.broadcast_to(array, (_FEWEST_DEVICE_ELEMENTS, *array.shape)))
-
-
-@cache
-def _built(build: Callable[..., Any], kernel: Kernel) -> Any:
-    """One object for each kernel, because MLX keeps the generated source in the object."""
-    digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]
-    return build(
-        name=f"{kernel.name}_{digest}",
-        input_names=list(kernel.inputs),
-        output_names=list(kernel.outputs),
-        source=kernel.body,
-        header=kernel.header,
-        ensure_row_contiguous=not kernel.views,
-    )

@@ -73,10 +73,12 @@ def place(array: mx.array) -> Place:
     return known[1] if known else Place(array)
 
 
-def as_input(array: mx.array) -> mx.array:
-    """What to hand a kernel that takes no offset."""
-    buffer, start = place(array)
-    return array if start else buffer
+def as_inputs(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """Replace each piece that starts its buffer with that buffer, so that MLX drops the view."""
+    if not _places.get():
+        return list(arrays)
+    places = zip(arrays, map(place, arrays), strict=True)
+    return [array if start else buffer for array, (buffer, start) in places]
 
 
 def _noted(piece: mx.array, found: Place) -> mx.array:

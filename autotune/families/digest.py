@@ -1,61 +1,57 @@
-"""A fingerprint of what a config would run: kernel source, launches, and MLX's own graph."""
+"""Fingerprints what a config would run: its kernels' source, its launches and MLX's graph."""
 
 import hashlib
-from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
 
-from autotune.backends import export, sources
+from autotune import stock
+from autotune.backends import launch, sources
 from autotune.backends.backend import Backend
 from autotune.families.family import Family
 from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 from autotune.results import Config
 
-# The settings of each launch so far, with its arrays.
-_launches: ContextVar[list[dict[str, Any]]] = ContextVar("launches")
-
 
 @lru_cache(4096)
 def of(family: Family, problem: Problem, config: Config, backend: Backend) -> str:
-    """The plan is traced with a launcher that only takes notes, so nothing is compiled or run."""
-    problem, operation = problem.compiled, operations.of(problem)
-    launcher = _metal_kernel if backend.name == "metal" else _launch
-    launches: list[dict[str, Any]] = []
-    token = _launches.set(launches)
+    """Return the digest that an entry stores. Nothing is compiled or evaluated."""
+    with launch.collecting() as launches:
+        try:
+            graph: object = _graph(family, problem.compiled, config, backend, launches)
+        except Exception:  # Whatever keeps a plan from being traced, its source can still be read.
+            graph = [str(config), *map(sources.read, family.sources)]
+    described = [_described(each) for each, _ in launches]
+    return hashlib.sha256(repr((described, _plain(graph))).encode()).hexdigest()[:16]
+
+
+def _graph(
+    family: Family, problem: Problem, config: Config, backend: Backend, launches: launch.Collected
+) -> list[dict[str, Any]]:
+    """Export the operations that lead to the plan's outputs and to each launch's inputs."""
+    operation, events = operations.of(problem), list[dict[str, Any]]()
+    dry = replace(backend, launcher=launch.dry_run, poison=False)
 
     def traced(*arrays: mx.array) -> list[mx.array]:
-        noting = replace(backend, launcher=launcher, poison=False)
-        outputs = family.plan(problem, config.params, noting)(operation.unflatten(problem, arrays))
-        return [*outputs, *(a for launch in launches for a in launch.pop("arrays"))]
+        outputs = family.plan(problem, config.params, dry)(operation.unflatten(problem, arrays))
+        return [*outputs, *(array for each, _ in launches for array in each.inputs)]
 
-    try:
-        graph: object = export.events(traced, operation.inputs(problem, 0, None).arrays)
-    except Exception:  # Whatever keeps a plan from being traced, its source can still be read.
-        graph = [str(config), *map(sources.read, family.sources)]
-    finally:
-        _launches.reset(token)
-    return hashlib.sha256(repr((launches, _plain(graph))).encode()).hexdigest()[:16]
+    stock.export_function(events.append, traced, *operation.inputs(problem, 0, None).arrays)
+    return events
 
 
-def _metal_kernel(**source: Any) -> Callable[..., list[mx.array]]:
-    return partial(_launch, **source)
-
-
-def _launch(*, inputs: list[Any], **settings: Any) -> list[mx.array]:
-    arrays = [item for item in inputs if isinstance(item, mx.array)]
-    values = [None if isinstance(item, mx.array) else item for item in inputs]
-    _launches.get().append({**settings, "arrays": arrays, "values": values})
-    outputs = zip(settings["output_shapes"], settings["output_dtypes"], strict=True)
-    return [mx.zeros(shape, dtype) for shape, dtype in outputs]
+def _described(each: launch.Launch) -> dict[str, Any]:
+    """Return a launch's arguments without their arrays. Stored digests depend on this form."""
+    arguments = each.kernel.arguments(each)
+    values = [None if isinstance(item, mx.array) else item for item in arguments.pop("inputs")]
+    return {**arguments, "values": values}
 
 
 def _plain(value: Any) -> Any:
-    """Printing an array would cut it short, and round it."""
+    """Replace arrays with lists, since printing an array would shorten and round it."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -51,9 +51,9 @@ def _copy_after(backend: Backend, x: mx.array, outputs: Sequence[mx.array]) -> m
     blocks = cdiv(x.nbytes, _PIECE_BYTES * _THREADS)
     sizes = divmod(x.nbytes, _PIECE_BYTES)
     # A chain's x is dense, and the outputs are never read. Copying a view would add to the time.
-    return kernel([x, *outputs], [x.shape], x.dtype, sizes, (blocks, 1), views=True)[0]
+    return kernel([x, *outputs], [x.shape], x.dtype, sizes, (blocks, 1))[0]
 
 
 @cache
 def _kernel(backend: Backend, file: str, threads: int, after: int = 0) -> cuda.Kernel:
-    return cuda.build(backend, file, {"AFTER": after}, threads)
+    return cuda.build(backend, file, {"AFTER": after}, threads, views=after > 0)

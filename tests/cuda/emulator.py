@@ -25,38 +25,32 @@ class EmulatorError(RuntimeError):
     pass
 
 
-def launch(
-    *,
-    compiled_source,
-    inputs,
-    output_shapes,
-    output_dtypes,
-    scalars,
-    grid,
-    threadgroup,
-    ensure_row_contiguous=False,
-    **_,
-):
-    """A drop-in for `mx.fast.precompiled_cuda_kernel` that is given source text."""
-    views = [_as_on_a_gpu(a) for a in inputs] if ensure_row_contiguous else _in_place(inputs)
-    sizes = [math.prod(s) * d.size for s, d in zip(output_shapes, output_dtypes, strict=True)]
+def launch(launch):
+    """Run a `Launch` now. This is the emulator's `Backend.launcher`."""
+    inputs, results = launch.inputs, list(zip(launch.shapes, launch.dtypes, strict=True))
+    views = _in_place(inputs) if launch.kernel.views else [_as_on_a_gpu(a) for a in inputs]
+    sizes = [math.prod(shape) * dtype.size for shape, dtype in results]
     buffers = [np.full(size + 2 * _FENCE, 0xFF, np.uint8) for size in sizes]
-    run(compiled_source, views, [b[_FENCE:] for b in buffers], scalars, grid, threadgroup)
+    run(launch, views, [b[_FENCE:] for b in buffers])
     if any((b[:_FENCE] != 0xFF).any() or (b[-_FENCE:] != 0xFF).any() for b in buffers):
         raise EmulatorError("write out of bounds")
     return [
         mx.array(buffer[_FENCE:-_FENCE]).view(dtype).reshape(shape)
-        for buffer, shape, dtype in zip(buffers, output_shapes, output_dtypes, strict=True)
+        for buffer, (shape, dtype) in zip(buffers, results, strict=True)
     ]
 
 
-def run(source, inputs, outputs, scalars, grid, threadgroup, last_block_only=False):
-    """The same, in place, on NumPy arrays."""
+def run(launch, inputs, outputs, last_block_only=False):
+    """Run a `Launch` in place, on NumPy arrays, with the scalars and grid that MLX would get."""
+    arguments = launch.kernel.arguments(launch)
+    scalars, grid, threadgroup = (arguments[name] for name in ("scalars", "grid", "threadgroup"))
     readable = [edge for array in inputs for edge in byte_bounds(array)]
     values = [*(array.ctypes.data for array in (*inputs, *outputs)), *map(_word, scalars)]
     across = grid[0] // threadgroup[0]
     shape = across, grid[1], threadgroup[0], across * grid[1] - 1 if last_block_only else 0
-    if fault := _library(source).launch(_words(values), _words([*readable, 0, 0]), *shape):
+    if fault := _library(launch.kernel.source).launch(
+        _words(values), _words([*readable, 0, 0]), *shape
+    ):
         raise EmulatorError(fault.decode())
 
 
@@ -116,7 +110,7 @@ def _words(values):
 
 @cache
 def _library(source):
-    text, hardware = source.decode(), sources.read("cuda/hardware.cuh")
+    text, hardware = source, sources.read("cuda/hardware.cuh")
     # emulated_NAME.h stands in for NAME.cuh, which may include only hardware.cuh.
     for stand_in in sorted(_HERE.glob("emulated_*.h")):
         name = stand_in.stem.removeprefix("emulated_")

@@ -30,19 +30,19 @@ def test_a_piece_is_known_only_while_it_is_tracked():
     buffer = mx.zeros(160, mx.uint32)
     with shared_buffer.tracking():
         first, second, _ = shared_buffer.cut(buffer, SHAPES, DTYPES)
-        assert shared_buffer.as_input(shared_buffer.reshaped(first, (15,))) is buffer
-        assert shared_buffer.as_input(second) is second
+        assert shared_buffer.as_inputs([shared_buffer.reshaped(first, (15,))])[0] is buffer
+        assert shared_buffer.as_inputs([second])[0] is second
         assert shared_buffer.place(second).start == 128
-    assert shared_buffer.as_input(first) is first
+    assert shared_buffer.as_inputs([first])[0] is first
 
 
 def prepared(where, problems, **params):
     """Each one's plan and operands, and the emulator's launches as their inputs and outputs."""
     backend, launches = cards.running(where), []
-    launch = backend.launcher or mx.fast.precompiled_cuda_kernel
+    emulate = backend.launcher
 
-    def noting(**call):
-        launches.append((call["inputs"], outputs := launch(**call)))
+    def noting(launch):
+        launches.append((launch.inputs, outputs := emulate(launch)))
         return outputs
 
     backend = replace(backend, launcher=noting) if backend.simulated else backend

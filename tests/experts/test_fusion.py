@@ -119,10 +119,10 @@ def named_block(name, dtype=DTYPE):
 def test_a_block_with_its_norm_is_three_launches_and_no_view(db, name):
     launches = []
 
-    def launch(**settings):
-        launches.append(settings["name"].rpartition("_")[0].removeprefix("autotune_"))
-        outputs = map(mx.zeros, settings["output_shapes"], settings["output_dtypes"])
-        return mx.depends(list(outputs), settings["inputs"])
+    def launch(launch):
+        launches.append(launch.kernel.name.rpartition("_")[0].removeprefix("autotune_"))
+        outputs = map(mx.zeros, launch.shapes, launch.dtypes)
+        return mx.depends(list(outputs), launch.inputs)
 
     card, step = replace(cards.H100, launcher=launch), named_block(name, mx.bfloat16)
     x = [inputs()[0].astype(mx.bfloat16)]

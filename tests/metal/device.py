@@ -8,6 +8,7 @@ import mlx.core as mx
 from autotune.backends import metal
 from autotune.backends.backend import Backend, Limits
 from autotune.backends.device import Device, Environment
+from autotune.backends.launch import run
 
 
 def described(cores=16):
@@ -24,6 +25,12 @@ def backend():
     """Outputs are poisoned, so that an element left unwritten cannot pass."""
     if mx.metal.is_available():
         return replace(metal.detect(), poison=True)
-    from tests.metalsim import metal_kernel
+    from tests.metalsim import launcher
 
-    return replace(described(), launcher=metal_kernel, poison=True)
+    return replace(described(), launcher=launcher, poison=True)
+
+
+def launch_on(backend, launch, **changes):
+    """Run a launch where `backend` would, with some fields of its kernel changed."""
+    kernel = replace(launch.kernel, backend=backend, **changes)
+    return run(launch._replace(kernel=kernel))

@@ -9,6 +9,7 @@ import pytest
 from autotune import locations
 from autotune.backends import metal
 from autotune.ops.matmul.operands import random_operands
+from tests.metal.device import launch_on
 from tests.metal.sampling import FAMILIES, draw_point, typical
 
 pytestmark = pytest.mark.metal
@@ -78,9 +79,9 @@ def test_a_minor_update_changes_the_system_build(monkeypatch):
 def test_a_compile_error_names_the_file_and_line_that_hold_it(text, file, backend):
     """tile.h has an include that a dense kernel skips, which must not shift its lines."""
 
-    def launcher(header, **keywords):
-        build = backend.launcher or mx.fast.metal_kernel
-        return build(header=header.replace(text, f"{text} unknown_word"), **keywords)
+    def launcher(launch):
+        header = launch.kernel.header.replace(text, f"{text} unknown_word")
+        return launch_on(backend, launch, header=header)
 
     problem = typical("skinny")
     params = draw_point("skinny", problem, random.Random(0))

@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 
-import mlx.core as mx
 import pytest
 
 from autotune import explain, tuned_matmul
@@ -14,6 +13,7 @@ from autotune.families import legality
 from autotune.ops.matmul.problem import Matmul
 from tests import winners
 from tests.dispatch.forcing import assert_close, counting, normal
+from tests.metal.device import launch_on
 from tests.metal.sampling import FAMILIES
 
 pytestmark = pytest.mark.metal
@@ -33,9 +33,8 @@ def system(backend, db, tmp_path, monkeypatch):
     entries = [winners.made_up(p, family.name, backend, **point) for p, point in points]
 
     def boot(build, fault):
-        def launcher(**source):
-            kernel = (backend.launcher or mx.fast.metal_kernel)(**source)
-            return lambda **launch: fault(kernel(**launch))
+        def launcher(launch):
+            return fault(launch_on(backend, launch))
 
         monkeypatch.setattr(metal, "system_build", lambda: build)
         booted = replace(backend, launcher=launcher)

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from autotune.backends.launch import collecting
 from autotune.errors import AutotuneError
 from autotune.families import legality
 from autotune.families.metal import gemv_template, tiled_template
@@ -302,22 +303,16 @@ def test_extended_precision_at_depth_4096(bk, signs, backend):
 
 
 def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
-    built = []
-
-    def launcher(**keywords):
-        built.append(keywords["name"])
-        return (backend.launcher or mx.fast.metal_kernel)(**keywords)
-
-    problem, counting = typical("gemm", layout="tn"), replace(backend, launcher=launcher)
+    problem, kernels = typical("gemm", layout="tn"), set()
     # Whole tiles of a transposed x, whose pitch is M and so is seldom aligned.
     params = tiled_template.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
     for m in (17, 24, 31, 32):
         case = replace(problem, m=m)
-        plan, operands = (
-            FAMILIES["gemm"].plan(case.compiled, params, counting),
-            random_operands(case, m),
-        )
-        assert_matches_float64(case, operands, plan(operands))
-    assert len(built) == 1
+        plan = FAMILIES["gemm"].plan(case.compiled, params, backend)
+        with collecting() as launches:
+            outputs = plan(operands := random_operands(case, m))
+        assert_matches_float64(case, operands, outputs)
+        kernels |= {launch.kernel for launch, _ in launches}
+    assert len(kernels) == 1
     with pytest.raises(AutotuneError, match="M of 17 to 32 was given M=33"):
         plan(random_operands(replace(problem, m=33), 0))

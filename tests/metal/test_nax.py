@@ -7,7 +7,7 @@ import pytest
 from autotune.families import legality, registry
 from autotune.families.metal import nax
 from autotune.ops.matmul.problem import Matmul
-from tests.metal.device import described
+from tests.metal.device import described, launch_on
 from tests.metal.sampling import NO_NAX
 from tests.metalsim_checks.harness import OTHER_LANE_LAYOUT
 
@@ -84,9 +84,9 @@ def test_the_probe_refuses_a_device_that_differs(before, after, words, backend):
         pytest.skip("only the simulator can stand for another device")
     launches = []
 
-    def launcher(header, **keywords):
-        launches.append(keywords["name"])
-        return backend.launcher(header=header.replace(before, after, 1), **keywords)
+    def launcher(launch):
+        launches.append(launch)
+        return launch_on(backend, launch, header=launch.kernel.header.replace(before, after, 1))
 
     (reason,) = refusals(replace(backend, launcher=launcher))
     assert words in reason

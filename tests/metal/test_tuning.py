@@ -11,6 +11,7 @@ import mlx.core as mx
 import pytest
 
 from autotune.backends import metal
+from autotune.backends.launch import dry_run
 from autotune.cli import outcomes
 from autotune.families import registry
 from autotune.families.family import Family
@@ -38,24 +39,20 @@ Q4 = Quantization(4, 64)
 M1 = Ceilings(bandwidth=6.8e10, flops=2.6e12, launch_us=5.0)
 
 
-def launcher(**source):
+def launcher(launch):
     """Raises the first line of the file that FAILURES names, and takes that line out."""
-
-    def launch(*, output_shapes, output_dtypes, **settings):
-        path = Path(os.environ["FAILURES"])
-        if lines := path.read_text().splitlines():
-            path.write_text("\n".join(lines[1:]))
-            raise RuntimeError(lines[0].replace("\\n", "\n"))
-        return list(map(mx.zeros, output_shapes, output_dtypes))
-
-    return launch
+    path = Path(os.environ["FAILURES"])
+    if lines := path.read_text().splitlines():
+        path.write_text("\n".join(lines[1:]))
+        raise RuntimeError(lines[0].replace("\\n", "\n"))
+    return dry_run(launch)
 
 
 def launching_plan(problem, params, backend):
-    launch = metal.launcher(backend, metal.Kernel("a", ("x",), ("y",), "", ""), 32, mx.float16)
+    kernel = metal.build(backend, "metal/common.h", "", "", ["x"], ["y"], 32)
 
     def run(operands):
-        [zero] = launch([operands.x], [(1,)], 1, 1)
+        [zero] = kernel([operands.x], [(1,)], mx.float16, (), (1, 1))
         return [y + zero for y in expression.evaluate(problem, operands)]
 
     return run

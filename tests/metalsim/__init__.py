@@ -24,7 +24,7 @@ A barrier that some threads skip, or that lacks `mem_threadgroup` where it is ne
 """
 
 from tests.metalsim.errors import SimulatorError, SimulatorWarning
-from tests.metalsim.kernel import metal_kernel
+from tests.metalsim.kernel import launcher, metal_kernel
 from tests.metalsim.toolchain import UNAVAILABLE
 
-__all__ = ["UNAVAILABLE", "SimulatorError", "SimulatorWarning", "metal_kernel"]
+__all__ = ["UNAVAILABLE", "SimulatorError", "SimulatorWarning", "launcher", "metal_kernel"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from autotune.backends.launch import Launch
 from tests.metalsim import buffers, toolchain
 from tests.metalsim.errors import SimulatorError
 from tests.metalsim.launch import launch
@@ -76,6 +77,11 @@ def metal_kernel(
     """Takes the arguments of `mx.fast.metal_kernel`, and returns a kernel that is simulated."""
     real = mx.fast.metal_kernel(name, input_names, output_names, source, *options, **keywords)
     return Kernel(real, input_names, output_names)
+
+
+def launcher(launch: Launch) -> list[mx.array]:
+    """Simulate one of the product's launches. This is the simulator's `Backend.launcher`."""
+    return metal_kernel(**launch.kernel.definition)(**launch.kernel.call_arguments(launch))
 
 
 def _check_limits(dispatch: Dispatch, buffer_count: int) -> None:

@@ -24,24 +24,24 @@ def plan(problem: Append, params: Params, backend: Backend) -> Plan:
         "GAIN_BITS": cuda.float_bits(problem.gain),
     }
     kernel = cuda.build(backend, _SOURCES[0], constants, tiling.threads, tiling.shared_bytes)
-    launch_for = attention_launch.launcher(tiling)
+    size = attention_launch.sizer(tiling)
 
     def run(call: Operands) -> list[mx.array]:
         output_shape, page_shape = output_shapes(problem, call)
         plain = attending(problem, call, call.queries, call.keys, call.values, call.bounds)
-        launch = launch_for(plain, output_shape)
+        sizing = size(plain, output_shape)
         # `Order` in append.cu.
         order = sum((array.ndim == 3) << i for i, array in enumerate(call.arrays[:3]))
         offset_step = 0 if call.offsets is None else call.offsets.ndim
         projections, starts = zip(*map(shared_buffer.place, call.arrays[:3]), strict=True)
         inputs, dtypes = [*projections, *call.arrays[3:]], (call.queries.dtype,) * 2
         # The buffer starts with whichever the next launch reads: the output, or else the parts.
-        own = launch.shapes if launch.joins else launch.shapes[::-1]
-        parts_at = shared_buffer.starts(own, dtypes)[1] * launch.joins
-        scalars = (*launch.sizes, page_shape[2], order, offset_step, *starts, parts_at)
+        own = sizing.shapes if sizing.joins else sizing.shapes[::-1]
+        parts_at = shared_buffer.starts(own, dtypes)[1] * sizing.joins
+        scalars = (*sizing.scalars, page_shape[2], order, offset_step, *starts, parts_at)
         shapes = [shared_buffer.buffer_shape(own, dtypes), page_shape]
-        buffer, page = kernel(inputs, shapes, dtypes, scalars, launch.blocks)
-        return [launch.join(shared_buffer.cut(buffer, own, dtypes)[0], buffer), page]
+        buffer, page = kernel(inputs, shapes, dtypes, scalars, sizing.blocks)
+        return [sizing.join(shared_buffer.cut(buffer, own, dtypes)[0], buffer), page]
 
     return run
 

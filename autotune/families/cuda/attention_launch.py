@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from autotune.backends import cuda
 from autotune.backends.backend import Backend, Shape
+from autotune.backends.launch import contiguous
 from autotune.families.family import Params, Plan
 from autotune.ops.attention.operands import Operands, as_output, stored_shape
 from autotune.ops.attention.problem import Attention
@@ -117,30 +118,30 @@ class Tiling:
         return teams, max(1, min(self.params["splits"], room // teams, cdiv(slots, _LEAST_SHARE)))
 
 
-class Launch(NamedTuple):
+class Sizing(NamedTuple):
     """One call's grid, and what follows from it.
 
     Attributes:
-        sizes: The scalars that every kernel over attention.cuh takes first.
+        scalars: Those that every kernel over attention.cuh takes first.
         shapes: Those of its output and its parts.
         joins: Whether the launch writes the output itself.
         join: Gives the output, from those two.
     """
 
     blocks: tuple[int, int]
-    sizes: tuple[float, ...]
+    scalars: tuple[float, ...]
     shapes: list[Shape]
     joins: bool
     join: Callable[[mx.array, mx.array], mx.array]
 
 
-def launcher(tiling: Tiling) -> Callable[[Operands, Shape], Launch]:
-    """One launch, or for two passes a second that joins the splits."""
+def sizer(tiling: Tiling) -> Callable[[Operands, Shape], Sizing]:
+    """Return a function that sizes each call. With two passes, a second launch joins the splits."""
     problem, params = tiling.problem, tiling.params
     heads, width, floats = problem.heads, problem.value_size, part_floats(problem)
     join = _join_kernel(problem, tiling.backend) if params["passes"] > 1 else None
 
-    def launch(call: Operands, shape: Shape) -> Launch:
+    def size(call: Operands, shape: Shape) -> Sizing:
         batch, rows = call.queries.shape[0], call.queries.shape[-2]
         slots, bounds = call.slots, call.bounds
         each, splits = tiling.grid(batch, rows, slots)
@@ -159,22 +160,24 @@ def launcher(tiling: Tiling) -> Callable[[Operands, Shape], Launch]:
 
         sizes = (rows, each.bit_length() - 1, slots, float(call.scale), call.reach, flags)
         shapes = [shape if joins else (width,), scratch if splits > 1 else (width,)]
-        return Launch((teams, splits), sizes, shapes, joins, joined)
+        return Sizing((teams, splits), sizes, shapes, joins, joined)
 
-    return launch
+    return size
 
 
 def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
     tiling, views = Tiling(problem, params, backend), not problem.bounded
-    attend = cuda.build(backend, SOURCES[0], constants(tiling), tiling.threads, tiling.shared_bytes)
-    launch_for = launcher(tiling)
+    attend = cuda.build(
+        backend, SOURCES[0], constants(tiling), tiling.threads, tiling.shared_bytes, views
+    )
+    size = sizer(tiling)
 
     def run(call: Operands) -> list[mx.array]:
-        launch = launch_for(call, stored_shape(call, problem.value_size))
-        inputs = _with_strides(call) if views else _whole(call)
-        scalars = (*launch.sizes, *_mask_strides(call.mask))
-        found = attend(inputs, launch.shapes, call.queries.dtype, scalars, launch.blocks, views)
-        return as_output(call, launch.join(*found))
+        sizing = size(call, stored_shape(call, problem.value_size))
+        inputs = _with_strides(call, backend) if views else _whole(call)
+        scalars = (*sizing.scalars, *_mask_strides(call.mask))
+        found = attend(inputs, sizing.shapes, call.queries.dtype, scalars, sizing.blocks)
+        return as_output(call, sizing.join(*found))
 
     return run
 
@@ -184,9 +187,9 @@ def _whole(call: Operands) -> list[mx.array]:
     return [call.queries, *call.keys, *call.values, *optional]
 
 
-def _with_strides(call: Operands) -> list[mx.array]:
+def _with_strides(call: Operands, backend: Backend) -> list[mx.array]:
     """The inputs for STRIDED in attention_cache.cuh. Only the small ones can cost a copy."""
-    queries = mx.contiguous(call.queries)
+    queries = contiguous(call.queries, backend)
     inputs = [queries]
     for array in (*call.keys, *call.values):
         inputs.append(array)
@@ -194,7 +197,7 @@ def _with_strides(call: Operands) -> list[mx.array]:
         inputs += [
             array[on] if n > 1 else queries for on, n in zip(_NEXT, array.shape, strict=True)
         ]
-    inputs += [queries if a is None else mx.contiguous(a) for a in (call.mask, call.sinks)]
+    inputs += [queries if a is None else contiguous(a, backend) for a in (call.mask, call.sinks)]
     return [*inputs, queries]
 
 

@@ -1,12 +1,10 @@
 """A norm and the addition of its result in one launch, where MLX takes two."""
 
-import mlx.core as mx
-
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
+from autotune.families import rowwise
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
-from autotune.ops.post_norm.operation import Operands
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.problem import cdiv
 
@@ -34,12 +32,7 @@ def plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
         "WARPS": warps,
     }
     kernel = cuda.build(backend, _SOURCE, constants, 32 * warps, 4 * warps)
-
-    def run(operands: Operands) -> list[mx.array]:
-        x = operands.x
-        return kernel(operands.arrays, [x.shape], x.dtype, (), (x.size // width, 1))
-
-    return run
+    return rowwise.post_norm_plan(problem, kernel)
 
 
 FAMILY = Family(

@@ -1,13 +1,11 @@
 """Queries and keys normed and rotated in one launch, where MLX takes two or four."""
 
-import mlx.core as mx
-
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
+from autotune.families import rowwise
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
-from autotune.ops.problem import LARGEST_SIZE, cdiv
-from autotune.ops.rope.operation import Operands, output_shapes
+from autotune.ops.problem import LARGEST_SIZE
 from autotune.ops.rope.problem import Rope
 
 _SOURCE = "cuda/rope.cu"
@@ -29,16 +27,7 @@ def plan(problem: Rope, params: Params, backend: Backend) -> Plan:
         **{name.upper(): getattr(problem, name) for name in sizes},
         "WARPS": _WARPS,
     }
-    kernel = cuda.build(backend, _SOURCE, constants, 32 * _WARPS)
-
-    def run(operands: Operands) -> list[mx.array]:
-        batch, length, _ = operands.queries.shape
-        blocks = cdiv(batch * length * (problem.heads + problem.kv_heads), _WARPS), 1
-        scalars = batch * length, length, operands.offsets.ndim
-        shapes = output_shapes(problem, operands)
-        return kernel(operands.arrays, shapes, operands.queries.dtype, scalars, blocks)
-
-    return run
+    return rowwise.rope_plan(problem, cuda.build(backend, _SOURCE, constants, 32 * _WARPS))
 
 
 FAMILY = Family(

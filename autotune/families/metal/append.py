@@ -21,7 +21,7 @@ def why_illegal(problem: Append, params: Params, backend: Backend) -> str | None
 
 
 def plan(problem: Append, params: Params, backend: Backend) -> Plan:
-    launch = attention_launch.launcher(Tiling(problem, params), _variant(problem), backend)
+    attend = attention_launch.attender(Tiling(problem, params), _variant(problem), backend)
 
     def run(call: Operands) -> list[mx.array]:
         queries = heads_first(call.queries, problem.head_size)
@@ -31,7 +31,7 @@ def plan(problem: Append, params: Params, backend: Backend) -> Plan:
             arrays.append(mx.broadcast_to(call.offsets, queries.shape[:1]))
         arrays += [a[None] for a in (call.freqs, call.query_norm, call.key_norm) if a is not None]
         plain = attending(problem, call, queries, call.keys, call.values, call.bounds)
-        return launch(plain, output_shapes(problem, call), arrays)
+        return attend(plain, output_shapes(problem, call), arrays)
 
     return run
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import mlx.core as mx
 
@@ -15,11 +14,9 @@ from autotune.ops.formats import DTYPES, ITEM_BYTES
 from autotune.ops.problem import cdiv
 
 SOURCES = ("metal/attention.metal", "metal/attention_body.metal", "metal/attention_join.metal")
-# MLX passes a smaller array in the `constant` address space, where a `device` pointer cannot point.
-_FEWEST_ITEMS = 8
 
 # Takes a call, the shapes of the outputs, and the arrays that its `Variant` names.
-Launch = Callable[[Operands, Sequence[Shape], Sequence[mx.array]], list[mx.array]]
+Attend = Callable[[Operands, Sequence[Shape], Sequence[mx.array]], list[mx.array]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,40 +74,43 @@ class Variant:
 
 
 def plan(problem: Attention, params: Params, backend: Backend) -> Plan:
-    launch = launcher(Tiling(problem, params), Variant(SOURCES[0]), backend)
+    attend = attender(Tiling(problem, params), Variant(SOURCES[0]), backend)
 
     def run(call: Operands) -> list[mx.array]:
-        return as_output(call, *launch(call, [stored_shape(call, problem.value_size)], ()))
+        return as_output(call, *attend(call, [stored_shape(call, problem.value_size)], ()))
 
     return run
 
 
-def launcher(tiling: Tiling, variant: Variant, backend: Backend) -> Launch:
-    """One launch, or for split keys one that makes parts and one that joins them.
+def attender(tiling: Tiling, variant: Variant, backend: Backend) -> Attend:
+    """Plan one launch, or for split keys one that makes parts and one that joins them.
 
     Metal promises no order between threadgroups, so no one of them can join the rest.
     """
     problem, most_splits = tiling.problem, tiling.params["splits"]
     dtype, width, tile = DTYPES[problem.dtype], problem.value_size, tiling.keys
     dtypes = (mx.float32 if most_splits > 1 else dtype, *(dtype for _ in variant.outputs))
-    attend = metal.launcher(backend, _kernel(tiling, variant), tiling.threads, dtypes)
-    join = metal.launcher(backend, _join_kernel(problem), 32, dtype)
+    attend = _kernel(tiling, variant, backend)
+    join = _join_kernel(problem, backend)
 
-    def launch(call: Operands, shapes: Sequence[Shape], more: Sequence[mx.array]) -> list[mx.array]:
+    def run(call: Operands, shapes: Sequence[Shape], more: Sequence[mx.array]) -> list[mx.array]:
         batch, heads, rows, _ = call.queries.shape
         teams = tiling.teams(batch, rows)
         sinks = [] if call.sinks is None else [_in_device_memory(call.sinks[None])]
-        arrays = [*_views(call), *sinks, *map(_in_device_memory, more)]
-        inputs = [*arrays, call.reach, float(call.scale)]
+        inputs = [*_views(call), *sinks, *map(_in_device_memory, more)]
+        scalars = call.reach, float(call.scale)
         if most_splits == 1:
-            return attend(inputs, shapes, teams, 1)
+            return attend(inputs, shapes, dtypes, scalars, (teams, 1))
         # A batch fills the chip with fewer splits.
         splits = max(1, min(most_splits // batch, cdiv(call.slots, tile)))
         parts_shape = batch * heads, rows, splits, width + 2
-        parts, *others = attend(inputs, [parts_shape, *shapes[1:]], teams, splits)
-        return [*join([parts, *sinks], shapes[:1], batch * heads * rows, cdiv(width, 32)), *others]
+        parts, *others = attend(
+            inputs, [parts_shape, *shapes[1:]], dtypes, scalars, (teams, splits)
+        )
+        grid = batch * heads * rows, cdiv(width, 32)
+        return [*join([parts, *sinks], shapes[:1], dtype, (), grid), *others]
 
-    return launch
+    return run
 
 
 def _views(call: Operands) -> list[mx.array]:
@@ -129,11 +129,11 @@ def _in_device_memory(array: mx.array) -> mx.array:
 
     The kernel reads the length of the keys, which only a batch of one can make so few.
     """
-    if array.size >= _FEWEST_ITEMS:
+    if array.size >= metal.FEWEST_DEVICE_ELEMENTS:
         return array
     array = array if 1 in array.shape else array[..., None]
     shape = list(array.shape)
-    shape[shape.index(1)] = _FEWEST_ITEMS
+    shape[shape.index(1)] = metal.FEWEST_DEVICE_ELEMENTS
     return mx.broadcast_to(array, shape)
 
 
@@ -148,7 +148,7 @@ def _bindings(problem: Attention, variant: Variant) -> dict[str, str]:
     return bindings | {name: name for name in variant.arrays}
 
 
-def _kernel(tiling: Tiling, variant: Variant) -> metal.Kernel:
+def _kernel(tiling: Tiling, variant: Variant, backend: Backend) -> metal.Kernel:
     problem, params, packing = tiling.problem, tiling.params, tiling.problem.quantization
     bindings = _bindings(problem, variant)
     values = {**variant.values, **{name: name for name in variant.outputs}}
@@ -175,17 +175,13 @@ def _kernel(tiling: Tiling, variant: Variant) -> metal.Kernel:
         **({"BITS": packing.bits, "GROUP": packing.group_size, "AFFINE": True} if packing else {}),
         **variant.constants,
     }
-    return metal.Kernel(
-        name=f"autotune_{Path(variant.source).stem}",
-        inputs=(*bindings, "window", "scale"),
-        outputs=("out", *variant.outputs),
-        header=_declarations(problem, types, constants) + sources.read(variant.source),
-        body="".join(["autotune::Inputs inputs = {};\n", *lines, sources.read(SOURCES[1])]),
-        views=True,
-    )
+    known = _declarations(problem, types, constants)
+    body = "".join(["autotune::Inputs inputs = {};\n", *lines, sources.read(SOURCES[1])])
+    names = (*bindings, "window", "scale"), ("out", *variant.outputs)
+    return metal.build(backend, variant.source, known, body, *names, tiling.threads, views=True)
 
 
-def _join_kernel(problem: Attention) -> metal.Kernel:
+def _join_kernel(problem: Attention, backend: Backend) -> metal.Kernel:
     sink = "-INFINITY"
     if problem.sinks:
         sink = "float(sinks[query / parts_shape[1] % autotune::HEADS * sinks_strides[1]])"
@@ -195,9 +191,9 @@ def _join_kernel(problem: Attention) -> metal.Kernel:
         "const int column = 32 * int(threadgroup_position_in_grid.z) + lane;\n"
         f"autotune::join(parts, out, {sink}, parts_shape[1], parts_shape[2], query, column);\n"
     )
-    header = _declarations(problem, {}, {"SIMDGROUPS": 1}) + sources.read(SOURCES[2])
+    known = _declarations(problem, {}, {"SIMDGROUPS": 1})
     inputs = ("parts", "sinks")[: 1 + problem.sinks]
-    return metal.Kernel("autotune_attention_join", inputs, ("out",), header, body, views=True)
+    return metal.build(backend, SOURCES[2], known, body, inputs, ["out"], 32, views=True)
 
 
 def _declarations(

@@ -52,12 +52,17 @@ def _first_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]
 def _plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
     source, last = (_COMBINING, "scores") if problem.combine else (_SOURCE, "fanout")
     tiling = replace(gemv_template.tiling_of(problem.product(1), params), source=source)
-    launch, groups = gathering.launcher(problem, tiling, backend, ("indices", last))
+    kernel, groups = gathering.build(problem, tiling, backend, ("indices", last))
 
     def run(operands: Operands) -> list[mx.array]:
-        inputs = [*gathering.as_pointers(operands), *([] if problem.combine else [operands.fanout])]
+        # MLX would pass an array with no dimensions by value.
+        inputs = [array if array.ndim else array.reshape(1) for array in operands.arrays]
+        shapes, scalars = (
+            [output_shape(problem, operands)],
+            () if problem.combine else (operands.fanout,),
+        )
         layers = operands.indices.size // (problem.combine or 1)
-        return launch(inputs, [output_shape(problem, operands)], groups, layers)
+        return kernel(inputs, shapes, operands.x.dtype, scalars, (groups, layers))
 
     return run
 

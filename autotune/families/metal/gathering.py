@@ -1,18 +1,16 @@
 """Joins an expert product, the tiling of one expert's product, and a kernel file into a plan."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import mlx.core as mx
 
-from autotune.backends import metal, sources
+from autotune.backends import metal
 from autotune.backends.backend import Backend
 from autotune.families import segments
 from autotune.families.family import Plan
 from autotune.families.metal import constraints, launch
 from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
-from autotune.ops.formats import DTYPES
 from autotune.ops.problem import cdiv
 
 SEGMENTS = "metal/segments.metal"
@@ -20,6 +18,7 @@ SEGMENTS = "metal/segments.metal"
 _SEGMENT_SIMDGROUPS = 8
 # The table's count and end, and room to be a `device` pointer.
 _SPARE_ENTRIES = 4
+_ANY_SPACE = ("indices", "scores")
 _BODY = """
 threadgroup float4 staging[autotune::STAGING_BYTES / 16];
 autotune::compute_tiles(
@@ -40,10 +39,10 @@ def why_unsupported(problem: ExpertProduct) -> str | None:
     return constraints.standard_unsupported(problem.product(problem.choices))
 
 
-def launcher(
+def build(
     problem: ExpertProduct, tiling: launch.Tiling, backend: Backend, extras: tuple[str, ...]
-) -> tuple[metal.Launch, int]:
-    """The launch, and its threadgroups for each layer. `extras` name the last inputs."""
+) -> tuple[metal.Kernel, int]:
+    """Build the kernel, and count its threadgroups in a layer. `extras` name its last inputs."""
     one = problem.product(1)
     constants = {
         "EXPERTS": problem.experts,
@@ -57,24 +56,12 @@ def launcher(
     inputs = list(launch.input_bindings(one))
     widths = [(str(problem.n), f"weights[{i}].width") for i in range(problem.stacks)]
     bindings = [*inputs, *widths, ("out", "weights[0].out")]
-    lines = [f"operands.{slot} = {value};\n" for value, slot in bindings]
-    kernel = metal.Kernel(
-        name=f"autotune_{Path(tiling.source).stem}",
-        inputs=(*(name for name, _ in inputs), *extras),
-        outputs=("out",),
-        header=launch.declarations(one, tiling) + sources.read(tiling.source),
-        body="".join(
-            ["autotune::Operands operands = {};\n", *lines, _BODY.format(", ".join(extras))]
-        ),
-        any_space=("indices", "scores"),
+    body = launch.operand_lines(bindings) + _BODY.format(", ".join(extras))
+    known, names = launch.declarations(one, tiling), [*dict(inputs), *extras]
+    kernel = metal.build(
+        backend, tiling.source, known, body, names, ["out"], tiling.threads, any_space=_ANY_SPACE
     )
-    run = metal.launcher(backend, kernel, 32 * tiling.simdgroups, DTYPES[problem.dtype])
-    return run, cdiv(launch.column_tiles(one, tiling), tiling.tiles_per_group)
-
-
-def as_pointers(operands: Operands) -> list[mx.array]:
-    """The flat arrays. MLX would pass one with no dimensions by value."""
-    return [array if array.ndim else array.reshape(1) for array in operands.arrays]
+    return kernel, cdiv(launch.column_tiles(one, tiling), tiling.tiles_per_group)
 
 
 def grouped_plan(problem: ExpertProduct, tiling: launch.Tiling, backend: Backend) -> Plan:
@@ -82,16 +69,15 @@ def grouped_plan(problem: ExpertProduct, tiling: launch.Tiling, backend: Backend
     simdgroups = min(cdiv(problem.m, 32 * 32), _SEGMENT_SIMDGROUPS)
     constants = {"SIMDGROUPS": simdgroups, "HEIGHT": tiling.rows, "EXPERTS": problem.experts}
     constants["SPARE_ENTRIES"] = _SPARE_ENTRIES
-    header = metal.declarations({}, constants) + sources.read(SEGMENTS)
-    kernel = metal.Kernel("autotune_segments", ("indices", "m"), ("table",), header, _SEGMENT_BODY)
-    cut = metal.launcher(backend, kernel, 32 * simdgroups, mx.uint32)
-    multiply, groups = launcher(problem, tiling, backend, ("table", "layers"))
+    known, threads = metal.declarations({}, constants), 32 * simdgroups
+    cut = metal.build(backend, SEGMENTS, known, _SEGMENT_BODY, ("indices", "m"), ["table"], threads)
+    multiply, groups = build(problem, tiling, backend, ("table", "layers"))
 
     def run(operands: Operands) -> list[mx.array]:
         *factors, indices = operands.arrays
         m = indices.size
-        table = cut([indices, m], [(m + _SPARE_ENTRIES, 2)], 1, 1)
+        table = cut([indices], [(m + _SPARE_ENTRIES, 2)], mx.uint32, (m,), (1, 1))
         layers, shape = segments.most(problem, m, tiling.rows), output_shape(problem, operands)
-        return multiply([*factors, *table, layers], [shape], groups, layers)
+        return multiply(factors + table, [shape], operands.x.dtype, (layers,), (groups, layers))
 
     return run

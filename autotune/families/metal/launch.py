@@ -6,15 +6,14 @@ is M up to 16, where a range holds one value.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from math import gcd
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from autotune.backends import metal, sources
-from autotune.backends.backend import Backend, Shape
+from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.formats import DTYPES, ITEM_BYTES
@@ -59,6 +58,10 @@ class Tiling:
     constants: Mapping[str, int] = field(default_factory=dict)
     borrowed: str = ""
 
+    @property
+    def threads(self) -> int:
+        return 32 * self.simdgroups
+
 
 def x_along_k(problem: Matmul) -> bool:
     """Whether K is the contiguous axis of x. A vector is stored alike either way."""
@@ -98,72 +101,51 @@ def template(
 
 
 def plan(problem: Matmul, tiling: Tiling, backend: Backend) -> Plan:
-    """One launch, or for a partitioned K one that makes partial sums and one that adds them."""
+    """Plan one launch. With a partitioned K it makes partial sums, and a second adds them."""
     inputs, outputs = list(input_bindings(problem)), list(_outputs(problem))
     dtype, widths = DTYPES[problem.dtype], problem.output_widths
-    least, most = problem.size_range
-    row_elements = problem.batch * problem.k
+    (least, most), row_elements = problem.size_range, problem.batch * problem.k
+    add = None
+    if tiling.partitions > 1:
+        addends = [i for i, (_, slot) in enumerate(inputs) if slot.endswith(("bias", "residual"))]
+        summands = [("partials", "partials"), *(inputs[i] for i in addends)]
+        summing = Tiling(PARTIALS, 4, 32, simdgroups=4, constants={"SUMMANDS": tiling.partitions})
+        add, add_grid = _kernel(problem, summing, backend, summands, outputs)
+        outputs = [("out_partials", "out_partials")]
+    multiply, grid = _kernel(problem, tiling, backend, inputs, outputs)
 
-    def rows_of(x: mx.array) -> int:
-        m = x.size // row_elements
+    def run(operands: Operands) -> list[mx.array]:
+        arrays, m = operands.arrays, operands.x.size // row_elements
         if not least <= m <= most:
             raise AutotuneError(f"a kernel for M of {least} to {most} was given M={m}")
-        return m
-
-    def shapes_of(x: mx.array) -> list[Shape]:
-        leading = row_shape(problem, x)
-        return [(*leading, width) for width in widths]
-
-    if tiling.partitions == 1:
-        multiply = _launch(problem, tiling, backend, inputs, outputs, dtype)
-
-        def whole(operands: Operands) -> list[mx.array]:
-            return multiply(operands.arrays, shapes_of(operands.x), rows_of(operands.x))
-
-        return whole
-
-    partials, out_partials = [("partials", "partials")], [("out_partials", "out_partials")]
-    addends = [i for i, (_, slot) in enumerate(inputs) if slot.endswith(("bias", "residual"))]
-    summing = Tiling(PARTIALS, 4, 32, simdgroups=4, constants={"SUMMANDS": tiling.partitions})
-    multiply = _launch(problem, tiling, backend, inputs, out_partials, mx.float32)
-    add = _launch(
-        problem, summing, backend, partials + [inputs[i] for i in addends], outputs, dtype
-    )
-
-    def partitioned(operands: Operands) -> list[mx.array]:
-        arrays, m = operands.arrays, rows_of(operands.x)
-        sums = multiply(arrays, [(tiling.partitions, problem.batch, m, problem.n)], m)
-        return add(sums + [arrays[i] for i in addends], shapes_of(operands.x), m)
-
-    return partitioned
-
-
-def _launch(
-    problem: Matmul,
-    tiling: Tiling,
-    backend: Backend,
-    inputs: list[Binding],
-    outputs: list[Binding],
-    dtype: mx.Dtype,
-) -> Callable[[list[mx.array], list[Shape], int], list[mx.array]]:
-    exact = _exact(problem)
-    inputs = inputs if exact else [*inputs, ("m", "m")]
-    kernel = metal.Kernel(
-        name=f"autotune_{Path(tiling.source).stem}",
-        inputs=tuple(name for name, _ in inputs),
-        outputs=tuple(name for name, _ in outputs),
-        header=tiling.borrowed + declarations(problem, tiling) + sources.read(tiling.source),
-        body=_body(problem, inputs + outputs),
-    )
-    launch = metal.launcher(backend, kernel, 32 * tiling.simdgroups, dtype)
-    band_rows, band_tiles = tiling.band * tiling.rows, tiling.band * column_tiles(problem, tiling)
-    per_group, layers = tiling.tiles_per_group, problem.batch * tiling.partitions
-
-    def run(arrays: list[mx.array], shapes: list[Shape], m: int) -> list[mx.array]:
-        groups = cdiv(cdiv(m, band_rows) * band_tiles, per_group)
-        return launch(arrays if exact else [*arrays, m], shapes, groups, layers)
+        leading, scalars = row_shape(problem, operands.x), () if least == most else (m,)
+        shapes = [(*leading, width) for width in widths]
+        if add is None:
+            return multiply(arrays, shapes, dtype, scalars, grid(m))
+        partials = [(tiling.partitions, problem.batch, m, problem.n)]
+        sums = multiply(arrays, partials, mx.float32, scalars, grid(m))
+        return add(sums + [arrays[i] for i in addends], shapes, dtype, scalars, add_grid(m))
 
     return run
+
+
+def _kernel(
+    problem: Matmul, tiling: Tiling, backend: Backend, inputs: list[Binding], outputs: list[Binding]
+) -> tuple[metal.Kernel, Callable[[int], tuple[int, int]]]:
+    """Build the kernel, and a function from M to its grid."""
+    known = [(str(width), f"weights[{i}].width") for i, width in enumerate(problem.widths)]
+    if _exact(problem):
+        known.append((str(problem.m), "m"))
+    else:
+        inputs = [*inputs, ("m", "m")]
+    constants = tiling.borrowed + declarations(problem, tiling)
+    body, threads = operand_lines(inputs + outputs + known) + sources.read(BODY), tiling.threads
+    kernel = metal.build(
+        backend, tiling.source, constants, body, dict(inputs), dict(outputs), threads
+    )
+    band_rows, band_tiles = tiling.band * tiling.rows, tiling.band * column_tiles(problem, tiling)
+    per_group, layers = tiling.tiles_per_group, problem.batch * tiling.partitions
+    return kernel, lru_cache(lambda m: (cdiv(cdiv(m, band_rows) * band_tiles, per_group), layers))
 
 
 def _exact(problem: Matmul) -> bool:
@@ -203,12 +185,10 @@ def _outputs(problem: Matmul) -> Iterator[Binding]:
         yield "out_low", "out_low"
 
 
-def _body(problem: Matmul, bindings: list[Binding]) -> str:
-    known = [(str(width), f"weights[{i}].width") for i, width in enumerate(problem.widths)]
-    if _exact(problem):
-        known.append((str(problem.m), "m"))
-    lines = [f"operands.{slot} = {value};\n" for value, slot in bindings + known]
-    return "".join(["autotune::Operands operands = {};\n", *lines, sources.read(BODY)])
+def operand_lines(bindings: list[Binding]) -> str:
+    """Write the statements that start a kernel's body by filling its `Operands`."""
+    lines = [f"operands.{slot} = {value};\n" for value, slot in bindings]
+    return "".join(["autotune::Operands operands = {};\n", *lines])
 
 
 def declarations(problem: Matmul, tiling: Tiling) -> str:

@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from autotune import backends
-from autotune.backends import chips, metal, sources
+from autotune.backends import chips, metal
 from autotune.backends.backend import Backend
 
 _FIRST_GENERATION = 17
 # macOS 26.2. An old Python is told a false version of macOS, but never of the kernel.
 _FIRST_DARWIN = (25, 2)
 _FIRST_MACOS = 26
+_PROBE = "metal/nax_probe.metal"
 _PROBE_BODY = """
 autotune::probe<half>(a, b, c, results, int(thread_index_in_simdgroup));
 autotune::probe<bfloat16_t>(a, b, c, results + 4 * 512, int(thread_index_in_simdgroup));
@@ -53,11 +54,10 @@ def _probe(backend: Backend) -> str | None:
     """Small whole numbers are exact in every type, so the product must be exactly right."""
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-9, 10, (16, n)).astype(np.float32) for n in (16, 32, 32))
-    header = metal.declarations({}, {"SIMDGROUPS": 1}) + sources.read("metal/nax_probe.metal")
-    kernel = metal.Kernel("autotune_nax_probe", ("a", "b", "c"), ("results",), header, _PROBE_BODY)
+    known = metal.declarations({}, {"SIMDGROUPS": 1})
+    kernel = metal.build(backend, _PROBE, known, _PROBE_BODY, ("a", "b", "c"), ["results"], 32)
     try:
-        launch = metal.launcher(backend, kernel, 32, mx.float32)
-        (results,) = launch([mx.array(a), mx.array(b), mx.array(c)], [(8, 16, 32)], 1, 1)
+        (results,) = kernel([*map(mx.array, (a, b, c))], [(8, 16, 32)], mx.float32, (), (1, 1))
         # Handed straight to NumPy, an array that fails to evaluate would end the process.
         mx.eval(results)
     except (RuntimeError, ValueError) as error:

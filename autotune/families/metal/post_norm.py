@@ -1,12 +1,9 @@
 """A norm and the addition of its result in one launch, where MLX takes two."""
 
-import mlx.core as mx
-
 from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
+from autotune.families import rowwise
 from autotune.families.family import Family, Params, Plan
-from autotune.ops.formats import DTYPES
-from autotune.ops.post_norm.operation import Operands
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.problem import LARGEST_SIZE
 
@@ -21,20 +18,10 @@ def _why_unsupported(problem: PostNorm, backend: Backend) -> str | None:
 
 def _plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
     constants = {"WIDTH": problem.width, "SIMDGROUPS": _SIMDGROUPS, "EPSILON": problem.norm}
-    kernel = metal.Kernel(
-        name="autotune_post_norm",
-        inputs=Operands._fields,
-        outputs=("out",),
-        header=metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
-        + sources.read(_SOURCES[0]),
-        body=sources.read(_SOURCES[1]),
-    )
-    start = metal.launcher(backend, kernel, 32 * _SIMDGROUPS, DTYPES[problem.dtype])
-
-    def run(operands: Operands) -> list[mx.array]:
-        return start(operands.arrays, [operands.x.shape], operands.x.size // problem.width, 1)
-
-    return run
+    known = metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
+    file, body, threads = _SOURCES[0], sources.read(_SOURCES[1]), 32 * _SIMDGROUPS
+    kernel = metal.build(backend, file, known, body, ("x", "weight", "residual"), ["out"], threads)
+    return rowwise.post_norm_plan(problem, kernel)
 
 
 FAMILY = Family(

@@ -1,13 +1,10 @@
 """Queries and keys normed and rotated in one launch, where MLX takes two or four."""
 
-import mlx.core as mx
-
 from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
+from autotune.families import rowwise
 from autotune.families.family import Family, Params, Plan
-from autotune.ops.formats import DTYPES
-from autotune.ops.problem import LARGEST_SIZE, cdiv
-from autotune.ops.rope.operation import Operands, output_shapes
+from autotune.ops.problem import LARGEST_SIZE
 from autotune.ops.rope.problem import Rope
 
 _SOURCES = ("metal/rope.metal", "metal/rope_body.metal")
@@ -34,25 +31,11 @@ def _plan(problem: Rope, params: Params, backend: Backend) -> Plan:
     constants = {name.upper(): getattr(problem, name) for name in sizes}
     constants["SIMDGROUPS"] = _SIMDGROUPS
     constants |= rotation_constants(problem.dims, problem.traditional, problem.norm)
-    kernel = metal.Kernel(
-        name="autotune_rope",
-        inputs=(*_ARRAYS, "tokens", "length", "offset_step"),
-        outputs=("rotated_queries", "rotated_keys"),
-        header=metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
-        + sources.read(_SOURCES[0]),
-        body=sources.read(_SOURCES[1]),
-    )
-    start = metal.launcher(backend, kernel, 32 * _SIMDGROUPS, DTYPES[problem.dtype])
-
-    def run(operands: Operands) -> list[mx.array]:
-        batch, length, _ = operands.queries.shape
-        # With no norm, its two places hold arrays that the kernel never reads through them.
-        arrays = [*operands.arrays, operands.queries, operands.keys][: len(_ARRAYS)]
-        groups = cdiv(batch * length * (problem.heads + problem.kv_heads), _SIMDGROUPS)
-        scalars = batch * length, length, operands.offsets.ndim
-        return start([*arrays, *scalars], output_shapes(problem, operands), groups, 1)
-
-    return run
+    known = metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
+    body, outputs = sources.read(_SOURCES[1]), ("rotated_queries", "rotated_keys")
+    inputs = (*_ARRAYS, "tokens", "length", "offset_step")
+    kernel = metal.build(backend, _SOURCES[0], known, body, inputs, outputs, 32 * _SIMDGROUPS)
+    return rowwise.rope_plan(problem, kernel, unused_inputs=0 if problem.norm else 2)
 
 
 FAMILY = Family(

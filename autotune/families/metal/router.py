@@ -1,10 +1,8 @@
 """A router's gates, top-k and scores in one launch, where MLX makes five or more."""
 
-from pathlib import Path
-
 import mlx.core as mx
 
-from autotune.backends import metal, sources
+from autotune.backends import metal
 from autotune.backends.backend import Backend
 from autotune.families import routers
 from autotune.families.family import Family, Params, Plan
@@ -45,17 +43,13 @@ def launch(
     constants = {**routers.constants(problem), "GUARD": problem.guard, "FACTOR": problem.factor}
     declarations += metal.declarations({"Score": metal.TYPES[problem.score_dtype]}, constants)
     dtypes = output_dtypes(problem)
-    kernel = metal.Kernel(
-        f"autotune_{Path(source).stem}",
-        (*inputs, "correction") if problem.corrected else inputs,
-        _OUTPUTS[: len(dtypes)],
-        declarations + sources.read(source),
-        _BODY.format(logits, "correction" if problem.corrected else "nullptr"),
-    )
-    start = metal.launcher(backend, kernel, 32 * simdgroups, dtypes)
+    body = _BODY.format(logits, "correction" if problem.corrected else "nullptr")
+    inputs, outputs = inputs + ("correction",) * problem.corrected, _OUTPUTS[: len(dtypes)]
+    kernel = metal.build(backend, source, declarations, body, inputs, outputs, 32 * simdgroups)
 
     def run(operands: Operands) -> list[mx.array]:
-        return start(operands.arrays, output_shapes(problem, operands), operands.tokens, 1)
+        shapes = output_shapes(problem, operands)
+        return kernel(operands.arrays, shapes, dtypes, (), (operands.tokens, 1))
 
     return run
 

@@ -55,8 +55,7 @@ def _plan(problem: Router, params: Params, backend: Backend) -> Plan:
     one, tiling = replace(problem.product, m=1, norm=problem.norm), _tiling(problem, params)
     inputs = list(launch.input_bindings(one))
     bindings = [*inputs, (str(problem.experts), "weights[0].width"), ("1", "m")]
-    lines = [f"operands.{slot} = {value};\n" for value, slot in bindings]
-    logits = "".join(["autotune::Operands operands = {};\n", *lines, _COMPUTE])
+    logits = launch.operand_lines(bindings) + _COMPUTE
     names, known = tuple(name for name, _ in inputs), launch.declarations(one, tiling)
     return router.launch(problem, backend, tiling.simdgroups, _SOURCE, known, names, logits)
 

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from autotune import stock
+from autotune.backends import launch
 from autotune.backends.backend import Backend
 from autotune.families.family import Family, Params, Plan
 from autotune.families.rewrites import rewriting
@@ -24,14 +25,14 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     def product(x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
         right = x.swapaxes(-1, -2)
         if params["copy_x"]:
-            right = mx.contiguous(right)
+            right = launch.contiguous(right, backend)
         left = expression.oriented(weight.values, problem.layout[1]).swapaxes(-1, -2)
         if addend is None:
             y = stock.matmul(left, right)
         else:
             y = stock.addmm(mx.atleast_2d(addend).swapaxes(-1, -2), left, right)
         # Left as a transposed view, the output would pass the cost of a copy to its reader.
-        return mx.contiguous(y.swapaxes(-1, -2))
+        return launch.contiguous(y.swapaxes(-1, -2), backend)
 
     return rewriting.plan_from(problem, product)
 
