@@ -9,6 +9,8 @@ from mlx.utils import tree_flatten
 
 from autotune.results import Strategy, Verdict
 
+# The cached tokens of the shortest race, and of every verdict that records no context.
+SHORT_CONTEXT = 64
 # Tuned calls must have been this much faster than stock to be worth their hooks.
 _MARGIN = 1.03
 
@@ -25,11 +27,26 @@ def fingerprint(model: Any) -> str:
     ]
 
 
-def nearest(verdicts: Iterable[Verdict], model: str, batch: int, tokens: int) -> Verdict | None:
-    """Of the verdicts on this kind of step, the one closest in size."""
+def with_cache(model: str, kv_bits: int | None) -> str:
+    """Give the `Verdict.model` of a fingerprint's steps over a cache of this many bits."""
+    return f"{model}/kv{kv_bits}" if kv_bits else model
+
+
+def nearest(
+    verdicts: Iterable[Verdict], model: str, batch: int, tokens: int, context: int = SHORT_CONTEXT
+) -> Verdict | None:
+    """Find the verdict on this kind of step that is closest in size and in cached tokens.
+
+    Closeness is by ratio, so verdicts at 64 and 16,384 cached tokens meet at 1,024.
+    """
+
+    def distance(verdict: Verdict) -> float:
+        lengths = max(verdict.context, SHORT_CONTEXT) / max(context, SHORT_CONTEXT)
+        return abs(log(verdict.batch * verdict.tokens / (batch * tokens))) + abs(log(lengths))
+
     kind = batch > 1, tokens > 1
     alike = (v for v in verdicts if v.model == model and (v.batch > 1, v.tokens > 1) == kind)
-    return min(alike, key=lambda v: abs(log(v.batch * v.tokens / (batch * tokens))), default=None)
+    return min(alike, key=lambda verdict: (distance(verdict), -verdict.context), default=None)
 
 
 def runner_up(verdict: Verdict) -> Strategy:
