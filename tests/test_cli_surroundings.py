@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from autotune.backends.device import Device
+from autotune.store.database import open_store
 from tests.command import here
+from tests.store.samples import winner
 
 COMMAND = [sys.executable, "-m", "autotune"]
 INTERRUPTING = """
@@ -71,3 +74,11 @@ def test_a_mistyped_database_replaces_nothing(tmp_path, name, file):
     (tmp_path / file).write_text("earlier work")
     result = here(name, tmp_path / file, "--db", tmp_path / "slip.db", status=2)
     assert "no database at" in result.stderr and (tmp_path / file).read_text() == "earlier work"
+
+
+def test_a_name_that_the_locale_cannot_spell(db):
+    with open_store(db) as store:
+        store.merge([winner(device=Device("cpu", "Ren\u00e9e's CPU", "x86_64", 2))])
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = subprocess.run([*COMMAND, "show"], capture_output=True, env=os.environ | ascii_only)
+    assert result.returncode == 0 and b"e's CPU" in result.stdout and b"speed-up" in result.stdout

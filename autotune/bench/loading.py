@@ -102,7 +102,9 @@ def shortened(model: Any, name: str, packing: Quantization | None, room: float) 
         weights = (weight for _, weight in tree_flatten(model.parameters()))
         floats = (weight for weight in weights if mx.issubdtype(weight.dtype, mx.floating))
         dtype = str(max(floats, key=lambda weight: weight.size).dtype)
-        short, _ = models.build(name, dtype, packing, layers=count)
+        short, _ = models.build(name, dtype, packing, layers=(count, len(model.layers)))
+        if len(short.layers) != count:
+            raise AutotuneError(f"{name} does not fit, and cannot be built with fewer layers")
         if fingerprint(short) == fingerprint(model) and weight_bytes(short) <= room:
             return short
     raise AutotuneError(f"one layer of each kind does not fit in {room / 1e9:.1f} GB")

@@ -1,6 +1,7 @@
 """The mlx-autotune command."""
 
 import errno
+import io
 import os
 import sys
 import warnings
@@ -17,6 +18,9 @@ def main() -> None:
 
     if sys.stdout is None:
         sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115 (it lasts as long as we do)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Names come from other people's files, and the locale may lack their letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         startup.finish()
         with warnings.catch_warnings():
@@ -46,7 +50,7 @@ def main() -> None:
 
 
 def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
-    """Without the file and the line of source, which mean nothing to a user."""
+    """Print a warning without its file and line of source, which mean nothing to a user."""
     _report(str(message).removeprefix("mlx-autotune: "))
 
 

@@ -1,4 +1,4 @@
-"""mlx-lm's caches at any length, without reading a prompt of that length. All of it is lazy."""
+"""Makes mlx-lm's caches of any length, lazily, without reading a prompt of that length."""
 
 import copy
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def empty(model: Any) -> Cache:
 
 
 def lengthened(cache: Cache, count: int) -> Cache:
-    """A copy that holds `count` tokens, by repeating the keys and values that it has."""
+    """Copy a cache, and fill it to `count` tokens by repeating its keys and values."""
     longer = copy.deepcopy(cache)
     for layer in _growing(longer):
         held = min(layer.offset, layer.keys.shape[2])
@@ -32,7 +32,7 @@ def lengthened(cache: Cache, count: int) -> Cache:
 
 
 def can_batch(model: Any, cache: Cache) -> bool:
-    """Some caches cannot be merged, and some models need one offset for all their sequences."""
+    """Try a step of two sequences. Some caches cannot merge, and some models need one offset."""
     try:
         model(mx.zeros((2, 1), mx.int32), cache=batched(cache, 2))
     except Exception:  # An architecture's code may raise anything.
@@ -41,7 +41,7 @@ def can_batch(model: Any, cache: Cache) -> bool:
 
 
 def batched(cache: Cache, count: int) -> Cache:
-    """A copy for `count` sequences, in the form that the batch generator gives it."""
+    """Copy a cache for `count` sequences, in the form that the batch generator gives it."""
     return [layer.merge([layer] * count) for layer in cache] if count > 1 else copy.deepcopy(cache)
 
 
@@ -51,7 +51,7 @@ def bytes_per_token(cache: Cache) -> int:
 
 
 def _growing(cache: Cache) -> Iterator[Any]:
-    """The layers that hold keys. A state-space layer is the same size after any context."""
+    """Yield the layers that hold keys. A state-space layer is the same size after any context."""
     for layer in cache:
         if hasattr(layer, "caches"):
             yield from _growing(layer.caches)

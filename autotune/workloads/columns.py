@@ -1,4 +1,4 @@
-"""The columns of a workload, under the names that people give them."""
+"""Recognizes a workload's columns under the names that people give them, and notes the rest."""
 
 import re
 import reprlib
@@ -20,11 +20,15 @@ SIZES = ("m", "n", "k", "shape")
 
 # Every operation's fields, each with a value that shows its type where an example has one.
 FIELDS: dict[str, Any] = {"norm": 1e-5}
+# The whole-number fields of each operation, which tell its rows from another's.
+_COUNTS: dict[str, set[str]] = {}
 for _operation in registry.every().values():
-    for _example in _operation.examples:
-        FIELDS |= {k: v for k, v in _example.to_record().items() if FIELDS.get(k) is None}
+    for _record in (example.to_record() for example in _operation.examples):
+        FIELDS |= {k: v for k, v in _record.items() if FIELDS.get(k) is None}
+        _counts = {k for k, v in _record.items() if type(v) is int} - {"bits", "group_size"}
+        _COUNTS.setdefault(_operation.name, set()).update(_counts - {"batch"})
 _SPELLINGS = {
-    "dtype": "datatype",
+    "dtype": "datatype atype",
     "batch": "b bs batchsize batchcount batches numbatches nbatch batchdim",
     "calls": "count ncalls numcalls callcount",
     "shape": "mxnxk mnk",
@@ -37,6 +41,9 @@ _SPELLINGS = {
     "transpose_a": "transa ta at opa atrans atranspose atransposed",
     # Alone, the word is the argument of mx.quantized_matmul.
     "transpose_b": "transb tb bt opb btrans btranspose btransposed transpose transposed",
+    # CUTLASS's profiler describes each operand, as in `f16:column`.
+    "operand_a": "a",
+    "operand_b": "",
     "quantization": "quant quantisation",
 }
 _NAMES = {name.replace("_", ""): name for name in (*FIELDS, *_SPELLINGS)}
@@ -57,8 +64,9 @@ _MOST_NAMED = 8
 
 @dataclass(slots=True)
 class Omissions:
-    """Each column that was not read, with the one it resembles; and the rows, by their reason."""
+    """Collects the columns and rows that were not read, so that none is dropped in silence."""
 
+    # Each heading with the column that it resembles, and each reason with its rows.
     columns: dict[str, str | None] = field(default_factory=dict)
     rows: dict[str, list[str]] = field(default_factory=dict)
 
@@ -87,22 +95,29 @@ def _bare(heading: object) -> str:
 
 
 def name_of(heading: object) -> str | None:
-    """The column that a heading such as `Group Size` or `M (rows)` names, if it is one of ours."""
+    """Name the column that a heading such as `Group Size` or `M (rows)` means, if it is ours."""
     return _NAMES.get(_bare(heading))
 
 
 def names_of(headings: Collection[object]) -> list[str | None]:
-    """The column of each heading. `B` is the batch, unless `A` or another batch is beside it."""
+    """Name the column of each heading. `B` is the batch, unless `A` or a batch is beside it."""
     names, bare = [name_of(h) for h in headings], [_bare(h) for h in headings]
     if "b" in bare and ("a" in bare or names.count("batch") > 1):
-        names[bare.index("b")] = None
+        names[bare.index("b")] = "operand_b"
     return names
 
 
 def is_complete(names: Collection[str | None]) -> bool:
-    """Whether these columns are enough to size a product, or a problem whose `op` is given."""
-    other = "op" in names and sum(type(FIELDS.get(name or "")) is int for name in names) >= 3
-    return other or "shape" in names or all(name in names for name in "mnk")
+    """Tell whether these columns can size a problem: a shape, or three sizes of one operation."""
+    return "shape" in names or any(
+        len(counts.intersection(names)) + ("op" in names) >= 3 for counts in _COUNTS.values()
+    )
+
+
+def likeliest_operations(names: Collection[str]) -> list[str]:
+    """List the operations that have the most of these columns as sizes."""
+    shared = {name: len(counts.intersection(names)) for name, counts in _COUNTS.items()}
+    return [name for name, count in shared.items() if count == max(shared.values())]
 
 
 def omit(heading: object, omitted: Omissions) -> None:
@@ -115,7 +130,7 @@ def omit(heading: object, omitted: Omissions) -> None:
 
 
 def pick(entry: Mapping[Any, Any], omitted: Omissions) -> dict[str, Any]:
-    """The values of an object's keys that are columns, under our names, nested ones included."""
+    """Collect the values of an object's keys that are columns, nested ones included."""
     row: dict[str, Any] = {}
     for (key, value), name in zip(entry.items(), names_of(entry), strict=True):
         found = {name: value} if name else {}

@@ -26,7 +26,7 @@ def read_workload(
     quantization: Quantization | None = None,
     note: Callable[[str], None] = warnings.warn,
 ) -> Workload:
-    """The problems in a recording, a CSV, JSON or a TunableOp file, with their calls added up.
+    """Read the problems in a recording, a CSV, JSON or a TunableOp file, and add up their calls.
 
     The keywords stand in for absent columns. `note` is told of what was not read.
     """

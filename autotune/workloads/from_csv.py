@@ -1,4 +1,4 @@
-"""Workloads in CSV, as people save or type it."""
+"""Reads the rows of a CSV workload, as people save or type it."""
 
 import csv
 import re
@@ -15,13 +15,15 @@ _LONGEST_HEADER = 2**16
 _TOTAL = re.compile(r"(grand |sub)?totals?|sum")
 _THREE_DIGITS = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _SPLIT_NUMBER = re.compile(r"(^|,)[1-9][0-9]{0,2},[0-9]{3}(,|$)")
+# Three sizes, of which some may be symbols, or another operation's command-line form.
+_SHAPE = re.compile(r"[(\[]?([\w?-]{1,20} ?[x\u00d7*,] ?){2}[\w?-]{1,20}[)\]]?|\w+:\w+=.*")
 _SETTING = re.compile(r"\b(b?f(p|loat)?(16|32)|[2-8][ -]?bits?|int[48]|q[2-8]|(mx|nv)fp[48])\b")
 # A spreadsheet's error, such as #REF!, is no comment.
 _COMMENT = re.compile(r"#(?![a-z/0]+[!?]$|n/a$)|//")
 
 
 def rows(text: str, omitted: Omissions) -> columns.Rows:
-    """The rows under the header. A later header, as in joined files, takes over."""
+    """Yield the rows under the header. A later header, as in joined files, takes over."""
     lines = text.split("\n")
     start, delimiter = _find_header(lines[:_HEADER_LINES])
     for number, line in enumerate(lines[:start], 1):
@@ -31,13 +33,16 @@ def rows(text: str, omitted: Omissions) -> columns.Rows:
     for number, cells in _table(lines[start:], delimiter, start):
         place = f"line {number}"
         row = {name: cells[at] if at < len(cells) else "" for name, at in header.items()}
+        if cells == headings:
+            continue
         if not _has_size(row) and columns.is_complete(names := columns.names_of(cells)):
             header, headings = _header(number, names), cells
         elif _is_remark(cells, row, labelled=0 not in header.values()):
-            if _has_every_size(row):
+            if columns.is_complete(_sizes(row)):
                 omitted.row(place, "left out, as a total or a comment")
-            else:
-                _note_remark(place, cells, omitted)
+            elif _is_text_in_place_of_a_size(row):
+                omitted.row(place, "left out, as text in place of a size")
+            _note_remark(place, cells, omitted)
         else:
             _check_width(place, cells, headings, delimiter)
             for at, heading in enumerate(headings[: len(cells)]):
@@ -48,13 +53,13 @@ def rows(text: str, omitted: Omissions) -> columns.Rows:
 
 
 def _note_remark(place: str, cells: list[str], omitted: Omissions) -> None:
-    """A title or a note such as `all in fp16` sets nothing, though its writer may think so."""
+    """Warn of a title such as `all in fp16`, which sets nothing though its writer may think so."""
     if _SETTING.search(clean(" ".join(cells))):
         omitted.row(place, "a dtype or format in a title or a note is not read; give it a column")
 
 
 def _check_width(place: str, cells: list[str], headings: list[str], delimiter: str) -> None:
-    """A blank cell too many is a stray delimiter, unless an unquoted 14,336 pushed it there."""
+    """Refuse extra cells. A blank one passes, unless an unquoted 14,336 may have made it."""
     if len(cells) <= len(headings):
         return
     may_be_blank = columns.name_of(headings[-1]) not in columns.SIZES
@@ -67,7 +72,7 @@ def _check_width(place: str, cells: list[str], headings: list[str], delimiter: s
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The first line that names the sizes, and its delimiter; spaces are a last resort."""
+    """Find the first line that names the sizes, and its delimiter; spaces are a last resort."""
     for delimiters in (_DELIMITERS[:-1], _DELIMITERS[-1]):
         for index, line in enumerate(lines):
             found = {}
@@ -79,12 +84,13 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
             if found:
                 return index, max(found, key=found.__getitem__)
     raise AutotuneError(
-        f"no header with the columns m, n and k is in its first {_HEADER_LINES} lines"
+        f"no header is in its first {_HEADER_LINES} lines; "
+        "it needs the columns m, n and k, or shape, or op and that operation's sizes"
     )
 
 
 def _table(lines: Iterable[str], delimiter: str, above: int) -> Iterator[tuple[int, list[str]]]:
-    """Each record and the line where it starts. An open quote is refused: it would eat rows."""
+    """Yield each record with its line. An open quote is refused, since it would eat rows."""
     padding = re.compile(rf'(?<=") +(?={re.escape(delimiter)}|$)' if delimiter != " " else "^ +")
     tidy = (padding.sub("", line.rstrip(" ")) + "\n" for line in lines)
     reader = csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -107,16 +113,26 @@ def _header(number: int, names: list[str | None]) -> dict[str, int]:
     return header
 
 
+def _sizes(row: dict[str, str]) -> list[str]:
+    """List the columns whose cells start with a digit, or have the form of a shape."""
+    return [
+        name
+        for name, cell in row.items()
+        if clean(cell)[:1].isdigit() or (name == "shape" and _SHAPE.fullmatch(clean(cell)))
+    ]
+
+
 def _has_size(row: dict[str, str]) -> bool:
-    return any(clean(row.get(name, ""))[:1].isdigit() for name in columns.SIZES)
+    return any(name in columns.SIZES for name in _sizes(row))
 
 
-def _has_every_size(row: dict[str, str]) -> bool:
-    return columns.is_complete([name for name, cell in row.items() if clean(cell)[:1].isdigit()])
+def _is_text_in_place_of_a_size(row: dict[str, str]) -> bool:
+    texts = (clean(row.get(name, "")).strip("-:= ") for name in columns.SIZES)
+    return any(text and not (_TOTAL.fullmatch(text) or _COMMENT.match(text)) for text in texts)
 
 
 def _is_remark(cells: list[str], row: dict[str, str], *, labelled: bool) -> bool:
-    """Whether a line is blank, a rule, a comment, a total or a note, and so names no product."""
+    """Tell whether a line is blank, a rule, a comment, a total or a note."""
     filled = [text for cell in cells if (text := clean(cell).strip("-:= "))]
     if not filled or _TOTAL.fullmatch(filled[0]):
         return True
@@ -127,7 +143,7 @@ def _is_remark(cells: list[str], row: dict[str, str], *, labelled: bool) -> bool
 
 
 def _with_decimal_points(row: dict[str, str]) -> dict[str, object]:
-    """Where commas part the cells, the point is the decimal mark: 32,000 is not 32.000."""
+    """Read 32,000 and 32.000 as English does, since commas part the cells."""
     settled: dict[str, object] = dict(row)
     for name, cell in row.items():
         if match := _THREE_DIGITS.fullmatch(cell.strip()):

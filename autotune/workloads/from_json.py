@@ -1,4 +1,4 @@
-"""Workloads in JSON: our recordings, or a list of problems in any form."""
+"""Reads the rows of a JSON workload: a recording, an export, or a list of problems."""
 
 import re
 import reprlib
@@ -39,7 +39,7 @@ def rows(text: str, omitted: Omissions) -> columns.Rows:
 
 
 def _document(text: str) -> Any:
-    """Comments, code fences and trailing commas are dropped, and JSON Lines become a list."""
+    """Parse JSON or JSON Lines, passing over comments, code fences and trailing commas."""
     if _SIGN_OF_HAND.search(text):
         text = _STRING_OR_EXTRA.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     first, _, rest = text.strip().partition("\n")

@@ -1,4 +1,4 @@
-"""Workloads in the files of PyTorch's TunableOp, tuned or untuned."""
+"""Reads the rows of a file from PyTorch's TunableOp, tuned or untuned."""
 
 import re
 import reprlib
@@ -21,7 +21,7 @@ _LONGEST_CALL = 300
 
 
 def matches(text: str) -> bool:
-    """Whether a line starts as TunableOp's do, with no CSV header to say otherwise."""
+    """Tell whether a line starts as TunableOp's do, with no CSV header to say otherwise."""
     found = _START.search(text[:4096])
     return found is not None and not any(
         columns.is_complete(set(map(columns.name_of, re.split(r"[,;\t]", line))))
@@ -30,7 +30,7 @@ def matches(text: str) -> bool:
 
 
 def rows(text: str, omitted: Omissions) -> columns.Rows:
-    """Each call is a row. Validators and notes are passed over."""
+    """Yield a row for each call, passing over validators and notes."""
     for number, line in enumerate(text.split("\n"), 1):
         head = line[:_LONGEST_CALL].lower()
         if head.lstrip().startswith("#") or not _SIGN_OF_CALL.search(head):

@@ -1,4 +1,4 @@
-"""What the Hugging Face hub knows of a model, fetched without its weights.
+"""Fetches a model's settings and tensor headers from the Hugging Face hub, without its weights.
 
 Nothing is written to the user's cache. A download there would move `refs/main` to a snapshot that
 has no weights, and mlx-lm could then no longer load the model offline.
@@ -7,6 +7,7 @@ has no weights, and mlx-lm could then no longer load the model offline.
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,12 +16,15 @@ from autotune.errors import AutotuneError
 # Each tensor's safetensors dtype and shape, by its name.
 Headers = dict[str, tuple[str, list[int]]]
 
+# The files that mlx-lm's loader reads a model's shape and format from. ModelOpt writes the second.
+SETTINGS = ("config.json", "hf_quant_config.json")
+
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _CONNECTIONS = 16
 
 
 def cached(name: str) -> Path | None:
-    """The snapshot that mlx-lm would load offline, if it has a config."""
+    """Find the snapshot that mlx-lm would load offline, if it has a config."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -30,15 +34,21 @@ def cached(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def fetch_config(name: str, folder: Path) -> None:
+def fetch_settings(name: str, folder: Path) -> None:
+    """Download the model's config.json into `folder`, and its other settings if it has any."""
+    from huggingface_hub.errors import EntryNotFoundError
+
     try:
-        _download(name, "config.json", folder)
+        _download(name, SETTINGS[0], folder)
+        for file in SETTINGS[1:]:
+            with suppress(EntryNotFoundError):
+                _download(name, file, folder)
     except Exception as error:  # The hub's client raises those of its HTTP library too.
         raise AutotuneError(f"{name} is no folder, and {_cause(error)}") from None
 
 
 def fetch_headers(name: str, folder: Path) -> Headers:
-    """The first bytes of each weight file list its tensors."""
+    """List the model's tensors, which takes only the first bytes of each weight file."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import EntryNotFoundError
 

@@ -1,4 +1,4 @@
-"""Spares tracing the work of layers that repeat one another."""
+"""Makes listing a model's problems quicker, by building only one of each kind of layer."""
 
 import weakref
 from collections import Counter
@@ -19,10 +19,10 @@ _numbers: dict[object, int] = {}
 
 @contextmanager
 def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
-    """For one step, a layer answers as its like did. The counter gets the calls left out.
+    """For one step, reuse the output of the first layer of each kind, and count the calls saved.
 
-    That holds for recurrent layers, which off Metal build a graph for every token. It holds for
-    `every` layer in a step whose cache was empty, and will not be used again.
+    Recurrent layers are always reused, since off Metal they build a graph for every token. Pass
+    `every` to reuse the others too, if the cache was empty and will not be used again.
     """
     from mlx_lm.models.cache import ArraysCache, _BaseCache
 
@@ -61,7 +61,7 @@ def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
 
 @contextmanager
 def first_of_each_kind(model: Any) -> Iterator[int]:
-    """Within this, the model has only as many layers as it takes to have one of each kind."""
+    """Cut the model, for a while, to the fewest first layers that include one of each kind."""
     whole = list(getattr(model, "layers", ()))
     kinds = [_kind(layer) for layer in whole]
     count = max((kinds.index(kind) + 1 for kind in set(kinds)), default=0)
@@ -75,7 +75,7 @@ def first_of_each_kind(model: Any) -> Iterator[int]:
 
 
 def _kind(layer: Any) -> int:
-    """Equal for layers with like weights and switches, such as whether attention slides."""
+    """Number a layer by its weights' shapes and its switches, such as a sliding window."""
     if (noted := _kinds.get(id(layer))) is None:
         weights = ((path, w.shape, w.dtype) for path, w in tree_flatten(layer.parameters()))
         settings = (item for module in layer.modules() for item in vars(module).items())

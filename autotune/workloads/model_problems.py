@@ -18,7 +18,7 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, layouts, recording
 from autotune.results import Strategy
-from autotune.workloads import Workload, caches, from_headers, layers, models, steps
+from autotune.workloads import Workload, caches, layers, models, steps, without_weights
 from autotune.workloads.steps import Step
 
 Calls = dict[Step, Counter[Problem]]
@@ -46,7 +46,7 @@ class Trace(NamedTuple):
 
 
 def trace(model: Any, ms: Sequence[int] | None) -> Trace:
-    """The problems at each M, or in typical use. This spoils the model's weights."""
+    """List the problems at each M, or in typical use. The model loses its weights."""
     found = Trace(Counter(), [], {}, set())
     with watching(model):
         for step in steps.fresh(ms):
@@ -91,7 +91,7 @@ def trace_training(model: Any, ms: Sequence[int] | None) -> Workload:
 
 @contextmanager
 def watching(model: Any) -> Iterator[None]:
-    """Within this, the model's own code runs on hollow weights, and its calls are counted."""
+    """Replace the model's weights by ones that take no memory, and count its calls."""
     model.update(tree_map_with_path(partial(_hollow, {}), model.parameters()))
     tracing = dispatcher.paused("a model is being traced")
     with tracing, hooks.counting(), model_hook.forced(model, Strategy.TUNED):
@@ -99,7 +99,7 @@ def watching(model: Any) -> Iterator[None]:
 
 
 def _replays(model: Any, chosen: list[Step], plain: Calls) -> Calls:
-    """What each step asks for in a replay. That is slow to trace, so the first layers stand in."""
+    """List each step's problems when replayed. To save time, only the first layers are traced."""
     whole, cached = len(getattr(model, "layers", ())), len(caches.empty(model))
     found: Calls = {}
     with suppress(AutotuneError), layers.first_of_each_kind(model) as count:
@@ -120,12 +120,12 @@ def _replayed(model: Any, chosen: list[Step], empty: caches.Cache) -> Calls:
 
 
 def _outermost(calls: Counter[Problem]) -> Counter[Problem]:
-    """With no winner, a fused call is counted along with the calls that it becomes."""
+    """Drop the parts of fused calls, which are counted too while those have no winner."""
     return calls - Counter(part for problem in calls.elements() for part in problem.parts)
 
 
 def _scaled(few: Counter[Problem], ratio: float, plain: Counter[Problem]) -> Counter[Problem]:
-    """An estimate for all the layers. A fused call, as a head's, is no commoner than its parts."""
+    """Scale a few layers' calls to the whole model, but never past those of a call's parts."""
 
     def calls(problem: Problem) -> int:
         known = [plain[each] for each in problem.parts or [problem] if each in plain]
@@ -149,7 +149,7 @@ def _after_a_prompt(
 
 
 def _on_the_way(problem: Problem, step: Step) -> list[Problem]:
-    """A problem whose size is the context's, or its buffer's, is met at the smaller sizes too.
+    """Add the sizes that a problem passes through as its context grows.
 
     A replay's buffers may have fewer spare slots than those of the layers that stood in here.
     """
@@ -165,7 +165,7 @@ def _tokens(step: Step) -> mx.array:
 def _calls(
     model: Any, step: Step, cache: caches.Cache, alone: bool = False
 ) -> tuple[Counter[Problem], int]:
-    """The calls of one step, which moves the cache on, and the size of the vocabulary.
+    """Build one step, which moves the cache on. Return its calls and the vocabulary's size.
 
     A step that is `alone` has none before or after it.
     """
@@ -177,7 +177,7 @@ def _calls(
 
 
 def _one_for_each_entry(calls: Workload) -> Workload:
-    """Steps that differ in a few keys share an entry, which is tuned at the greatest of them."""
+    """Merge the problems that share an entry into the largest of them."""
     shared: dict[str, list[Problem]] = {}
     for problem in calls:
         shared.setdefault(problem.key, []).append(problem)
@@ -187,10 +187,10 @@ def _one_for_each_entry(calls: Workload) -> Workload:
 
 
 def _hollow(transposed: dict[object, bool], path: str, weight: mx.array) -> mx.array:
-    """Reading a layout is slow, so `transposed` keeps it for the same weight of other layers."""
-    hollow = from_headers.hollow(weight.shape, weight.dtype)
+    """Make a memoryless copy of a weight. `transposed` caches layouts, which are slow to read."""
+    hollow = without_weights.hollow(weight.shape, weight.dtype)
     if (role := (re.sub(r"\d+", "", path), weight.shape, weight.dtype)) not in transposed:
         packed = path.endswith(("scales", "biases"))
-        transposed[role] = not packed and from_headers.is_transposed(weight)
+        transposed[role] = not packed and without_weights.is_transposed(weight)
     layouts.notes(hollow).transposed = transposed[role]
     return hollow

@@ -1,6 +1,8 @@
 """Builds an mlx-lm model lazily: from its weights, or else their headers, or else its config."""
 
 import json
+import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +14,9 @@ import mlx.nn as nn
 from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
-from autotune.workloads import from_config, from_headers, hub
-from autotune.workloads.from_config import Config
+from autotune.workloads import hub, without_weights
 from autotune.workloads.values import parse_dtype
+from autotune.workloads.without_weights import Config
 
 RECORD_INSTEAD = (
     "record its shapes with `mlx-autotune run --record FILE -- COMMAND`, "
@@ -26,7 +28,7 @@ _WEIGHTS = "model*.safetensors"
 
 
 def locate(name: str) -> Path | None:
-    """The folder with the model's config.json; None for a hub name that is not in the cache."""
+    """Find the folder with the model's config.json. A hub name may have none in the cache."""
     return _own_folder(name) or hub.cached(name)
 
 
@@ -46,48 +48,52 @@ def build(
     dtype: str | None,
     packing: Quantization | None,
     note: Note = lambda remark: None,
-    layers: int | None = None,
+    layers: tuple[int, int] | None = None,
 ) -> tuple[nn.Module, bool]:
-    """The model, with nothing evaluated, and whether its weights are its own or are random.
+    """Build the model with nothing evaluated, and say whether it has its own weights.
 
     `dtype` and `packing` take the place of the model's own, as `mlx_lm.convert` would do it.
-    `note` is told of each guess. With `layers`, it has only that many, and random weights.
+    `note` is told of each guess. `layers` of (8, 32) keeps 8 of its 32, with random weights.
     """
     dtype = dtype and parse_dtype(dtype)
     try:
         from mlx_lm import utils
     except ImportError as error:
         raise AutotuneError(f"--model needs mlx-lm ({error}); install the lm extra") from None
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
         if (folder := locate(name)) is None:
-            hub.fetch_config(name, folder := Path(scratch))
+            hub.fetch_settings(name, folder := scratch)
+        else:
+            for file in filter(Path.is_file, map(folder.joinpath, hub.SETTINGS)):
+                shutil.copyfile(file, scratch / file.name)
         config = _read_config(utils, folder)
-        try:
-            own = from_config.scheme_of(config)
-            changed = packing is not None and packing != from_config.default_format(own)
+        with explaining(f"cannot build {name}"):
+            if config.get("model_file"):
+                raise AutotuneError("its architecture is code in its folder, which is never run")
+            stored = without_weights.stored_format(scratch)
+            packing = None if packing == stored.packing else packing
             # Weights that are packed already cannot show what another format would be.
-            unloaded = layers or (changed and own)
-            model, real = (None, False) if unloaded else _load(name, folder, config, note)
-            config = from_config.with_layers(config, layers) if layers else config
-            if as_loaded := model is not None:
-                from_config.cast(model, dtype)
-            else:
-                model = from_config.build(config, dtype, lambda guess: note(f"{name}: {guess}"))
-            if changed or not as_loaded:
-                from_config.quantize(model, packing.keywords if packing and changed else own)
-        except Exception as error:  # An architecture's code may raise anything at a config.
-            cause = describe(error)
-            raise AutotuneError(f"cannot build {name} ({cause}); {RECORD_INSTEAD}") from None
-    return model, real
+            loadable = not layers and not (packing and stored.settings)
+            if loadable and (loaded := _load(name, folder, scratch, note)):
+                if dtype:
+                    without_weights.cast(loaded[0], dtype)
+                if packing:
+                    without_weights.quantize(loaded[0], packing)
+                return loaded
+            dtype, guess = (dtype, None) if dtype else without_weights.likely_dtype(config, stored)
+            config = without_weights.with_layers(config, *layers) if layers else config
+            model = without_weights.from_config(scratch, config, stored, dtype, packing)
+    if guess:
+        note(f"{name}: the model is taken to be {dtype}, {guess}; if it is not, give --dtype")
+    return model, False
 
 
-def _load(name: str, folder: Path, config: Config, note: Note) -> tuple[Any, bool]:
-    """The model as mlx-lm loads it, or None; and whether it has its own weights."""
+def _load(name: str, folder: Path, scratch: Path, note: Note) -> tuple[Any, bool] | None:
+    """Load the model from its weights, or failing that from their headers on the hub."""
     from mlx_lm import utils
 
     cause = None
-    if config.get("model_file"):
-        return None, False
     if files := sorted(folder.glob(_WEIGHTS)):
         try:
             return utils.load_model(folder, lazy=True)[0], True
@@ -95,19 +101,16 @@ def _load(name: str, folder: Path, config: Config, note: Note) -> tuple[Any, boo
             cause = _unusable(folder, files) or describe(error)
     if _own_folder(name) is None:
         try:
-            with TemporaryDirectory() as scratch:
-                (Path(scratch) / "config.json").write_bytes((folder / "config.json").read_bytes())
-                headers = hub.fetch_headers(name, Path(scratch))
-                return from_headers.build(Path(scratch), headers), False
+            return without_weights.from_headers(scratch, hub.fetch_headers(name, scratch)), False
         except (OSError, ValueError, RuntimeError, LookupError) as error:
             cause = describe(error)
     if cause:
         note(f"{name}: its config stands in for its weights ({cause})")
-    return None, False
+    return None
 
 
 def _unusable(folder: Path, files: list[Path]) -> str | None:
-    """The usual reasons why a folder's weights do not load."""
+    """Look for the usual reasons why a folder's weights do not load."""
     for file in filter(Path.is_file, files):
         with file.open("rb") as stream:
             if stream.read(24).startswith(b"version https://git-lfs"):
@@ -119,7 +122,7 @@ def _unusable(folder: Path, files: list[Path]) -> str | None:
 
 
 def longest_context(model: Any) -> int | None:
-    """The most tokens that the model's config allows, if it says."""
+    """Return the most tokens that the model's config allows, if it says."""
     sections = (getattr(module, "args", None) for module in (model, *model.children().values()))
     names = ("n_positions", "max_position_embeddings")
     stated = (getattr(section, name, None) for section in sections for name in names)
@@ -136,8 +139,12 @@ def explaining(failure: str) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
-    """The first line of an error that is not ours."""
+    """Put an error of mlx-lm's in one line."""
     line = (str(error).strip().splitlines() or [""])[0].rstrip(".:")
+    if missing := re.search(r"(?:Args|Config)\.__init__\(\) missing .*?: (.*)", line):
+        return f"its config lacks {missing[1]}"
+    if isinstance(error, KeyError):
+        return f"the key {line} is missing"
     plain = isinstance(error, ValueError | OSError) and line
     return line if plain else f"{type(error).__name__}: {line}"
 

@@ -1,4 +1,4 @@
-"""Weight shapes of real models, for tuning and benchmarking with no model at hand."""
+"""Lists the weight shapes of real models, for tuning and benchmarking with no model at hand."""
 
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
@@ -33,7 +33,7 @@ def weights(name: str) -> dict[tuple[int, int], int]:
 
 
 def starter(backend: str) -> list[Matmul]:
-    """A minute's work: a model's layers in 4 bits for one token and four, and some dense ones."""
+    """List a minute's work: a model's 4-bit layers at 1 and 4 tokens, and some dense ones."""
     layers = weights("smollm2-135m" if backend == "cpu" else "llama-3-8b")
     shapes = [shape for shape in layers if shape[0] <= _LARGEST_STARTER_N]
     q4 = Quantization(4, 64)

@@ -1,4 +1,4 @@
-"""The problem in a row of named cells, however they are spelt."""
+"""Turns a row of named cells into a problem, however the cells are spelt."""
 
 import re
 import reprlib
@@ -9,7 +9,8 @@ from autotune.errors import AutotuneError
 from autotune.ops import registry
 from autotune.ops.formats import FORMATS
 from autotune.ops.matmul.problem import Matmul
-from autotune.ops.problem import Problem
+from autotune.ops.operation import Operation
+from autotune.ops.problem import Problem, check_choice
 from autotune.workloads import columns
 from autotune.workloads.columns import Omissions
 from autotune.workloads.values import (
@@ -33,7 +34,7 @@ _AFFINE = (None, "affine")
 
 
 def as_problem(value: object) -> Problem:
-    """A Problem, a shape's text, (m, n, k), or a mapping with a workload's columns."""
+    """Read a Problem, a shape's text, (m, n, k), or a mapping with a workload's columns."""
     if isinstance(value, Problem):
         return value
     if isinstance(value, str):
@@ -59,7 +60,7 @@ def problem_of(
     defaults: Mapping[str, Any],
     note: Callable[[str], None] = lambda reason: None,
 ) -> Problem:
-    """The problem in a row of named cells. `defaults` stands in for what the row lacks.
+    """Read the problem in a row of named cells. `defaults` stands in for what the row lacks.
 
     A blank dtype or layout takes the default too, but blank or zero bits say that a row is dense.
     `note` is told of a cell that is passed over.
@@ -75,17 +76,34 @@ def problem_of(
 def _other_operation(
     cells: dict[str, Any], row: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> Problem | None:
-    """The problem of a row whose `op`, or whose `shape`, is not a product's."""
-    others = (o for o in registry.every().values() if o.name != Matmul.operation)
-    named = "op" in cells and any(clean(cells["op"]) in operation.ops for operation in others)
-    if not (named or "shape" in cells):
+    """Read a row whose `shape`, `op` or sizes show that it is not a plain product."""
+    operation = _operation_of(cells)
+    if not (operation or "shape" in cells):
         return None
     _spell_out_format(cells)
-    wanted = cells.keys() - {"shape"} if named else cells.keys() & {"dtype", *_PACKING}
+    wanted = cells.keys() - {"shape"} if operation else cells.keys() & {"dtype", *_PACKING}
     given = {name: _parse(name, cells[name]) for name in wanted}
     record = {"dtype": defaults.get("dtype", "bfloat16"), **given, **_packing(given, defaults, row)}
     found = registry.from_text(str(cells["shape"]), record) if "shape" in cells else None
-    return found or (registry.from_record(record) if named else None)
+    if found or not operation:
+        return found
+    if record.get("op") not in operation.ops:
+        record.pop("op", None)
+    problem: Problem = operation.from_record(record)
+    return problem
+
+
+def _operation_of(cells: Mapping[str, Any]) -> Operation[Any, Any] | None:
+    """Find the operation that `op` names, or else that the sizes belong to. None is a product."""
+    op, every = clean(cells.get("op")), registry.every()
+    names = [name for name, each in every.items() if op == name or op in each.ops]
+    if not (names or op in _PLAIN_OPS or "shape" in cells):
+        names = columns.likeliest_operations([name for name in cells if clean(cells[name]) != "0"])
+    if not names or Matmul.operation in names:
+        return None
+    if len(names) > 1:
+        raise AutotuneError(f"its columns suit {' and '.join(names)}; say which in a column `op`")
+    return every[names[0]]
 
 
 def _product(
@@ -114,6 +132,7 @@ def _product(
     if isinstance(group := cells.get("group"), str) and not clean(group)[0].isdigit():
         del cells["group"]
         note("its group is taken for a label, since it is no list of widths")
+    _spell_out_operands(cells, note)
     _spell_out(cells, defaults)
     given = {name: _parse(name, cell) for name, cell in cells.items()}
     if given.get("op") == "addmm" and not given.get("residual"):
@@ -140,6 +159,21 @@ def _spell_out(cells: dict[str, Any], defaults: Mapping[str, Any]) -> None:
         cells["bias"] = True
 
 
+def _spell_out_operands(cells: dict[str, Any], note: Callable[[str], None]) -> None:
+    """Put a dtype, a format and transposes in place of A and B given as `f16` or `f16:column`."""
+    for side in "ab":
+        kind, _, order = clean(cells.pop(f"operand_{side}", "")).partition(":")
+        if order:
+            check_choice("order", order, ("row", "column"))
+            cells.setdefault(f"transpose_{side}", order == "column")
+        if side == "b" and not kind.isdigit() and _FORMAT.fullmatch(kind):
+            cells.setdefault("quantization", kind)
+        elif order or kind in DTYPES:
+            _agree(cells, "dtype", parse_dtype(kind))
+        elif kind:
+            note(f"{side.upper()} was not read, since it is no dtype")
+
+
 def _spell_out_format(cells: dict[str, Any]) -> None:
     if (packing := cells.pop("quantization", None)) is not None:
         for name, value in _format(packing).items():
@@ -152,12 +186,12 @@ def _agree(cells: dict[str, Any], name: str, value: object) -> None:
 
 
 def _letter(transposed: object) -> str:
-    """BLAS says N or T, and other tables true or false."""
+    """Read a transpose, which BLAS writes as N or T, and other tables as true or false."""
     return "t" if clean(transposed) in ("t", "c") or flag("a transpose", transposed) else "n"
 
 
 def _format(cell: object) -> dict[str, Any]:
-    """The columns that `q4/g32`, `4-bit`, `int8` or `mxfp4` stands for."""
+    """Give the columns that `q4/g32`, `4-bit`, `int8` or `mxfp4` stands for."""
     text = clean(cell)
     if text in FORMATS:
         return {"mode": text}
@@ -181,7 +215,7 @@ def _packing(
 
 
 def _parse(name: str, cell: Any) -> Any:
-    """A cell as the type that its field has in a record."""
+    """Convert a cell to the type that its field has in a record."""
     if name == "dtype":
         return parse_dtype(cell)
     match columns.FIELDS.get(name):

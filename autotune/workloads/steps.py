@@ -1,4 +1,4 @@
-"""The steps that a model is assumed to take, in some fifty replies."""
+"""Lists the steps that a model is assumed to take in some fifty replies, to weigh its problems."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +25,7 @@ _DRAFTS, _BATCHES = (1, 4, 8, 16), (2, 3, 4, 8)
 
 
 class Step(NamedTuple):
-    """Sequences, tokens in each, tokens already in the cache, and how often it is taken."""
+    """A call of `batch` sequences of `tokens` each, after `cached` tokens, made `times` times."""
 
     batch: int
     tokens: int
@@ -38,12 +38,12 @@ class Step(NamedTuple):
 
 
 def fresh(ms: Sequence[int] | None) -> list[Step]:
-    """One sequence with an empty cache, at each M. These make all of the model's own products."""
+    """List a step with an empty cache at each M. These make all of the model's own products."""
     return [Step(1, m, 0, times) for m, times in (dict.fromkeys(ms, 1) if ms else STEPS).items()]
 
 
 def generating(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
-    """The steps after a prompt, in which attention counts."""
+    """List the steps after a prompt, whose attention is tuned, up to a context of `longest`."""
     few = [m for m in ms or () if m <= _DRAFTS[-1]]
     sizes = [(1, m) for m in (few if ms else _DRAFTS)]
     sizes += [(m, 1) for m in (few if ms else _BATCHES) if m > 1]
@@ -56,5 +56,5 @@ def generating(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
 
 
 def replayed(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
-    """Enough of those steps to list a replay's problems. The search fills in the sizes between."""
+    """Pick the generating steps that are worth replaying to find their fused problems."""
     return [s for s in generating(ms, longest) if ms or s.batch == 1 or s[:3] == (4, 1, SHORT)]

@@ -12,9 +12,9 @@ from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import check_size
 
 DTYPES = {
-    **dict.fromkeys(("bfloat16", "bf16", "bfloat"), "bfloat16"),
-    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
-    **dict.fromkeys(("float32", "fp32", "f32", "float", "single", "tf32"), "float32"),
+    **dict.fromkeys(("bfloat16", "bf16", "bfloat", "bf16r"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "f16", "half", "f16r"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "f32", "float", "single", "tf32", "f32r"), "float32"),
 }
 _LIBRARY = re.compile(r"^(mlx\.core|mlx|mx|torch|numpy|np|jnp)\.")
 _PLAIN = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{0,30})?(e\+?[0-9]{1,2})?")
@@ -29,7 +29,7 @@ _FLAGS = {
 
 
 def clean(value: object) -> str:
-    """Lower-case text without padding, invisible marks or a spreadsheet's ="..." and ' guards."""
+    """Put text in lower case, without padding, invisible marks or a spreadsheet's guards."""
     text = str(value)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text)
@@ -38,7 +38,7 @@ def clean(value: object) -> str:
 
 
 def whole_number(name: str, value: object, *, rounded: bool = False) -> int:
-    """`4096`, `4096.0`, `4096,0`, `4,096`, `4.096`, `4 096` and `4.096E+03` are all 4096.
+    """Read `4096`, `4096.0`, `4096,0`, `4,096`, `4.096`, `4 096` or `4.096E+03` as 4096.
 
     A size has no fraction, so a mark before three digits groups thousands, unless they are 000.
     A spreadsheet shows 128256 as 1.28E+05, which passes only where `rounded` figures will do.
@@ -77,7 +77,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
-    """M, N and K from `4x4096x4096`, `4X4096X4096` or `4,4096,4096`."""
+    """Read M, N and K from `4x4096x4096`, `4X4096X4096` or `4,4096,4096`."""
     bare = clean(text).strip("()[]")
     parts = re.split(r"[x\u00d7*]", bare)
     if len(parts) == 1:
@@ -92,7 +92,7 @@ def parse_shape(text: str) -> tuple[int, int, int]:
 
 
 def parse_dtype(text: object) -> str:
-    """MLX's name for a dtype, from any usual spelling or from the dtype itself."""
+    """Return MLX's name for a dtype, from any usual spelling or from the dtype itself."""
     name = re.sub(r"[ _-]", "", _LIBRARY.sub("", clean(text)))
     if name not in DTYPES:
         listed = ", ".join(ITEM_BYTES)
@@ -101,7 +101,7 @@ def parse_dtype(text: object) -> str:
 
 
 def parse_ms(text: str) -> list[int]:
-    """The values in a list such as `1-8,512`, ascending.
+    """Read a list of M such as `1-8,512`, in ascending order.
 
     A range gives one M for each winner that it needs: every M up to 16, and above that the
     greatest M that it has in each `m_range`.

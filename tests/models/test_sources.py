@@ -5,15 +5,17 @@ import json
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
 
+from autotune.bench import loading
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.workloads import model_problems, models
-from tests.models.forcing import TINY, TINY_GPT2, folder, tiny
+from tests.models.forcing import TINY, TINY_EXPERTS, TINY_GPT2, folder, tiny
 
 pytest.importorskip("mlx_lm")
 
@@ -189,3 +191,96 @@ def test_an_awq_config_gives_what_its_checkpoint_would(tmp_path):
     config["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 64}
     loaded = kinds(write(tmp_path / "awq", files_of(tmp_path, weights, config)))
     assert kinds(folder(tmp_path, config)) == loaded == {"float16 nt q4/g64": 14, "float16 nt": 1}
+
+
+UNTIED = TINY | {"torch_dtype": "bfloat16", "tie_word_embeddings": False}
+MODELOPT = {
+    "quant_method": "modelopt",
+    "quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "model.layers.1*"]},
+}
+
+
+def formats(model):
+    """The class and the format of each layer that has a matrix."""
+    return {
+        path: (
+            type(layer),
+            *(getattr(layer, name, None) for name in ("bits", "group_size", "mode")),
+        )
+        for path, layer in model.named_modules()
+        if "weight" in layer and layer.weight.ndim > 1
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "packing", "chosen", "more"),
+    [
+        (TINY_EXPERTS, Quantization(), None, {}),
+        (TINY_EXPERTS, Quantization(), lambda path, layer: True, {}),
+        (UNTIED, Quantization(8, 32, "mxfp8"), None, {"quantize_activations": True}),
+    ],
+    ids=["a router of 8 bits", "a router like the rest", "quantized activations"],
+)
+def test_a_config_gives_the_layers_that_mlx_lm_loads(tmp_path, config, packing, chosen, more):
+    from mlx_lm import utils
+
+    dense = tiny(tmp_path, config=config)
+    model, config = utils.quantize_model(dense, config, **packing.keywords, quant_predicate=chosen)
+    files = files_of(tmp_path, dict(tree_flatten(model.parameters())), config | more)
+    loaded, _ = utils.load_model(Path(write(tmp_path / "saved", files)), lazy=True)
+    assert formats(models.build(folder(tmp_path, config | more), None, None)[0]) == formats(loaded)
+
+
+def test_a_format_in_a_side_file_is_read_from_a_folder_and_from_the_hub(tmp_path, hub):
+    settings = {"config.json": UNTIED, "hf_quant_config.json": MODELOPT}
+    hub.files = {name: json.dumps(content).encode() for name, content in settings.items()}
+    expected = {"bfloat16 nt nvfp4": 7, "bfloat16 nt": 8}
+    assert kinds(write(tmp_path / "clone", hub.files)) == kinds(NAME) == expected
+
+
+def test_compressed_tensors_leaves_out_what_its_patterns_name(tmp_path):
+    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    name = folder(tmp_path, UNTIED, quantization_config=scheme | {"ignore": ["re:.*down_proj$"]})
+    assert kinds(name) == {"bfloat16 nt q4/g32": 13, "bfloat16 nt": 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization_config": {"quant_algo": "FP8"}}, "FP8.*the key 'quant_method'"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, "algo: FP8"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization": {"bits": 4}}, "the key 'group_size'"),
+        ({"quantization": "4bit"}, "its format is .*4bit"),
+    ],
+)
+def test_a_format_that_cannot_be_read_is_named_unless_another_replaces_it(tmp_path, changes, cause):
+    name = folder(tmp_path, **changes)
+    with pytest.raises(AutotuneError, match=cause):
+        models.build(name, None, None)
+    assert models.build(name, None, Quantization(8))[0].layers[0].mlp.up_proj.bits == 8
+
+
+def test_a_missing_size_is_named(tmp_path):
+    config = {key: value for key, value in TINY.items() if key != "vocab_size"}
+    with pytest.raises(AutotuneError, match="its config lacks 'vocab_size'"):
+        models.build(folder(tmp_path, config), None, None)
+
+
+def test_layers_that_only_a_list_counts_can_be_left_out(tmp_path):
+    config = {key: value for key, value in UNTIED.items() if key != "num_hidden_layers"}
+    config |= {"model_type": "nemotron_h", "layers_block_type": ["mlp", "attention"] * 3}
+    config |= {"mamba_num_heads": 2, "mamba_head_dim": 32, "ssm_state_size": 32, "conv_kernel": 4}
+    config |= {"n_groups": 1, "layer_norm_epsilon": 1e-5}
+    biases = ("mamba_proj_bias", "mlp_bias", "attention_bias", "use_bias", "use_conv_bias")
+    name = folder(tmp_path, config | dict.fromkeys(biases, False))
+    model, _ = models.build(name, None, None)
+    room = loading.weight_bytes(model) - 1
+    assert len(loading.shortened(model, name, None, room).layers) == 5
+
+
+def test_a_broken_side_file_is_named(tmp_path):
+    name = folder(tmp_path)
+    Path(name, "hf_quant_config.json").write_text("{,}")
+    with pytest.raises(AutotuneError, match=r"hf_quant_config\.json: .* line 1"):
+        models.build(name, None, None)

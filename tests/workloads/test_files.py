@@ -11,6 +11,7 @@ from autotune.store.exports import export
 from autotune.store.recording import write_recording
 from autotune.workloads import files
 from autotune.workloads.files import read_workload
+from autotune.workloads.rows import as_problem
 from tests.store.samples import PROBLEMS, winner
 
 CLEAN = "m,n,k,dtype,bits,calls\n4,4096,14336,bfloat16,4,1200\n1,32000,4096,float16,,1\n"
@@ -18,6 +19,8 @@ EXPECTED = {
     Matmul(4, 4096, 14336, quantization=Quantization()): 1200,
     Matmul(1, 32000, 4096, "float16"): 1,
 }
+EXPERTS = "experts:m=8,n=64,k=128,experts=16"
+ATTENTION = "attention:heads=8,kv_heads=2,head_size=64,keys=900"
 FIRST = '{"m": 4, "n": 4096, "k": 14336, "bits": 4, "calls": 1200}'
 SECOND = '{"M": "1", "N": 32000.0, "K": 4096, "dtype": "half", "url": "a://b,]"}'
 SAME = {
@@ -99,6 +102,12 @@ def test_defaults_fill_only_what_is_absent(read):
         ("m,n,k,transpose\n4,96,256,false", {"layout": "nn"}),
         ("m,n,k,layout,trans_a\n4,96,256,TT,1", {"layout": "tt"}),
         ("M,K,N,Bias\n4,256,96,96", {"epilogue": Epilogue(bias=True)}),
+        ("m,n,k,A,B\n4,96,256,f16:row,f16:row", {"dtype": "float16", "layout": "nn"}),
+        ("m,n,k,A,B\n4,96,256,f32:column,f32:column", {"dtype": "float32", "layout": "tt"}),
+        ("m,n,k,A,B\n4,96,256,fp16,int4", {"dtype": "float16", "quantization": Quantization()}),
+        ("m,n,k,a_type\n4,96,256,f16_r", {"dtype": "float16"}),
+        ('shape\n"(4, 96, 256)"', {}),
+        ("MxNxK\n4x96x256", {}),
         ("layer,m,n,k\n#1 qkv,4,96,256", {}),
         (",m,n,k,note\n0,4,96,256,first", {}),
         ("m,n,k\n4,96,256,", {}),
@@ -123,7 +132,9 @@ def test_the_usual_spellings_are_read(read, notes, text, changes):
     "text, said",
     [
         ("m,n,k,dtpye\n4,96,256,fp16", "'dtpye' (is it dtype?) was not read"),
-        ("m,n,k,A,B\n4,96,256,fp16,int4", "'B' (is it batch?), 'A' were not read"),
+        ("m,n,k,A,B\n4,96,256,,weights", "line 2: B was not read"),
+        ("shape\n4x96x256\nunknown", "line 3: left out, as text in place of a size"),
+        ("m,n,k\n4,96,256\nB", "line 3: left out, as text in place of a size"),
         ("m,n,k,\n4,96,256,4", "'column 4' was not read"),
         ("layer,m,n,k\nsum,4,128,512\nproj,4,96,256", "line 2: left out"),
         ("All in 4-bit\nm,n,k\n4,96,256", "line 1: a dtype or format in a title"),
@@ -141,6 +152,23 @@ def test_what_is_not_read_is_named(read, notes, text, said):
     assert read(text) == {Matmul(4, 96, 256): 1}
     [note] = notes
     assert said in note
+
+
+@pytest.mark.parametrize(
+    "text, word",
+    [
+        ("op,m,n,k,experts\nexperts,8,64,128,16", EXPERTS),
+        ("op,m,n,k,experts\nMoE,8,64,128,16", EXPERTS),
+        ("m,n,k,experts\n8,64,128,16", EXPERTS),
+        ("m,n,k,experts\n8,64,128,0", "8x64x128"),
+        (f'shape\n"{EXPERTS}"', EXPERTS),
+        ("MxNxK\n8x64x128\nMxNxK\n", "8x64x128"),
+        ("op,heads,kv_heads,head_size,keys\nattention,8,2,64,900", ATTENTION),
+        ('[{"m": 8, "n": 64, "k": 128, "experts": 16}]', EXPERTS),
+    ],
+)
+def test_an_operation_is_told_by_its_name_or_its_sizes(read, text, word):
+    assert read(text) == {as_problem(word): 1}
 
 
 def test_a_recording_comes_back_whatever_the_defaults(tmp_path):
@@ -195,6 +223,11 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_b
         ("m,n,k\n4.500,8,8", "line 2: m must be a whole number, not 4.5"),
         ("m;n;k\n4;32.000;8", "line 2: n '32.000' could be 32 or 32000"),
         ("m,n,k\n4,1.28E+05,8", "line 2: n '1.28e+05' may have been rounded"),
+        ("shape\n4x8x8\nBx8x8", "line 3: in the shape 'Bx8x8'"),
+        ("shape\n4x8x8\n[? x 8 x 8]", "line 3: in the shape"),
+        ("m,n,k,A,B\n4,8,8,f16:row,f32:row", "line 2: dtype is given as both"),
+        ("m,n,k,A,B\n4,8,8,e4m3:row,e4m3:row", "line 2: unknown dtype 'e4m3'"),
+        ("heads,kv_heads,head_size,keys\n8,2,64,900", "attention; say which in a column `op`"),
         ("m,n,k,calls\n4,8,8,-1", "line 2: calls must be"),
         ("m,n,k,bits,group\n4,8,64,4,32", "line 2: a group needs 2 to 3 widths"),
         ("m,n,k,dtype\n4,8,8,int8", "line 2: unknown dtype 'int8'"),
