@@ -24,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autotune import backends
 from autotune.dispatch import dispatcher
-from autotune.families.cuda.attention import FAMILY
+from autotune.families.cuda.attention import ATTENTION
 from autotune.measure import inputs, timing
 from autotune.ops.attention import operands, stock, verification
 from autotune.ops.attention.problem import Attention
@@ -48,13 +48,13 @@ def candidates(problem, backend):
     choice = dispatcher.current_table().choose(problem)
     if choice.tuned:
         return [choice.winner.config.params]
-    return list(FAMILY.first_guesses(problem.compiled, backend))
+    return list(ATTENTION.first_guesses(problem.compiled, backend))
 
 
 def fastest_of_ours(held):
     problem, timed = held.problem, []
     for params in candidates(problem, held.backend):
-        plan = FAMILY.plan(problem.compiled, params, held.backend)
+        plan = ATTENTION.plan(problem.compiled, params, held.backend)
         timed.append((sampler(held, partial(flat, problem, plan)), plan, params))
     best, plan, params = min(timed, key=lambda each: median(each[0]() for _ in range(3)))
     verification.verify(problem, held.operands, plan(held.operands))
@@ -122,7 +122,7 @@ def main():
     with ThreadPoolExecutor(16) as pool:
         for _, problem in problems:
             for params in candidates(problem, backend):
-                pool.submit(FAMILY.plan, problem.compiled, params, backend)
+                pool.submit(ATTENTION.plan, problem.compiled, params, backend)
     bandwidth, results = copy_bandwidth(), []
     print(f"{backend.device.name}, copying at {bandwidth / 1e12:.2f} TB/s")
     for model, problem in problems:

@@ -1,4 +1,4 @@
-"""Device identity, limits, compiling and launching, for Metal, CUDA and the CPU."""
+"""Detects this machine's back end: Metal, CUDA or the CPU."""
 
 from functools import cache
 from importlib import import_module
@@ -10,7 +10,7 @@ from autotune.backends.backend import Backend
 
 @cache
 def current() -> Backend:
-    """This machine's GPU, or its CPU when it has none."""
+    """Return this machine's GPU, or its CPU when it has none."""
     name = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else "cpu"
     backend: Backend = import_module(f"{__name__}.{name}").detect()
     return backend

@@ -1,4 +1,4 @@
-"""Apple chips, as MLX tells them apart when it picks a kernel."""
+"""Tells Apple chips apart, as MLX does when it picks a kernel."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _ARCHITECTURE = re.compile(r"applegpu_g[0-9]{2}[a-z]|air64_v[0-9]{2}")
 
 @dataclass(frozen=True, slots=True)
 class Chip:
-    """A chip and the settings that change its routes.
+    """An Apple chip, with the settings that change which kernels MLX picks on it.
 
     Attributes:
         generation: 13 for M1 to 17 for M5. A virtual Mac's "air64_v27" reads as 2.
@@ -41,7 +41,7 @@ class Chip:
 
 
 def named(text: str) -> Chip:
-    """The chip with a name such as "M2 Pro" or an architecture such as "applegpu_g14s".
+    """Look up a chip by a name such as "M2 Pro", or an architecture such as "applegpu_g14s".
 
     It has MLX's default settings, and NAX if it is an M5 or later.
     """
@@ -61,7 +61,7 @@ def named(text: str) -> Chip:
 
 
 def of_device(device: Device, environment: Environment) -> Chip:
-    """The chip of a Metal device. NAX depends on the MLX wheel, so the environment decides it."""
+    """Return a Metal device's chip. NAX depends on the MLX wheel, so the environment decides it."""
     return Chip(
         device.name,
         device.architecture,
@@ -76,5 +76,5 @@ def _squeezed(name: str) -> str:
 
 
 def _parse(architecture: str) -> tuple[int, str]:
-    """As MLX reads it: a class letter after two digits, where any other character counts as 0."""
+    """Read the generation and class as MLX does: two digits, or 0 for a non-digit, and a letter."""
     return int(re.sub("[^0-9]", "0", architecture[-3:-1]) or 0), architecture[-1:]

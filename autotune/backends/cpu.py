@@ -1,4 +1,4 @@
-"""The CPU back end. It has no kernels: the rewrites are its whole search space."""
+"""Detects the CPU back end. It has no kernels, so it searches only the rewrites."""
 
 import ctypes
 import os
@@ -29,7 +29,7 @@ def detect() -> Backend:
 
 
 def _blas() -> str:
-    """The library that MLX's float32 products run in. Preloading another flips the winners."""
+    """Name the library that runs MLX's float32 products. Preloading another changes the winners."""
     if platform.system() == "Darwin":
         return "Accelerate"
     process = ctypes.CDLL(None)

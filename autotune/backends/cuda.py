@@ -1,4 +1,4 @@
-"""The CUDA back end: the card's identity and limits, and kernels launched through MLX."""
+"""Detects an NVIDIA card and its limits, and builds CUDA kernels that MLX can launch."""
 
 import ctypes
 import hashlib
@@ -48,12 +48,12 @@ def detect() -> Backend:
 
 
 def float_bits(value: float) -> int:
-    """A float32 as the integer that a kernel's constants can hold."""
+    """Return a float32's bits as an integer, since a kernel's constants must be integers."""
     return int.from_bytes(struct.pack(">f", value))
 
 
 def capability(backend: Backend) -> int:
-    """The compute capability, as 90 for Hopper."""
+    """Return the compute capability, as 90 for Hopper."""
     return int(backend.device.architecture.removeprefix("sm_"))
 
 

@@ -32,7 +32,7 @@ class Environment:
     blas: str = ""
 
     def change_since(self, earlier: "Environment") -> str | None:
-        """The first difference from `earlier` in words, or None when there is none."""
+        """Describe the first difference from `earlier`, or return None if there is none."""
         for name in (entry.name for entry in fields(self)):
             before, after = getattr(earlier, name), getattr(self, name)
             if before != after:
@@ -41,7 +41,7 @@ class Environment:
 
 
 def operating_system() -> str:
-    """The system's name and major version."""
+    """Return the system's name and major version."""
     if platform.system() == "Darwin":
         return f"macOS {platform.mac_ver()[0].split('.')[0]}"
     return f"{platform.system()} {platform.release().split('.')[0]}"
@@ -52,7 +52,7 @@ def memory_bytes() -> int:
 
 
 def tf32() -> str:
-    """Whether MLX may round float32 operands for its matrix units: "on" or "off".
+    """Return "on" if MLX may round float32 operands for its matrix units, and otherwise "off".
 
     Asking MLX would fix the setting for good, so this reads the variable as MLX's `atoi` will.
     """

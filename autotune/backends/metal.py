@@ -1,4 +1,4 @@
-"""Apple GPUs: who the chip is, what it allows, and how a kernel is launched on it."""
+"""Detects a Mac's GPU and its limits, builds Metal kernels, and reads Metal's errors."""
 
 import hashlib
 import math
@@ -41,7 +41,7 @@ _OWN_FILE = re.compile(r"metal/\S+:\d+")
 
 
 def detect() -> Backend:
-    """This Mac's GPU."""
+    """Describe this Mac's GPU."""
     info = mx.device_info(mx.gpu)
     name = str(info["device_name"])
     cache_mib = next((mib for tier, mib in _CACHE_MIB.items() if tier in name), _BASE_CACHE_MIB)
@@ -64,7 +64,7 @@ def detect() -> Backend:
 
 
 def _core_count() -> int:
-    """The GPU's cores, which MLX does not tell; 0 where the registry has none, as in a VM."""
+    """Ask the I/O registry for the GPU's cores. Return 0 where it has none, as in a VM."""
     try:
         listing = subprocess.run(_IOREG, capture_output=True, timeout=10, check=False).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -75,7 +75,7 @@ def _core_count() -> int:
 
 @cache
 def system_build() -> str:
-    """The exact system. Metal's compiler is part of it, so any update may break a kernel.
+    """Identify the exact system. It includes Metal's compiler, so any update may break a kernel.
 
     The kernel's version names its build, and is true even where an old Python is told a false
     version of macOS.
@@ -85,7 +85,7 @@ def system_build() -> str:
 
 
 def _macos_build() -> str:
-    """Such as "25C56", which an update changes even if it keeps the kernel."""
+    """Read the build, such as "25C56", which an update changes even if it keeps the kernel."""
     try:
         found = re.search(rb"ProductBuildVersion</key>\s*<string>(\w+)", _VERSIONS.read_bytes())
     except OSError:
@@ -99,7 +99,7 @@ def is_machine_fault(message: str) -> bool:
 
 
 def error_lines(message: str) -> str:
-    """A compiler's log cut down to its errors, on one line. Any other message is kept whole.
+    """Cut a compiler's log down to its errors, on one line. Keep any other message whole.
 
     Warnings about MLX's own headers come first in a log, and would fill a trial's detail.
     An error inside a system header is followed by the line of ours that led there.
@@ -210,7 +210,7 @@ def build(
 
 
 def declarations(types: Mapping[str, str], constants: Mapping[str, float]) -> str:
-    """The block that tells a file of kernels/metal its problem and parameters."""
+    """Write the types and constants that tell a file of kernels/metal its problem and config."""
     lines = [f"typedef {meaning} {name};" for name, meaning in types.items()]
     for name, value in constants.items():
         literal = f"{value!r}f" if isinstance(value, float) else str(value).lower()

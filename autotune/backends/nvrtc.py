@@ -17,7 +17,7 @@ _DIGEST_BYTES = 32
 
 
 def cubin(source: str, architecture: str, driver: str) -> bytes:
-    """Machine code for `architecture`, such as "sm_90". Each major driver has its own cache."""
+    """Return machine code for `architecture`, such as "sm_90". Each major driver has a cache."""
     name = hashlib.sha256(source.encode()).hexdigest()[:32]
     folder = f"{driver} {architecture}".lower().replace(" ", "-")
     path = locations.cache() / folder / f"{name}.cubin"

@@ -1,4 +1,4 @@
-"""Several results of a launch in one buffer, which a later launch can be handed whole.
+"""Packs several results of a launch into one buffer, which a later launch can take whole.
 
 MLX lists a launch's inputs anew for each of its outputs, so at every replay a second output costs
 the host half as much as a second launch. Each piece is a view of the buffer, and right for any
@@ -34,7 +34,7 @@ _places: ContextVar[dict[int, tuple[mx.array, Place]] | None] = ContextVar("plac
 
 @contextmanager
 def tracking() -> Iterator[None]:
-    """Within this, `place` knows the pieces. None may be changed in place, as `+=` would do."""
+    """Let `place` find the pieces cut in this block. None may be changed in place, as by `+=`."""
     token = _places.set({})
     try:
         yield
@@ -43,13 +43,13 @@ def tracking() -> Iterator[None]:
 
 
 def starts(shapes: Sequence[Shape], dtypes: Sequence[mx.Dtype]) -> list[int]:
-    """The byte at which each piece starts, and then the size of the buffer."""
+    """Return the byte at which each piece starts, and then the size of the buffer."""
     sizes = (prod(shape) * dtype.size for shape, dtype in zip(shapes, dtypes, strict=True))
     return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
 def buffer_shape(shapes: Sequence[Shape], dtypes: Sequence[mx.Dtype]) -> Shape:
-    """For a buffer of the first piece's dtype."""
+    """Return the shape of a buffer for these pieces, in the first one's dtype."""
     return (starts(shapes, dtypes)[-1] // dtypes[0].size,)
 
 
@@ -62,13 +62,13 @@ def cut(buffer: mx.array, shapes: Sequence[Shape], dtypes: Sequence[mx.Dtype]) -
 
 
 def reshaped(array: mx.array, shape: Shape) -> mx.array:
-    """`array.reshape(shape)`, which stays a piece if it was one."""
+    """Reshape an array, and keep track of its buffer if it is a piece."""
     found = place(array)
     return array.reshape(shape) if found.buffer is array else _noted(array.reshape(shape), found)
 
 
 def place(array: mx.array) -> Place:
-    """Any array but a tracked piece is its own buffer."""
+    """Return a tracked piece's buffer and offset. Any other array is its own buffer."""
     known = (_places.get() or {}).get(id(array))
     return known[1] if known else Place(array)
 

@@ -1,4 +1,4 @@
-"""Kernel source files, read from kernels/ with their quoted includes written out."""
+"""Reads kernel source from kernels/, and expands its quoted includes."""
 
 import re
 from functools import cache
@@ -11,7 +11,7 @@ _DIRECTIVE = re.compile(r'^#(?:include "([^"]+)"|else|endif)\n', re.MULTILINE)
 
 @cache
 def read(name: str) -> str:
-    """The text of `name`, such as "cuda/skinny.cu", holding each file that it includes once.
+    """Return the text of a file such as "cuda/skinny.cu", with each file that it includes once.
 
     Neither run-time compiler is given an include path, and the text is what a digest covers.
     """

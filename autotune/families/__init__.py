@@ -1,1 +1,1 @@
-"""The kinds of candidate, one module each, in a folder for each back end."""
+"""Declares the candidates that a search tries, in a folder for each back end."""

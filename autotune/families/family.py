@@ -1,4 +1,4 @@
-"""What one kind of candidate declares: its space, its legality and its launch plan."""
+"""Defines what a kind of candidate declares: its space, its legality and its plan."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -29,17 +29,17 @@ def _no_scratch(problem: Problem, params: Params) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """A module in a back end's folder under `families` exposes one of these as `FAMILY`.
+    """A kernel template or a rewrite. The registry finds each that a back end's folder defines.
 
-    Every function is handed `problem.compiled`, whose size is the top of the range. They are
-    module-level functions, because a family is pickled to reach the child process.
+    Every function is handed `problem.compiled`, whose size is the top of the range. None may be
+    a closure, because a family is pickled to reach the child process.
 
     Attributes:
         name: Unique over all back ends; it is what the store keeps.
         regions: Where this family is tried before the others.
         space: The values of each parameter. Keep the product under some 20,000 points.
         why_unsupported: Why the family cannot run a problem on a back end at all, or None.
-        plan: Builds the launch. It may compile, and it touches no array.
+        plan: Builds the kernels, and returns the function that launches them. It touches no array.
         why_illegal: Why one point of the space is illegal or pointless there, or None.
         first_guesses: Points worth trying first, best guess first. Illegal ones are passed over.
         scratch_bytes: Temporary memory for one call.

@@ -1,4 +1,4 @@
-"""The one rule, shared by search and dispatch, for whether a candidate may run."""
+"""Decides whether a candidate may run, for search and dispatch alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -17,7 +17,7 @@ def scratch_cap(backend: Backend) -> int:
 
 
 def why_unsupported(family: Family, problem: Problem, backend: Backend) -> str | None:
-    """Why the family cannot run the problem at all, or None."""
+    """Say why the family cannot run the problem at all, or return None."""
     if family.operation != problem.operation:
         return f"it serves {family.operation}, not {problem.operation}"
     if lacking := problem.features - family.features:
@@ -26,13 +26,13 @@ def why_unsupported(family: Family, problem: Problem, backend: Backend) -> str |
 
 
 def why_illegal(family: Family, problem: Problem, params: Params, backend: Backend) -> str | None:
-    """Why this point cannot serve every size in the problem's range, or None."""
+    """Say why this point cannot serve every size in the problem's range, or return None."""
     top = problem.compiled
     return why_unsupported(family, top, backend) or _point_illegal(family, top, params, backend)
 
 
 def legal_points(family: Family, problem: Problem, backend: Backend) -> Iterator[dict[str, int]]:
-    """Every legal point of the family's space, in a fixed order."""
+    """Yield every legal point of the family's space, in a fixed order."""
     top, space = problem.compiled, family.space
     if why_unsupported(family, top, backend):
         return
@@ -50,7 +50,7 @@ def legal_points(family: Family, problem: Problem, backend: Backend) -> Iterator
 class _OpenPoint(Mapping[str, int]):
     """A point whose parameters are fixed only as they are read.
 
-    Most objections need a few of them, and then hold for every value of the others. A space is
+    Most rules read a few of them, and then hold for every value of the others. A space is
     walked in a small part of the calls that its points would take one by one.
 
     Attributes:

@@ -3,7 +3,7 @@
 import pkgutil
 from functools import cache
 from importlib import import_module
-from types import ModuleType
+from operator import attrgetter
 
 from autotune.errors import AutotuneError
 from autotune.families.family import Family
@@ -15,12 +15,11 @@ _PACKAGE = "autotune.families."
 
 @cache
 def for_backend(backend: str) -> dict[str, Family]:
-    """A back end's own kernels and then the rewrites, by name."""
+    """Return a back end's own kernels and then the rewrites, by name."""
     if backend not in BACKENDS:
         raise AutotuneError(f"unknown back end {backend!r}; choose from {', '.join(BACKENDS)}")
     folders = ("rewrites",) if backend == "cpu" else (backend, "rewrites")
-    modules = (module for folder in folders for module in _modules(_PACKAGE + folder))
-    return {module.FAMILY.name: module.FAMILY for module in modules if hasattr(module, "FAMILY")}
+    return {family.name: family for folder in folders for family in _families(_PACKAGE + folder)}
 
 
 def serving(backend: str, operation: str) -> dict[str, Family]:
@@ -32,13 +31,16 @@ def register(backend: str, family: Family) -> None:
     for_backend(backend)[family.name] = family
 
 
-def _modules(package: str) -> list[ModuleType]:
+def _families(package: str) -> list[Family]:
+    """Return every `Family` that a module of this package defines, in order of name."""
     entries = pkgutil.iter_modules(import_module(package).__path__)
-    return [import_module(f"{package}.{entry.name}") for entry in entries]
+    modules = (import_module(f"{package}.{entry.name}") for entry in entries)
+    found = (item for module in modules for item in vars(module).values())
+    return sorted((item for item in found if isinstance(item, Family)), key=attrgetter("name"))
 
 
 def resolve(config: Config, backend: str) -> Family:
-    """The family of `config`, once every parameter is known to lie in that family's space."""
+    """Return a config's family, after checking that every parameter lies in its space."""
     family = for_backend(backend).get(config.family)
     if family is None:
         raise AutotuneError(f"the {backend} back end has no family {config.family!r}")

@@ -1,4 +1,4 @@
-"""What the router kernels of every back end share."""
+"""Gives the limits and constants that the router kernels of every back end share."""
 
 from autotune.ops.router.problem import Router
 

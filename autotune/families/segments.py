@@ -1,4 +1,4 @@
-"""What the grouped GEMMs of every back end know of the segments that their rows are cut into."""
+"""Sizes the segments into which a grouped GEMM cuts each expert's rows, on every back end."""
 
 from autotune.ops.experts.problem import ExpertProduct
 
@@ -11,23 +11,23 @@ def why_unsupported(problem: ExpertProduct) -> str | None:
 
 
 def most(problem: ExpertProduct, m: int, height: int) -> int:
-    """How many segments `m` sorted rows can make: each expert may leave one partial."""
+    """Count the segments that `m` sorted rows can make, if each expert leaves one partial."""
     return min(m, m // height + problem.experts)
 
 
 def height_illegal(problem: ExpertProduct, height: int, least: int) -> str | None:
-    """Routing is uneven, so heights on both sides of an expert's mean share are worth a trial."""
+    """Say why a tile's height is far from an expert's mean rows. Uneven routing allows a range."""
     if height > max(4 * problem.rows_each, least) or 4 * height < min(problem.rows_each, 256):
         return "the tile's height does not suit the rows that an expert gets"
     return None
 
 
 def padded_rows(problem: ExpertProduct, height: int) -> float:
-    """About how many rows are multiplied, with the unused part of each expert's last tile."""
+    """Estimate the rows that are multiplied, with the unused part of each expert's last tile."""
     used = min(problem.m, problem.experts)
     return max(used * height, problem.m + used * height / 2)
 
 
 def best_heights(problem: ExpertProduct, heights: tuple[int, ...], overhead: int) -> list[int]:
-    """Cheapest first, if unpacking a tile's weights costs as much as `overhead` more rows."""
+    """Sort heights by cost, if unpacking a tile's weights costs as much as `overhead` more rows."""
     return sorted(heights, key=lambda bm: padded_rows(problem, bm) * (1 + overhead / bm))

@@ -1,4 +1,4 @@
-"""Whether a stored entry may still be used here."""
+"""Decides whether a stored entry may still be used here."""
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
@@ -7,7 +7,7 @@ from autotune.results import STOCK, Entry, State
 
 
 def why_stale(entry: Entry, backend: Backend) -> str | None:
-    """What has changed since an entry of this device was confirmed, or None."""
+    """Say what has changed since an entry of this device was confirmed, or return None."""
     if change := backend.environment.change_since(entry.environment):
         return change
     if entry.config != STOCK:
@@ -21,7 +21,7 @@ def why_stale(entry: Entry, backend: Backend) -> str | None:
 
 
 def state_of(entry: Entry, backend: Backend) -> State:
-    """The state as seen from this machine, which cannot judge another device's entries."""
+    """Return an entry's state as seen here. Another device's entries cannot be judged."""
     waiting = entry.state is State.UNCONFIRMED and entry.environment == backend.environment
     ours = entry.device == backend.device and not waiting
     return State.STALE if ours and why_stale(entry, backend) else entry.state

@@ -6,7 +6,7 @@ import sys
 import mlx.core as mx
 import pytest
 
-from autotune.backends import host
+from autotune.backends import device
 from autotune.ops.matmul.problem import Matmul
 from tests.dispatch.forcing import also_on_gpu, force_any
 from tests.models.commands import cli, environment
@@ -27,9 +27,9 @@ def test_tf32_can_be_turned_off_after_the_device_is_detected(db, monkeypatch):
     force_any(db, SMALL)
     code = """
 import os, autotune, mlx.core as mx
-from autotune.backends import host
+from autotune.backends import device
 autotune.patch()
-print(host.tf32())
+print(device.tf32())
 os.environ["MLX_ENABLE_TF32"] = "0"
 a, b = (mx.random.normal((256, 256), key=mx.random.key(seed)) for seed in (0, 1))
 exact = mx.matmul(*(y.astype(mx.float64, stream=mx.cpu) for y in (a, b)), stream=mx.cpu)
@@ -44,7 +44,7 @@ def test_tf32_is_read_as_mlx_reads_it(monkeypatch, value):
     name = "AUTOTUNE_TEST_" + value.encode().hex()
     monkeypatch.setenv(name, value)
     monkeypatch.setenv("MLX_ENABLE_TF32", value)
-    assert (host.tf32() == "on") == bool(mx.config.get(name, 1))
+    assert (device.tf32() == "on") == bool(mx.config.get(name, 1))
 
 
 def test_run_leaves_the_device_alone_until_the_first_product(db):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.families.rewrites import gather_upcast
+from autotune.families.rewrites import convert
 from autotune.ops import registry
 from autotune.ops.accuracy import WrongResult
 from autotune.ops.experts import calls, routing
@@ -120,7 +120,7 @@ def test_no_kernel_is_given_arrays_that_it_would_misread(change, message):
 @pytest.mark.parametrize("problem", OPERATION.examples, ids=str)
 def test_stock_and_the_reference_agree_on_every_hard_case(problem):
     problem = replace(problem, dtype="float32")
-    operands, call = random_operands(problem, 1), gather_upcast.plan(problem, {}, None)
+    operands, call = random_operands(problem, 1), convert.GATHER_UPCAST.plan(problem, {}, None)
     assert OPERATION.matches(problem, operands)
     assert OPERATION.verify(problem, operands, OPERATION.stock_call(problem)(*operands.arrays)) > 0
     for _, case in OPERATION.hard_cases(problem, operands):

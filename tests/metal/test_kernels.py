@@ -11,7 +11,7 @@ import pytest
 from autotune.backends.launch import collecting
 from autotune.errors import AutotuneError
 from autotune.families import legality
-from autotune.families.metal import gemv_template, tiled_template
+from autotune.families.metal import gemv, tiled_gemm
 from autotune.ops.formats import ITEM_BYTES, Quantization
 from autotune.ops.matmul import reference, verification
 from autotune.ops.matmul.operands import Operands, Weight, random_operands
@@ -196,7 +196,7 @@ def test_float16_near_its_range(name, backend):
 def test_every_length_of_the_tail_of_k(name, layout, backend):
     """K ends at the first element of a lane's run, just before its last, and a whole run or step
     past the unrolled loop. Products of small whole numbers are exact, so none can go missing."""
-    params = gemv_template.point(2, 8, 4, 2, 2, 2) | ({"passes": 1} if name == "skinny" else {})
+    params = gemv.point(2, 8, 4, 2, 2, 2) | ({"passes": 1} if name == "skinny" else {})
     for tail in (0, 1, 3, 4, 5, 63, 64, 65, 127):
         problem = Matmul(rows_for(name), 16, 128 + tail, "float32", layout)
         assert legality.why_illegal(FAMILIES[name], problem, params, backend) is None
@@ -305,7 +305,7 @@ def test_extended_precision_at_depth_4096(bk, signs, backend):
 def test_one_kernel_serves_a_whole_range_of_m_and_no_other(backend):
     problem, kernels = typical("gemm", layout="tn"), set()
     # Whole tiles of a transposed x, whose pitch is M and so is seldom aligned.
-    params = tiled_template.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
+    params = tiled_gemm.point((8, 32, 16, 1, 2), pad=0, swizzle=0, widen=0, prefetch=1)
     for m in (17, 24, 31, 32):
         case = replace(problem, m=m)
         plan = FAMILIES["gemm"].plan(case.compiled, params, backend)

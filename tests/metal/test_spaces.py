@@ -8,7 +8,7 @@ from math import prod
 import pytest
 
 from autotune.families import legality, registry
-from autotune.families.metal import steel_headers, tiled_template
+from autotune.families.metal import mlx_steel, tiled_gemm
 from autotune.ops.formats import ITEM_BYTES, Quantization
 from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from autotune.ops.matmul.regions import classify
@@ -48,8 +48,8 @@ def legal_seeds(name, problem):
 
 def admits(name, problem, tile):
     family = FAMILIES[name]
-    params = {key: values[0] for key, values in family.space.items()} | tiled_template.point(tile)
-    params |= {"pad": tiled_template.PAD} if "pad" in params else {}
+    params = {key: values[0] for key, values in family.space.items()} | tiled_gemm.point(tile)
+    params |= {"pad": tiled_gemm.PAD} if "pad" in params else {}
     registry.resolve(Config.of(family.name, params), "metal")
     return legality.why_illegal(family, problem, params, BACKEND) is None
 
@@ -123,7 +123,7 @@ def test_a_refusal_names_what_is_not_covered(name, changes, words):
 
 def test_a_point_over_the_hardware_limits_is_illegal():
     problem, family = Matmul(512, 512, 512, "float32"), FAMILIES["gemm"]
-    params = tiled_template.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
+    params = tiled_gemm.point((128, 128, 64, 4, 4), pad=0, swizzle=0, widen=0, prefetch=0)
     assert "threadgroup memory" in family.why_illegal(problem, params, BACKEND)
     narrow = replace(BACKEND, limits=replace(BACKEND.limits, threads=256))
     assert "512 threads" in family.why_illegal(problem, params | {"bk": 16}, narrow)
@@ -133,21 +133,21 @@ def test_a_point_over_the_hardware_limits_is_illegal():
 def loader_header(tmp_path, monkeypatch):
     """The loader's header in a copy of MLX's, from which the family now reads."""
     steel = "mlx/backend/metal/kernels/steel"
-    shutil.copytree(steel_headers.INCLUDE_FOLDER / steel, tmp_path / steel)
-    monkeypatch.setattr(steel_headers, "INCLUDE_FOLDER", tmp_path)
-    for function in ("text", "why_unsupported"):
-        monkeypatch.setattr(steel_headers, function, getattr(steel_headers, function).__wrapped__)
+    shutil.copytree(mlx_steel.INCLUDE_FOLDER / steel, tmp_path / steel)
+    monkeypatch.setattr(mlx_steel, "INCLUDE_FOLDER", tmp_path)
+    for function in ("header_text", "headers_unsupported"):
+        monkeypatch.setattr(mlx_steel, function, getattr(mlx_steel, function).__wrapped__)
     return tmp_path / steel / "gemm/loader.h"
 
 
 def test_mlx_steel_drops_out_when_its_headers_change(loader_header):
     family, problem = FAMILIES["mlx_steel"], typical("mlx_steel")
-    source, borrowed = loader_header.read_text(encoding="utf-8"), steel_headers.text()
+    source, borrowed = loader_header.read_text(encoding="utf-8"), mlx_steel.header_text()
     assert borrowed.isascii()
     loader_header.write_text(f"// A new comment.\n{source}", encoding="utf-8")
     assert family.why_unsupported(problem, BACKEND) is None
     loader_header.write_text(source.replace("load_safe", "load_checked"), encoding="utf-8")
     assert "are not ones tested" in family.why_unsupported(problem, BACKEND)
-    assert steel_headers.text() != borrowed
+    assert mlx_steel.header_text() != borrowed
     loader_header.unlink()
     assert "without readable steel headers" in family.why_unsupported(problem, BACKEND)

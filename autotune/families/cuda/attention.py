@@ -1,15 +1,23 @@
-"""Decode attention on the tensor cores, with the keys split over the card."""
+"""Searches decode attention on the tensor cores, with the keys split over the card.
+
+`APPEND` also rotates the step's rows and appends them to the cache, in the same launch.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import log2
 
-from autotune.backends import cuda
+import mlx.core as mx
+
+from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families.cuda import attention_launch, launching
 from autotune.families.cuda.attention_launch import Tiling, part_floats
-from autotune.families.family import Family, Params
+from autotune.families.family import Family, Params, Plan
+from autotune.ops.append.operands import Operands, attending, output_shapes
+from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
 from autotune.ops.problem import cdiv
 
@@ -76,7 +84,7 @@ def why_illegal(problem: Attention, params: Params, backend: Backend) -> str | N
 
 
 def first_guesses(problem: Attention, backend: Backend) -> Iterator[Params]:
-    """The likeliest blocks, each with as many splits as fill the card."""
+    """Yield the likeliest block shapes, each with as many splits as fill the card."""
     long = problem.keys > ONE_LAUNCH_KEYS
     blocks = (dict(zip(_BLOCKS, values, strict=True)) for values in product(*_BLOCKS.values()))
     legal = [
@@ -91,7 +99,7 @@ def first_guesses(problem: Attention, backend: Backend) -> Iterator[Params]:
 
 
 def _doubt(problem: Attention, backend: Backend, block: Params) -> float:
-    """In doublings, how far a multiprocessor is from eight warps with two stages of large tiles.
+    """Score a block shape by its distance, in doublings, from 8 warps with 2 stages of large tiles.
 
     Fewer, larger blocks leave fewer parts to join. A short cache wants few rows in a block, so
     that it spreads over more multiprocessors.
@@ -114,7 +122,7 @@ def scratch_bytes(problem: Attention, params: Params) -> int:
     return 4 * problem.heads * problem.rows * params["splits"] * part_floats(problem)
 
 
-FAMILY = Family(
+ATTENTION = Family(
     "cuda_attention",
     frozenset({"attention"}),
     {**_BLOCKS, "splits": _SPLITS, "passes": (1, 2)},
@@ -125,4 +133,44 @@ FAMILY = Family(
     scratch_bytes,
     attention_launch.SOURCES,
     operation="attention",
+)
+
+
+_APPEND_SOURCES = ("cuda/append.cu", attention_launch.SOURCES[1])
+
+
+def _append_plan(problem: Append, params: Params, backend: Backend) -> Plan:
+    tiling = attention_launch.Tiling(problem, params, backend)
+    constants = {
+        **attention_launch.constants(tiling),
+        **launching.norm_constants(problem.norm),
+        "DIMS": problem.dims,
+        "TRADITIONAL": problem.traditional,
+        "GAIN_BITS": cuda.float_bits(problem.gain),
+    }
+    kernel = cuda.build(backend, _APPEND_SOURCES[0], constants, tiling.threads, tiling.shared_bytes)
+    size = attention_launch.sizer(tiling)
+
+    def run(call: Operands) -> list[mx.array]:
+        output_shape, page_shape = output_shapes(problem, call)
+        plain = attending(problem, call, call.queries, call.keys, call.values, call.bounds)
+        sizing = size(plain, output_shape)
+        # `Order` in append.cu.
+        order = sum((array.ndim == 3) << i for i, array in enumerate(call.arrays[:3]))
+        offset_step = 0 if call.offsets is None else call.offsets.ndim
+        projections, starts = zip(*map(shared_buffer.place, call.arrays[:3]), strict=True)
+        inputs, dtypes = [*projections, *call.arrays[3:]], (call.queries.dtype,) * 2
+        # The buffer starts with whichever the next launch reads: the output, or else the parts.
+        own = sizing.shapes if sizing.joins else sizing.shapes[::-1]
+        parts_at = shared_buffer.starts(own, dtypes)[1] * sizing.joins
+        scalars = (*sizing.scalars, page_shape[2], order, offset_step, *starts, parts_at)
+        shapes = [shared_buffer.buffer_shape(own, dtypes), page_shape]
+        buffer, page = kernel(inputs, shapes, dtypes, scalars, sizing.blocks)
+        return [sizing.join(shared_buffer.cut(buffer, own, dtypes)[0], buffer), page]
+
+    return run
+
+
+APPEND = replace(
+    ATTENTION, name="cuda_append", plan=_append_plan, sources=_APPEND_SOURCES, operation="append"
 )

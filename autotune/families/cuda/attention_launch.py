@@ -1,4 +1,4 @@
-"""The sizes of kernels/cuda/attention.cuh for one config, and the plan that launches it."""
+"""Works out the sizes of kernels/cuda/attention.cuh for one config, and launches it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def part_floats(problem: Attention) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """What one block holds, under the names that the kernel gives it."""
+    """The sizes of one block's tiles, registers and shared memory, named as in the kernel."""
 
     problem: Attention
     params: Params
@@ -62,7 +62,7 @@ class Tiling:
 
     @property
     def uses_wgmma(self) -> bool:
-        """It takes 64 rows, 64 keys and 64 columns at once."""
+        """Whether Hopper's wgmma can be used. It takes 64 rows, 64 keys and 64 columns at once."""
         problem = self.problem
         sizes = self.rows, self.params["warp_keys"], problem.head_size
         whole = all(size % 64 == 0 for size in sizes)
@@ -102,11 +102,11 @@ class Tiling:
         return alignment * cdiv(before, alignment) + max(tiles, parts)
 
     def teams(self, rows: int) -> int:
-        """The fewest that can share a KV head. It is a power of two, to spare a division."""
+        """Count the teams for a KV head, rounded up to a power of two to spare a division."""
         return 1 << (cdiv(self.problem.group * rows, self.rows) - 1).bit_length()
 
     def grid(self, batch: int, rows: int, slots: int) -> tuple[int, int]:
-        """The teams for each KV head, and the splits for each team."""
+        """Return the teams for each KV head, and the splits for each team."""
         teams, packed = self.teams(rows), self.problem.group * rows
         room = (
             self.params["resident"] * self.backend.device.cores // (batch * self.problem.kv_heads)
@@ -119,7 +119,7 @@ class Tiling:
 
 
 class Sizing(NamedTuple):
-    """One call's grid, and what follows from it.
+    """The grid, scalars and output shapes of one call.
 
     Attributes:
         scalars: Those that every kernel over attention.cuh takes first.
@@ -188,7 +188,7 @@ def _whole(call: Operands) -> list[mx.array]:
 
 
 def _with_strides(call: Operands, backend: Backend) -> list[mx.array]:
-    """The inputs for STRIDED in attention_cache.cuh. Only the small ones can cost a copy."""
+    """List the inputs for STRIDED in attention_cache.cuh. Only the small ones may be copied."""
     queries = contiguous(call.queries, backend)
     inputs = [queries]
     for array in (*call.keys, *call.values):
@@ -202,7 +202,7 @@ def _with_strides(call: Operands, backend: Backend) -> list[mx.array]:
 
 
 def _mask_strides(mask: mx.array | None) -> tuple[int, ...]:
-    """Those of a dense mask, broadcast to (batch, heads, rows, slots)."""
+    """Return the strides of a dense mask that is broadcast to (batch, heads, rows, slots)."""
     if mask is None:
         return (0, 0, 0, 0)
     sizes = [*reversed(mask.shape), 1, 1, 1, 1][:4]

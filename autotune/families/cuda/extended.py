@@ -1,4 +1,4 @@
-"""A GEMM on (high, low) pairs of float32, in compensated arithmetic."""
+"""Searches a GEMM on (high, low) pairs of float32, in compensated arithmetic."""
 
 from collections.abc import Iterator
 

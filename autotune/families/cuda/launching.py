@@ -1,4 +1,4 @@
-"""What the CUDA families share: a problem as constants, and the plan around one launch."""
+"""Gives the CUDA families their hardware limits, a product's constants, and its launch."""
 
 from collections.abc import Mapping, Sequence
 
@@ -32,7 +32,7 @@ def card_unsupported(backend: Backend) -> str | None:
 def why_unsupported(
     problem: Matmul, backend: Backend, layout: str, extended: bool = False
 ) -> str | None:
-    """Why no kernel written for this layout and precision can run the problem."""
+    """Say why no kernel written for this layout and precision can run the problem."""
     if reason := card_unsupported(backend):
         return reason
     if problem.extended != extended:
@@ -64,7 +64,7 @@ def block_illegal(
     shared_bytes: int,
     resident: int = 1,
 ) -> str | None:
-    """Why blocks of this size cannot be launched, or would spill their registers."""
+    """Say why blocks of this size cannot be launched, or would spill their registers."""
     if threads > backend.limits.threads:
         return f"{threads} threads do not fit in a block"
     if registers > min(255, _REGISTERS // (threads * resident)):
@@ -77,7 +77,7 @@ def block_illegal(
 
 
 def run_length(problem: Matmul) -> int:
-    """Weights that a lane reads at once: RUN in unpack.cuh."""
+    """Count the weights that a lane reads at once: RUN in unpack.cuh."""
     if packing := problem.quantization:
         return 16 if packing.bits == 8 or packing.mode == "nvfp4" else 32
     return 16 // problem.item_bytes
@@ -88,17 +88,17 @@ def weight_bits(problem: Matmul) -> int:
 
 
 def run_registers(problem: Matmul) -> int:
-    """Registers for one run, with its scale and bias."""
+    """Count the registers for one run of weights, with its scale and bias."""
     return run_length(problem) * weight_bits(problem) // 32 + (2 if problem.quantization else 0)
 
 
 def tile_count(problem: Matmul, rows: int) -> int:
-    """Tiles of `rows` weight rows that cover the weights. Under a gate a tile spans both."""
+    """Count the tiles of `rows` weight rows. In a gated product, a tile spans both weights."""
     return cdiv(problem.n, rows) if problem.gated else sum(cdiv(n, rows) for n in problem.widths)
 
 
 def element_constants(dtype: str) -> dict[str, int]:
-    """What hardware.cuh and elements.cuh need."""
+    """Return the constants that hardware.cuh and elements.cuh need."""
     types = {"FLOAT32": dtype == "float32", "BFLOAT16": dtype == "bfloat16"}
     return {"BLOCKS": 1, "WIDE_FETCH": 0, **types}
 
@@ -113,7 +113,7 @@ def _has_one_buffer(problem: Matmul) -> bool:
 
 
 def constants(problem: Matmul, params: Params) -> dict[str, int]:
-    """M and N are left out, so that one binary serves many shapes."""
+    """Return a product's constants. M and N are left out, so one binary serves many shapes."""
     packing, epilogue = problem.quantization, problem.epilogue
     mode = packing.mode if packing else ""
     activation = GATES.get(epilogue.activation or "", epilogue.activation)
@@ -157,7 +157,7 @@ def outputs(
     x: mx.array,
     blocks: tuple[int, int],
 ) -> list[mx.array]:
-    """Those of the problem, from a kernel that takes OUTPUTS and SIZES."""
+    """Launch a kernel that takes OUTPUTS and SIZES, and return the product's outputs."""
     shapes, sizes = output_shapes(problem, x), (row_count(problem, x), *problem.widths)
     if not _has_one_buffer(problem):
         return kernel(inputs, shapes, x.dtype, sizes, blocks)
@@ -167,7 +167,7 @@ def outputs(
 
 
 def single_launch(problem: Matmul, kernel: cuda.Kernel, rows: int, tokens: int) -> Plan:
-    """The plan for a kernel whose blocks each take `rows` weight rows and `tokens` tokens."""
+    """Plan one launch whose blocks each take `rows` weight rows and `tokens` tokens."""
     tiles = tile_count(problem, rows)
 
     def run(operands: Operands) -> list[mx.array]:

@@ -1,4 +1,4 @@
-"""Few tokens on the tensor cores, with each weight read once, straight into registers."""
+"""Searches a tensor-core kernel for few tokens, which reads each weight once into registers."""
 
 from collections.abc import Iterator
 
@@ -22,13 +22,13 @@ def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
 
 
 def _shared_bytes(problem: Matmul, params: Params) -> int:
-    """Each warp leaves 16x8 float32 sums for each of its fragments, and 8 sums of squares."""
+    """Count each warp's 16x8 float32 sums for each of its fragments, and its 8 sums of squares."""
     each = 512 * params["tiles"] + (32 if problem.norm else 0)
     return each * params["warps"] * cdiv(problem.m, 8)
 
 
 def _resident_blocks(params: Params) -> int:
-    """More resident warps hide more latency, with fewer registers for each."""
+    """Count a multiprocessor's blocks. More hide more latency, with fewer registers each."""
     return params["resident"] // params["warps"]
 
 
@@ -56,7 +56,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
 
 
 def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
-    """Two designs do well: many warps with one load each, and few warps with many."""
+    """Yield the two designs that do well: many warps with one load each, and few with many."""
     names = ("tiles", "warps", "unroll", "ahead", "resident", "wide_fetch")
     # With few blocks, only more warps along K can keep enough loads in flight.
     if launching.tile_count(problem, 16) < 3 * backend.device.cores:

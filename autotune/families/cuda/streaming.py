@@ -1,4 +1,4 @@
-"""The rules of streaming.cuh, for the few-token families whose weights are a stack of matrices.
+"""Judges and guesses configs of streaming.cuh, which multiplies few tokens by stacked weights.
 
 Parameters:
     tiles: Tiles of 16 weight rows for each warp.
@@ -29,12 +29,12 @@ MOST_MATRICES = 65535
 
 
 def sum_bytes(params: Params, warps: int, token_tiles: int) -> int:
-    """Each of these warps leaves 16x8 float32 sums for each of its fragments."""
+    """Count the bytes for each warp's 16x8 float32 sums of each of its fragments."""
     return 512 * warps * params["tiles"] * token_tiles
 
 
 def _turns(one: Matmul, params: Params) -> tuple[int, int]:
-    """The chunks of K, and how many times each warp asks for its share of them."""
+    """Count the chunks of K, and how many times each warp asks for its share of them."""
     chunks = cdiv(one.k, 4 * launching.run_length(one))
     return chunks, cdiv(chunks, params["warps"] * params["unroll"])
 
@@ -42,7 +42,7 @@ def _turns(one: Matmul, params: Params) -> tuple[int, int]:
 def why_illegal(
     one: Matmul, params: Params, backend: Backend, warps: int, blocks: int, shared: int
 ) -> str | None:
-    """`one` is what a block's matrix computes, and `warps` all that the block has."""
+    """Say why a block of `warps` does not suit `one`, the product of a single matrix."""
     tiles, unroll = params["tiles"], params["unroll"]
     chunks, turns = _turns(one, params)
     if 4 * chunks < 3 * turns * params["warps"] * unroll:
@@ -70,7 +70,7 @@ def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:
 
 
 def first_guesses(one: Matmul, matrices: int, backend: Backend) -> Iterable[Params]:
-    """Enough warps to fill the card, each with a few turns along K."""
+    """Yield points with enough warps to fill the card, each with a few turns along K."""
 
     def cost(params: Params) -> tuple[float, ...]:
         chunks, turns = _turns(one, params)

@@ -1,4 +1,4 @@
-"""The rules of staging.cuh, and of tiled.cuh, for every family that launches them."""
+"""Sizes, judges and guesses the tiles of staging.cuh and tiled.cuh, which several families use."""
 
 from collections.abc import Iterator
 from itertools import islice, product
@@ -39,7 +39,7 @@ def blocks(problem: Matmul, params: Params) -> int:
 
 
 def buffer_bytes(problem: Matmul, params: Params, weight_pitch: int, alignment: int = 128) -> int:
-    """The stages and the ring of scales, as staging.cuh lays them out."""
+    """Count the bytes of the stages and the ring of scales, as staging.cuh lays them out."""
     bm, bn, bk, stages = (params[name] for name in ("bm", "bn", "bk", "stages"))
     total = stages * alignment * cdiv(2 * bm * bk + bn * weight_pitch, alignment)
     if packing := problem.quantization:
@@ -51,7 +51,7 @@ def buffer_bytes(problem: Matmul, params: Params, weight_pitch: int, alignment: 
 
 
 def shared_bytes(problem: Matmul, params: Params) -> int:
-    """The buffers, or the sums of the warps that share K, which reuse them."""
+    """Count the bytes of the buffers, or of the sums of warps that share K, which reuse them."""
     buffers = buffer_bytes(problem, params, params["bk"] * launching.weight_bits(problem) // 8)
     return max(buffers, 4 * params["bm"] * params["bn"] * params["wk"] if params["wk"] > 1 else 0)
 
@@ -74,7 +74,7 @@ def height_illegal(problem: Matmul, bm: int) -> str | None:
 
 
 def tile_illegal(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
-    """Why a block cannot, or should not, have this shape, however many blocks there are."""
+    """Say why a block cannot, or should not, have this shape, however many blocks there are."""
     bm, bn, bk, wm, wn, wk = (params[name] for name in ("bm", "bn", "bk", "wm", "wn", "wk"))
     rows, tokens, chunks = bn // wn, bm // wm, bk // (4 * launching.run_length(problem))
     if not 16 <= rows <= 64 or (wm > 1 and tokens < 32):
@@ -101,7 +101,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend, splits: int) 
 
 
 def first_guesses(problem: Matmul, backend: Backend, splits: int) -> Iterator[dict[str, int]]:
-    """The tiles that fill the card, squarest and largest first, with long steps along K."""
+    """Yield tiles that fill the card, squarest and largest first, with long steps along K."""
     bm = min(max(8, 1 << (problem.m - 1).bit_length()), 128)
     # Few tokens are bound by memory, where many small blocks balance better than few large.
     widths = (128, 64, 32, 16) if bm > 16 else (64, 32, 16)
@@ -125,7 +125,7 @@ def first_guesses(problem: Matmul, backend: Backend, splits: int) -> Iterator[di
 
 
 def stacked_guesses(problem: Matmul, bm: int, backend: Backend) -> Iterator[dict[str, int]]:
-    """Tiles of one height for a stack of weights, whose many blocks leave no need to share K."""
+    """Yield tiles of one height for stacked weights, whose many blocks need not share K."""
     for bn, wn, stages in ((128, 4, 3), (128, 4, 2), (64, 4, 3), (128, 8, 3), (64, 4, 2)):
         tile = {"bm": bm, "bn": bn, "wm": 2 if bm == 128 else 1, "wn": wn, "wk": 1}
         points = ({**tile, "bk": bk, "stages": stages} for bk in (256, 128, 64)[bm > 16 :])

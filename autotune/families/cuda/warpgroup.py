@@ -1,4 +1,4 @@
-"""A tiled GEMM on Hopper's asynchronous tensor cores, which unpacks weights while they run."""
+"""Searches a GEMM on Hopper's asynchronous tensor cores, which unpacks weights while they run."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from math import gcd
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families import legality
-from autotune.families.cuda import launching, reducing, tiling
+from autotune.families.cuda import launching, tiled, tiling
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
@@ -47,7 +47,7 @@ def _along_n(problem: Matmul) -> bool:
 
 
 def _as_forward(problem: Matmul) -> Matmul:
-    """The same weight, as a product with `transpose=True` reads it."""
+    """Return the product that reads the same weight with `transpose=True`."""
     return replace(problem, n=problem.k, k=problem.n, layout="nt") if _along_n(problem) else problem
 
 
@@ -66,7 +66,7 @@ def _threads(params: Params) -> int:
 
 
 def tile_illegal(problem: Matmul, params: Params, backend: Backend, splits: int) -> str | None:
-    """Why a block cannot have this shape, however many blocks there are."""
+    """Say why a block cannot have this shape, however many blocks there are."""
     bm, wn = params["bm"], params["wn"]
     tiles, spare = divmod(params["bn"], 16 * wn)
     if spare or tiles > 2:
@@ -86,24 +86,24 @@ def tile_illegal(problem: Matmul, params: Params, backend: Backend, splits: int)
 def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
     if params["bm"] >= max(2 * problem.m, 128):
         return "the tile's height does not suit M"
-    reason = reducing.why_illegal(problem, params, backend)
+    reason = tiled.split_illegal(problem, params, backend)
     return reason or tile_illegal(problem, params, backend, params["splits"])
 
 
 def pipeline_rank(params: Params) -> tuple[int, ...]:
-    """Least for two groups of warps, four stages and steps of 128."""
+    """Return a sort key that puts two groups of warps, four stages and steps of 128 first."""
     return params["wn"] != 8, abs(params["stages"] - 4), abs(params["bk"] - 128)
 
 
 def _estimate(problem: Matmul, params: Params, backend: Backend) -> float:
-    """Waves of blocks times a block's work, with its unpacking, copying, start and end."""
+    """Estimate the time as waves of blocks times a block's work, copying and unpacking included."""
     waves = cdiv(tiling.blocks(problem, params) * params["splits"], backend.device.cores)
     depth = problem.k / params["splits"] + (512 if params["splits"] == 1 else 1024)
     return waves * (params["bm"] + 64) * (params["bn"] + 32) * depth
 
 
 def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
-    """Each tile in order of its estimate, with two groups of warps and four stages if they fit."""
+    """Yield the tiles by estimated cost, with two groups of warps and four stages if they fit."""
     points = sorted(legality.legal_points(FAMILY, problem, backend), key=pipeline_rank)
     tiles = {(p["bm"], p["bn"], p["splits"]): p for p in reversed(points)}
     return iter(sorted(tiles.values(), key=lambda p: _estimate(problem, p, backend)))
@@ -123,7 +123,7 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     threads, shared = _threads(params), shared_bytes(problem, params)
     source, named = _SOURCES[problem.layout], constants(problem, params)
     kernel = launching.build(problem, backend, source, named, threads, shared)
-    return reducing.plan(problem, params, backend, kernel)
+    return tiled.split_plan(problem, params, backend, kernel)
 
 
 FAMILY = Family(
@@ -134,8 +134,8 @@ FAMILY = Family(
     plan,
     why_illegal,
     first_guesses,
-    reducing.scratch_bytes,
-    sources=(*_SOURCES.values(), reducing.SOURCE),
+    tiled.scratch_bytes,
+    sources=(*_SOURCES.values(), tiled.REDUCE),
     operation="matmul",
     features=launching.EPILOGUES,
 )

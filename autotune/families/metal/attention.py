@@ -1,12 +1,21 @@
-"""Decode attention on simdgroup matrices, with the keys split over the chip."""
+"""Searches decode attention on simdgroup matrices, with the keys split over the chip.
+
+`APPEND` also rotates the step's rows and appends them to the cache, in the same launch.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
+
+import mlx.core as mx
 
 from autotune.backends.backend import Backend
-from autotune.families.family import Family, Params
-from autotune.families.metal import attention_launch, constraints
-from autotune.families.metal.attention_launch import Tiling
+from autotune.families.family import Family, Params, Plan
+from autotune.families.metal import attention_launch, constraints, rowwise
+from autotune.families.metal.attention_launch import Tiling, Variant
+from autotune.ops.append.operands import Operands, attending, heads_first, output_shapes
+from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
+from autotune.ops.formats import ITEM_BYTES
 
 _SPLITS = (1, 4, 8, 16, 32, 64, 128)
 # A kernel that needs many registers is allowed fewer threads than the chip's limit.
@@ -28,7 +37,7 @@ def why_unsupported(problem: Attention, backend: Backend) -> str | None:
 def why_illegal(
     problem: Attention, params: Params, backend: Backend, more_bytes: int = 0
 ) -> str | None:
-    """`more_bytes` is the threadgroup memory that a variant of the kernel adds."""
+    """Say why a point is illegal, if the kernel needs `more_bytes` of threadgroup memory too."""
     tiling, splits = Tiling(problem, params), params["splits"]
     if constraints.oversized(tiling.rows, problem.group * problem.rows, 8):
         return "half of the tile's rows would be empty"
@@ -44,7 +53,7 @@ def why_illegal(
 
 
 def first_guesses(problem: Attention, backend: Backend) -> Iterator[Params]:
-    """The tallest tiles, which read the cache fewest times, with splits that fill the chip."""
+    """Yield the tallest tiles, which read the cache least, with splits that fill the chip."""
     wanted = _SATURATING * (backend.device.cores or _TYPICAL_CORES)
     for row_tiles in (8, 4, 2, 1):
         for key_tiles in (2, 1, 4):
@@ -61,7 +70,7 @@ def scratch_bytes(problem: Attention, params: Params) -> int:
     return 4 * parts * problem.heads * problem.rows * (problem.value_size + 2)
 
 
-FAMILY = Family(
+ATTENTION = Family(
     "metal_attention",
     frozenset({"attention"}),
     {"row_tiles": (1, 2, 4, 8), "key_tiles": (1, 2, 4), "chunks": (1, 2), "splits": _SPLITS},
@@ -72,4 +81,55 @@ FAMILY = Family(
     scratch_bytes,
     attention_launch.SOURCES,
     operation="attention",
+)
+
+
+_APPEND_SOURCES = ("metal/append.metal", *attention_launch.SOURCES[1:])
+
+
+def _append_illegal(problem: Append, params: Params, backend: Backend) -> str | None:
+    new_keys_bytes = problem.row_range[1] * problem.head_size * ITEM_BYTES[problem.dtype]
+    return why_illegal(problem, params, backend, new_keys_bytes)
+
+
+def _append_plan(problem: Append, params: Params, backend: Backend) -> Plan:
+    attend = attention_launch.attender(Tiling(problem, params), _variant(problem), backend)
+
+    def run(call: Operands) -> list[mx.array]:
+        queries = heads_first(call.queries, problem.head_size)
+        new_keys = heads_first(call.new_keys, problem.head_size)
+        arrays = [new_keys, heads_first(call.new_values, problem.value_size), call.page]
+        if call.offsets is not None:
+            arrays.append(mx.broadcast_to(call.offsets, queries.shape[:1]))
+        arrays += [a[None] for a in (call.freqs, call.query_norm, call.key_norm) if a is not None]
+        plain = attending(problem, call, queries, call.keys, call.values, call.bounds)
+        return attend(plain, output_shapes(problem, call), arrays)
+
+    return run
+
+
+def _variant(problem: Append) -> Variant:
+    """Describe append.metal. With sinks and a norm, it has all the 31 buffers that Metal allows."""
+    arrays = ["new_keys", "new_values", "page"]
+    arrays += ["offsets", "freqs"] if problem.dims else []
+    arrays += ["query_norm", "key_norm"] if problem.norm else []
+    rotation = rowwise.rotation_constants(
+        problem.dims, problem.traditional, problem.norm, problem.gain
+    )
+    return Variant(
+        _APPEND_SOURCES[0],
+        tuple(arrays),
+        outputs=("new_page",),
+        values={"page_rows": "page_shape[2]"},
+        constants={**rotation, "MOST_ROWS": problem.row_range[1]},
+    )
+
+
+APPEND = replace(
+    ATTENTION,
+    name="metal_append",
+    plan=_append_plan,
+    why_illegal=_append_illegal,
+    sources=_APPEND_SOURCES,
+    operation="append",
 )

@@ -1,4 +1,4 @@
-"""The sizes of kernels/metal/attention.h for one config, and the launch of its kernels."""
+"""Works out the sizes of kernels/metal/attention.h for one config, and launches it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ Attend = Callable[[Operands, Sequence[Shape], Sequence[mx.array]], list[mx.array
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """What one threadgroup holds, under the names that the kernel gives it."""
+    """The sizes of one threadgroup's tiles, registers and memory, named as in the kernel."""
 
     problem: Attention
     params: Params
@@ -32,7 +32,7 @@ class Tiling:
 
     @property
     def simdgroups(self) -> int:
-        """Each sums `chunks` times 32 columns of the values."""
+        """Count the simdgroups, each of which sums `chunks` times 32 columns of the values."""
         return cdiv(self.problem.value_size, 32 * self.params["chunks"])
 
     @property
@@ -114,7 +114,7 @@ def attender(tiling: Tiling, variant: Variant, backend: Backend) -> Attend:
 
 
 def _views(call: Operands) -> list[mx.array]:
-    """The call's inputs that `_bindings` names, but for the sinks. None of them is copied."""
+    """List the inputs that `_bindings` names, except the sinks. None of them is copied."""
     batch, heads, rows, _ = call.queries.shape
     arrays = [call.queries, *call.keys, *call.values]
     if call.mask is not None:
@@ -125,7 +125,7 @@ def _views(call: Operands) -> list[mx.array]:
 
 
 def _in_device_memory(array: mx.array) -> mx.array:
-    """A tiny array is broadcast along its first axis of one, or else along a new last axis.
+    """Broadcast a tiny array along its first axis of one, or else along a new last axis.
 
     The kernel reads the length of the keys, which only a batch of one can make so few.
     """
@@ -138,7 +138,7 @@ def _in_device_memory(array: mx.array) -> mx.array:
 
 
 def _bindings(problem: Attention, variant: Variant) -> dict[str, str]:
-    """Each input array's name, and the field of `Inputs` that it fills."""
+    """Map each input array's name to the field of `Inputs` that it fills."""
     parts = ("words", "scales", "biases") if problem.quantization else ("elements",)
     bindings = {"q": "call.queries"}
     for name, cache in (("k", "keys"), ("v", "values")):

@@ -1,4 +1,4 @@
-"""Reasons that several Metal families share for refusing a problem or a point."""
+"""Gives the reasons that several Metal families share for refusing a problem or a point."""
 
 from math import gcd
 
@@ -27,7 +27,7 @@ def quantized_unsupported(problem: Matmul) -> str | None:
 
 
 def standard_unsupported(problem: Matmul) -> str | None:
-    """What no kernel of standard precision covers."""
+    """Say why no kernel of standard precision covers the problem."""
     if problem.extended:
         return "it does not compute in extended precision"
     if problem.quantization and problem.quantization.bits == 1:
@@ -48,23 +48,31 @@ def size_unsupported(problem: Matmul) -> str | None:
 
 
 def rows_unsupported(problem: Matmul) -> str | None:
-    """For kernels that read x straight from device memory, along its rows."""
+    """Say why a kernel cannot read x straight from device memory, along its rows."""
     return None if x_along_k(problem) else "it needs a left operand that is not transposed"
 
 
-def skinny_unsupported(problem: Matmul) -> str | None:
+def dense_skinny_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return dense_unsupported(problem) or _skinny_unsupported(problem)
+
+
+def quantized_skinny_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    return quantized_unsupported(problem) or _skinny_unsupported(problem)
+
+
+def _skinny_unsupported(problem: Matmul) -> str | None:
     if not 2 <= problem.m <= LARGEST_EXACT_M:
         return f"it serves M of 2 to {LARGEST_EXACT_M}"
     return rows_unsupported(problem) or packed_along_k_unsupported(problem)
 
 
 def shortest_run(packing: Quantization) -> int:
-    """The fewest codes that fill whole 32-bit words."""
+    """Return the fewest codes that fill whole 32-bit words."""
     return 32 // gcd(32, packing.bits)
 
 
 def run_illegal(problem: Matmul, length: int) -> str | None:
-    """Whether a lane can read `length` adjacent weights by itself."""
+    """Say why a lane cannot read `length` adjacent weights by itself."""
     if packing := problem.quantization:
         if length % shortest_run(packing):
             return f"{length} codes of {packing.bits} bits are not whole words"
@@ -74,7 +82,7 @@ def run_illegal(problem: Matmul, length: int) -> str | None:
 
 
 def weight_registers(problem: Matmul, count: int) -> int:
-    """The registers that `count` weights fill as they are stored."""
+    """Count the registers that `count` weights fill as they are stored."""
     packing = problem.quantization
     return count * (packing.bits if packing else 8 * problem.item_bytes) // 32
 
@@ -88,8 +96,8 @@ def register_illegal(registers: int) -> str | None:
 def limit_illegal(tiling: Tiling, backend: Backend) -> str | None:
     if tiling.staging_bytes > backend.limits.shared_bytes:
         return f"it needs {tiling.staging_bytes} bytes of threadgroup memory, over the limit"
-    if 32 * tiling.simdgroups > backend.limits.threads:
-        return f"it needs {32 * tiling.simdgroups} threads in a group, over the limit"
+    if tiling.threads > backend.limits.threads:
+        return f"it needs {tiling.threads} threads in a group, over the limit"
     return None
 
 

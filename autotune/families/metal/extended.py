@@ -1,4 +1,4 @@
-"""A GEMM on (high, low) pairs of float32, for Apple GPUs, which have no float64.
+"""Searches a GEMM on (high, low) pairs of float32, for Apple GPUs, which have no float64.
 
 A threadgroup makes a `bm` by `bn` tile from panels `bk` deep, and each thread `tm` by `tn` of it.
 """
@@ -6,8 +6,8 @@ A threadgroup makes a `bm` by `bn` tile from panels `bk` deep, and each thread `
 from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
-from autotune.families.family import Params, Plan
-from autotune.families.metal import constraints, launch, tiled_template
+from autotune.families.family import Params
+from autotune.families.metal import constraints, launch, tiled_gemm
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 
@@ -38,19 +38,15 @@ def _threads(params: Params) -> int:
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
-    panels = tiled_template.panel_constants(problem, params, _threads(params), tiled_template.PAD)
+    panels = tiled_gemm.panel_constants(problem, params, _threads(params), tiled_gemm.PAD)
     return launch.Tiling(
         SOURCE,
         params["bm"],
         params["bn"],
         _threads(params) // 32,
-        staging_bytes=2 * tiled_template.panel_bytes(problem, params, 4, tiled_template.PAD),
+        staging_bytes=2 * tiled_gemm.panel_bytes(problem, params, 4, tiled_gemm.PAD),
         constants={**panels, "TM": params["tm"], "TN": params["tn"]},
     )
-
-
-def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, _tiling(problem, params), backend)
 
 
 def _why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -67,7 +63,5 @@ def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     return (dict(zip(SPACE, values, strict=True)) for values in _FIRST_GUESSES)
 
 
-_family = launch.template((SOURCE,), _plan, _why_illegal)
-FAMILY = _family(
-    "metal_extended", frozenset(Region), SPACE, _why_unsupported, first_guesses=_first_guesses
-)
+_family = launch.template(_tiling, _why_illegal, SOURCE)
+FAMILY = _family("metal_extended", set(Region), SPACE, _why_unsupported, _first_guesses)

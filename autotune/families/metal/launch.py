@@ -4,9 +4,9 @@ A kernel's text is a block of constants and then its source file. All but M is a
 is M up to 16, where a range holds one value.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import gcd
 from typing import Any
 
@@ -73,34 +73,47 @@ def weight_along_k(problem: Matmul) -> bool:
 
 
 def parts(problem: Matmul) -> int:
-    """How many weights each tile multiplies."""
+    """Count the weights that each tile multiplies."""
     return 2 if problem.gated else 1
 
 
 def share_bytes(problem: Matmul, simdgroups: int, rows: int, columns: int) -> int:
-    """The threadgroup memory in which split_k.h adds up each simdgroup's sums, and its squares."""
+    """Count the threadgroup bytes in which split_k.h adds up each simdgroup's sums and squares."""
     return 4 * simdgroups * rows * (parts(problem) * columns + (problem.norm is not None))
 
 
 def template(
-    files: tuple[str, ...],
-    plan: Callable[[Matmul, Params, Backend], Plan],
+    tiling_of: Callable[[Matmul, Params], Tiling],
     why_illegal: Callable[[Matmul, Params, Backend], str | None],
-    **others: Any,
-) -> partial[Family]:
-    """Makes families of one kernel, each from its name, regions, space, refusal and seeds."""
-    others = {"features": ACTIVATIONS, **others}
-    return partial(
-        Family,
-        plan=plan,
-        why_illegal=why_illegal,
-        sources=(*files, BODY),
-        operation="matmul",
-        **others,
-    )
+    *files: str,
+    features: frozenset[str] = ACTIVATIONS,
+) -> Callable[..., Family]:
+    """Return a function that declares families of one kernel, each with its own space."""
+
+    def family(name: str, regions: Set[str], space: Any, unsupported: Any, guesses: Any) -> Family:
+        functions = unsupported, _Planner(tiling_of), why_illegal, guesses, _scratch_bytes
+        kind: dict[str, Any] = {"operation": "matmul", "features": features}
+        return Family(name, frozenset(regions), space, *functions, (*files, BODY), **kind)
+
+    return family
 
 
-def plan(problem: Matmul, tiling: Tiling, backend: Backend) -> Plan:
+@dataclass(frozen=True, slots=True)
+class _Planner:
+    """A family's `plan`, made from its tiling function. Unlike a closure, it can be pickled."""
+
+    tiling_of: Callable[[Matmul, Params], Tiling]
+
+    def __call__(self, problem: Matmul, params: Params, backend: Backend) -> Plan:
+        return _plan(problem, self.tiling_of(problem, params), backend)
+
+
+def _scratch_bytes(problem: Matmul, params: Params) -> int:
+    partitions = params.get("partitions", 1)
+    return 4 * partitions * problem.batch * problem.m * problem.n if partitions > 1 else 0
+
+
+def _plan(problem: Matmul, tiling: Tiling, backend: Backend) -> Plan:
     """Plan one launch. With a partitioned K it makes partial sums, and a second adds them."""
     inputs, outputs = list(input_bindings(problem)), list(_outputs(problem))
     dtype, widths = DTYPES[problem.dtype], problem.output_widths
@@ -158,7 +171,7 @@ def column_tiles(problem: Matmul, tiling: Tiling) -> int:
 
 
 def input_bindings(problem: Matmul) -> Iterator[Binding]:
-    """In the order of `Operands.arrays`."""
+    """Yield a product's inputs, in the order of `Operands.arrays`."""
     packing = problem.quantization
     present = {
         "values": True,
@@ -192,7 +205,7 @@ def operand_lines(bindings: list[Binding]) -> str:
 
 
 def declarations(problem: Matmul, tiling: Tiling) -> str:
-    """The types and constants that every file of kernels/metal expects before it."""
+    """Write the types and constants that every product's kernel expects before it."""
     packing = problem.quantization
     types = {
         "T": metal.TYPES[problem.dtype],

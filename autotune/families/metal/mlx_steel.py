@@ -1,12 +1,60 @@
-"""MLX's own steel templates at tiles that MLX would not pick, with our epilogue."""
+"""Searches MLX's own steel templates, read from its installed headers, with our epilogue."""
 
+import hashlib
+import re
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import mlx.core as mx
 
 from autotune.backends.backend import Backend
-from autotune.families.family import Params, Plan
-from autotune.families.metal import constraints, launch, steel_headers, tiled_template
+from autotune.families.family import Params
+from autotune.families.metal import constraints, launch, tiled_gemm
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
+
+INCLUDE_FOLDER = Path(mx.__file__).parent / "include"
+_HEADERS = (
+    "mlx/backend/metal/kernels/steel/gemm/loader.h",
+    "mlx/backend/metal/kernels/steel/gemm/mma.h",
+)
+# The headers, comments and spacing aside, that kernels/metal/gemm_steel.metal has been tested with.
+# To admit others, add their fingerprint and run the Metal tests.
+TESTED = frozenset({"912d58e333c34a4f"})
+_INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+
+
+@cache
+def header_text() -> str:
+    """Return the headers with their includes expanded, or nothing if one cannot be read."""
+    seen: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        # Their comments are not ASCII, which a custom kernel's source must be.
+        source = _COMMENT.sub("", (INCLUDE_FOLDER / name).read_text(encoding="utf-8"))
+        return _INCLUDE.sub(lambda match: expand(match[1]), source.replace("#pragma once", ""))
+
+    try:
+        return "\n".join(map(expand, _HEADERS)) + "\n"
+    except (OSError, UnicodeDecodeError):
+        return ""
+
+
+@cache
+def headers_unsupported() -> str | None:
+    """Say why the installed headers cannot be used, or return None."""
+    if not header_text():
+        return f"MLX {mx.__version__} is installed without readable steel headers"
+    fingerprint = hashlib.sha256("".join(header_text().split()).encode()).hexdigest()[:16]
+    if fingerprint not in TESTED:
+        return f"the steel headers of MLX {mx.__version__} ({fingerprint}) are not ones tested here"
+    return None
+
 
 SOURCE = "metal/gemm_steel.metal"
 SPACE = {
@@ -15,7 +63,7 @@ SPACE = {
     "bk": (8, 16, 32, 64),
     "wm": (1, 2, 4),
     "wn": (1, 2, 4),
-    "pad": (0, tiled_template.PAD),
+    "pad": (0, tiled_gemm.PAD),
     "swizzle": (0, 1, 2, 3),
 }
 # Every tile in MLX's own table, of which it tries one, and two larger.
@@ -34,7 +82,7 @@ def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
         return (
             f"it multiplies one weight for each tile, and {problem.epilogue.activation} needs two"
         )
-    return constraints.dense_unsupported(problem) or steel_headers.why_unsupported()
+    return constraints.dense_unsupported(problem) or headers_unsupported()
 
 
 def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
@@ -44,20 +92,14 @@ def _tiling(problem: Matmul, params: Params) -> launch.Tiling:
         params["bn"],
         params["wm"] * params["wn"],
         band=1 << params["swizzle"],
-        staging_bytes=tiled_template.panel_bytes(
-            problem, params, problem.item_bytes, params["pad"]
-        ),
+        staging_bytes=tiled_gemm.panel_bytes(problem, params, problem.item_bytes, params["pad"]),
         constants={
-            **tiled_template.block_constants(params),
+            **tiled_gemm.block_constants(params),
             "BK": params["bk"],
             "PAD": params["pad"],
         },
-        borrowed=steel_headers.text(),
+        borrowed=header_text(),
     )
-
-
-def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, _tiling(problem, params), backend)
 
 
 def _why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -70,23 +112,15 @@ def _why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | Non
         lines = outer if along_k else bk
         if not lines <= threads <= outer * bk:
             return "MLX's loader needs each thread to read one part of one line of a panel"
-    return tiled_template.tile_illegal(problem, params) or constraints.limit_illegal(
+    return tiled_gemm.tile_illegal(problem, params) or constraints.limit_illegal(
         _tiling(problem, params), backend
     )
 
 
 def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     for tile in _TILES:
-        yield tiled_template.point(
-            tile, pad=tiled_template.PAD, swizzle=2 if problem.m >= 512 else 0
-        )
+        yield tiled_gemm.point(tile, pad=tiled_gemm.PAD, swizzle=2 if problem.m >= 512 else 0)
 
 
-_family = launch.template((SOURCE,), _plan, _why_illegal)
-FAMILY = _family(
-    "metal_mlx_steel",
-    frozenset({Region.STEEL}),
-    SPACE,
-    _why_unsupported,
-    first_guesses=_first_guesses,
-)
+_family = launch.template(_tiling, _why_illegal, SOURCE)
+FAMILY = _family("metal_mlx_steel", {Region.STEEL}, SPACE, _why_unsupported, _first_guesses)

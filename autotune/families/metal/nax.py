@@ -1,4 +1,4 @@
-"""Whether a Mac's matrix units may be used: by its chip, its system, and a probe on the device."""
+"""Decides whether a Mac's matrix units may be used, by its chip, its system and a probe."""
 
 import platform
 import re
@@ -24,7 +24,7 @@ autotune::probe<bfloat16_t>(a, b, c, results + 4 * 512, int(thread_index_in_simd
 
 
 def why_unsupported(backend: Backend, dtype: str) -> str | None:
-    """Why operands of this type cannot go through the matrix units, or None."""
+    """Say why operands of this type cannot go through the matrix units, or return None."""
     rounding = "the matrix units would round float32 operands" if dtype == "float32" else None
     return _device_unsupported(backend) or rounding
 
@@ -44,14 +44,14 @@ def _device_unsupported(backend: Backend) -> str | None:
 
 
 def _is_this_mac(backend: Backend) -> bool:
-    """A back end may only describe another machine, where nothing can be run."""
+    """Whether the back end is this machine's GPU, and not a description of another."""
     real = mx.metal.is_available() and not backend.simulated
     return real and backend.device == backends.current().device
 
 
 @cache
 def _probe(backend: Backend) -> str | None:
-    """Small whole numbers are exact in every type, so the product must be exactly right."""
+    """Multiply small whole numbers, which every type holds exactly, and say what went wrong."""
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-9, 10, (16, n)).astype(np.float32) for n in (16, 32, 32))
     known = metal.declarations({}, {"SIMDGROUPS": 1})

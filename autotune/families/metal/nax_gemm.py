@@ -1,13 +1,14 @@
-"""A tiled GEMM on the M5's matrix units, dense or quantized: kernels/metal/gemm_tiled_nax.h.
+"""Searches two GEMMs on the M5's matrix units, for dense and quantized weights.
 
-Its parameters are those of `tiled_template`. Only the weights are staged.
+The tiled one has the parameters of `tiled_gemm`, and stages only the weights. The direct one has
+those of `direct_gemm`, but a simdgroup takes 4 times `vector` steps of K.
 """
 
 from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
-from autotune.families.family import Params, Plan
-from autotune.families.metal import constraints, launch, nax, tiled_template
+from autotune.families.family import Params
+from autotune.families.metal import constraints, direct_gemm, launch, nax, tiled_gemm
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 
@@ -39,7 +40,7 @@ def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
 
 def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
     bm, bn, wm, wn = params["bm"], params["bn"], params["wm"], params["wn"]
-    panel = tiled_template.weight_panel_bytes(problem, params, 2, tiled_template.PAD)
+    panel = tiled_gemm.weight_panel_bytes(problem, params, 2, tiled_gemm.PAD)
     return launch.Tiling(
         SOURCE,
         bm,
@@ -49,17 +50,13 @@ def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
         partitions=params["partitions"],
         staging_bytes=panel,
         constants={
-            **tiled_template.block_constants(params, 16, 32),
-            **tiled_template.panel_constants(problem, params, 32 * wm * wn, tiled_template.PAD),
+            **tiled_gemm.block_constants(params, 16, 32),
+            **tiled_gemm.panel_constants(problem, params, 32 * wm * wn, tiled_gemm.PAD),
             "VECTOR": _VECTOR,
             "PREFETCH": bool(params["prefetch"]),
-            "PARTITION_DEPTH": tiled_template.partition_depth(problem, params),
+            "PARTITION_DEPTH": tiled_gemm.partition_depth(problem, params),
         },
     )
-
-
-def _plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, tiling_of(problem, params), backend)
 
 
 def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
@@ -71,7 +68,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
     # Without prefetching, a panel's registers are free again before the fragments need them.
     held = (sum if params["prefetch"] else max)((carried // (32 * wm * wn), 4 * down + 8 * across))
     return (
-        tiled_template.waste_illegal(problem, params, 16)
+        tiled_gemm.waste_illegal(problem, params, 16)
         or constraints.register_illegal(16 * down * across + held)
         or constraints.limit_illegal(tiling_of(problem, params), backend)
     )
@@ -80,17 +77,72 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
 def _first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     tiles = _FEW_ROWS if problem.m <= 64 else _MANY_ROWS
     for tile in tiles:
-        yield tiled_template.point(tile, swizzle=0, prefetch=0, partitions=1)
-    yield tiled_template.point(tiles[0], swizzle=0, prefetch=1, partitions=4)
+        yield tiled_gemm.point(tile, swizzle=0, prefetch=0, partitions=1)
+    yield tiled_gemm.point(tiles[0], swizzle=0, prefetch=1, partitions=4)
 
 
-_family = launch.template(
-    (SOURCE, launch.PARTIALS), _plan, why_illegal, scratch_bytes=tiled_template.scratch_bytes
+_family = launch.template(tiling_of, why_illegal, SOURCE, launch.PARTIALS)
+TILED = _family(
+    "metal_nax_gemm", {Region.STEEL, Region.SPLIT_K}, SPACE, _why_unsupported, _first_guesses
 )
-FAMILY = _family(
-    "metal_nax_gemm",
-    frozenset({Region.STEEL, Region.SPLIT_K}),
-    SPACE,
-    _why_unsupported,
-    first_guesses=_first_guesses,
+
+
+_DIRECT_SOURCE = "metal/gemm_direct_nax.metal"
+_DIRECT_SPACE = {
+    "bm": (16, 32, 64),
+    "bn": (32, 64),
+    "vector": (4, 8, 16, 32),
+    "simdgroups": (1, 2, 4, 8, 16),
+    "split": (1, 2, 4, 8),
+}
+
+
+def _direct_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    if reason := nax.why_unsupported(backend, problem.dtype):
+        return reason
+    if problem.m == 1:
+        return "it serves M above 1"
+    packing = problem.quantization
+    if problem.gated and packing and constraints.shortest_run(packing) == 32:
+        return f"two weights of {packing.bits} bits would not fit in a lane's registers"
+    reason = constraints.standard_unsupported(problem)
+    return reason or constraints.packed_along_k_unsupported(problem)
+
+
+def _direct_tiling(problem: Matmul, params: Params) -> launch.Tiling:
+    return direct_gemm.tiling_of(problem, params, _DIRECT_SOURCE, (16, 32))
+
+
+def _direct_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    vector = params["vector"]
+    down, across = params["bm"] // 16, launch.parts(problem) * params["bn"] // 32
+    registers = (
+        16 * down * across
+        + down * vector
+        + constraints.weight_registers(problem, 4 * across * vector)
+        + (4 * across if problem.quantization else 0)
+    )
+    return (
+        direct_gemm.waste_illegal(problem, params, (16, 32), 4 * vector)
+        or constraints.register_illegal(registers)
+        or constraints.limit_illegal(_direct_tiling(problem, params), backend)
+    )
+
+
+def _direct_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    # MLX gives each simdgroup 32x32, and splits K four ways when there are few rows.
+    packing = problem.quantization
+    vector = max(16, constraints.shortest_run(packing)) if packing else 4 if problem.gated else 8
+    for bm in (32, 16):
+        for simdgroups, split in ((4, 4), (8, 8)) if problem.m <= 64 else ((8, 1), (4, 1)):
+            yield direct_gemm.point(bm, 32, vector, simdgroups, split)
+
+
+_direct_family = launch.template(_direct_tiling, _direct_illegal, _DIRECT_SOURCE)
+DIRECT = _direct_family(
+    "metal_nax_gemm_direct",
+    {Region.SKINNY, Region.SPLIT_K, Region.STEEL},
+    _DIRECT_SPACE,
+    _direct_unsupported,
+    _direct_guesses,
 )

@@ -1,4 +1,11 @@
-"""A router's gates, top-k and scores in one launch, where MLX makes five or more."""
+"""Runs a router's gates, top-k and scores in one launch, optionally with its norm and product.
+
+Parameters, with the product:
+    outputs: Experts that a simdgroup takes at a time.
+    simdgroups: Simdgroups in a threadgroup.
+"""
+
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -6,6 +13,7 @@ from autotune.backends import metal
 from autotune.backends.backend import Backend
 from autotune.families import routers
 from autotune.families.family import Family, Params, Plan
+from autotune.families.metal import constraints, launch
 from autotune.ops.problem import cdiv
 from autotune.ops.router.operands import Operands, output_dtypes, output_shapes
 from autotune.ops.router.problem import Router
@@ -30,7 +38,7 @@ def _why_unsupported(problem: Router, backend: Backend) -> str | None:
     return routers.why_unsupported(problem)
 
 
-def launch(
+def _plan_from(
     problem: Router,
     backend: Backend,
     simdgroups: int,
@@ -39,7 +47,7 @@ def launch(
     inputs: tuple[str, ...],
     logits: str,
 ) -> Plan:
-    """The plan of a kernel whose statements `logits` fill `gates` from its `inputs`."""
+    """Plan a kernel in which the statements `logits` fill `gates` from its `inputs`."""
     constants = {**routers.constants(problem), "GUARD": problem.guard, "FACTOR": problem.factor}
     declarations += metal.declarations({"Score": metal.TYPES[problem.score_dtype]}, constants)
     dtypes = output_dtypes(problem)
@@ -57,9 +65,72 @@ def launch(
 def _plan(problem: Router, params: Params, backend: Backend) -> Plan:
     simdgroups = min(cdiv(problem.experts, 32), _MOST_SIMDGROUPS)
     known = metal.declarations({"T": metal.TYPES[problem.dtype]}, {"SIMDGROUPS": simdgroups})
-    return launch(problem, backend, simdgroups, _SOURCE, known, ("x",), _READ)
+    return _plan_from(problem, backend, simdgroups, _SOURCE, known, ("x",), _READ)
 
 
-FAMILY = Family(
+ROUTER = Family(
     "metal_router", frozenset(), {}, _why_unsupported, _plan, sources=(_SOURCE,), operation="router"
+)
+
+
+_PRODUCT_SOURCE = "metal/router_product.metal"
+_SHORTEST_VECTOR = 8
+_COMPUTE = """
+operands.x += token * autotune::K;
+threadgroup autotune::T row[autotune::K];
+threadgroup float squares[autotune::SIMDGROUPS];
+autotune::compute_logits(
+    operands,
+    normed + token * autotune::K,
+    logits + token * autotune::EXPERTS,
+    row,
+    squares,
+    gates,
+    worker);
+"""
+
+
+def _product_unsupported(problem: Router, backend: Backend) -> str | None:
+    return routers.product_unsupported(problem) or constraints.standard_unsupported(problem.product)
+
+
+def _tiling(problem: Router, params: Params) -> launch.Tiling:
+    run = constraints.shortest_run(problem.quantization) if problem.quantization else 1
+    constants = {"VECTOR": max(run, _SHORTEST_VECTOR)}
+    return launch.Tiling(
+        _PRODUCT_SOURCE, 1, params["outputs"], params["simdgroups"], constants=constants
+    )
+
+
+def _product_illegal(problem: Router, params: Params, backend: Backend) -> str | None:
+    if params["simdgroups"] > 8 and params["outputs"] * params["simdgroups"] > problem.experts:
+        return "some simdgroups would have no expert"
+    return constraints.limit_illegal(_tiling(problem, params), backend)
+
+
+def _product_guesses(problem: Router, backend: Backend) -> list[Params]:
+    # One core does all the work, so it should have as many loads in flight as it can.
+    return [{"outputs": 4, "simdgroups": count} for count in (32, 16, 8)]
+
+
+def _product_plan(problem: Router, params: Params, backend: Backend) -> Plan:
+    one, tiling = replace(problem.product, m=1, norm=problem.norm), _tiling(problem, params)
+    inputs = list(launch.input_bindings(one))
+    bindings = [*inputs, (str(problem.experts), "weights[0].width"), ("1", "m")]
+    logits = launch.operand_lines(bindings) + _COMPUTE
+    names, known = tuple(name for name, _ in inputs), launch.declarations(one, tiling)
+    return _plan_from(problem, backend, tiling.simdgroups, _PRODUCT_SOURCE, known, names, logits)
+
+
+PRODUCT = Family(
+    "metal_router_product",
+    frozenset({"elementwise"}),
+    {"outputs": (2, 4), "simdgroups": (8, 16, 32)},
+    _product_unsupported,
+    _product_plan,
+    _product_illegal,
+    _product_guesses,
+    sources=(_PRODUCT_SOURCE,),
+    operation="router",
+    features=frozenset({"product"}),
 )

@@ -32,7 +32,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
 
 
 def first_guesses(problem: Matmul, backend: Backend) -> list[dict[str, int]]:
-    """On an Apple chip, the least M that reaches MLX's quantized matrix-unit kernel."""
+    """On an Apple chip, pad to the least M that reaches MLX's quantized matrix-unit kernel."""
     if backend.name != "metal":
         return []
     fast = stock_kernels.next_quantized_fast_m(

@@ -1,4 +1,4 @@
-"""What every rewrite shares: it replaces one of MLX's products, and keeps what follows it."""
+"""Helps a rewrite to replace one of MLX's products, and keep the steps that follow it."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
 
 
 def view_unsupported(problem: Matmul, backend: Backend) -> str | None:
-    """The refusal of a rewrite that passes the caller's own weight to another of MLX's kernels."""
+    """Say why a rewrite cannot pass the caller's own weight to another of MLX's kernels."""
     if backend.name == "cuda":
         # Python cannot see where a view starts, and copying a weight would cost more than it gains.
         return "MLX's CUDA kernels fail on a weight that is a misaligned view"
@@ -31,14 +31,14 @@ def view_unsupported(problem: Matmul, backend: Backend) -> str | None:
 
 
 def multiply(problem: Matmul, x: mx.array, weight: Weight, addend: mx.array | None) -> mx.array:
-    """Stock's own `Product`."""
+    """Multiply as stock does."""
     if addend is None:
         return expression.product(problem, x, weight)
     return stock.addmm(addend, x, expression.oriented(weight.values, problem.layout[1]))
 
 
 def plan_from(problem: Matmul, product: Product) -> Plan:
-    """A plan around `product`, which is given x as MxK, or with its batch dimensions."""
+    """Build a plan around `product`, which is given x as MxK, or with its batch dimensions."""
 
     def run(operands: Operands) -> list[mx.array]:
         x, (weight,), addend = expression.left(problem, operands), operands.weights, None
@@ -57,7 +57,7 @@ def plan_from(problem: Matmul, product: Product) -> Plan:
 
 
 def after(x: mx.array, weight: Weight, backend: Backend) -> Weight:
-    """The same weight, for a rewrite that converts it, which can then start no sooner than x.
+    """Make the weight depend on x, so that its conversion starts no sooner than x is ready.
 
     On CUDA a launch that waits for nothing starts ahead of the clock, and would seem to be free.
     """
@@ -70,7 +70,7 @@ def after(x: mx.array, weight: Weight, backend: Backend) -> Weight:
 
 
 def in_float32(weight: Weight) -> Weight:
-    """The weight with its floating-point parts widened; packed parts stay as they are."""
+    """Widen a weight's floating-point parts. Packed parts stay as they are."""
     return Weight(
         *(
             part.astype(mx.float32)
@@ -94,10 +94,10 @@ def output_count(problem: Matmul) -> int:
 
 
 def float32_bytes(problem: Matmul) -> int:
-    """The size of both operands and the output as dense float32."""
+    """Count the bytes of both operands and the output as dense float32."""
     return 4 * (x_count(problem) + weight_count(problem) + output_count(problem))
 
 
 def output_bytes(problem: Matmul, params: Params) -> int:
-    """The scratch of a rewrite that builds its output in pieces."""
+    """Count the temporary bytes of a rewrite that builds its output in pieces."""
     return output_count(problem) * problem.item_bytes

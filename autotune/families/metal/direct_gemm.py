@@ -1,4 +1,4 @@
-"""Simdgroup matrices filled straight from device memory: kernels/metal/gemm_direct.metal.
+"""Searches kernels/metal/gemm_direct.metal, which fills its matrices straight from device memory.
 
 Parameters:
     bm, bn: The rows and columns of one simdgroup's tile.
@@ -7,10 +7,17 @@ Parameters:
     split: How many of them share K for one tile.
 """
 
+from collections.abc import Iterator
+
 from autotune.backends.backend import Backend
-from autotune.families.family import Params, Plan
+from autotune.families.family import Params
 from autotune.families.metal import constraints, launch
+from autotune.families.metal.constraints import (
+    dense_skinny_unsupported,
+    quantized_skinny_unsupported,
+)
 from autotune.ops.matmul.problem import FEATURES, Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M, Region
 from autotune.ops.problem import cdiv
 
 SOURCE = "metal/gemm_direct.metal"
@@ -27,7 +34,7 @@ def point(bm: int, bn: int, vector: int, simdgroups: int, split: int) -> Params:
 def tiling_of(
     problem: Matmul, params: Params, source: str = SOURCE, product: tuple[int, int] = (8, 8)
 ) -> launch.Tiling:
-    """`product` is the rows and columns of one matrix product."""
+    """Divide the output into tiles. `product` is the rows and columns of one matrix product."""
     bm, bn, simdgroups, split = params["bm"], params["bn"], params["simdgroups"], params["split"]
     return launch.Tiling(
         source,
@@ -48,14 +55,10 @@ def tiling_of(
     )
 
 
-def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    return launch.plan(problem, tiling_of(problem, params), backend)
-
-
 def waste_illegal(
     problem: Matmul, params: Params, product: tuple[int, int], step: int
 ) -> str | None:
-    """Why a point does not suit the problem, if a simdgroup takes `step` of K at a time."""
+    """Say why a point does not suit the problem, if a simdgroup takes `step` of K at a time."""
     if params["split"] > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"
     if reason := constraints.run_illegal(problem, params["vector"]):
@@ -87,4 +90,85 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
     return constraints.register_illegal(registers) or constraints.limit_illegal(tiling, backend)
 
 
-family = launch.template((SOURCE,), plan, why_illegal, features=FEATURES)
+_family = launch.template(tiling_of, why_illegal, SOURCE, features=FEATURES)
+
+
+_GEMM_SPACE = {
+    "bm": (16, 32, 64),
+    "bn": (8, 16, 32, 64),
+    "vector": (1, 2, 4, 8, 16, 32),
+    "simdgroups": (1, 2, 4, 8),
+    "split": (1, 2, 4, 8),
+}
+
+
+def _gemm_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    if problem.m <= LARGEST_EXACT_M:
+        return f"it serves M above {LARGEST_EXACT_M}"
+    return (
+        constraints.standard_unsupported(problem)
+        or constraints.rows_unsupported(problem)
+        or constraints.packed_along_k_unsupported(problem)
+    )
+
+
+def _gemm_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    if problem.quantization:
+        yield point(32, 16, 16, 4, 4)
+        yield point(32, 8, 32, 4, 1)
+    else:
+        # metal-flash-attention's choice for M3 and later, and the same with wider loads.
+        yield point(32, 32, 1, 1, 1)
+        yield point(32, 32, 4, 4, 1)
+        yield point(32, 16, 4, 8, 8)
+
+
+GEMM = _family(
+    "metal_gemm_direct",
+    {Region.STEEL, Region.SPLIT_K},
+    _GEMM_SPACE,
+    _gemm_unsupported,
+    _gemm_guesses,
+)
+
+
+_SKINNY_SPACE = {
+    "bm": (8, 16),
+    "bn": (8, 16, 32, 64),
+    "vector": (1, 2, 4, 8, 16),
+    "simdgroups": (1, 2, 4, 8),
+    "split": (1, 2, 4, 8),
+}
+
+
+def _skinny_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    bm = 8 if problem.m <= 8 else 16
+    yield point(bm, 16, 8, 4, 4)
+    yield point(bm, 32, 4, 8, 8)
+    yield point(bm, 8, 8, 4, 1)
+
+
+SKINNY = _family(
+    "metal_skinny_mma", {Region.SKINNY}, _SKINNY_SPACE, dense_skinny_unsupported, _skinny_guesses
+)
+
+
+_QUANTIZED_SKINNY_SPACE = {**_SKINNY_SPACE, "vector": (8, 16, 32)}
+
+
+def _quantized_skinny_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    # Stock's kernel of this kind needs N and K to be round and large, and M of 3, 4 or 6.
+    bm = 8 if problem.m <= 8 else 16
+    for vector in (16, 32):
+        yield point(bm, 16, vector, 4, 4)
+        yield point(bm, 32, vector, 4, 4)
+        yield point(bm, 8, vector, 2, 1)
+
+
+QUANTIZED_SKINNY = _family(
+    "metal_quantized_skinny_mma",
+    {Region.SKINNY},
+    _QUANTIZED_SKINNY_SPACE,
+    quantized_skinny_unsupported,
+    _quantized_skinny_guesses,
+)
