@@ -1,6 +1,5 @@
 """Headless Chromium, for pages on this machine."""
 
-import html
 import json
 import os
 import shutil
@@ -11,7 +10,8 @@ import pytest
 
 _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
+    "--disable-component-update --disable-sync --enable-logging=stderr --dump-dom "
+    "--allow-file-access-from-files"
 )
 
 
@@ -33,13 +33,21 @@ def visit(url):
     return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
 
 
-def measure(file, expression, widths):
-    """A JavaScript expression's value at each width, where `page` is the file's document."""
-    source = html.escape(file.read_text())
-    frames = "".join(f'<iframe width="{width}" srcdoc="{source}"></iframe>' for width in widths)
+def measure(file, expression, widths, before_reload=""):
+    """A JavaScript expression's value at each width, where `page` is the file's document.
+
+    With `before_reload`, that statement is run on each page first, and the page is loaded again.
+    """
+    frames = "".join(f'<iframe width="{width}" src="{file.name}"></iframe>' for width in widths)
     frame = file.with_name("frames.html")
-    frame.write_text(f"""<meta charset="utf-8">{frames}<script>onload = () => {{
-        const pages = [...document.querySelectorAll("iframe")].map((f) => f.contentDocument);
+    frame.write_text(f"""<meta charset="utf-8">{frames}<script>onload = async () => {{
+        const frames = [...document.querySelectorAll("iframe")];
+        for (const frame of {"frames" if before_reload else "[]"}) {{
+            const page = frame.contentDocument;
+            {before_reload};
+            await new Promise((done) => {{ frame.onload = done; page.location.reload(); }});
+        }}
+        const pages = frames.map((frame) => frame.contentDocument);
         document.body.textContent = JSON.stringify(pages.map((page) => {expression}));
     }}</script>""")
     return json.loads(visit(frame.as_uri())[0].partition("<body>")[2].partition("</body>")[0])

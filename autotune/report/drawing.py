@@ -1,4 +1,4 @@
-"""The look that the plots share, and their way into the page as SVG."""
+"""Gives the plots one look, and turns them into SVG for the page."""
 
 import io
 import math
@@ -38,7 +38,7 @@ _DRAWING = threading.Lock()
 
 
 def svg(draw: Callable[[], Figure]) -> Markup:
-    """The figure as an element. Matplotlib escapes every label."""
+    """Draw a figure as an SVG element. Matplotlib escapes every label."""
     text = io.StringIO()
     with _DRAWING, matplotlib.rc_context():
         # The user's matplotlibrc could ask for LaTeX, or for images in files of their own.

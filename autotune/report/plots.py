@@ -1,4 +1,4 @@
-"""The report's plots. Each is narrow enough for a phone, and the page sets them side by side."""
+"""Draws the report's plots, each narrow enough for a phone."""
 
 from collections import Counter
 from functools import lru_cache
@@ -27,13 +27,13 @@ _LEAST, _GREATEST = 1e-3, 1e12
 
 @lru_cache(128)
 def times(series: Series) -> Markup:
-    """Stock's time, the tuned time and the roofline, against the size that varies."""
+    """Plot stock's time, the tuned time and the roofline, against the size that varies."""
     return drawing.svg(lambda: _times(series))
 
 
 @lru_cache(16)
 def regions(entries: tuple[Entry, ...]) -> Markup | None:
-    """Where the entries lie among the regions, which only plain matrix products have."""
+    """Plot the entries over the regions, which only plain matrix products have."""
     dots = [(e.problem, e.config != STOCK) for e in entries if isinstance(e.problem, Matmul)]
     return drawing.svg(lambda: _regions(dots)) if dots else None
 
@@ -64,7 +64,7 @@ def _times(series: Series) -> Figure:
 
 
 def _regions(products: list[tuple[Matmul, bool]]) -> Figure:
-    """The regions over M and N at the commonest K, a cell for each octave, under the entries."""
+    """Draw the regions over M and N at the commonest K, and a dot for each entry."""
     k = Counter(product.k for product, _ in products).most_common(1)[0][0]
     last_m = max(11, *((product.m - 1).bit_length() + 1 for product, _ in products))
     last_n = max(15, *((product.n - 1).bit_length() + 1 for product, _ in products))

@@ -1,8 +1,8 @@
-"""What the report says of each device, as plain values."""
+"""Groups a store's results by device, and works out the totals that the report shows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from autotune.backends.backend import Backend
 from autotune.backends.device import Device
 from autotune.families import staleness
 from autotune.ops.problem import Problem
+from autotune.report import wording
 from autotune.results import STOCK, Entry, State, Strategy, Trial, Verdict
 from autotune.store.rows import trial_order
 
@@ -48,6 +49,7 @@ class Speed:
     """A verdict's tokens a second. `stale` says what has changed since, if anything has."""
 
     verdict: Verdict
+    label: str
     stale: str | None
 
     @property
@@ -66,7 +68,7 @@ class Speed:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """One device.
+    """What the report says of one device.
 
     Attributes:
         current: Its entries that are not stale.
@@ -83,13 +85,13 @@ class Summary:
 
     @property
     def headlines(self) -> list[Speed]:
-        """Each model's smallest step."""
-        models = _grouped((s for s in self.speeds if s.rate and not s.stale), _model)
+        """Pick each model's smallest step."""
+        models = _grouped((s for s in self.speeds if s.rate and not s.stale), lambda s: s.label)
         return [speeds[0] for speeds in models.values()]
 
     @property
     def series(self) -> dict[str, list[Series]]:
-        """By operation."""
+        """Group the entries by operation, and then by all but their size."""
         groups = _grouped(self.current, lambda entry: _but_for_size(entry.problem))
         found = [tuple(sorted(group, key=lambda e: e.problem.size)) for group in groups.values()]
         return _grouped(found, lambda series: series[0].problem.operation)
@@ -109,14 +111,17 @@ class Summary:
     def estimate(self, workload: Mapping[Problem, int]) -> Estimate:
         # Another device's entries can be confirmed only there.
         used = (e for e in self.current if e.state is State.CONFIRMED or not self.here)
-        asked = _grouped(workload, lambda problem: problem.key)
-        savings = []
-        for entry in used:
-            low, high = entry.problem.size_range
-            served = [p for p in asked.get(entry.problem.key, ()) if low <= p.size <= high]
-            if calls := sum(workload[problem] for problem in served):
-                savings.append(Saving(entry, calls))
-        return Estimate(tuple(sorted(savings, key=lambda s: -s.saved_us)), sum(workload.values()))
+        return estimate(used, workload)
+
+
+def estimate(entries: Iterable[Entry], workload: Mapping[Problem, int]) -> Estimate:
+    """Work out the time that these entries save on a workload's calls."""
+    calls: Counter[str] = Counter()
+    for problem, count in workload.items():
+        calls[problem.key] += count
+    savings = [Saving(entry, calls[entry.problem.key]) for entry in entries]
+    used = sorted((each for each in savings if each.calls), key=lambda each: -each.saved_us)
+    return Estimate(tuple(used), calls.total())
 
 
 def summarise(
@@ -125,12 +130,12 @@ def summarise(
     verdicts: Iterable[Verdict],
     backend: Backend,
 ) -> list[Summary]:
-    """This machine's device comes first, and then those with the most entries."""
+    """Summarise each device: this machine's first, and then those with the most entries."""
     stored = _grouped(entries, lambda entry: entry.device)
     failed = _grouped(failures, lambda trial: trial.device)
     raced = _grouped(verdicts, lambda verdict: verdict.device)
     summaries = [
-        summary_of(
+        _summarise_device(
             device, backend, stored.get(device, ()), failed.get(device, ()), raced.get(device, ())
         )
         for device in dict.fromkeys((*stored, *raced, *failed))
@@ -138,25 +143,23 @@ def summarise(
     return sorted(summaries, key=lambda summary: (not summary.here, -len(summary.current)))
 
 
-def summary_of(
+def _summarise_device(
     device: Device,
     backend: Backend,
     entries: Iterable[Entry],
-    failures: Iterable[Trial] = (),
-    verdicts: Iterable[Verdict] = (),
+    failures: Iterable[Trial],
+    verdicts: Sequence[Verdict],
 ) -> Summary:
     here = device == backend.device
     current, stale = [], []
-    for entry in map(_consistent, entries):
+    for entry in entries:
         if staleness.state_of(entry, backend) is State.STALE:
             cause = staleness.why_stale(entry, backend) if here else None
             stale.append((entry, cause or "it was stored as stale"))
         else:
             current.append(entry)
-    speeds = [
-        Speed(verdict, backend.environment.change_since(verdict.environment) if here else None)
-        for verdict in verdicts
-    ]
+    labels, change = wording.labels(verdicts), backend.environment.change_since
+    speeds = [Speed(v, labels[v.model], change(v.environment) if here else None) for v in verdicts]
     newest_first = sorted(failures, key=trial_order, reverse=True)
     alike = _grouped(newest_first, lambda t: (t.problem.key, t.config.family, t.status))
     counted = tuple((group[0], len(group)) for group in alike.values())
@@ -168,18 +171,9 @@ def best_of(entries: Sequence[Entry]) -> Entry:
 
 
 def longest(found: Sequence[Series], most: int) -> list[Series]:
-    """Those with the most sizes, in their own order."""
+    """Keep the series with the most sizes, in their own order."""
     ranked = sorted(range(len(found)), key=lambda i: (-len(found[i]), -best_of(found[i]).speedup))
     return [found[index] for index in sorted(ranked[:most])]
-
-
-def _consistent(entry: Entry) -> Entry:
-    """The speed-up is the median of paired rounds, and so is the better measure of the two."""
-    return replace(entry, tuned_us=entry.stock_us / entry.speedup) if entry.speedup else entry
-
-
-def _model(speed: Speed) -> str:
-    return speed.verdict.model
 
 
 def _but_for_size(problem: Problem) -> str:

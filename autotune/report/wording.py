@@ -1,6 +1,8 @@
-"""How the page writes a value. The templates use each function here as a filter."""
+"""Formats values for the page. The templates use each function here as a filter."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -25,7 +27,7 @@ def factor(speedup: float) -> str:
 
 
 def figure(value: float) -> str:
-    """At least three digits, so that two figures give their ratio."""
+    """Write a number with at least three digits."""
     places = 3 if value < 1 else 2 if value < 100 else 1 if value < 1000 else 0
     return f"{value:,.{places}f}" if value < 1e12 else f"{value:.2e}"
 
@@ -35,7 +37,7 @@ def commas(count: int) -> str:
 
 
 def brief(size: int) -> str:
-    """Short enough to head a narrow column: 16k for 16,384."""
+    """Write a size briefly, for a narrow column: 16k for 16,384."""
     unit, suffix = (2**20, "M") if size >= 2**20 else (2**10, "k")
     return str(size) if size % unit else f"{size // unit}{suffix}"
 
@@ -58,12 +60,24 @@ def software(environment: Environment) -> str:
     return " \u00b7 ".join(named.get(k, "") + v for k, v in asdict(environment).items() if v)
 
 
-def without_folders(text: str) -> str:
-    """A page gets passed around, so a path keeps only its last part."""
+def without_folders(text: str, but: int = 0) -> str:
+    """Cut each path to its last part and `but` folders, since a page gets passed around."""
     with suppress(RuntimeError):
         if len(home := str(Path.home())) > 1:
             text = re.sub(rf"(?<!\w){re.escape(home)}(?!\w)", "~", text)
-    return _FOLDERS.sub("\u2026/", _HOME.sub("~", text))
+    return _FOLDERS.sub(
+        lambda path: "/".join(["\u2026", *path[0].split("/")[1:][-1 - but :]]), _HOME.sub("~", text)
+    )
+
+
+def labels(verdicts: Sequence[Verdict]) -> dict[str, str]:
+    """Give each model's digest a name that no other has, with as little of its path as will do."""
+    choices = {}
+    for verdict in verdicts:
+        short, longer = without_folders(verdict.name), without_folders(verdict.name, but=1)
+        choices[verdict.model] = short, longer, f"{short} #{verdict.model[:8]}"
+    uses = Counter(name for names in choices.values() for name in set(names))
+    return {model: min(names, key=uses.__getitem__) for model, names in choices.items()}
 
 
 def operation_title(name: str) -> str:
@@ -80,7 +94,7 @@ def sizes(entry: Entry) -> str:
 
 
 def any_size(problem: Problem) -> str:
-    """Its shape, with a letter in place of the size that varies."""
+    """Write a problem's shape with a letter in place of the size that varies."""
     for mark in (_MARK, _MARK * problem.size):
         try:
             shape = problem.at(mark).shape
@@ -93,4 +107,5 @@ def any_size(problem: Problem) -> str:
 
 def step(verdict: Verdict) -> str:
     tokens = "decode" if verdict.tokens == 1 else f"{verdict.tokens:,} tokens a step"
-    return tokens if verdict.batch == 1 else f"{tokens}, batch of {verdict.batch:,}"
+    batch = f", batch of {verdict.batch:,}" * (verdict.batch > 1)
+    return tokens + batch + f" after {verdict.context:,} tokens" * (verdict.context > 0)

@@ -115,8 +115,10 @@ def report(
     jobs = [replace(each, note=runner.note(each)) for each in found]
     url = str(request.base_url).rstrip("/")
     service = page.Service(url, request.app.state.needs_token, jobs, live)
-    render = page.render if job is None else page.render_job
-    text = render(runner.store, runner.backend, service=service)
+    if job is None:
+        text = page.render(runner.store, runner.backend, service=service)
+    else:
+        text = page.render_job(runner.store, service)
     return HTMLResponse(text, headers={"X-Frame-Options": "DENY", "Cache-Control": "no-store"})
 
 

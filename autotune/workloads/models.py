@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from autotune import locations
@@ -119,6 +121,19 @@ def _unusable(folder: Path, files: list[Path]) -> str | None:
     if shards.isdecimal() and (present := sum(map(Path.is_file, files))) < int(shards):
         return f"only {present} of its {int(shards)} shards are in {folder}"
     return None
+
+
+def label(name: str, model: Any) -> str:
+    """Add a model's architecture and format to its name, as in `models/4bit (llama, 4-bit)`."""
+    sizes: Counter[str] = Counter()
+    for layer in model.modules():
+        if isinstance(weight := layer.get("weight"), mx.array):
+            mode = getattr(layer, "mode", None) if "scales" in layer else None
+            kind = f"{layer.bits}-bit" if mode == "affine" else mode or str(weight.dtype)
+            sizes[kind.removeprefix("mlx.core.")] += weight.nbytes
+    architecture = type(model).__module__.rpartition(".")[2]
+    details = [architecture, *(kind for kind, _ in sizes.most_common(1))]
+    return f"{name.rstrip('/')} ({', '.join(details)})"
 
 
 def longest_context(model: Any) -> int | None:

@@ -284,3 +284,9 @@ def test_a_broken_side_file_is_named(tmp_path):
     Path(name, "hf_quant_config.json").write_text("{,}")
     with pytest.raises(AutotuneError, match=r"hf_quant_config\.json: .* line 1"):
         models.build(name, None, None)
+
+
+def test_a_label_tells_formats_of_one_model_apart(tmp_path):
+    packings = None, Quantization(8), Quantization(4, 32, "mxfp4")
+    labels = [models.label("a/b/", tiny(tmp_path, packing)) for packing in packings]
+    assert labels == [f"a/b (llama, {kind})" for kind in ("float32", "8-bit", "mxfp4")]

@@ -13,9 +13,13 @@ from autotune.ops import registry
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import LARGEST_SIZE
 from autotune.report import drawing, summary, wording
+from autotune.report.page import Service, render, render_error, render_job
 from autotune.results import Config, State, Status, Strategy
+from autotune.search.outcome import Outcome, Reason, as_record
 from autotune.store.database import open_store
+from autotune.store.jobs import Job, JobState
 from tests.browser import measure, visit
+from tests.command import here
 from tests.store.samples import TRIALS, WINNERS, every_operation, trial, verdict, winner
 from tests.winners import made_up
 
@@ -83,11 +87,11 @@ def test_time_saved(written, tmp_path):
 
 
 def test_each_models_tokens_a_second_lead(written):
-    here = {"device": backends.current().device, "environment": backends.current().environment}
+    local = {"device": backends.current().device, "environment": backends.current().environment}
     verdicts = [
-        verdict(**here, name="/home/ann/models/tiny"),
-        verdict(**here, name="/home/ann/models/tiny", tokens=4, way=Strategy.STOCK),
-        verdict(device=here["device"], model="old", rates=((Strategy.REPLAY, 777.0),)),
+        verdict(**local, name="/home/ann/models/tiny"),
+        verdict(**local, name="/home/ann/models/tiny", tokens=4, way=Strategy.STOCK),
+        verdict(device=local["device"], model="old", rates=((Strategy.REPLAY, 777.0),)),
     ]
     text = Page(written([made_up(Matmul(1, 8, 8))], verdicts=verdicts).read_text()).text
     headline = "150.0 tokens/s \u2026/tiny, decode: 1.50\u00d7 stock"
@@ -102,9 +106,69 @@ def test_every_operation_is_drawn_and_listed(written):
     assert all(f"{e.problem.shape} {e.problem.kind}" in text for e in entries)
 
 
-def test_a_speed_up_is_the_ratio_of_the_times_beside_it(written):
-    text = Page(written([winner(stock_us=40.0, tuned_us=19.0, speedup=2.0)]).read_text()).text
-    assert "2.00\u00d7 1.40 to 1.60 40.00 20.00" in text and "parts=4" in text
+def test_the_page_has_the_figures_that_show_prints(written, tmp_path):
+    (tmp_path / "calls.csv").write_text("m,n,k,calls\n1,8,8,1000")
+    entry = replace(made_up(Matmul(1, 8, 8), "split_k", parts=4), stock_us=40.0, tuned_us=19.0)
+    text = Page(written([entry], workload=[str(tmp_path / "calls.csv")]).read_text()).text
+    assert re.search(r"40.0 +19.0 +2.00x", here("show").stdout)
+    assert "2.00\u00d7 1.90 to 2.10 40.00 19.00" in text and "parts=4" in text
+    assert "21.0 ms less" in text
+
+
+def test_the_best_speed_up_says_what_it_is_of(written):
+    experts = winner(registry.every()["experts"].examples[0], speedup=9.0)
+    text = Page(written([winner(), experts]).read_text()).text
+    assert f"9.00\u00d7 best speed-up of one call, among expert products: {experts.problem}" in text
+
+
+def test_no_two_models_have_one_label():
+    names = ["/home/ann/llama/4bit", "/home/ann/qwen/4bit", "org/m", "org/m", "/home/ann/x/y"]
+    verdicts = [verdict(model=f"d{index}", name=name) for index, name in enumerate(names)]
+    expected = ["\u2026/llama/4bit", "\u2026/qwen/4bit", "org/m #d2", "org/m #d3", "\u2026/y"]
+    assert list(wording.labels([*verdicts, verdicts[0]]).values()) == expected
+
+
+def test_an_imported_export_names_its_models_and_their_rates(written, tmp_path):
+    with open_store(tmp_path / "other.db") as store:
+        store.merge([winner()], [], [verdict(name="org/model (llama, 4-bit)", context=4000)])
+    here("export", tmp_path / "shipped.json", "--no-trials", "--db", tmp_path / "other.db")
+    here("import", tmp_path / "shipped.json")
+    headline = "150.0 tokens/s org/model (llama, 4-bit), decode after 4,000 tokens: 1.50\u00d7"
+    assert headline in Page(written().read_text()).text
+
+
+def job_of(problem, result):
+    records = {problem.key: problem.to_workload_row(1000)}
+    return Job({}, records, {problem.key: result}, JobState.DONE, id=7)
+
+
+def test_a_jobs_page_has_only_its_own_figures(db):
+    entry = made_up(Matmul(1, 8, 8), "upcast")
+    outcomes = (Outcome(entry.problem, Reason.FAILED, entry=each) for each in (entry, None))
+    jobs = [job_of(entry.problem, as_record(outcome)) for outcome in outcomes]
+    with open_store(db) as store:
+        store.put_entry(replace(entry, tuned_us=5.0, speedup=4.0))
+        tuned, untuned = (Page(render_job(store, Service("", False, [job]))).text for job in jobs)
+    assert "2.00\u00d7" in tuned and "20.0 ms with stock MLX, and 10.0 ms less" in tuned
+    assert "0 of 1 problems" in untuned and "time saved" not in untuned
+
+
+def test_a_services_page_stays_as_the_reader_left_it(db, tmp_path):
+    entry = made_up(Matmul(1, 8, 8), "upcast")
+    jobs = [job_of(entry.problem, as_record(Outcome.failure(entry.problem, "")))] * 6
+    with open_store(db) as store:
+        source = render(store, backends.current(), service=Service("", False, jobs, live=False))
+        job_page = render_job(store, Service("", False, jobs[:1], live=False))
+    assert "?job=7&live=false" in Page(source).links and "?live=false" in Page(job_page).links
+    (tmp_path / "page.html").write_text(source)
+    folds = """[...page.querySelectorAll("details")].map((fold) => fold.open)"""
+    click = """page.querySelectorAll("summary").forEach((summary) => summary.click())"""
+    assert measure(tmp_path / "page.html", folds, [800], before_reload=click) == [[False, True]]
+
+
+def test_the_401_page_says_where_the_token_goes():
+    assert "the token as the password" in Page(render_error(401, "no token")).text
+    assert "password" not in render_error(404, "no job")
 
 
 @pytest.mark.parametrize(
@@ -128,7 +192,10 @@ def test_nothing_is_cut_off_on_a_phone_a_laptop_or_paper(written):
     beyond = """[...page.querySelectorAll("main *:not(svg *)")].filter((part) =>
         part.getBoundingClientRect().right > page.documentElement.clientWidth
         || part.clientWidth && part.scrollWidth > part.clientWidth + 1).length"""
-    assert measure(file, beyond, (390, 700, 800, 1280)) == [0] * 4
+    label = """getComputedStyle(page.querySelector("td.gain small"), "::before").content"""
+    found = measure(file, f"[{beyond}, {label}]", (390, 700, 800, 1280))
+    cut_off, labels = zip(*found, strict=True)
+    assert cut_off == (0,) * 4 and ["95%" in each for each in labels] == [True, True, False, False]
 
 
 def test_failures_are_grouped_under_the_newest():
