@@ -24,7 +24,7 @@ from autotune.measure import harness, inputs, timing
 from autotune.measure.precompiling import Compilers
 from autotune.ops import accuracy
 from autotune.ops.ceilings import Ceilings
-from autotune.ops.experts import expression, reference, routing
+from autotune.ops.experts import expression, routing, verification
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.formats import Quantization
 from autotune.results import STOCK, Config
@@ -65,10 +65,10 @@ def sampler(staged, config, call):
 def our_samplers(staged, configs):
     problem, backend, operands = staged.problem, staged.backend, staged.operands
     rows, columns = accuracy.spread(problem.m, 24, 0), accuracy.spread(problem.n, 24, 0)
-    wanted = reference.outputs(problem, operands, rows, columns)
+    wanted = verification.reference(problem, operands, rows, columns)
     for config in configs:
         plan = registry.resolve(config, "cuda").plan(problem.compiled, config.params, backend)
-        found = reference.sample(plan(operands)[0], rows, columns)
+        found = verification.sample(plan(operands)[0], rows, columns)
         accuracy.check_values(found, wanted, accuracy.LIMITS[problem.dtype])
         yield config, sampler(staged, config, transforms.compiled(problem, plan, backend.target))
 

@@ -11,8 +11,10 @@ from autotune.errors import AutotuneError
 from autotune.families import registry as families
 from autotune.families.family import Family
 from autotune.ops import accuracy, registry
+from autotune.ops.arrays import Array, Signature, flatten
+from autotune.ops.fields import Size
 from autotune.ops.operation import Function, Operation
-from autotune.ops.problem import Problem, check_size, octave
+from autotune.ops.problem import Problem
 
 _softmax = mx.softmax
 
@@ -23,21 +25,10 @@ class Softmax(Problem):
     size_field: ClassVar[str] = "rows"
     dtype: ClassVar[str] = "float32"
     kind: ClassVar[str] = "softmax"
-    region: ClassVar[str] = "rows"
 
-    rows: int
-    width: int
+    rows: Size
+    width: Size
 
-    def __post_init__(self):
-        check_size("rows", self.rows)
-        check_size("width", self.width)
-
-    def to_record(self):
-        return {"op": self.op, "rows": self.rows, "width": self.width}
-
-    size_range = property(lambda self: octave(self.rows))
-    key = property(lambda self: f"softmax/{self.compiled.shape}")
-    shape = property(lambda self: f"{self.rows}x{self.width}")
     flops = property(lambda self: 4 * self.rows * self.width)
     moved_bytes = property(lambda self: 8 * self.rows * self.width)
     weight_bytes = property(lambda self: self.moved_bytes)
@@ -48,7 +39,7 @@ class Operands(NamedTuple):
 
     @property
     def arrays(self):
-        return [self.x]
+        return flatten(self)
 
 
 def read(a, /, axis=None, *, precise=False):
@@ -65,15 +56,9 @@ def verify(problem, operands, found):
 
 
 OPERATION = Operation(
-    "softmax",
-    frozenset({"softmax"}),
-    from_record=lambda record: Softmax(record.get("rows"), record.get("width")),
-    unflatten=lambda problem, arrays: Operands(*arrays),
-    matches=lambda problem, operands: read(operands.x, -1)[0].key == problem.key,
+    Softmax,
+    Signature(lambda problem: Operands(Array(("rows", problem.width), problem.dtype))),
     stock_call=lambda problem: lambda x: [_softmax(x, axis=-1)],
-    inputs=lambda p, seed, like: Operands(
-        mx.random.normal((p.rows, p.width), key=mx.random.key(seed))
-    ),
     verify=verify,
     examples=(Softmax(3, 7),),
     functions=(Function("mlx.core", "softmax", read),),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from autotune.errors import AutotuneError
-from autotune.ops.problem import check_size
+from autotune.ops.fields import check_size
 from autotune.workloads.values import clean, whole_number
 
 # The size of each job on a machine that is fast and large enough for it.

@@ -1,6 +1,8 @@
-"""How near to float64 an output must be, for every operation."""
+"""Checks that an output is near enough to float64, for every operation."""
 
 from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -28,23 +30,34 @@ def to_float64(array: mx.array) -> Matrix:
     return np.array(array.astype(mx.float32)).astype(np.float64)
 
 
+def to_numpy(array: mx.array) -> NDArray[Any]:
+    """Give NumPy a copy. On CUDA, an array that NumPy has read stays in unified memory."""
+    return np.array(array + 0)
+
+
+def rms_norm(x: Matrix, weight: mx.array, epsilon: float) -> Matrix:
+    normed: Matrix = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + epsilon) * to_float64(weight)
+    return normed
+
+
 def rms(values: Matrix) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
 
 def typical_size(wanted: Matrix) -> float:
-    """Operands are drawn so that outputs are of unit size; a few may cancel to almost nothing."""
+    """Give the size that errors are relative to. Of few outputs, all may cancel by chance."""
     return max(rms(wanted), 1.0 if wanted.size < 16 else 1e-3)
 
 
-def check_shapes(found: Sequence[mx.array], shapes: Sequence[Shape], dtype: mx.Dtype) -> None:
-    given = [tuple(y.shape) for y in found]
-    if given != list(shapes) or any(y.dtype != dtype for y in found):
-        raise WrongResult(f"it returned shapes {given} of {found[0].dtype}")
+def check_shapes(found: Sequence[mx.array], shapes: Sequence[Shape], *dtypes: mx.Dtype) -> None:
+    """Raise unless the outputs have these shapes, and one dtype for all or one for each."""
+    given = [(tuple(y.shape), y.dtype) for y in found]
+    if given != list(zip(shapes, cycle(dtypes))):
+        raise WrongResult(f"it returned shapes and dtypes {given}")
 
 
 def check_values(found: Matrix, wanted: Matrix, limit: float) -> float:
-    """The relative error in norm. Raises if it is over the limit, or any one element is."""
+    """Give the relative error in norm. Raises if it is over the limit, or any one element is."""
     typical = typical_size(wanted)
     error = rms(found - wanted) / typical
     if not error <= limit:
@@ -62,7 +75,7 @@ def check_against_stock(gap: mx.array, stock: mx.array, typical: float, limit: f
 
 
 def spread(size: int, count: int, seed: int) -> Indices:
-    """At most `count` indices below `size`, in a few runs. Two of them lie at the edges."""
+    """Pick at most `count` indices below `size`, in a few runs. Two of them lie at the edges."""
     if size <= count:
         return np.arange(size)
     length = count // _RUNS
@@ -71,7 +84,7 @@ def spread(size: int, count: int, seed: int) -> Indices:
 
 
 def misaligned(arrays: Sequence[mx.array]) -> list[mx.array]:
-    """The same values, in dense views that start one element into their buffers."""
+    """Copy the arrays into dense views that start one element into their buffers."""
     buffers = [mx.pad(array.reshape(-1), (1, 0)) for array in arrays]
     mx.eval(buffers)
     return [buffer[1:].reshape(array.shape) for buffer, array in zip(buffers, arrays, strict=True)]

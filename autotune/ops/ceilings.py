@@ -1,4 +1,4 @@
-"""A device's limits, the least time that they allow a product, and which of them sets it."""
+"""Gives the least time that a device's limits allow a problem, and which limit sets it."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Ceilings:
         return max(self.memory_us(problem), problem.flops / self.flops * 1e6)
 
     def bound(self, problem: Problem, time_us: float = 0.0) -> str:
-        """A product that was timed at many launches is not bound by them, whatever its floor."""
+        """Name the limit. A problem that takes as long as many launches is not bound by them."""
         if self.floor_us(problem) < self.launch_us and time_us < _LAUNCHES * self.launch_us:
             return "launch"
         return "memory" if self.floor_us(problem) == self.memory_us(problem) else "compute"

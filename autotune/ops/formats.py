@@ -1,12 +1,12 @@
-"""The dtypes and packed weight formats that are tuned."""
+"""Names the dtypes and packed weight formats that are tuned."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import mlx.core as mx
 
-from autotune.ops.problem import check_choice
+from autotune.ops.fields import Spread, check_choice, one_of
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 DTYPES: dict[str, mx.Dtype] = {name: getattr(mx, name) for name in ITEM_BYTES}
@@ -58,7 +58,7 @@ class Quantization:
         return f"q{self.bits}/g{self.group_size}" if self.affine else self.mode
 
 
-def packing_to_record(packing: Quantization | None) -> dict[str, Any]:
+def _packing_to_record(packing: Quantization | None) -> dict[str, Any]:
     return packing.keywords if packing else {"bits": None, "group_size": None, "mode": None}
 
 
@@ -67,3 +67,7 @@ def packing_from_record(record: Mapping[str, Any]) -> Quantization | None:
     if bits is None and group_size is None and mode is None:
         return None
     return Quantization.of(bits, group_size, "affine" if mode is None else mode)
+
+
+Dtype = Annotated[str, one_of(*ITEM_BYTES)]
+Packing = Annotated[Quantization | None, Spread(_packing_to_record, packing_from_record)]

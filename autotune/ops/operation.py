@@ -1,6 +1,6 @@
-"""What one operation declares: how its calls are read, made, timed and verified."""
+"""Gathers what one operation declares: its problem, its arrays, its stock call and its check."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from autotune.backends.backend import Backend
 from autotune.backends.chips import Chip
+from autotune.ops.arrays import Signature
 from autotune.ops.problem import Problem
 
 # Takes `Operands.arrays`, and returns the outputs.
@@ -77,39 +78,46 @@ class Operation(Generic[P, A]):
     """The module `operation` of a folder under `ops` exposes one of these as `OPERATION`.
 
     Attributes:
-        name: Its folder's name, its problems' `operation`, and what the store keeps.
-        ops: The values of its problems' `op`, by which a record is known to be one of them.
-        from_record: The inverse of `Problem.to_record`. It ignores other keys, and raises
-            `AutotuneError` for a bad or missing value.
-        unflatten: The inverse of `Operands.arrays`.
-        matches: Whether these operands pose this problem, at any size in its range. Kernels trust
-            that, so it checks every shape and dtype.
+        problem: The class of its problems, which declares their fields.
+        signature: The declaration of its arrays.
         stock_call: The problem in stock MLX: the baseline, the fallback and every transform's rule.
-        inputs: Random operands from a seed, left unevaluated. Given the operands of the same
-            problem at any size, it takes over their `weight_bytes` where it can.
         verify: The relative error of outputs against float64. It raises `WrongResult`.
         examples: Small, ragged problems for `selfcheck`, commonest first.
         hard_cases: More operands to verify a finalist on, by name, made from ordinary ones.
-        from_text: The problem that a word on the command line names, or None if it names none of
-            this operation's. The mapping holds the `dtype` and format that options gave.
+        ops: The values of its problems' `op`, if that is not just its name.
         assemble: A fused problem's call, from one call for each of its `parts`.
         stock_kernel: MLX's own choice on a back end, or on an Apple chip if one is given.
-        stock_warmup: A tiny problem for which MLX compiles the same slow kernel, if it does.
+        cuda_warmup: A tiny problem for which MLX compiles the same slow kernel, if it does.
         functions: Where programs call it.
     """
 
-    name: str
-    ops: frozenset[str]
-    from_record: Callable[[Mapping[str, Any]], P]
-    unflatten: Callable[[P, Sequence[mx.array]], A]
-    matches: Callable[[P, A], bool]
+    problem: type[P]
+    signature: Signature[P, A]
     stock_call: Callable[[P], Call]
-    inputs: Callable[[P, int, A | None], A]
     verify: Callable[[P, A, Sequence[mx.array]], float]
     examples: tuple[P, ...]
     hard_cases: Callable[[P, A], Iterable[tuple[str, A]]] = _no_cases
-    from_text: Callable[[str, Mapping[str, Any]], P | None] = _nothing
+    ops: tuple[str, ...] = ()
     assemble: Callable[[P, Sequence[Call]], Call] | None = None
     stock_kernel: Callable[[P, Backend, Chip | None], StockKernel | None] = _nothing
-    stock_warmup: Callable[[P, Backend], P | None] = _nothing
+    cuda_warmup: Callable[[P, Backend], P | None] = _nothing
     functions: tuple[Function, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Its folder's name, which the store keeps."""
+        return self.problem.operation
+
+    def unflatten(self, problem: P, arrays: Sequence[mx.array]) -> A:
+        return self.signature.unflatten(problem, arrays)
+
+    def matches(self, problem: P, operands: A) -> bool:
+        return self.signature.matches(problem, operands)
+
+    def inputs(self, problem: P, seed: int, like: A | None = None) -> A:
+        return self.signature.random(problem, seed, like)
+
+    def stock_warmup(self, problem: P, backend: Backend) -> P | None:
+        """Give `cuda_warmup`'s problem where it matters: only on CUDA does MLX compile slowly."""
+        on_cuda = backend.name == "cuda" and not backend.simulated
+        return self.cuda_warmup(problem, backend) if on_cuda else None

@@ -1,52 +1,31 @@
-"""What search, store, service and report know of any operation's problem. It has no arrays."""
+"""Describes a problem of any operation, for search, the store and reports. It holds no arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from math import inf, log2
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from autotune.errors import AutotuneError
-
-Record = dict[str, Any]
-
-# MLX holds each dimension in a 32-bit signed integer.
-LARGEST_SIZE = 2**31 - 1
+from autotune.ops.fields import LARGEST_SIZE, Declared, Record, Size
 
 
 def cdiv(size: int, step: int) -> int:
-    """How many steps cover `size`."""
+    """Count the steps that cover `size`."""
     return -(-size // step)
 
 
 def octave(size: int) -> tuple[int, int]:
-    """The sizes above one power of two, up to the next, that include `size`."""
+    """Give the range that holds `size`: from above one power of two, up to the next."""
     top = 1 << (size - 1).bit_length()
     return top // 2 + 1, min(top, LARGEST_SIZE)
 
 
-def check_size(name: str, value: object) -> None:
-    """Raise unless `value` can be the length of an axis."""
-    if type(value) is not int or not 1 <= value <= LARGEST_SIZE:
-        raise AutotuneError(
-            f"{name} must be a whole number from 1 to {LARGEST_SIZE}, not {value!r:.80}"
-        )
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        listed = ", ".join(str(choice) for choice in choices)
-        raise AutotuneError(f"unknown {name} {value!r:.80}; choose from {listed}")
-
-
-def check_epsilon(value: object) -> None:
-    """Raise unless `value` is an RMSNorm's epsilon, or None for no norm."""
-    if value is not None and not (type(value) is float and 0 < value < 1):
-        raise AutotuneError(f"norm must be an epsilon between 0 and 1, not {value!r:.80}")
+def words(*items: object, between: str = " ") -> str:
+    """Join the items that are not empty, None, False or 0."""
+    return between.join(str(item) for item in items if item)
 
 
 @dataclass(frozen=True, slots=True)
-class Problem(ABC):
+class Problem(Declared, ABC):
     """What is computed. Each operation has one frozen dataclass under this.
 
     One of its fields, `size_field`, varies from call to call: M for a product, keys for attention.
@@ -61,31 +40,35 @@ class Problem(ABC):
         @property
         def dtype(self) -> str: ...
 
-    @abstractmethod
     def to_record(self) -> Record:
-        """Its fields as JSON values, with its `op`."""
+        """Give its fields as JSON values, with its `op`."""
+        record = Declared.to_record(self)
+        return record if "op" in record else {"op": self.op} | record
 
     def to_workload_row(self, calls: int) -> Record:
-        """Its record, with what says how soon it is tuned. A result stores none of that."""
+        """Give its record with what says how soon it is tuned, which a result does not store."""
         return self.to_record() | {"calls": calls}
 
     @property
-    @abstractmethod
     def key(self) -> str:
-        """What its entry is stored under: the same text for every size in `size_range`.
+        """The text that its entry is stored under, which is the same for all of `size_range`.
 
-        It is part of the database's format, so its spelling never changes.
+        It is part of the database's format, so its spelling never changes. This one lists the
+        record's values, and names those that a record may leave out.
         """
+        always, record = {"op", *self.always_recorded()}, self.compiled.to_record()
+        return "/".join(str(v) if name in always else f"{name}:{v}" for name, v in record.items())
 
     @property
-    @abstractmethod
     def size_range(self) -> tuple[int, int]:
         """The least and greatest size that share one compiled kernel."""
+        return octave(self.size)
 
     @property
-    @abstractmethod
     def shape(self) -> str:
-        """Its sizes, as text."""
+        """Its sizes as text, such as "4x4096"."""
+        values = (getattr(self, name) for name in self.needed())
+        return "x".join(str(value) for value in values if type(value) is int)
 
     @property
     @abstractmethod
@@ -93,9 +76,9 @@ class Problem(ABC):
         """Everything but the shape, in words."""
 
     @property
-    @abstractmethod
     def region(self) -> str:
         """A class of shapes. The families that name it are tried first."""
+        return self.operation
 
     @property
     @abstractmethod
@@ -123,7 +106,7 @@ class Problem(ABC):
 
     @property
     def op(self) -> str:
-        """The name that users see, which is that of the function that poses it."""
+        """The name that users see: that of the function which a program calls for it."""
         return self.operation
 
     @property
@@ -133,7 +116,7 @@ class Problem(ABC):
 
     @property
     def step_tokens(self) -> int:
-        """The tokens in the model's step that poses it. Search takes small steps first."""
+        """The tokens in the model's step that it belongs to. Search takes small steps first."""
         return self.size
 
     @property
@@ -143,12 +126,12 @@ class Problem(ABC):
         return f"{name.upper() if len(name) == 1 else name}={self.size}"
 
     def at(self, size: int) -> Self:
-        """The same problem at another size."""
+        """Give the same problem at another size."""
         return self if size == self.size else replace(self, **{self.size_field: size})
 
     @property
     def compiled(self) -> Self:
-        """What its kernel is compiled for: the problem at the top of its range."""
+        """The problem at the top of its range, which its kernel is compiled for."""
         return self.at(self.size_range[1])
 
     @property
@@ -158,17 +141,17 @@ class Problem(ABC):
 
     @property
     def settings(self) -> tuple[object, ...]:
-        """What changes its result, though neither its key nor its arrays show it."""
+        """The values that change its result, but are in neither its key nor its arrays."""
         return ()
 
     @property
     def parts(self) -> tuple["Problem", ...]:
-        """For a fused problem, those that run when it has no winner, and that it must beat."""
+        """The unfused problems that run if it has no winner, and that a winner must beat."""
         return ()
 
     @property
     def as_replayed(self) -> Self:
-        """The problem that a replayed step poses in its place. Search takes that one first."""
+        """The problem that a replayed step runs in its place. Search takes that one first."""
         return self
 
     @property
@@ -187,14 +170,41 @@ class Problem(ABC):
         return self.moved_bytes + self.flops / 100
 
     def same_weights(self, other: "Problem") -> bool:
-        """Whether the two differ in nothing but their size."""
+        """Say whether the two differ in nothing but their size."""
         size = max(self.size, other.size)
         return type(other) is type(self) and self.at(size) == other.at(size)
 
     def distance(self, other: "Problem") -> float:
-        """How little `other`'s winner says about this one's, in doublings. Infinite for nothing."""
+        """Measure how unlike the two are, in doublings. Infinite if their winners are unrelated."""
         alike = type(other) is type(self) and other.kind == self.kind
         return abs(log2(self.cost / other.cost)) if alike else inf
 
     def __str__(self) -> str:
         return f"{self.shape} {self.kind}"
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchBound(Problem):
+    """A problem so small that the launch sets its time. `tokens` counts those of all sequences."""
+
+    size_field: ClassVar[str] = "tokens"
+
+    tokens: Size
+
+    @property
+    def few_tokens(self) -> int:
+        """The most tokens that the first entry serves."""
+        return 256
+
+    @property
+    def size_range(self) -> tuple[int, int]:
+        return (1, self.few_tokens) if self.tokens <= self.few_tokens else octave(self.tokens)
+
+    @property
+    def step_tokens(self) -> int:
+        """The smallest step of its range, which needs the entry soonest."""
+        return self.size_range[0]
+
+    @property
+    def region(self) -> str:
+        return "elementwise"

@@ -7,10 +7,11 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.ops import registry
+from autotune.ops.fields import check_choice
 from autotune.ops.formats import FORMATS
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.operation import Operation
-from autotune.ops.problem import Problem, check_choice
+from autotune.ops.problem import Problem
 from autotune.workloads import columns
 from autotune.workloads.columns import Omissions
 from autotune.workloads.values import (
@@ -89,7 +90,7 @@ def _other_operation(
         return found
     if record.get("op") not in operation.ops:
         record.pop("op", None)
-    problem: Problem = operation.from_record(record)
+    problem: Problem = operation.problem.from_record(record)
     return problem
 
 

@@ -7,9 +7,9 @@ import unicodedata
 from decimal import Decimal
 
 from autotune.errors import AutotuneError
+from autotune.ops.fields import check_size
 from autotune.ops.formats import ITEM_BYTES
 from autotune.ops.matmul.problem import Matmul
-from autotune.ops.problem import check_size
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16", "bfloat", "bf16r"), "bfloat16"),

@@ -4,10 +4,10 @@ import mlx.core as mx
 import pytest
 
 from autotune import backends
-from autotune.ops.append import inputs
+from autotune.ops.append.operands import random_operands
 from autotune.ops.append.operation import OPERATION
 from autotune.ops.append.problem import Append
-from autotune.ops.append.verification import verify
+from autotune.ops.append.verification import among_nan, hard_cases, verify
 from tests.append.test_kernels import plan
 from tests.cuda import cards, sanitizer
 
@@ -29,15 +29,15 @@ def test_nvrtc_compiles_both_passes(card, tmp_path, monkeypatch):
 def test_hopper_multiplies_64_rows_at_once(where):
     problem = Append(8, 1, 64, 301, 7, causal=True, dims=64)
     run = plan(problem, cards.running(where, "cuda_warpgroup"), row_warps=4, warp_keys=64)
-    call = inputs.among_nan(inputs.random_operands(problem, 0), [3, 290, 100, 50, 32])
+    call = among_nan(random_operands(problem, 0), [3, 290, 100, 50, 32])
     verify(problem, call, run(call))
 
 
 @pytest.mark.gpu
 def test_the_last_block_joins_alike_whichever_it_is():
     """The launches are independent, so they overlap, and each is given recycled memory."""
-    run, call = plan(LLAMA, backends.current(), splits=8), inputs.random_operands(LLAMA, 0)
-    calls = [inputs.among_nan(call, [0, keys, 0, keys - 35, 31]) for keys in (1024, 70, 600)]
+    run, call = plan(LLAMA, backends.current(), splits=8), random_operands(LLAMA, 0)
+    calls = [among_nan(call, [0, keys, 0, keys - 35, 31]) for keys in (1024, 70, 600)]
     firsts = [run(call) for call in calls]
     for call, first in zip(calls, firsts, strict=True):
         verify(LLAMA, call, first)
@@ -52,8 +52,8 @@ def launch_ragged_cases():
         run = plan(problem, backends.current(), **wanted)
         # Made on the CPU, so that the sanitizer spends its time on our kernels.
         with mx.stream(mx.cpu):
-            full = inputs.random_operands(problem, 0)
-            calls = [full, next(inputs.hard_cases(problem, full))[1]]
+            full = random_operands(problem, 0)
+            calls = [full, next(hard_cases(problem, full))[1]]
             mx.eval([call.arrays for call in calls])
         mx.eval([run(call) for call in calls])
     print("launched")

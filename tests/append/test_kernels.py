@@ -10,11 +10,10 @@ from autotune.families import legality, registry
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
 from autotune.ops.accuracy import misaligned
-from autotune.ops.append import inputs
-from autotune.ops.append.operands import unflatten
+from autotune.ops.append.operands import random_operands, unflatten
 from autotune.ops.append.operation import OPERATION
 from autotune.ops.append.problem import Append
-from autotune.ops.append.verification import verify
+from autotune.ops.append.verification import among_nan, hard_cases, verify
 from autotune.search import selfcheck
 from tests.attention.test_kernels import VIEWS
 from tests.cuda import cards
@@ -51,8 +50,8 @@ def plan(problem, backend, **wanted):
 
 
 def check(problem, run):
-    operands = inputs.random_operands(problem, 7)
-    for name, call in [("ordinary", operands), *inputs.hard_cases(problem, operands)]:
+    operands = random_operands(problem, 7)
+    for name, call in [("ordinary", operands), *hard_cases(problem, operands)]:
         print(problem, name)
         verify(problem, call, run(call))
 
@@ -74,25 +73,25 @@ def test_a_long_cache_is_joined_by_a_second_launch(backend):
     wanted = {"passes": 2} if backend.name == "cuda" else {}
     run = plan(problem, backend, splits=64, **wanted)
     for bounds in ([3300, 4090, 500, 470, 21], [0, 2, 0, 0, 0]):
-        call = inputs.among_nan(inputs.random_operands(problem, 0), bounds)
+        call = among_nan(random_operands(problem, 0), bounds)
         verify(problem, call, run(call))
 
 
 def test_misaligned_arrays(backend):
-    call = inputs.random_operands(PLAIN, 1)
+    call = random_operands(PLAIN, 1)
     verify(PLAIN, call, plan(PLAIN, backend, splits=4)(unflatten(PLAIN, misaligned(call.arrays))))
 
 
 @pytest.mark.parametrize("wild", [-(2**31), -5, 2**31 - 1])
 def test_wild_bounds_touch_nothing_outside(backend, wild):
-    call = inputs.random_operands(PLAIN, 4)._replace(bounds=mx.array([0, 300, wild, wild, wild]))
+    call = random_operands(PLAIN, 4)._replace(bounds=mx.array([0, 300, wild, wild, wild]))
     assert mx.isfinite(plan(PLAIN, backend, splits=4)(call)[0]).all()
 
 
 @pytest.mark.metal
 def test_metal_leaves_the_unused_rows_of_the_page_as_stock_does(metal_backend):  # noqa: F811
     """Or a winner would be withdrawn at its first use, which compares whole outputs."""
-    call = inputs.random_operands(PLAIN, 2)
+    call = random_operands(PLAIN, 2)
     both = plan(PLAIN, metal_backend, splits=4)(call), OPERATION.stock_call(PLAIN)(*call.arrays)
     used = call.bounds[0, 4].item() + PLAIN.rows
     found, wanted = (outputs[1][:, :, used:] for outputs in both)
@@ -104,7 +103,7 @@ def test_metal_leaves_the_unused_rows_of_the_page_as_stock_does(metal_backend): 
 def test_metal_reads_every_input_where_it_lies(metal_backend, dtype):  # noqa: F811
     """This problem fills all of Metal's buffers, and some with arrays of under 8 elements."""
     problem = replace(PLAIN, keys=40, dtype=dtype, sinks=True, dims=6)
-    run, arrays = plan(problem, metal_backend, splits=1), inputs.random_operands(problem, 1).arrays
+    run, arrays = plan(problem, metal_backend, splits=1), random_operands(problem, 1).arrays
     for name, view in VIEWS.items():
         print(name)
         views = [view(a) if a.ndim == 4 else mx.repeat(a, 2, -1)[..., ::2] for a in arrays]
@@ -118,7 +117,7 @@ def test_metal_counts_the_new_keys_in_its_threadgroup_memory(metal_backend):  # 
     problem = Append(4, 1, 512, 20, 16, causal=True, dims=64)
     points = legality.legal_points(family_of(metal_backend), problem, metal_backend)
     largest = max(points, key=lambda p: (p["row_tiles"], p["key_tiles"], -p["chunks"]))
-    call = inputs.random_operands(problem, 0)
+    call = random_operands(problem, 0)
     verify(problem, call, plan(problem, metal_backend, **largest)(call))
 
 

@@ -3,8 +3,10 @@
 import random
 
 from autotune.families import legality, registry
-from autotune.ops.attention import inputs, verification
+from autotune.ops.attention import verification
+from autotune.ops.attention.operands import random_operands
 from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.verification import hard_cases
 from autotune.ops.formats import Quantization
 
 Q4, Q8 = Quantization(4, 64), Quantization(8, 64)
@@ -44,8 +46,8 @@ def plan(problem, backend, **wanted):
 
 
 def check(problem, plan, hard=False):
-    operands = inputs.random_operands(problem, 7)
-    named = [("ordinary", operands), *(inputs.hard_cases(problem, operands) if hard else ())]
+    operands = random_operands(problem, 7)
+    named = [("ordinary", operands), *(hard_cases(problem, operands) if hard else ())]
     for name, call in named:
         print(problem, name)
         verification.verify(problem, call, plan(call))

@@ -14,8 +14,8 @@ from autotune.dispatch import dispatcher
 from autotune.dispatch.attention import bare_plan
 from autotune.families import registry
 from autotune.families.family import Family
-from autotune.ops.attention import inputs
 from autotune.ops.attention import stock as stock_attention
+from autotune.ops.attention.operands import random_operands
 from autotune.ops.attention.problem import Attention
 from tests import winners
 from tests.attention import cases
@@ -179,7 +179,7 @@ def test_patch_routes_the_caches_of_mlx_lm(force, packing):
 def test_a_replay_gets_a_bare_plan_for_any_batch_or_none(force):
     bounded = replace(FOUR, bounded=True)
     force(bounded)
-    call = inputs.random_operands(replace(bounded, batch=3, keys=256), 0)
+    call = random_operands(replace(bounded, batch=3, keys=256), 0)
     with counting(2, 2):
         assert_close(bare_plan(call)(call)[0], stock_attention.attend(call))
         assert bare_plan(call._replace(window=256))

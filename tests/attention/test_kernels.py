@@ -6,10 +6,9 @@ import mlx.core as mx
 import pytest
 
 from autotune.ops.accuracy import misaligned
-from autotune.ops.attention import inputs
-from autotune.ops.attention.operands import Operands, unflatten
+from autotune.ops.attention.operands import Operands, random_operands, unflatten
 from autotune.ops.attention.problem import Attention
-from autotune.ops.attention.verification import verify
+from autotune.ops.attention.verification import among_nan, verify
 from tests.attention import cases
 from tests.cuda import cards
 from tests.metal.conftest import backend as metal_backend  # noqa: F401
@@ -61,7 +60,7 @@ def test_a_long_cache_is_joined_by_a_second_launch(backend):
     wanted = {"passes": 2} if backend.name == "cuda" else {}
     plan = cases.plan(problem, backend, splits=64, **wanted)
     for bounds in ([3300, 4090, 500], [0, 2, 0]):
-        call = inputs.among_nan(inputs.random_operands(problem, 0), mx.array(bounds))
+        call = among_nan(random_operands(problem, 0), mx.array(bounds))
         verify(problem, call, plan(call))
 
 
@@ -90,7 +89,7 @@ def test_one_plan_serves_one_key_and_ragged_counts(backend):
 
 def test_one_key_gives_its_value_exactly(backend):
     problem = Attention(2, 1, 64, 1)
-    call = inputs.random_operands(problem, 0)
+    call = random_operands(problem, 0)
     [found] = cases.plan(problem, backend, splits=4)(call)
     assert mx.array_equal(found, mx.broadcast_to(call.values[0], found.shape))
 
@@ -119,7 +118,7 @@ def test_views_are_read_where_they_lie(backend, problem):
     plan, problem = cases.plan(problem, backend, splits=4), problem.at(21)
     for name, view in VIEWS.items():
         print(name)
-        call = unflatten(problem, [view(a) for a in inputs.random_operands(problem, 1).arrays])
+        call = unflatten(problem, [view(a) for a in random_operands(problem, 1).arrays])
         verify(problem, call, plan(call))
 
 
@@ -127,12 +126,12 @@ def test_views_are_read_where_they_lie(backend, problem):
 def test_masks_broadcast(backend, shape):
     problem = replace(PLAIN, keys=21, causal=False, mask="additive")
     mask = mx.random.normal(shape, key=mx.random.key(0)).astype(mx.bfloat16)
-    call = inputs.random_operands(problem, 2)._replace(mask=mask)
+    call = random_operands(problem, 2)._replace(mask=mask)
     verify(problem, call, cases.plan(problem, backend, splits=1)(call))
 
 
 def test_a_cache_that_mlx_quantized(backend):
-    plain = inputs.random_operands(PLAIN.at(40), 3)
+    plain = random_operands(PLAIN.at(40), 3)
     keys, values = (tuple(mx.quantize(a, 64, 8)) for a in (*plain.keys, *plain.values))
     call = Operands(plain.queries / 2, keys, values, plain.scale, causal=True)
     verify(PACKED, call, cases.plan(PACKED, backend, splits=4)(call))
@@ -140,7 +139,7 @@ def test_a_cache_that_mlx_quantized(backend):
 
 @pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
 def test_a_quantized_cache_of_tiny_or_huge_elements(backend, size):
-    call = inputs.random_operands(PACKED.at(40), 3)
+    call = random_operands(PACKED.at(40), 3)
     run = cases.plan(PACKED, backend, splits=4)
     keys, values = ((c[0], c[1] * size, c[2] * size) for c in (call.keys, call.values))
     [found] = run(call._replace(queries=call.queries / size, keys=keys, values=values))
@@ -150,13 +149,13 @@ def test_a_quantized_cache_of_tiny_or_huge_elements(backend, size):
 def test_sinks_that_take_nothing_or_everything(backend):
     problem = replace(PLAIN, sinks=True)
     sinks = mx.array([-mx.inf, -200, 12, 200], mx.bfloat16)
-    call = inputs.random_operands(problem, 3)._replace(sinks=sinks)
+    call = random_operands(problem, 3)._replace(sinks=sinks)
     verify(problem, call, cases.plan(problem, backend, splits=4)(call))
 
 
 def test_a_row_that_sees_nothing_is_zeros_and_wild_bounds_read_nothing_outside(backend):
     plan = cases.plan(BOUNDED, backend, splits=4)
-    call = inputs.random_operands(BOUNDED.at(40), 4)
+    call = random_operands(BOUNDED.at(40), 4)
     [found] = plan(call._replace(bounds=mx.array([[39, 40, 0], [2**31 - 1, -(2**31), -5]])))
     assert found[0, :, 1].any() and not found[0, :, 0].any() and not found[1].any()
     [found] = plan(call._replace(bounds=mx.array([-(2**31), 2**31 - 1, 2**31 - 1])))
@@ -164,7 +163,7 @@ def test_a_row_that_sees_nothing_is_zeros_and_wild_bounds_read_nothing_outside(b
 
 
 def test_a_nan_query_spoils_its_own_row_only(backend):
-    call = inputs.random_operands(PLAIN, 5)
+    call = random_operands(PLAIN, 5)
     call.queries[1, 2, 0, 3] = mx.nan
     [found] = cases.plan(PLAIN, backend, splits=4)(call)
     assert mx.isnan(found).sum() == mx.isnan(found[1, 2, 0]).sum() == 64

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from autotune import backends
-from autotune.ops.attention import inputs
+from autotune.ops.attention.operands import random_operands
 from autotune.ops.attention.problem import Attention
 from autotune.ops.attention.verification import verify
 from tests.attention import cases
@@ -19,7 +19,7 @@ LLAMA = Attention(32, 8, 128, 4000, 4, causal=True)
 def test_the_last_block_joins_alike_whichever_it_is():
     """The launches are independent, so they overlap, and each is given recycled memory."""
     plan = cases.plan(LLAMA, backends.current(), splits=16, passes=1)
-    calls = [inputs.random_operands(LLAMA.at(keys), keys) for keys in (4000, 1100, 2777)]
+    calls = [random_operands(LLAMA.at(keys), keys) for keys in (4000, 1100, 2777)]
     firsts = [plan(call)[0] for call in calls]
     for call, first in zip(calls, firsts, strict=True):
         verify(LLAMA, call, [first])
@@ -33,7 +33,7 @@ def test_slices_of_a_cache_are_not_copied(packing):
     problem = replace(LLAMA, keys=16000, quantization=packing)
     plan, call = (
         cases.plan(problem, backends.current(), splits=8),
-        inputs.random_operands(problem, 0),
+        random_operands(problem, 0),
     )
     mx.eval(call.arrays)
     mx.synchronize()
@@ -47,7 +47,7 @@ def test_slices_of_a_cache_are_not_copied(packing):
 @pytest.mark.parametrize("bounded", [False, True])
 def test_offsets_past_2_to_the_32(bounded):
     problem = Attention(8, 8, 128, 2**18, batch=9, bounded=bounded)
-    one = inputs.random_operands(replace(problem, batch=1), 0)
+    one = random_operands(replace(problem, batch=1), 0)
     zeros = mx.zeros((8, *one.keys[0].shape[1:]), mx.bfloat16)
     keys, values = (mx.concatenate([zeros, *cache]) for cache in (one.keys, one.values))
     queries = mx.repeat(one.queries, 9, axis=0)
@@ -65,7 +65,7 @@ def launch_ragged_cases():
     for problem, wanted in chosen:
         # Made on the CPU, so that the sanitizer spends its time on our kernels.
         with mx.stream(mx.cpu):
-            call = inputs.random_operands(problem, 0)
+            call = random_operands(problem, 0)
             mx.eval(call.arrays)
         mx.eval(cases.plan(problem, backend, **wanted)(call))
     print(f"launched {len(chosen)}")

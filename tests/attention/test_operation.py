@@ -1,4 +1,4 @@
-"""The attention problem, its stock call, its verifier and the rules of stock's gate."""
+"""The attention problem, its stock call, its verifier and the kernel that stock picks."""
 
 from dataclasses import replace
 
@@ -10,9 +10,10 @@ from autotune.backends import chips
 from autotune.families import legality
 from autotune.ops import registry
 from autotune.ops.accuracy import WrongResult
-from autotune.ops.attention import calls, gates, inputs, stock
+from autotune.ops.attention import calls, stock, stock_kernels
+from autotune.ops.attention.operands import random_operands
 from autotune.ops.attention.problem import Attention
-from autotune.ops.attention.verification import verify
+from autotune.ops.attention.verification import filled, verify
 from tests.attention import cases
 from tests.cuda import cards
 from tests.metal import device
@@ -24,7 +25,7 @@ every_problem = pytest.mark.parametrize("problem", cases.PROBLEMS + cases.RARER,
 @every_problem
 def test_a_problem_is_read_back_from_its_record_and_its_operands(problem):
     assert registry.from_record(problem.to_record()) == problem
-    assert calls.read(inputs.random_operands(problem, 0)) == problem
+    assert calls.read(random_operands(problem, 0)) == problem
     assert {problem.at(size).key for size in problem.size_range} == {problem.compiled.key}
 
 
@@ -46,7 +47,7 @@ def test_the_text_form():
     assert registry.from_text(text, {"dtype": "float16", "bits": None}) == Attention(
         64, 8, 64, 9000, 4, "float16", quantization=cases.Q8, causal=True, sinks=True, scale=0.5
     )
-    assert Attention.from_text("4x4096x4096", {}) is None
+    assert registry.from_text("4x4096x4096", {}) is None
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_bad_text_names_its_fault(fields, cause):
 @every_problem
 def test_stock_agrees_with_the_reference(problem):
     problem = replace(problem, dtype="float32")
-    call = inputs.random_operands(problem, 0)
+    call = random_operands(problem, 0)
     if problem.bounded:
         call = call._replace(bounds=mx.array([9, problem.keys - 4, 17]))
     with mx.stream(mx.cpu):
@@ -83,7 +84,7 @@ def test_stock_agrees_with_the_reference(problem):
 
 
 def in_float32(call):
-    wide = stock.dequantized(inputs.filled(call, 0.0))
+    wide = stock.dequantized(filled(call, 0.0))
     q, k, v = (a.astype(mx.float32) for a in (wide.queries, *wide.keys, *wide.values))
     return [stock.attend(wide._replace(queries=q, keys=(k,), values=(v,))).astype(mx.bfloat16)]
 
@@ -109,7 +110,7 @@ def test_the_cases_catch_a_kernel_with_one_fault(fault):
 
 def test_a_wrong_head_is_caught_where_float64_does_not_look():
     problem = Attention(2, 2, 64, 9000)
-    call = inputs.random_operands(problem, 0)
+    call = random_operands(problem, 0)
     [found] = in_float32(call)
     verify(problem, call, [found])
     found[0, 0] = found[0, 1]
@@ -139,8 +140,10 @@ def test_a_wrong_head_is_caught_where_float64_does_not_look():
         (None, {"quantization": cases.Q8}, "dequantize", "raise an error"),
     ],
 )
-def test_the_gate_of_stock(chip, change, name, words):
-    found = gates.stock_kernel(replace(LLAMA, **change), cards.H100, chip and chips.named(chip))
+def test_the_kernel_that_stock_picks(chip, change, name, words):
+    found = stock_kernels.stock_kernel(
+        replace(LLAMA, **change), cards.H100, chip and chips.named(chip)
+    )
     assert found.name == name and words in found.detail
 
 

@@ -44,11 +44,11 @@ def test_stock_passes_and_a_missing_residual_fails(problem):
 
 def test_a_record_is_read_back_and_a_bad_one_is_named():
     record = OPERATION.examples[0].to_record()
-    assert OPERATION.from_record(record) == OPERATION.examples[0]
+    assert OPERATION.problem.from_record(record) == OPERATION.examples[0]
     with pytest.raises(AutotuneError, match="epsilon"):
-        OPERATION.from_record(record | {"norm": None})
+        OPERATION.problem.from_record(record | {"norm": None})
     with pytest.raises(AutotuneError, match="width is missing"):
-        OPERATION.from_record({"tokens": 1})
+        OPERATION.problem.from_record({"tokens": 1})
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_a_rotation_by_the_wrong_position_fails():
 
 @every_problem
 def test_a_problem_survives_its_record(problem):
-    assert OPERATION.from_record(problem.to_record()) == problem
+    assert OPERATION.problem.from_record(problem.to_record()) == problem
 
 
 def test_operands_of_another_shape_or_dtype_pose_nothing():

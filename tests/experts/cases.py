@@ -7,7 +7,7 @@ import pytest
 
 from autotune.families import legality
 from autotune.ops import accuracy
-from autotune.ops.experts import reference, verification
+from autotune.ops.experts import verification
 from autotune.ops.experts.operands import output_shape, random_operands, unflatten
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.formats import Quantization
@@ -61,7 +61,7 @@ def assert_matches_float64(problem, operands, outputs):
     """Every element, with no help from stock."""
     accuracy.check_shapes(outputs, [output_shape(problem, operands)], operands.x.dtype)
     rows, columns = np.arange(problem.m), np.arange(problem.n)
-    wanted = reference.outputs(problem, operands, rows, columns)
+    wanted = verification.reference(problem, operands, rows, columns)
     found = accuracy.to_float64(outputs[0]).reshape(wanted.shape)
     accuracy.check_values(found, wanted, accuracy.LIMITS[problem.dtype])
 

@@ -9,7 +9,7 @@ import pytest
 
 from autotune.families import legality, registry
 from autotune.families.cuda import launching
-from autotune.ops.experts import reference, verification
+from autotune.ops.experts import verification
 from autotune.ops.experts.operands import Operands, random_operands
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.operands import Weight
@@ -101,8 +101,8 @@ def test_an_expert_that_starts_past_4_gib(name):
     [y] = FAMILIES[name].plan(problem, params, backend)(operands)
     rows, columns = np.arange(1000, 1024), np.arange(4080, 4096)
     assert operands.indices[-1].item() == 65
-    wanted = reference.outputs(problem, operands, rows, columns)
-    np.testing.assert_allclose(reference.sample(y, rows, columns), wanted, atol=0.03)
+    wanted = verification.reference(problem, operands, rows, columns)
+    np.testing.assert_allclose(verification.sample(y, rows, columns), wanted, atol=0.03)
 
 
 def launch_hard_routings():

@@ -102,19 +102,19 @@ def test_rows_that_broadcast_along_the_last_axes_are_read_as_stock_reads_them(
         ({"x": mx.ones((8, 2, 64))}, "one row for each index"),
         ({"x": mx.ones((1, 4, 1, 64)), "indices": mx.ones((2, 4), mx.uint32)}, "broadcast"),
         ({"x": mx.ones((8, 1, 1, 64))}, "broadcast"),
-        ({"x": mx.ones((8, 1, 128))}, "do not agree"),
-        ({"x": mx.ones((8, 1, 64), mx.float16)}, "do not agree"),
+        ({"x": mx.ones((8, 1, 128))}, "shape of weights.values does not fit"),
+        ({"x": mx.ones((8, 1, 64), mx.float16)}, "dtypes are mixed"),
         ({"indices": mx.ones(8, mx.int64)}, "32 bits"),
         ({"indices": mx.ones(0, mx.uint32)}, "empty"),
         ({"indices": [0] * 8}, "MLX arrays"),
-        ({"scores": mx.ones((8,))}, "do not agree"),
+        ({"scores": mx.ones((8,))}, "shape of scores does not fit"),
     ],
 )
 def test_no_kernel_is_given_arrays_that_it_would_misread(change, message):
     operands = random_operands(SMALL, 0)._replace(**change)
     with pytest.raises(AutotuneError, match=message):
         calls.read(operands, Q4)
-    assert not calls.matches(SMALL, operands)
+    assert not OPERATION.matches(SMALL, operands)
 
 
 @pytest.mark.parametrize("problem", OPERATION.examples, ids=str)

@@ -10,8 +10,8 @@ from autotune import backends
 from autotune.dispatch import dispatcher
 from autotune.families import registry
 from autotune.lm import caches, groups
+from autotune.ops.append.operation import stock_call
 from autotune.ops.append.problem import Append
-from autotune.ops.append.stock import stock_call
 from tests.compiler import steps
 
 _NO_FUSE, _ENABLED = 2, 3

@@ -1,15 +1,25 @@
-"""The arrays of one call that appends, and the check that they pose its problem."""
+"""Declares the arrays of a call that appends."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.append.problem import Append
+from autotune.ops.append.problem import PAGE_ROWS, Append
+from autotune.ops.arrays import (
+    Array,
+    Free,
+    Random,
+    Signature,
+    flatten,
+    normal,
+    on_device,
+    resized,
+    reused,
+)
 from autotune.ops.attention import operands as attention
-from autotune.ops.formats import DTYPES
+from autotune.ops.rope.operation import rotation_arrays
 
 
 class Operands(NamedTuple):
@@ -43,7 +53,7 @@ class Operands(NamedTuple):
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [array for array in self[:-2] if array is not None]
+        return flatten(self)
 
     @property
     def rows(self) -> int:
@@ -51,7 +61,7 @@ class Operands(NamedTuple):
 
 
 def attending(problem: Append, call: Operands, *arrays: mx.array) -> attention.Operands:
-    """The same call of plain attention, on these queries, keys, values and bounds."""
+    """Make the same call of plain attention, on these queries, keys, values and bounds."""
     queries, keys, values, bounds = arrays
     how = call.scale, problem.causal, call.window, None, call.sinks, bounds
     return attention.Operands(queries, (keys,), (values,), *how)
@@ -61,46 +71,56 @@ def heads_first(rows: mx.array, size: int) -> mx.array:
     return rows if rows.ndim == 4 else rows.reshape(*rows.shape[:2], -1, size).transpose(0, 2, 1, 3)
 
 
-def unflatten(problem: Append, arrays: Sequence[mx.array]) -> Operands:
-    rest = iter(arrays[7:])
-    present = (problem.sinks, problem.dims, problem.dims, problem.norm, problem.norm)
-    optional = [next(rest) if wanted else None for wanted in present]
-    return Operands._make([*arrays[:7], *optional, problem.scale, problem.window])
-
-
 def output_shapes(problem: Append, call: Operands) -> list[Shape]:
     batch = call.queries.shape[0]
     return [(batch, call.rows, problem.heads * problem.value_size), tuple(call.page.shape)]
 
 
-def matches(problem: Append, call: Operands) -> bool:
-    if call.queries.ndim < 3 or call.keys.ndim != 4 or call.page.ndim != 4:
-        return False
-    batch, rows, slots, dtype = call.queries.shape[0], call.rows, call.keys.shape[2], problem.dtype
-    try:
-        posed = Append.from_record(
-            {**problem.to_record(), "batch": batch, "rows": rows, "keys": slots}
-        )
-    except AutotuneError:
-        return False
-    heads, kv_heads, sizes = (
-        problem.heads,
+def _declare(problem: Append) -> Operands:
+    """Declare the arrays, drawn for a full cache and a half-full page."""
+    dtype, kv_heads, sizes = (
+        problem.dtype,
         problem.kv_heads,
         (problem.head_size, problem.value_size),
     )
-    steps = (heads, sizes[0]), (kv_heads, sizes[0]), (kv_heads, sizes[1])
-    half = DTYPES[dtype]
-    wanted: list[tuple[list[Shape], mx.Dtype]] = []
-    wanted += [([(batch, n, rows, size), (batch, rows, n * size)], half) for n, size in steps]
-    wanted += [([(batch, kv_heads, slots, size)], half) for size in sizes]
-    wanted += [([(batch, kv_heads, max(call.page.shape[2], rows), sum(sizes))], half)]
-    wanted += [([(5,), (batch, 5)], mx.int32)]
-    wanted += [([(heads,)], half)] if problem.sinks else []
-    if problem.dims:
-        wanted += [([(), (batch,)], mx.int32), ([(problem.dims // 2,)], mx.float32)]
-    wanted += [([sizes[:1]], half)] * (2 if problem.norm else 0)
-    arrays = call.arrays
-    return (posed.key, len(arrays)) == (problem.key, len(wanted)) and all(
-        tuple(array.shape) in shapes and array.dtype == kind
-        for array, (shapes, kind) in zip(arrays, wanted, strict=True)
+
+    def step(heads: int, size: int) -> Array:
+        return Array(("batch", "rows", heads * size), dtype, also=("batch", heads, "rows", size))
+
+    def bounds(random: Random) -> mx.array:
+        held = problem.keys - problem.rows
+        kept, starts = min(PAGE_ROWS // 2, held), attention.left_padding(problem)
+        return on_device([[start, problem.keys, 0, held - kept, kept] for start in starts])
+
+    return Operands._make(
+        [
+            step(problem.heads, problem.head_size),
+            *(step(kv_heads, size) for size in sizes),
+            *(Array(("batch", kv_heads, "keys", size), dtype, reused(normal())) for size in sizes),
+            Array(("batch", kv_heads, Free("page", PAGE_ROWS), sum(sizes)), dtype),
+            Array(("batch", 5), "int32", bounds, also=(5,)),
+            attention.declare(problem).sinks,
+            *(rotation_arrays(problem.rope, "batch") if problem.dims else [None] * 4),
+            problem.scale,
+            problem.window,
+        ]
     )
+
+
+def _posed(problem: Append, page: int, **free: Any) -> Append:
+    if page < free["rows"] or not free["scale"]:
+        raise AutotuneError("the page is shorter than the step, or the scale is zero")
+    return resized(problem, **free)
+
+
+def _lean(drawn: Operands) -> Operands:
+    """Lean each query to its own new key, which a long softmax would otherwise hardly weigh."""
+    _, kv_heads, _, size = drawn.keys.shape
+    grouped = (*drawn.queries.shape[:2], kv_heads, -1, size)
+    queries = drawn.queries.reshape(grouped) + drawn.new_keys.reshape(grouped) / 2
+    scale = abs(drawn.scale) * size**0.5
+    return drawn._replace(queries=queries.reshape(drawn.queries.shape) / scale)
+
+
+SIGNATURE = Signature(_declare, _posed, _lean)
+unflatten, matches, random_operands = SIGNATURE.unflatten, SIGNATURE.matches, SIGNATURE.random

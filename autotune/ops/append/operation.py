@@ -1,11 +1,14 @@
-"""Appending, as the rest of the package sees it."""
+"""Writes appending in stock MLX, and gathers the parts of the operation."""
 
-from dataclasses import replace
+import mlx.core as mx
 
-from autotune.backends.backend import Backend
-from autotune.ops.append import inputs, operands, stock, verification
+from autotune.ops.append.operands import SIGNATURE, Operands, attending, heads_first, unflatten
 from autotune.ops.append.problem import Append
-from autotune.ops.operation import Operation
+from autotune.ops.append.verification import hard_cases, verify
+from autotune.ops.attention.operation import cuda_warmup
+from autotune.ops.attention.stock import attend
+from autotune.ops.operation import Call, Operation
+from autotune.ops.rope.operation import stock_rotation
 
 _EXAMPLES = (
     Append(8, 2, 128, 333, dims=128, norm=1e-6),
@@ -15,23 +18,32 @@ _EXAMPLES = (
 )
 
 
-def _stock_warmup(problem: Append, backend: Backend) -> Append | None:
-    """On CUDA, MLX compiles kernels for the writes and the mask's arithmetic, at any size."""
-    if backend.name != "cuda" or backend.simulated:
-        return None
-    return replace(problem, keys=64, rows=min(problem.row_range[1], 4), batch=1)
+def stock_call(problem: Append) -> Call:
+    def call(*arrays: mx.array) -> list[mx.array]:
+        given = unflatten(problem, arrays)
+        queries = _rotated(problem, given, given.queries, given.query_norm)
+        keys = _rotated(problem, given, given.new_keys, given.key_norm)
+        rows = mx.concatenate([keys, heads_first(given.new_values, problem.value_size)], -1)
+        first, kept = (given.bounds.reshape(-1, 1, 1, 5)[..., i : i + 1] for i in (3, 4))
+        page = mx.put_along_axis(given.page, kept + mx.arange(given.rows)[:, None], rows, 2)
+        # A row that is not in use writes the last that is, once more.
+        used = mx.minimum(mx.arange(page.shape[2])[:, None], kept + given.rows - 1)
+        latest = mx.split(mx.take_along_axis(page, used, 2), [problem.head_size], -1)
+        held = zip((given.keys, given.values), latest, strict=True)
+        whole = [mx.put_along_axis(buffer, first + used, new, 2) for buffer, new in held]
+        output = attend(attending(problem, given, queries, *whole, given.bounds[..., :3]))
+        return [output.transpose(0, 2, 1, 3).flatten(2), page]
+
+    return call
+
+
+def _rotated(problem: Append, call: Operands, rows: mx.array, norm: mx.array | None) -> mx.array:
+    if not problem.dims:
+        return heads_first(rows, problem.head_size)
+    rows = rows.swapaxes(1, 2) if rows.ndim == 4 else rows
+    return stock_rotation(problem.rope, rows, norm, call.offsets, call.freqs, problem.gain)
 
 
 OPERATION = Operation(
-    "append",
-    frozenset({"append"}),
-    Append.from_record,
-    operands.unflatten,
-    operands.matches,
-    stock.stock_call,
-    inputs.random_operands,
-    verification.verify,
-    _EXAMPLES,
-    hard_cases=inputs.hard_cases,
-    stock_warmup=_stock_warmup,
+    Append, SIGNATURE, stock_call, verify, _EXAMPLES, hard_cases, cuda_warmup=cuda_warmup
 )

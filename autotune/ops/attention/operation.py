@@ -1,12 +1,15 @@
-"""Attention, as the rest of the package sees it."""
+"""Gathers the parts of the attention operation, with its examples."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 from autotune.backends.backend import Backend
-from autotune.ops.attention import calls, gates, inputs, operands, stock, verification
+from autotune.ops.attention import calls, operands, stock, stock_kernels, verification
 from autotune.ops.attention.problem import Attention
 from autotune.ops.formats import Quantization
 from autotune.ops.operation import Function, Operation
+
+P = TypeVar("P", bound=Attention)
 
 _EXAMPLES = (
     Attention(8, 2, 128, 333),
@@ -17,29 +20,23 @@ _EXAMPLES = (
 )
 
 
-def _stock_warmup(problem: Attention, backend: Backend) -> Attention | None:
-    """On CUDA, MLX compiles kernels for a mask's arithmetic and for its fallback, at any size."""
-    if backend.name != "cuda" or backend.simulated:
-        return None
-    if not problem.bounded and gates.stock_kernel(problem, backend, None).name != gates.FALLBACK:
+def cuda_warmup(problem: P, backend: Backend) -> P | None:
+    """Shrink a problem for whose mask or fallback MLX compiles kernels, which serve any size."""
+    kernel = stock_kernels.stock_kernel(problem, backend, None)
+    if not problem.bounded and kernel.name != stock_kernels.FALLBACK:
         return None
     return replace(problem, keys=64, rows=min(problem.row_range[1], 4), batch=1)
 
 
 OPERATION = Operation(
-    "attention",
-    frozenset({"attention"}),
-    Attention.from_record,
-    operands.unflatten,
-    calls.matches,
+    Attention,
+    operands.SIGNATURE,
     stock.stock_call,
-    inputs.random_operands,
     verification.verify,
     _EXAMPLES,
-    hard_cases=inputs.hard_cases,
-    from_text=Attention.from_text,
-    stock_kernel=gates.stock_kernel,
-    stock_warmup=_stock_warmup,
+    hard_cases=verification.hard_cases,
+    stock_kernel=stock_kernels.stock_kernel,
+    cuda_warmup=cuda_warmup,
     functions=(
         Function("mlx.core.fast", "scaled_dot_product_attention", calls.read_call),
         Function(

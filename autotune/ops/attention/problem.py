@@ -1,15 +1,14 @@
-"""The frozen description of one decode attention, with its text and JSON forms."""
+"""Describes attention for a few query rows, as in decoding."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf, log2
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from autotune.errors import AutotuneError
-from autotune.ops import fields
-from autotune.ops.formats import ITEM_BYTES, Quantization, packing_from_record, packing_to_record
-from autotune.ops.problem import Problem, Record, check_choice, check_size
+from autotune.ops.fields import Flag, Size, SizeOrZero, one_of, such_that
+from autotune.ops.formats import ITEM_BYTES, Dtype, Packing
+from autotune.ops.problem import Problem, words
 
 MASKS = (None, "boolean", "additive")
 MOST_ROWS = 16
@@ -17,12 +16,11 @@ MOST_ROWS = 16
 MOST_KEYS = 2**28
 _FIRST_RANGE = 1024
 _ROW_RANGES = ((1, 1), (2, 4), (5, 8), (9, MOST_ROWS))
-_NEEDED = ("heads", "kv_heads", "head_size", "keys")
-_EXAMPLE = "attention:heads=32,kv_heads=8,head_size=128,keys=32000,rows=4"
+_check_scale = such_that(lambda v: type(v) in (int, float) and abs(v) < 2**127, "a finite number")
 
 
 def key_range(keys: int) -> tuple[int, int]:
-    """The numbers of keys that share a kernel with this one. Each range ends at a power of four."""
+    """Give the range of keys that share a kernel with this many. It ends at a power of four."""
     return (1, _FIRST_RANGE) if keys <= _FIRST_RANGE else _two_octaves(keys)
 
 
@@ -48,42 +46,29 @@ class Attention(Problem):
 
     operation: ClassVar[str] = "attention"
     size_field: ClassVar[str] = "keys"
+    recorded_last: ClassVar[tuple[str, ...]] = ("quantization",)
 
-    heads: int
-    kv_heads: int
-    head_size: int
-    keys: int
-    rows: int = 1
-    dtype: str = "bfloat16"
-    batch: int = 1
-    value_size: int = 0
-    quantization: Quantization | None = None
-    causal: bool = False
-    window: int = 0
-    mask: str | None = None
-    sinks: bool = False
-    bounded: bool = False
-    scale: float = 0.0
+    heads: Size
+    kv_heads: Size
+    head_size: Size
+    keys: Size
+    rows: Size = 1
+    dtype: Dtype = "bfloat16"
+    batch: Size = 1
+    value_size: SizeOrZero = 0
+    quantization: Packing = None
+    causal: Flag = False
+    window: SizeOrZero = 0
+    mask: Annotated[str | None, one_of(*MASKS)] = None
+    sinks: Flag = False
+    bounded: Flag = False
+    scale: Annotated[float, _check_scale] = 0.0
 
-    def __post_init__(self) -> None:
-        for name in (*_NEEDED, "rows", "batch"):
-            check_size(name, getattr(self, name))
-        for name in ("value_size", "window"):
-            if (size := getattr(self, name)) != 0 or type(size) is not int:
-                check_size(name, size)
-        for name in ("causal", "sinks", "bounded"):
-            check_choice(f"{name} flag", getattr(self, name), (False, True))
-        check_choice("dtype", self.dtype, ITEM_BYTES)
-        check_choice("mask", self.mask, MASKS)
-        if type(self.scale) not in (int, float) or not abs(self.scale) < 2**127:
-            raise AutotuneError(f"scale must be a finite number, not {self.scale!r:.80}")
+    def check(self) -> None:
         object.__setattr__(self, "value_size", self.value_size or self.head_size)
         object.__setattr__(self, "scale", float(self.scale or self.head_size**-0.5))
         # A lone row is the last, and sees every key either way.
         object.__setattr__(self, "causal", self.causal and self.rows > 1)
-        self._check_sizes()
-
-    def _check_sizes(self) -> None:
         if self.heads % self.kv_heads:
             raise AutotuneError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
         if self.rows > MOST_ROWS:
@@ -99,25 +84,10 @@ class Attention(Problem):
             if self.head_size % packing.group_size or self.value_size % packing.group_size:
                 raise AutotuneError(f"a head is not a whole number of {packing.group_size}-groups")
 
-    def to_record(self) -> Record:
-        own = {name: getattr(self, name) for name in _PLAIN_FIELDS}
-        return {"op": self.op, **own, **packing_to_record(self.quantization)}
-
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """It is causal unless the record says otherwise, or names a mask."""
-        if missing := [name for name in _NEEDED if name not in record]:
-            raise AutotuneError(f"{missing[0]} is missing; attention needs {', '.join(_NEEDED)}")
-        given = {name: record[name] for name in _PLAIN_FIELDS if name in record}
-        given.setdefault("causal", given.get("mask") is None)
-        return cls(**given, quantization=packing_from_record(record))
-
-    @classmethod
-    def from_text(cls, text: str, options: Mapping[str, Any]) -> Self | None:
-        """Reads `attention:` and then a record's fields, where a bare name stands for true."""
-        names = (*_PLAIN_FIELDS, "bits", "group_size")
-        record = fields.to_record(text, options, names, _EXAMPLE)
-        return None if record is None else cls.from_record(record)
+        """Read a record. It is causal unless the record says otherwise, or names a mask."""
+        return super(Attention, cls).from_record({"causal": record.get("mask") is None, **record})
 
     @property
     def group(self) -> int:
@@ -126,12 +96,10 @@ class Attention(Problem):
 
     @property
     def step_tokens(self) -> int:
-        """Those of the model step that poses it."""
         return self.batch * self.rows
 
     @property
     def settings(self) -> tuple[float, int]:
-        """What changes its result, though neither its key nor its arrays show it."""
         return self.scale, self.window
 
     @property
@@ -149,14 +117,14 @@ class Attention(Problem):
 
     @property
     def as_replayed(self) -> Self:
-        """Bounds take the place of the mask that a cache makes."""
+        """The same problem, with bounds in place of the mask that a cache makes."""
         return replace(self, bounded=True, mask=None)
 
     @property
     def key(self) -> str:
-        """Kernels take the scale, the window and the batch as values.
+        """The key leaves out the scale and the window's length, which kernels take as values.
 
-        Stock's choice of kernel depends on the batch, but with bounds it has no fast one to lose.
+        A replayed step has one entry for every batch.
         """
         batch = "any" if self.bounded else _two_octaves(self.batch)[1]
         sizes = f"{self.heads}/{self.kv_heads}x{self.head_size}/{self.value_size}"
@@ -175,16 +143,12 @@ class Attention(Problem):
         return f"attention {self._words(f'window {self.window}')}"
 
     def _words(self, window: str) -> str:
-        present = {
-            self.dtype: True,
-            f"{self.quantization} cache": self.quantization,
-            "causal": self.causal,
-            window: self.window,
-            f"{self.mask} mask": self.mask,
-            "sinks": self.sinks,
-            "bounded": self.bounded,
-        }
-        return " ".join(word for word, holds in present.items() if holds)
+        cache, mask = (
+            self.quantization and f"{self.quantization} cache",
+            self.mask and f"{self.mask} mask",
+        )
+        seen = "causal" * self.causal, self.window and window, mask
+        return words(self.dtype, cache, *seen, "sinks" * self.sinks, "bounded" * self.bounded)
 
     @property
     def region(self) -> str:
@@ -196,7 +160,7 @@ class Attention(Problem):
 
     @property
     def _bytes_per_key(self) -> int:
-        """Of one key and its value, in all the KV heads of the batch."""
+        """The bytes of one key and its value, in all the KV heads of the batch."""
         items, packing = self.head_size + self.value_size, self.quantization
         size = items * ITEM_BYTES[self.dtype]
         if packing:
@@ -221,20 +185,15 @@ class Attention(Problem):
 
     @property
     def tuning_bytes(self) -> int:
-        """Verifying makes a few float32 copies of the cache and of the scores."""
+        """The few float32 copies of the cache and of the scores that verifying makes."""
         cache = self.kv_heads * (self.head_size + self.value_size)
         return 16 * self.batch * self.keys * (cache + self.heads * self.rows)
 
     def distance(self, other: Problem) -> float:
-        """Masks, sinks and bounds hardly change which tiles are best."""
+        """Compare caches and packed rows. Masks, sinks and bounds hardly change the best tile."""
         if not isinstance(other, Attention) or other.quantization != self.quantization:
             return inf
         if (other.head_size, other.value_size) != (self.head_size, self.value_size):
             return inf
         packed = other.group * other.rows / (self.group * self.rows)
         return abs(log2(other.weight_bytes / self.weight_bytes)) + 2 * abs(log2(packed))
-
-
-_PLAIN_FIELDS = tuple(
-    field.name for field in dataclasses.fields(Attention) if field.name != "quantization"
-)

@@ -1,4 +1,4 @@
-"""Attention in stock MLX: the baseline, the fallback, and the rule for every transform."""
+"""Writes attention in stock MLX: the baseline, the fallback, and the rule for transforms."""
 
 import mlx.core as mx
 
@@ -13,7 +13,7 @@ def stock_call(problem: Attention) -> Call:
 
 
 def attend(call: Operands) -> mx.array:
-    """What MLX and mlx-lm would compute. Bounds become a mask, so every slot must be finite."""
+    """Attend as MLX and mlx-lm do. Bounds become a mask, so every slot must be finite."""
     if len(call.keys) == 3:
         # On CUDA, mlx-lm's products with a quantized cache have no kernel. Nor can they take sinks.
         on_cuda = mx.cuda.is_available() and mx.default_device().type == mx.gpu
@@ -38,7 +38,7 @@ def dequantized(call: Operands) -> Operands:
 
 
 def held_slots(call: Operands) -> tuple[mx.array, mx.array | None]:
-    """How many positions before the last key each slot lies, and whether it holds a key at all."""
+    """Give each slot's distance from the last key, and whether it holds a key at all."""
     if call.bounds is None:
         return mx.arange(call.slots - 1, -1, -1), None
     bounds = call.bounds.reshape(-1, 1, 1, 3)
@@ -50,7 +50,7 @@ def held_slots(call: Operands) -> tuple[mx.array, mx.array | None]:
 
 
 def whole_mask(call: Operands) -> mx.array | None:
-    """One array for the bounds, the causal order, the window and the call's own mask."""
+    """Make one mask of the bounds, the causal order, the window and the call's own mask."""
     ages, seen = held_slots(call)
     rows = call.queries.shape[2]
     behind = ages - mx.arange(rows - 1, -1, -1)[:, None]
@@ -70,7 +70,7 @@ def _both(seen: mx.array | None, also: mx.array) -> mx.array:
 
 
 def _by_quantized_products(call: Operands) -> mx.array:
-    """mlx-lm's way: two products, in which the heads that share a KV head are a batch axis."""
+    """Attend by mlx-lm's two products, where the heads that share a KV head are a batch axis."""
     batch, heads, rows, size = call.queries.shape
     kv_heads = call.keys[0].shape[1]
     queries = (call.queries * call.scale).reshape(batch, kv_heads, -1, rows, size)

@@ -1,16 +1,18 @@
 """Checks an output against float64 for one KV head, and against float32 everywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 
 import mlx.core as mx
 import numpy as np
 
 from autotune.ops import accuracy
-from autotune.ops.accuracy import Matrix, WrongResult, to_float64
+from autotune.ops.accuracy import Matrix, WrongResult, to_float64, to_numpy
 from autotune.ops.attention import stock
-from autotune.ops.attention.inputs import filled
-from autotune.ops.attention.operands import Cache, Operands
+from autotune.ops.attention.operands import GROWTH, Cache, Operands, random_operands
 from autotune.ops.attention.problem import Attention
+from autotune.stock import matmul
 
 # A float32 score is only this exact, relative to its size, and so then is its weight.
 _SCORE_ROUNDING = 1e-6
@@ -18,14 +20,12 @@ _SCORE_ROUNDING = 1e-6
 _SLACK = 0.1
 # Up to this many elements of cache, every head is checked in float64.
 _SMALL_CACHE = 2**21
+# A query that is this multiple of a key scores over 88, the most whose exponential is finite.
+_SHARPNESS = 32.0
 
 
 def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) -> float:
-    """The relative error in norm of a candidate's output for these operands.
-
-    Raises:
-        WrongResult: If it is over the limit, or any one element is.
-    """
+    """Give the relative error in norm of a candidate's output, or raise `WrongResult`."""
     batch, heads, rows, _ = operands.queries.shape
     accuracy.check_shapes(found, [(batch, heads, rows, problem.value_size)], operands.queries.dtype)
     sequences, kv_heads = range(batch), range(problem.kv_heads)
@@ -40,7 +40,7 @@ def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) ->
 
 
 def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float]:
-    """In float64, the output from KV head `first` on, and the largest score's size.
+    """Compute in float64 the output from KV head `first` on, and the largest score's size.
 
     Those heads are taken together, since each array that is fetched from a GPU costs a wait.
     """
@@ -49,7 +49,7 @@ def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float
     own = slice(first * group, None)
     start, length, oldest = 0, call.slots, 0
     if call.bounds is not None:
-        start, length, oldest = np.broadcast_to(_copied(call.bounds), (batch, 3))[sequence]
+        start, length, oldest = np.broadcast_to(to_numpy(call.bounds), (batch, 3))[sequence]
     positions = np.arange(max(start, 0), length)
     slots = (oldest + positions) % call.slots
     keys, values = (_decoded(call, c, sequence, first) for c in (call.keys, call.values))
@@ -76,16 +76,11 @@ def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float
     return sums / np.where(totals == 0, 1.0, totals), largest
 
 
-def _copied(integers: mx.array) -> np.ndarray:
-    """On CUDA, letting NumPy read the array itself would move its whole buffer off the device."""
-    return np.array(integers + 0)
-
-
 def _decoded(call: Operands, cache: Cache, sequence: int, first: int) -> Matrix:
     parts = [part[sequence, first:] for part in cache]
     if len(parts) == 1:
         return to_float64(parts[0])
-    words, bits = _copied(parts[0]), call.packing["bits"]
+    words, bits = to_numpy(parts[0]), call.packing["bits"]
     codes = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & (2**bits - 1)
     scales, biases = (to_float64(part)[..., None] for part in parts[1:])
     groups = codes.reshape(*scales.shape[:3], -1)
@@ -109,3 +104,60 @@ def _compare_whole(call: Operands, found: mx.array) -> None:
     typical = mx.sqrt(mx.mean(wanted**2, axis=-1, keepdims=True))
     if not mx.all(mx.abs(found - wanted) <= _SLACK * (typical + mx.abs(wanted)) + 1e-6).item():
         raise WrongResult("an element is further from stock's than rounding explains")
+
+
+def hard_cases(problem: Attention, operands: Operands) -> Iterator[tuple[str, Operands]]:
+    """Yield calls that share the problem's entry, and that ordinary operands would not try."""
+    least, most = problem.size_range
+    yield "scores that overflow a naive softmax", _pointed(operands)
+    # A short cache keeps these cheap.
+    ragged = min(least + 2 * GROWTH + 35, most)
+    for rows in set(problem.row_range) - {problem.rows}:
+        yield f"{rows} rows", _pointed(random_operands(replace(problem, rows=rows, keys=ragged), 1))
+    if problem.mask:
+        yield "a fully masked row", _first_row_masked(operands)
+    if problem.bounded:
+        slots, rows = ragged, problem.rows
+        bounds = [[0, 1, 0], [slots // 3, slots - 7, slots // 2], [5, min(rows + 290, slots), 0]]
+        batch = random_operands(replace(problem, batch=len(bounds), keys=slots), 2)
+        yield "one key, a ring and padding, among NaN", among_nan(batch, mx.array(bounds))
+
+
+def _pointed(call: Operands) -> Operands:
+    """Point each query at one key, most of them next to the edges of what it sees."""
+    _, heads, rows, size = call.queries.shape
+    window, keys = call.window or call.slots, stock.dequantized(call).keys[0]
+    chosen = []
+    for head, row in product(range(heads), range(rows)):
+        own = call.slots - rows + row
+        choices = (own, own - window, own + 1, own - window + 1, 0, head * 7919 % call.slots)
+        chosen.append(min(max(choices[(head + row) % len(choices)], 0), call.slots - 1))
+    # On CUDA a product picks rows at once, where a gather would first be compiled.
+    picks = mx.array(chosen).reshape(keys.shape[1], -1, 1) == mx.arange(call.slots)
+    queries = matmul(picks.astype(keys.dtype), keys).reshape(call.queries.shape)
+    return call._replace(queries=queries * (_SHARPNESS / (abs(call.scale) * size**0.5)))
+
+
+def _first_row_masked(call: Operands) -> Operands:
+    assert call.mask is not None
+    mask = mx.array(call.mask)
+    mask[0, 0, 0] = False if mask.dtype == mx.bool_ else -mx.inf
+    return call._replace(mask=mask)
+
+
+def among_nan(call: Operands, bounds: mx.array) -> Operands:
+    """Give the call these bounds, and NaN in every slot that they leave out."""
+    return filled(call._replace(bounds=bounds), mx.nan)
+
+
+def filled(call: Operands, filling: float) -> Operands:
+    """Put `filling` in every slot that holds no key."""
+    _, held = stock.held_slots(call)
+    if held is None:
+        return call
+    rows = held.swapaxes(2, 3)
+    keys, values = (
+        tuple(a if a.dtype == mx.uint32 else mx.where(rows, a, filling) for a in cache)
+        for cache in (call.keys, call.values)
+    )
+    return call._replace(keys=keys, values=values)

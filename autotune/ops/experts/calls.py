@@ -1,17 +1,16 @@
 """Reads a call's arrays as an `ExpertProduct`, or says why no kernel may be given them."""
 
-from math import prod
 from typing import Any
 
 import mlx.core as mx
 
 from autotune.errors import AutotuneError
 from autotune.ops.experts import layout
-from autotune.ops.experts.operands import Operands, output_shape
+from autotune.ops.experts.operands import SIGNATURE, Operands
 from autotune.ops.experts.problem import ExpertProduct
-from autotune.ops.formats import DTYPE_NAMES, DTYPES, Quantization
-from autotune.ops.matmul.operands import Weight, weight_shapes
-from autotune.ops.problem import check_choice
+from autotune.ops.fields import check_choice
+from autotune.ops.formats import DTYPE_NAMES, Quantization
+from autotune.ops.matmul.operands import Weight
 
 NO_ARRAYS = "expert kernels need MLX arrays, with rhs_indices and no lhs_indices"
 _INDEX_TYPES = (mx.uint32, mx.int32)
@@ -60,21 +59,8 @@ def read(
         "nt" if transpose else "nn",
         indices.shape[-1] if indices.ndim > 1 else None,
     )
-    own_rows = operands.fanout == 1 and x.ndim == indices.ndim + 2 > 2
-    if len(operands.weights) != problem.stacks or (combine and not own_rows):
-        raise AutotuneError("a gate needs two stacks, and a weighted sum one row for each choice")
-    if _described(operands) != _needed(problem, operands):
-        raise AutotuneError("the operands' shapes or dtypes do not agree")
+    SIGNATURE.check(problem, operands)
     return problem
-
-
-def matches(problem: ExpertProduct, operands: Operands) -> bool:
-    try:
-        settings = (problem.sorted, problem.activation, problem.transpose)
-        found = read(operands, problem.quantization, *settings)
-    except AutotuneError:
-        return False
-    return found.compiled == problem.compiled
 
 
 def read_gather_qmm(
@@ -143,30 +129,3 @@ def _check_indices(x: mx.array, indices: mx.array) -> None:
         raise AutotuneError(f"the indices are {indices.dtype}, where a kernel needs 32 bits")
     if x.ndim < 2 or x.shape[-2] != 1:
         raise AutotuneError("expert kernels take one row for each index")
-    rank = max(x.ndim - 2, indices.ndim)
-    rows, choices = ((1,) * (rank - len(s)) + tuple(s) for s in (x.shape[:-2], indices.shape))
-    same = next((axis for axis in range(rank) if rows[axis] != choices[axis]), rank)
-    if prod(rows[same:]) != 1:
-        raise AutotuneError("the rows and the indices broadcast along other axes than the last")
-
-
-def _described(operands: Operands) -> list[Any]:
-    arrays = (*(part for w in operands.weights for part in w), operands.scores, operands.residual)
-    return [None if array is None else (tuple(array.shape), array.dtype) for array in arrays]
-
-
-def _needed(problem: ExpertProduct, operands: Operands) -> list[Any]:
-    dtype, packing = operands.x.dtype, problem.quantization
-    affine = packing is not None and packing.affine
-    values, scales = ((problem.experts, *s) for s in weight_shapes(problem.product(1), problem.n))
-    weight = [
-        (values, mx.uint32 if packing else dtype),
-        (scales, dtype if affine else mx.uint8) if packing else None,
-        (scales, dtype) if affine else None,
-        ((problem.experts, problem.n), dtype) if problem.bias else None,
-        None,
-    ]
-    score_dtype = DTYPES[problem.score_dtype]
-    scores = ((*operands.indices.shape, 1), score_dtype) if problem.combine else None
-    residual = (output_shape(problem, operands), dtype) if problem.residual else None
-    return [*weight * problem.stacks, scores, residual]

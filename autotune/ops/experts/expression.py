@@ -1,4 +1,4 @@
-"""An expert product in stock MLX operations, as mlx-lm writes it."""
+"""Writes an expert product in stock MLX operations, as mlx-lm does."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,7 +28,7 @@ def stock_call(problem: ExpertProduct) -> Call:
 
 
 def assemble(problem: ExpertProduct, calls: Sequence[Call]) -> Call:
-    """The whole problem, from one call for each of its `parts`."""
+    """Build a fused problem's call from one call for each of its `parts`."""
 
     def call(*arrays: mx.array) -> list[mx.array]:
         x, weights, indices, scores, residual = unflatten(problem, arrays)

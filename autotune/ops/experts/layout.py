@@ -1,4 +1,4 @@
-"""Whether a stack of weights lies as the kernels read it. Any other would be copied at each call.
+"""Checks that a stack of weights lies as kernels read it, and so is not copied at each call.
 
 Python cannot see strides, and some checkpoints are loaded as slices of a larger stack.
 """
@@ -15,7 +15,7 @@ _strided: dict[object, bool] = {}
 
 
 def why_illegal(stack: mx.array, swapped: bool) -> str | None:
-    """Why a kernel must not be given this stack. A `swapped` one is (experts, K, N)."""
+    """Say why a kernel must not be given this stack. A `swapped` one is (experts, K, N)."""
     kind = (stack.shape, stack.dtype, swapped)
     if not swapped and kind in _strided:
         return STRIDED if _strided[kind] else None
@@ -32,7 +32,7 @@ def why_illegal(stack: mx.array, swapped: bool) -> str | None:
 
 
 def _probe(stack: mx.array) -> bool | None:
-    """Whether it is strided, or None for a trace's placeholder.
+    """Say whether it is strided, or give None for a trace's placeholder.
 
     A view of its own memory would move all of it to unified memory on CUDA. A unary operation keeps
     two experts' reversed axes in that order only where they lie in one piece.

@@ -1,18 +1,18 @@
-"""The arrays of an expert product: their order in a flat call, and random instances."""
+"""Declares the arrays of an expert product, and draws its routings and stacks of weights."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from autotune.backends.backend import Shape
+from autotune.errors import AutotuneError
+from autotune.ops.arrays import Array, Free, Group, Random, Signature, flatten, on_device, reused
 from autotune.ops.experts import routing
 from autotune.ops.experts.problem import ExpertProduct
-from autotune.ops.formats import DTYPES
-from autotune.ops.matmul import operands as matmul
-from autotune.ops.matmul.operands import Weight
+from autotune.ops.matmul.operands import Weight, declare_weight, draw_weight
 
 
 class Operands(NamedTuple):
@@ -31,10 +31,7 @@ class Operands(NamedTuple):
 
     @property
     def arrays(self) -> list[mx.array]:
-        """The arrays that are present, in the order of a flat call."""
-        parts = (part for weight in self.weights for part in weight)
-        given = (self.x, *parts, self.residual, self.indices, self.scores)
-        return [array for array in given if array is not None]
+        return flatten((self.x, self.weights, self.residual, self.indices, self.scores))
 
     @property
     def fanout(self) -> int:
@@ -42,54 +39,63 @@ class Operands(NamedTuple):
         return self.indices.size * self.x.shape[-1] // self.x.size
 
 
-def unflatten(problem: ExpertProduct, arrays: Sequence[mx.array]) -> Operands:
-    """The inverse of `Operands.arrays`."""
-    last = len(arrays) - (2 if problem.combine else 1)
-    first = matmul.unflatten(problem.product(1), arrays[:last])
-    scores = arrays[-1] if problem.combine else None
-    return Operands(first.x, first.weights, arrays[last], scores, first.residual)
-
-
 def output_shape(problem: ExpertProduct, operands: Operands) -> Shape:
-    """The indices' shape, with as many dimensions as broadcasting gives it, then one row."""
+    """Give the indices' shape, with as many dimensions as broadcasting gives it, and one row."""
     indices = operands.indices
     leading = (1,) * (operands.x.ndim - 2 - indices.ndim) + tuple(indices.shape)
     return (*leading[:-1], problem.n) if problem.combine else (*leading, 1, problem.n)
 
 
-def random_operands(problem: ExpertProduct, seed: int, like: Operands | None = None) -> Operands:
-    """Operands whose outputs have about unit variance. `like` lends its weights."""
-    keys, dtype = mx.random.split(mx.random.key(seed), 3), DTYPES[problem.dtype]
-    leading = (problem.m, problem.combine) if problem.combine else (problem.m,)
-    chosen = routing.draw(problem.choices, problem.experts, seed)
-    indices = _on_device(mx.array(np.sort(chosen) if problem.sorted else chosen), leading)
-    x = mx.random.normal((*leading, 1, problem.k), key=keys[0]).astype(dtype)
-    scores = residual = None
-    if problem.combine:
-        shares = mx.random.uniform(0.2, 1.6, (problem.choices,), key=keys[1])
-        shares = (shares * problem.combine**-0.5).astype(DTYPES[problem.score_dtype])
-        scores = _on_device(shares, (*leading, 1))
-    if problem.residual:
-        residual = mx.random.normal((problem.m, problem.n), key=keys[2]).astype(dtype)
-    return Operands(x, like.weights if like else _stacks(problem, seed), indices, scores, residual)
+def _declare(problem: ExpertProduct) -> Operands:
+    """Declare the arrays, drawn so that the outputs have about unit variance."""
+    top_k, dtype = (problem.combine,) if problem.combine else (), problem.dtype
+    stack = declare_weight(problem.product(1), problem.n, problem.experts)
+    stack = stack._replace(bias=stack.bias and Array((problem.experts, problem.n), dtype))
+
+    def indices(random: Random) -> mx.array:
+        chosen = routing.draw(problem.choices, problem.experts, random.seed)
+        return on_device((np.sort(chosen) if problem.sorted else chosen).reshape(random.shape))
+
+    def scores(random: Random) -> mx.array:
+        shares = mx.random.uniform(0.2, 1.6, random.shape, key=random.key) * problem.combine**-0.5
+        return on_device(shares.astype(random.dtype))
+
+    tokens = Free("tokens", (problem.m,))
+    return Operands(
+        Array((Free("rows", (problem.m, *top_k)), 1, problem.k), dtype),
+        (Group(stack, reused(partial(_draw_stack, problem))),) * problem.stacks,  # type: ignore[arg-type]
+        Array((tokens, *top_k), ("uint32", "int32"), indices),
+        Array((tokens, *top_k, 1), problem.score_dtype, scores) if problem.combine else None,
+        Array((tokens, problem.n), dtype) if problem.residual else None,
+    )
 
 
-def _on_device(values: mx.array, shape: Shape) -> mx.array:
-    """On CUDA, MLX leaves an array from NumPy, or one of up to 8 bytes, in the host's memory."""
-    return mx.concatenate([values] * 5)[: values.size].reshape(shape)
+def _posed(problem: ExpertProduct, rows: Shape, tokens: Shape) -> ExpertProduct:
+    """Check that x's leading axes are those of the indices, but for last ones of length 1."""
+    choices = (*tokens, problem.combine) if problem.combine else tokens
+    rank = max(len(rows), len(choices))
+    own, wanted = ((1,) * (rank - len(shape)) + shape for shape in (rows, choices))
+    same = next((axis for axis in range(rank) if own[axis] != wanted[axis]), rank)
+    if prod(own[same:]) != 1:
+        raise AutotuneError("the rows and the indices broadcast along other axes than the last")
+    if (problem.combine and rows != choices) or (problem.sorted and prod(rows) != prod(choices)):
+        raise AutotuneError("sorted indices and a weighted sum need one row for each choice")
+    return problem.at(prod(tokens))
 
 
-def _stacks(problem: ExpertProduct, seed: int) -> tuple[Weight, ...]:
-    """Each expert is another window on one tall matrix: a whole stack in float32 may not fit."""
-    n, k, more = problem.n, problem.k, problem.experts
-    tall = replace(problem, n=n + more) if problem.transpose else replace(problem, k=k + more)
+SIGNATURE = Signature(_declare, _posed)
+unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
+
+
+def _draw_stack(problem: ExpertProduct, random: Random) -> Weight:
+    """Draw each expert as another window on one tall matrix: a stack in float32 may not fit."""
+    more, rows, columns = random.shape
+    width = problem.n + more * problem.transpose
+    tall = draw_weight(problem.product(1), width, random._replace(shape=(rows + more, columns)))
 
     def windows(part: mx.array) -> mx.array:
         pitch = part.size // part.shape[0]
-        shape = (problem.experts, part.shape[0] - more, *part.shape[1:])
+        shape = (more, rows, *part.shape[1:])
         return mx.contiguous(mx.as_strided(part, shape, (pitch, pitch, 1)[: len(shape)]))
 
-    return tuple(
-        Weight(windows(values), *(None if part is None else windows(part) for part in others))
-        for values, *others in matmul.random_operands(tall.product(1), seed).weights
-    )
+    return Weight._make(None if part is None else windows(part) for part in tall)

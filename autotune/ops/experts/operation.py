@@ -1,9 +1,13 @@
-"""Expert products, as the rest of the package sees them."""
+"""Gathers the parts of the experts operation, and names the kernel that stock MLX picks."""
 
-from autotune.ops.experts import calls, expression, operands, stock_kernels, verification
+from dataclasses import replace
+
+from autotune.backends.backend import Backend
+from autotune.backends.chips import Chip
+from autotune.ops.experts import calls, expression, operands, verification
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.formats import Quantization
-from autotune.ops.operation import Function, Operation
+from autotune.ops.operation import Function, Operation, StockKernel
 
 _Q4, _MXFP4 = Quantization(4, 64), Quantization.of(None, None, "mxfp4")
 _EXAMPLES = (
@@ -17,21 +21,52 @@ _EXAMPLES = (
     ExpertProduct(70, 45, 264, 3, "float16", sorted=True, activation="swiglu"),
 )
 
+# MLX's quantized vector kernel on CUDA, which needs no compiling, takes fewer choices than this.
+_LEAST_TILED = 8
+_LEAST_GROUPED, _LEAST_ROWS_EACH = 16, 4
+_ALIGNMENT = 128
+
+
+def _grouped(problem: ExpertProduct) -> bool:
+    enough = problem.choices >= max(_LEAST_GROUPED, _LEAST_ROWS_EACH * problem.experts)
+    return problem.sorted and (enough or problem.quantization is None)
+
+
+def _stock_kernel(
+    problem: ExpertProduct, backend: Backend, chip: Chip | None
+) -> StockKernel | None:
+    if backend.name == "cpu" and chip is None:
+        return None
+    if _grouped(problem):
+        return StockKernel.untiled(f"{problem.op} (sorted)", "Sorted rows are multiplied in tiles.")
+    on_cuda = backend.name == "cuda" and chip is None
+    if on_cuda and problem.quantization and problem.choices >= _LEAST_TILED:
+        detail = "Each choice fills one row of a tile of 16, and reads its expert again."
+        return StockKernel("gather_qmm", None, 15 / 16, detail)
+    name = "gather_qmv" if problem.quantization else "gather_mv"
+    return StockKernel.untiled(name, "Each choice is a vector product, and reads its expert again.")
+
+
+def _cuda_warmup(problem: ExpertProduct, backend: Backend) -> ExpertProduct | None:
+    """Shrink a tiled quantized product. MLX builds a kernel for each format."""
+    if not problem.quantization or problem.choices < _LEAST_TILED:
+        return None
+    n, k = (4 * _ALIGNMENT + size % _ALIGNMENT for size in (problem.n, problem.k))
+    bare = (*problem.parts, problem)[0]
+    return replace(bare, m=4 * _LEAST_GROUPED, n=n, k=k, experts=2, sorted=_grouped(problem))
+
+
 OPERATION = Operation(
-    "experts",
-    frozenset({"gather_qmm", "gather_mm"}),
-    ExpertProduct.from_record,
-    operands.unflatten,
-    calls.matches,
+    ExpertProduct,
+    operands.SIGNATURE,
     expression.stock_call,
-    operands.random_operands,
     verification.verify,
     _EXAMPLES,
     hard_cases=verification.hard_cases,
-    from_text=ExpertProduct.from_text,
+    ops=("gather_qmm", "gather_mm"),
     assemble=expression.assemble,
-    stock_kernel=stock_kernels.stock_kernel,
-    stock_warmup=stock_kernels.stock_warmup,
+    stock_kernel=_stock_kernel,
+    cuda_warmup=_cuda_warmup,
     functions=(
         Function("mlx.core", "gather_qmm", calls.read_gather_qmm),
         Function("mlx.core", "gather_mm", calls.read_gather_mm),

@@ -1,18 +1,27 @@
-"""The frozen value that says which expert product is computed."""
+"""Describes a product of rows with the experts that they chose."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf, log2
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from autotune.errors import AutotuneError
-from autotune.ops import fields
 from autotune.ops.experts import routing
-from autotune.ops.formats import Quantization, packing_from_record, packing_to_record
+from autotune.ops.fields import (
+    OMIT_DEFAULT,
+    Flag,
+    Record,
+    Size,
+    SizeOrZero,
+    check_size,
+    one_of,
+    unless,
+)
+from autotune.ops.formats import Dtype, Packing
 from autotune.ops.matmul.problem import GATES as PLAIN_GATES
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.matmul.regions import Region
-from autotune.ops.problem import Problem, Record, cdiv, check_choice, check_size, octave
+from autotune.ops.problem import Problem, cdiv, words
 
 # gpt-oss's gate, with both factors limited to 7: g * sigmoid(1.702 g) * (u + 1).
 CLAMPED = "swiglu_clamped"
@@ -22,11 +31,7 @@ FEATURES = frozenset({"combine", *GATES})
 _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
 _USUAL_TOP_K = 8
-_SIZES = ("m", "n", "k", "experts")
-_OPTIONS = ("dtype", "sorted", "bias", "activation", "combine", "residual")
-# A record leaves these out where they have their defaults.
-_RARE = {"float32_scores": False, "layout": "nt"}
-_READ = (*_SIZES, *_OPTIONS, *_RARE, "top_k")
+_OF_EXPERTS = "{} of experts"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,47 +56,39 @@ class ExpertProduct(Problem):
 
     operation: ClassVar[str] = "experts"
     size_field: ClassVar[str] = "m"
+    recorded_last: ClassVar = ("quantization", "op")
 
-    m: int
-    n: int
-    k: int
-    experts: int
-    dtype: str = "bfloat16"
-    quantization: Quantization | None = None
-    sorted: bool = False
-    bias: bool = False
-    activation: str | None = None
-    combine: int = 0
-    residual: bool = False
-    float32_scores: bool = False
-    layout: str = "nt"
-    top_k: int | None = field(default=None, compare=False, repr=False)
+    m: Size
+    n: Size
+    k: Size
+    experts: Size
+    dtype: Dtype = "bfloat16"
+    quantization: Packing = None
+    sorted: Flag = False
+    bias: Flag = False
+    activation: Annotated[str | None, unless(None, one_of(*GATES, label=_OF_EXPERTS))] = None
+    combine: SizeOrZero = 0
+    residual: Flag = False
+    float32_scores: Annotated[Flag, OMIT_DEFAULT] = False
+    layout: Annotated[str, one_of("nt", "nn", label=_OF_EXPERTS), OMIT_DEFAULT] = "nt"
+    top_k: Annotated[int | None, unless(None, check_size)] = field(
+        default=None, compare=False, repr=False
+    )
 
-    def __post_init__(self) -> None:
-        for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("experts", self.experts)):
-            check_size(name, size)
-        for name in ("sorted", "bias", "residual", "float32_scores"):
-            check_choice(f"{name} flag", getattr(self, name), (False, True))
-        if self.top_k is not None:
-            check_size("top_k", self.top_k)
-        if self.activation is not None:
-            check_choice("activation of experts", self.activation, GATES)
-        if type(self.combine) is not int or self.combine:
-            check_size("combine", self.combine)
-            if self.sorted or self.activation:
-                raise AutotuneError("combine needs unsorted indices and no activation")
-        elif self.residual or self.float32_scores:
+    def check(self) -> None:
+        if self.combine and (self.sorted or self.activation):
+            raise AutotuneError("combine needs unsorted indices and no activation")
+        if not self.combine and (self.residual or self.float32_scores):
             raise AutotuneError("an expert product takes a residual or scores only with combine")
-        check_choice("layout of experts", self.layout, ("nt", "nn"))
         if not self.transpose and (self.steps or not self.quantization):
             raise AutotuneError("layout nn needs quantized weights, and nothing fused")
         if self.dtype == "float32":
             object.__setattr__(self, "float32_scores", False)
-        # One expert's product checks the dtype and the format.
+        # One expert's product checks the format.
         self.product(1)
 
     def product(self, rows: int) -> Matmul:
-        """What one expert computes for so many rows. A clamped gate is described as SwiGLU."""
+        """Give one expert's product for so many rows. A clamped gate is described as SwiGLU."""
         activation = "swiglu" if self.activation == CLAMPED else self.activation
         return Matmul(
             rows,
@@ -104,32 +101,17 @@ class ExpertProduct(Problem):
             group=(self.n, self.n) if self.activation else (),
         )
 
-    def to_record(self) -> Record:
-        rare = (name for name, usual in _RARE.items() if getattr(self, name) != usual)
-        named = {name: getattr(self, name) for name in (*_SIZES, *_OPTIONS, *rare)}
-        return {**named, **packing_to_record(self.quantization), "op": self.op}
-
     def to_workload_row(self, calls: int) -> Record:
         row = Problem.to_workload_row(self, calls)
         return row | {"top_k": self.top_k} if self.top_k else row
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Only m, n, k and experts are needed, and a format for `gather_qmm`."""
-        if missing := [name for name in _SIZES if name not in record]:
-            raise AutotuneError(f"{missing[0]} is missing")
-        given = {name: record[name] for name in _READ if name in record}
-        problem = cls(**given, quantization=packing_from_record(record))
+        problem = super(ExpertProduct, cls).from_record(record)
         if record.get("op") not in (None, problem.op):
             needs = "takes no" if problem.quantization else "needs"
             raise AutotuneError(f"{record['op']!s:.80} {needs} bits, group_size or mode")
         return problem
-
-    @classmethod
-    def from_text(cls, text: str, options: Mapping[str, Any]) -> Self | None:
-        names = (*_READ, "bits", "group_size", "mode")
-        record = fields.to_record(text, options, names, "experts:m=8,n=768,k=2048,experts=128")
-        return None if record is None else cls.from_record(record)
 
     @property
     def op(self) -> str:
@@ -170,10 +152,6 @@ class ExpertProduct(Problem):
         return tuple(step for step in named if step)
 
     @property
-    def size_range(self) -> tuple[int, int]:
-        return octave(self.m)
-
-    @property
     def key(self) -> str:
         packing = self.quantization
         fields = (
@@ -191,9 +169,8 @@ class ExpertProduct(Problem):
 
     @property
     def kind(self) -> str:
-        packing = "nn " * (not self.transpose) + str(self.quantization or "")
-        words = (f"experts={self.experts}", self.dtype, packing)
-        return " ".join(word for word in (*words, "sorted" * self.sorted, *self.steps) if word)
+        storage = self.dtype, not self.transpose and "nn", self.quantization
+        return words(f"experts={self.experts}", *storage, "sorted" * self.sorted, *self.steps)
 
     @property
     def region(self) -> str:
@@ -214,7 +191,7 @@ class ExpertProduct(Problem):
 
     @property
     def backward(self) -> "ExpertProduct | None":
-        """Only sorted rows have one row each, so that their gradient needs no sum."""
+        """The gradient's problem, for sorted choices only: others share rows, and need a sum."""
         if self.steps or not (self.sorted and self.quantization):
             return None
         return replace(self, n=self.k, k=self.n, layout="nn" if self.transpose else "nt")
@@ -229,7 +206,7 @@ class ExpertProduct(Problem):
 
     @property
     def moved_bytes(self) -> int:
-        """Only the experts that are chosen are read."""
+        """The bytes of the rows, and of those experts that are chosen."""
         one = self.product(1)
         items = self.choices * self.k + self.m * self.n * (1 + self.residual)
         touched = routing.touched(self.choices, self.experts)
@@ -247,7 +224,7 @@ class ExpertProduct(Problem):
         return self.weight_bytes + rows + self.product(1).tuning_bytes
 
     def distance(self, other: Problem) -> float:
-        """A tile depends most on the rows that each expert gets."""
+        """Compare sizes, above all the rows that each expert gets, which decide the best tile."""
         if not isinstance(other, ExpertProduct) or other._storage != self._storage:
             return inf
         ratios = (self.m * other.experts / (other.m * self.experts), self.experts / other.experts)

@@ -1,4 +1,4 @@
-"""A problem written in stock MLX operations: the baseline, and the rule for every transform."""
+"""Writes a product in stock MLX operations: the baseline, and the rule for every transform."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from autotune import stock
+from autotune.ops.accuracy import to_numpy
 from autotune.ops.matmul.operands import Operands, Weight, unflatten
 from autotune.ops.matmul.problem import GATES, Matmul
 from autotune.ops.operation import Call
@@ -21,19 +22,19 @@ ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
 
 
 def oriented(matrix: mx.array, letter: str) -> mx.array:
-    """A stored matrix as it enters the product, given its letter of the layout."""
+    """Give a stored matrix as it enters the product, given its letter of the layout."""
     return mx.swapaxes(matrix, -1, -2) if letter == "t" else matrix
 
 
 def left(problem: Matmul, operands: Operands) -> mx.array:
-    """x as it enters the product: oriented, and through its norm."""
+    """Give x as it enters the product: oriented, and through its norm."""
     if problem.norm:
         return stock.rms_norm(operands.x, operands.norm, problem.norm)
     return oriented(operands.x, problem.layout[0])
 
 
 def product(problem: Matmul, x: mx.array, weight: Weight) -> mx.array:
-    """The bare product of an already oriented `x` and one weight."""
+    """Multiply an already oriented `x` by one weight, with no epilogue."""
     if problem.quantization is None:
         return stock.matmul(x, oriented(weight.values, problem.layout[1]))
     return stock.quantized_matmul(
@@ -56,7 +57,7 @@ def finish(problem: Matmul, products: Sequence[mx.array], operands: Operands) ->
 
 
 def evaluate(problem: Matmul, operands: Operands) -> list[mx.array]:
-    """The outputs as stock MLX computes them in the fewest launches."""
+    """Compute the outputs in stock MLX, in the fewest launches."""
     if problem.extended:
         return in_float64(operands, problem.layout)
     x = left(problem, operands)
@@ -83,26 +84,25 @@ def _activate(problem: Matmul, sums: list[mx.array], residual: mx.array | None) 
 
 
 def split_float64(values: np.ndarray) -> list[mx.array]:
-    """The (high, low) pair of float32 arrays whose sum is nearest to `values`."""
+    """Give the (high, low) pair of float32 arrays whose sum is nearest to `values`."""
     high = values.astype(np.float32)
     low = np.subtract(values, high, out=np.zeros_like(values), where=np.isfinite(high))
     return [mx.array(high), mx.array(low.astype(np.float32))]
 
 
 def in_float64(operands: Operands, layout: str) -> list[mx.array]:
-    """No GPU stream has float64, so the baseline of an extended product is NumPy's, at once."""
+    """Compute an extended product at once in NumPy, since no GPU stream has float64."""
     weight = operands.weights[0]
     pairs = ((operands.x, operands.x_low), (weight.values, weight.low))
-    # NumPy is given copies: on CUDA, an array that it has read stays in unified memory.
     a, b = (
-        np.add(*(np.asarray(oriented(part, letter) + 0) for part in pair), dtype=np.float64)
+        np.add(*(to_numpy(oriented(part, letter)) for part in pair), dtype=np.float64)
         for pair, letter in zip(pairs, layout, strict=True)
     )
     return split_float64(np.asarray(a @ b))
 
 
 def stock_call(problem: Matmul) -> Call:
-    """The problem in stock MLX. A plain product costs the host no more than a program's own."""
+    """Give the call in stock MLX. A plain one costs the host no more than a program's own."""
     if not problem.plain or problem.extended or problem.layout[0] == "t":
         return lambda *arrays: evaluate(problem, unflatten(problem, arrays))
     if packing := problem.quantization:
@@ -111,3 +111,21 @@ def stock_call(problem: Matmul) -> Call:
         )
         return lambda *arrays: [product(*arrays)]
     return lambda x, w: [stock.matmul(x, oriented(w, problem.layout[1]))]
+
+
+def assemble(problem: Matmul, calls: Sequence[Call]) -> Call:
+    """Build a fused problem's call from one call for each of its `parts`."""
+    folded = problem.parts[0].epilogue.bias
+
+    def call(*arrays: mx.array) -> list[mx.array]:
+        operands = unflatten(problem, arrays)
+        bare = tuple(weight._replace(bias=None) for weight in operands.weights)
+        inner, outer = (operands.weights, bare) if folded else (bare, operands.weights)
+        x = left(problem, operands) if problem.norm else operands.x
+        products = [
+            part(*Operands(x, (weight,)).arrays)[0]
+            for part, weight in zip(calls, inner, strict=True)
+        ]
+        return finish(problem, products, operands._replace(weights=outer))
+
+    return call

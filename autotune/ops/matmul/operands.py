@@ -1,12 +1,15 @@
-"""The arrays of a problem: their shapes, their order in a flat call, and random instances."""
+"""Declares the arrays of a product, and draws its weights."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from autotune.backends.backend import Shape
+from autotune.errors import AutotuneError
+from autotune.ops.arrays import Array, Axes, Free, Group, Random, Signature, flatten, normal, reused
 from autotune.ops.formats import DTYPES
 from autotune.ops.matmul.problem import DRAWN_ELEMENTS, Matmul
 from autotune.ops.problem import cdiv
@@ -42,34 +45,17 @@ class Operands(NamedTuple):
 
     @property
     def arrays(self) -> list[mx.array]:
-        """The arrays that are present, in the order of a flat call."""
-        parts = (part for weight in self.weights for part in weight)
-        return [a for a in (self.x, *parts, self.residual, self.x_low, self.norm) if a is not None]
-
-
-def unflatten(problem: Matmul, arrays: Sequence[mx.array]) -> Operands:
-    """The inverse of `Operands.arrays`."""
-    rest = iter(arrays)
-    packing = problem.quantization
-
-    def take(present: object) -> mx.array | None:
-        return next(rest) if present else None
-
-    x = next(rest)
-    present = (packing, packing and packing.affine, problem.epilogue.bias, problem.extended)
-    weights = tuple(Weight(next(rest), *map(take, present)) for _ in problem.widths)
-    last = (problem.epilogue.residual, problem.extended, problem.norm)
-    return Operands(x, weights, *map(take, last))
+        return flatten(self)
 
 
 def row_shape(problem: Matmul, x: mx.array) -> Shape:
-    """The dimensions of an output before its last."""
+    """Give the dimensions of an output before its last."""
     shape = tuple(x.shape)
     return (*shape[:-2], shape[-1]) if problem.layout[0] == "t" else shape[:-1]
 
 
 def row_count(problem: Matmul, x: mx.array) -> int:
-    """M of this call, which may be any in the problem's range."""
+    """Give M of this call, which may be any in the problem's range."""
     return prod(row_shape(problem, x)) // problem.batch
 
 
@@ -77,77 +63,94 @@ def output_shapes(problem: Matmul, x: mx.array) -> list[Shape]:
     return [(*row_shape(problem, x), width) for width in problem.output_widths]
 
 
-def weight_shapes(problem: Matmul, width: int) -> tuple[Shape, Shape]:
-    """The last two dimensions of a weight's values, and of its scales if it has any."""
+def declare_weight(problem: Matmul, width: int, *stack: int | str) -> Weight:
+    """Declare one weight. `stack` holds the axes that come before each matrix's two."""
     rows, columns = (width, problem.k) if problem.layout[1] == "t" else (problem.k, width)
-    if packing := problem.quantization:
-        return (rows, columns * packing.bits // 32), (rows, columns // packing.group_size)
-    return (rows, columns), ()
+    bias = Array((width,), problem.dtype) if problem.epilogue.bias else None
+    if (packing := problem.quantization) is None:
+        values = Array((*stack, rows, columns), problem.dtype)
+        return Weight(values, bias=bias, low=values if problem.extended else None)
+    packed = Array((*stack, rows, columns * packing.bits // 32), "uint32")
+    groups = (*stack, rows, columns // packing.group_size)
+    scales = Array(groups, problem.dtype if packing.affine else "uint8")
+    return Weight(packed, scales, scales if packing.affine else None, bias)
 
 
-def random_operands(problem: Matmul, seed: int, like: Operands | None = None) -> Operands:
-    """Lazy operands whose product has about unit variance. `like` lends its weights."""
-    input_key, *weight_keys = mx.random.split(mx.random.key(seed), 1 + len(problem.widths))
-    weights = (
-        like.weights
-        if like
-        else tuple(
-            _random_weight(problem, width, key)
-            for width, key in zip(problem.widths, weight_keys, strict=True)
-        )
+def declare(problem: Matmul) -> Operands:
+    """Declare the arrays, drawn so that the product has about unit variance."""
+    dtype, transposed, batched = problem.dtype, problem.layout[0] == "t", problem.batch > 1
+    stacks, batch = ([Free("stacks", (problem.batch,))], ["*batch"]) if batched else ([], [])
+    rows = "m" if batched or transposed else "*m"
+    shape: Axes = (*stacks, problem.k, rows) if transposed else (*stacks, rows, problem.k)
+    weights = [
+        Group(declare_weight(problem, width, *batch), reused(partial(draw_weight, problem, width)))
+        for width in problem.widths
+    ]
+    return Operands(
+        Array(shape, dtype, _uneven_rows if problem.norm else normal()),
+        tuple(weights),  # type: ignore[arg-type]
+        Array((*stacks, rows, problem.n), dtype) if problem.epilogue.residual else None,
+        Array(shape, dtype, _low_share) if problem.extended else None,
+        Array((problem.k,), dtype, normal(0.25, mean=1.0)) if problem.norm else None,
     )
-    x_key, residual_key = mx.random.split(input_key)
-    x = _normal(problem, _stored(problem, 0, problem.m, problem.k), x_key)
-    residual = None
-    if problem.epilogue.residual:
-        residual = _normal(problem, output_shapes(problem, x)[0], residual_key)
-    norm = None
-    if problem.norm:
-        # Rows of unit size would hide a norm that was left out, or taken from another row.
-        x = x * mx.random.uniform(0.1, 4, (problem.m, 1), key=input_key).astype(x.dtype)
-        norm = 1 + _normal(problem, (problem.k,), weight_keys[0], 0.25)
-    return Operands(x, weights, residual, _low_part(problem, x, residual_key), norm)
 
 
-def _stored(problem: Matmul, side: int, rows: int, columns: int) -> Shape:
-    matrix = (columns, rows) if problem.layout[side] == "t" else (rows, columns)
-    return (problem.batch, *matrix) if problem.batch > 1 else matrix
+def check_stacks(left: Shape, right: Shape) -> None:
+    # Leading axes of length 1 on the left alone, as in (1, H, M, K) by (H, N, K), change nothing.
+    if left != (1,) * (len(left) - len(right)) + right:
+        raise AutotuneError("the operands are stacks of matrices that do not pair up one to one")
 
 
-def _normal(problem: Matmul, shape: Shape, key: mx.array, scale: float = 1.0) -> mx.array:
-    return mx.random.normal(shape, scale=scale, key=key).astype(DTYPES[problem.dtype])
+def _posed(problem: Matmul, m: int | Shape, stacks: Shape = (), batch: Shape = ()) -> Matmul:
+    check_stacks(stacks, batch)
+    return replace(problem, m=m if isinstance(m, int) else prod(m), batch=prod(batch))
 
 
-def _low_part(problem: Matmul, high: mx.array, key: mx.array) -> mx.array | None:
-    if not problem.extended:
-        return None
-    return high * mx.random.uniform(-(2.0**-25), 2.0**-25, high.shape, key=key)
+def _finish(drawn: Operands) -> Operands:
+    return drawn if drawn.x_low is None else drawn._replace(x_low=drawn.x * drawn.x_low)
 
 
-def _random_weight(problem: Matmul, width: int, key: mx.array) -> Weight:
-    values_key, other_key = mx.random.split(key)
-    *rows, columns = shape = _stored(problem, 1, problem.k, width)
-    bias = _normal(problem, (width,), other_key) if problem.epilogue.bias else None
-    drawn = cdiv(DRAWN_ELEMENTS, columns)
-    if prod(rows) <= drawn:
-        return _random_matrix(problem, shape, values_key, other_key)._replace(bias=bias)
-    # Drawn whole, in float32, it would take twenty times the memory of its 4-bit form. Its rows
-    # are picked at random from a piece, so that a kernel that reads the wrong row still shows.
-    piece = _random_matrix(problem, (drawn, columns), values_key, other_key)
-    picks = mx.random.randint(0, drawn, rows, key=key)
-    values, *others = (None if part is None else mx.take(part, picks, axis=0) for part in piece)
-    assert values is not None
-    return Weight(values, *others)._replace(bias=bias)
+SIGNATURE = Signature(declare, _posed, _finish)
+unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
 
 
-def _random_matrix(problem: Matmul, shape: Shape, key: mx.array, low_key: mx.array) -> Weight:
-    values = _normal(problem, shape, key, problem.k**-0.5)
-    if problem.quantization is None:
-        return Weight(values, low=_low_part(problem, values, low_key))
+def _uneven_rows(random: Random) -> mx.array:
+    """Draw rows of many sizes. Equal ones would hide a norm that was left out or misplaced."""
+    sizes = mx.random.uniform(0.1, 4, (*random.shape[:-1], 1), key=mx.random.split(random.key)[0])
+    return normal()(random) * sizes.astype(random.dtype)
+
+
+def _low_share(random: Random) -> mx.array:
+    """Draw what a high part is multiplied by to give its low part."""
+    return mx.random.uniform(-(2.0**-25), 2.0**-25, random.shape, key=random.key)
+
+
+def draw_weight(problem: Matmul, width: int, random: Random) -> Weight:
+    """Draw a weight that has the leading dimensions of `random.shape`."""
+    keys, dtype, packing = (
+        mx.random.split(random.key, 3),
+        DTYPES[problem.dtype],
+        problem.quantization,
+    )
+    rows, columns = random.shape[:-1], problem.k if problem.layout[1] == "t" else width
+    # Drawn whole, in float32, a large one would take twenty times the memory of its 4-bit form.
+    # Its rows are picked at random from a piece, so that reading the wrong row still shows.
+    count = min(prod(rows), cdiv(DRAWN_ELEMENTS, columns))
     # On the CPU, mx.quantize fails on nvfp4 unless it has an even number of groups.
-    rows = shape[-2]
-    if problem.quantization.mode == "nvfp4":
-        values = mx.pad(values, [(0, 0)] * (len(shape) - 2) + [(0, rows % 2), (0, 0)])
-    parts = mx.quantize(values, **problem.quantization.keywords)
-    packed, scales, *biases = (mx.contiguous(part[..., :rows, :]) for part in parts)
-    return Weight(packed, scales, biases[0] if biases else None)
+    piece = Random((count + count % 2, columns), dtype, keys[0], random.seed)
+    values = normal(problem.k**-0.5)(piece)
+    low = values * _low_share(piece._replace(key=keys[1])) if problem.extended else None
+    weight = (
+        Weight(*mx.quantize(values, **packing.keywords)) if packing else Weight(values, low=low)
+    )
+    picks = mx.random.randint(0, count, rows, key=keys[2])
+
+    def whole(part: mx.array) -> mx.array:
+        return (
+            mx.take(part, picks, axis=0) if count < prod(rows) else part[:count].reshape(*rows, -1)
+        )
+
+    bias = mx.random.normal((width,), key=keys[1]).astype(dtype) if problem.epilogue.bias else None
+    return Weight._make(None if part is None else whole(part) for part in weight)._replace(
+        bias=bias
+    )

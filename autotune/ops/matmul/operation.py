@@ -1,10 +1,10 @@
-"""Products, as the rest of the package sees them."""
+"""Gathers the parts of the matmul operation, with its examples."""
 
 from dataclasses import replace
 
 from autotune.backends.backend import Backend
 from autotune.ops.formats import Quantization
-from autotune.ops.matmul import calls, expression, operands, stock_kernels, unfused, verification
+from autotune.ops.matmul import expression, operands, stock_kernels, verification
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.operation import Operation
 
@@ -42,10 +42,10 @@ _TILE_HEIGHTS = (16, 32, 64)
 _ALIGNMENT = 128
 
 
-def _stock_warmup(problem: Matmul, backend: Backend) -> Matmul | None:
-    """On CUDA, MLX builds a tiled quantized kernel for each format and tile height."""
+def _cuda_warmup(problem: Matmul, backend: Backend) -> Matmul | None:
+    """Shrink a tiled quantized product. MLX builds a kernel for each format and tile height."""
     tiled = problem.m * problem.batch >= _LEAST_TILED_M or problem.layout != "nt"
-    if backend.name != "cuda" or backend.simulated or not (problem.quantization and tiled):
+    if not (problem.quantization and tiled):
         return None
     m = next((height for height in _TILE_HEIGHTS if problem.m <= height), _TILE_HEIGHTS[-1])
     n, k = (4 * _ALIGNMENT + size % _ALIGNMENT for size in (problem.widths[0], problem.k))
@@ -53,17 +53,14 @@ def _stock_warmup(problem: Matmul, backend: Backend) -> Matmul | None:
 
 
 OPERATION = Operation(
-    "matmul",
-    frozenset({"matmul", "addmm", "quantized_matmul", "linear", "extended_matmul"}),
-    Matmul.from_record,
-    operands.unflatten,
-    calls.matches,
+    Matmul,
+    operands.SIGNATURE,
     expression.stock_call,
-    operands.random_operands,
     verification.verify,
     _EXAMPLES,
     hard_cases=verification.near_the_range,
-    assemble=unfused.assemble,
+    ops=("matmul", "addmm", "quantized_matmul", "linear", "extended_matmul"),
+    assemble=expression.assemble,
     stock_kernel=stock_kernels.stock_kernel,
-    stock_warmup=_stock_warmup,
+    cuda_warmup=_cuda_warmup,
 )

@@ -1,14 +1,25 @@
-"""The frozen value that says what is multiplied."""
+"""Describes a product, with whatever is fused before and after it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf, log2
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from autotune.errors import AutotuneError
-from autotune.ops.formats import ITEM_BYTES, Quantization, packing_from_record, packing_to_record
+from autotune.ops.fields import (
+    OMIT_DEFAULT,
+    Declared,
+    EpsilonOrNone,
+    Flag,
+    Size,
+    Spread,
+    check_size,
+    one_of,
+    unless,
+)
+from autotune.ops.formats import ITEM_BYTES, Dtype, Packing
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, classify
-from autotune.ops.problem import Problem, Record, check_choice, check_epsilon, check_size, octave
+from autotune.ops.problem import Problem, octave, words
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
 # Each of these joins a group of two: the activation of the first, times the second.
@@ -23,27 +34,27 @@ FEATURES = frozenset({"norm", *_OPTIONAL})
 
 
 @dataclass(frozen=True, slots=True)
-class Epilogue:
+class Epilogue(Declared):
     """What follows the product, in order: a length-N bias, an activation, an MxN residual.
 
     "gelu" is the exact form, with erf, and "gelu_tanh" the approximation.
     """
 
-    bias: bool = False
-    activation: str | None = None
-    residual: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("bias flag", self.bias, (False, True))
-        if self.activation is not None:
-            check_choice("activation", self.activation, ACTIVATIONS)
-        check_choice("residual flag", self.residual, (False, True))
+    bias: Flag = False
+    activation: Annotated[str | None, unless(None, one_of(*ACTIVATIONS))] = None
+    residual: Flag = False
 
     @property
     def steps(self) -> tuple[str, ...]:
         """The names of the steps that are present."""
         named = ("bias" * self.bias, self.activation, "residual" * self.residual)
         return tuple(step for step in named if step)
+
+
+def _read_group(record: Mapping[str, Any]) -> tuple[int, ...]:
+    if type(group := record.get("group", [])) is not list:
+        raise AutotuneError(f"group must be a list of widths, not {group!r:.80}")
+    return tuple(group)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,28 +72,25 @@ class Matmul(Problem):
 
     operation: ClassVar[str] = "matmul"
     size_field: ClassVar[str] = "m"
+    recorded_last: ClassVar = ("op", "epilogue", "group", "precision", "norm")
 
-    m: int
-    n: int
-    k: int
-    dtype: str = "bfloat16"
-    layout: str = "nt"
-    quantization: Quantization | None = None
-    batch: int = 1
-    epilogue: Epilogue = Epilogue()
-    group: tuple[int, ...] = ()
-    precision: str = "standard"
-    norm: float | None = None
+    m: Size
+    n: Size
+    k: Size
+    dtype: Dtype = "bfloat16"
+    layout: Annotated[str, one_of(*LAYOUTS)] = "nt"
+    quantization: Packing = None
+    batch: Size = 1
+    epilogue: Annotated[Epilogue, Spread(Epilogue.to_record, Epilogue.from_record)] = Epilogue()
+    group: Annotated[tuple[int, ...], Spread(lambda g: {"group": list(g)}, _read_group)] = ()
+    precision: Annotated[str, one_of("standard", "extended")] = "standard"
+    norm: Annotated[EpsilonOrNone, OMIT_DEFAULT] = None
 
-    def __post_init__(self) -> None:
-        for name, size in (("M", self.m), ("N", self.n), ("K", self.k), ("batch", self.batch)):
-            check_size(name, size)
-        check_choice("dtype", self.dtype, ITEM_BYTES)
-        check_choice("layout", self.layout, LAYOUTS)
-        check_choice("precision", self.precision, ("standard", "extended"))
+    def check(self) -> None:
         self._check_group()
         self._check_quantization()
-        self._check_norm()
+        if self.norm and (self.layout != "nt" or self.batch > 1):
+            raise AutotuneError("a norm needs layout nt and no batch")
         if self.extended and (self.dtype != "float32" or self.quantization or not self.plain):
             raise AutotuneError("extended precision needs a plain, dense float32 product")
 
@@ -111,46 +119,9 @@ class Matmul(Problem):
                 f"{self.quantization.group_size}"
             )
 
-    def _check_norm(self) -> None:
-        check_epsilon(self.norm)
-        if self.norm and (self.layout != "nt" or self.batch > 1):
-            raise AutotuneError("a norm needs layout nt and no batch")
-
-    def to_record(self) -> Record:
-        return {
-            "m": self.m,
-            "n": self.n,
-            "k": self.k,
-            "dtype": self.dtype,
-            "layout": self.layout,
-            **packing_to_record(self.quantization),
-            "batch": self.batch,
-            "op": self.op,
-            "bias": self.epilogue.bias,
-            "activation": self.epilogue.activation,
-            "residual": self.epilogue.residual,
-            "group": list(self.group),
-            "precision": self.precision,
-            **({"norm": self.norm} if self.norm else {}),
-        }
-
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """Only m, n and k are needed."""
-        if missing := [name for name in "mnk" if name not in record]:
-            raise AutotuneError(f"{missing[0]} is missing")
-        if type(group := record.get("group", [])) is not list:
-            raise AutotuneError(f"group must be a list of widths, not {group!r:.80}")
-
-        def given(*names: str) -> Record:
-            return {name: record[name] for name in names if name in record}
-
-        problem = cls(
-            **given("m", "n", "k", "dtype", "layout", "batch", "precision", "norm"),
-            quantization=packing_from_record(record),
-            epilogue=Epilogue(**given("bias", "activation", "residual")),
-            group=tuple(group),
-        )
+        problem = super(Matmul, cls).from_record(record)
         if record.get("op") not in (None, problem.op):
             raise AutotuneError(
                 f"op is {record['op']!r}, but the other fields describe {problem.op}"
@@ -238,11 +209,11 @@ class Matmul(Problem):
 
     @property
     def traceable(self) -> bool:
-        """An extended product's baseline runs in NumPy."""
+        """False for an extended product, whose stock call runs in NumPy."""
         return not self.extended
 
     def distance(self, other: Problem) -> float:
-        """The format and layout decide which kernels apply. An epilogue hardly moves the tile."""
+        """Compare sizes within one format and layout. An epilogue hardly changes the best tile."""
         if not isinstance(other, Matmul) or other._storage != self._storage:
             return inf
         sizes = ((self.m, other.m, 1), (self.n, other.n, 2), (self.k, other.k, 2))
@@ -267,7 +238,6 @@ class Matmul(Problem):
 
     @property
     def moved_bytes(self) -> int:
-        """The fewest bytes that any kernel must read and write."""
         columns = self.n // 2 if self.gated else self.n * (1 + self.epilogue.residual)
         return self.weight_bytes + self.batch * self.m * (self.k + columns) * self.item_bytes
 
@@ -284,18 +254,12 @@ class Matmul(Problem):
         return drawn * (1 + self.extended) + 2 * self.weight_bytes
 
     @property
-    def shape(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
-
-    @property
     def kind(self) -> str:
-        """Everything but the shape, in words."""
-        words = [self.dtype, self.layout, str(self.quantization or "")]
-        words.append(f"batch={self.batch}" if self.batch > 1 else "")
-        words.append("+".join(str(width) for width in self.group))
-        words += [
-            f"norm={self.norm:g}" if self.norm else "",
-            *self.epilogue.steps,
-            "extended" * self.extended,
-        ]
-        return " ".join(word for word in words if word)
+        storage = (
+            self.dtype,
+            self.layout,
+            self.quantization,
+            self.batch > 1 and f"batch={self.batch}",
+        )
+        before = words(*self.group, between="+"), self.norm and f"norm={self.norm:g}"
+        return words(*storage, *before, *self.epilogue.steps, "extended" * self.extended)

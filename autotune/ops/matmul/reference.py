@@ -1,4 +1,4 @@
-"""The float64 reference, computed in NumPy from independently decoded weights."""
+"""Computes a product's float64 reference in NumPy, from independently decoded weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.ops.accuracy import Indices, Matrix, to_float64
+from autotune.ops.accuracy import Indices, Matrix, rms_norm, to_float64
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Operands, Weight
 from autotune.ops.matmul.problem import GATES, Matmul
@@ -22,7 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
 
 
 def decode(weight: Weight, packing: Quantization) -> Matrix:
-    """A packed matrix as numbers. Each row is one little-endian bit stream."""
+    """Turn a packed matrix into numbers. Each row is one little-endian bit stream."""
     codes = _codes(np.array(weight.values), packing.bits)
     groups = codes.reshape(*codes.shape[:-1], -1, packing.group_size)
     if packing.affine:
@@ -37,7 +37,7 @@ def decode(weight: Weight, packing: Quantization) -> Matrix:
 
 
 def _codes(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint8]:
-    """Every `bits` bytes hold eight codes."""
+    """Unpack the codes, of which every `bits` bytes hold eight."""
     stream = words.view(np.uint8).reshape(-1, bits)
     codes = np.empty((len(stream), 8), np.uint8)
     for index in range(8):
@@ -56,7 +56,7 @@ def _e4m3(codes: Indices) -> Matrix:
 
 
 def pick(array: mx.array, indices: Indices | None, axis: int) -> mx.array:
-    """The chosen rows or columns, in ascending order; None chooses all.
+    """Take the chosen rows or columns, in ascending order; None chooses all.
 
     Runs of them are sliced out, since on CUDA a gather takes seconds to compile.
     """
@@ -68,7 +68,7 @@ def pick(array: mx.array, indices: Indices | None, axis: int) -> mx.array:
 
 
 def weight_columns(problem: Matmul, weight: Weight, columns: Indices | None = None) -> Matrix:
-    """The weight as (..., K, columns)."""
+    """Give the weight as (..., K, columns)."""
     transposed, packing = problem.layout[1] == "t", problem.quantization
     if packing and not transposed:
         # The bit stream runs along N here, so whole rows are decoded.
@@ -95,7 +95,7 @@ def outputs(
     columns: Sequence[Indices] | None = None,
     decoded: Sequence[Matrix] | None = None,
 ) -> list[Matrix]:
-    """Each output in float64, whole or at the given rows and each weight's given columns.
+    """Compute each output in float64, whole or at the given rows and each weight's given columns.
 
     `decoded` may hold each weight's `weight_columns`, where they are known already.
     An extended product has one output here: what its high and low parts should add up to.
@@ -103,8 +103,7 @@ def outputs(
     transposed = problem.layout[0] == "t"
     x = _joined(operands.x, operands.x_low, rows, -1 if transposed else -2)
     x = np.swapaxes(x, -1, -2) if transposed else x
-    if problem.norm:
-        x = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + problem.norm) * to_float64(operands.norm)
+    x = rms_norm(x, operands.norm, problem.norm) if problem.norm else x
     chosen = [None] * len(operands.weights) if columns is None else columns
     sums = []
     for index, (weight, indices) in enumerate(zip(operands.weights, chosen, strict=True)):

@@ -1,9 +1,10 @@
-"""The four regions of shapes. A region picks the families that are tried first."""
+"""Sorts products into four regions of shapes. A region picks the families that are tried first."""
 
 import operator
 from enum import StrEnum
 
-from autotune.ops.problem import cdiv, check_size
+from autotune.ops.fields import check_size
+from autotune.ops.problem import cdiv
 
 LARGEST_EXACT_M = 16
 # 256 tiles of 32x32 are the fewest that give each core of a large GPU about two.
@@ -21,7 +22,7 @@ class Region(StrEnum):
 
 
 def classify(m: int, n: int, k: int) -> Region:
-    """The region of an MxK by KxN product, with leading dimensions already folded into M."""
+    """Give the region of an MxK by KxN product, with leading dimensions already folded into M."""
     for name, size in (("M", m), ("N", n), ("K", k)):
         check_size(name, operator.index(size) if hasattr(size, "__index__") else size)
     if m == 1 or n == 1:

@@ -24,11 +24,7 @@ _LARGE_SUM, _LARGE_WEIGHT = 1e5, 6e4
 
 
 def verify(problem: Matmul, operands: Operands, found: Sequence[mx.array]) -> float:
-    """The relative error in norm of a candidate's outputs for these operands.
-
-    Raises:
-        WrongResult: If it is over the limit, or any one element is.
-    """
+    """Give the relative error in norm of a candidate's outputs, or raise `WrongResult`."""
     mx.eval(found)
     accuracy.check_shapes(found, output_shapes(problem, operands.x), operands.x.dtype)
     baseline = expression.stock_call(problem)(*operands.arrays)
@@ -53,7 +49,7 @@ def verify(problem: Matmul, operands: Operands, found: Sequence[mx.array]) -> fl
 
 
 def near_the_range(problem: Matmul, operands: Operands) -> Iterator[tuple[str, Operands]]:
-    """Operands that stock multiplies within float16, but that a careless order overflows."""
+    """Yield operands that stock multiplies within float16, but that a careless order overflows."""
     if problem.dtype != "float16" or problem.epilogue.activation:
         return
     cases = {}
@@ -76,7 +72,7 @@ def _scaled(values: mx.array, largest: float) -> mx.array:
 
 
 def _large_sum(problem: Matmul, operands: Operands) -> Operands:
-    """Every row of x is the same, so that one addend can take back half of every sum."""
+    """Make every row of x the same, so that one addend can take back half of every sum."""
     axis, weight = -1 if problem.layout[0] == "t" else -2, operands.weights[0]
     if problem.batch > 1:
         weight = weight._replace(values=_first_everywhere(weight.values, 0))

@@ -1,15 +1,14 @@
-"""The arrays of a post-norm, its stock form, and its float64 reference."""
+"""Declares a post-norm's arrays, its stock call and its float64 reference."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from autotune import stock
 from autotune.ops import accuracy
 from autotune.ops.accuracy import to_float64
-from autotune.ops.formats import DTYPES
+from autotune.ops.arrays import Array, Signature, normal
 from autotune.ops.operation import Call, Operation
 from autotune.ops.post_norm.problem import PostNorm
 
@@ -26,26 +25,14 @@ class Operands(NamedTuple):
         return list(self)
 
 
-def _unflatten(problem: PostNorm, arrays: Sequence[mx.array]) -> Operands:
-    return Operands(*arrays)
-
-
-def matches(problem: PostNorm, operands: Operands) -> bool:
-    (x, weight, residual), (low, high) = operands, problem.size_range
-    shaped = x.shape[-1:] == weight.shape == (problem.width,) and x.shape == residual.shape
-    typed = all(array.dtype == DTYPES[problem.dtype] for array in operands)
-    return shaped and typed and low <= x.size // problem.width <= high
+def _declare(problem: PostNorm) -> Operands:
+    rows = "*tokens", problem.width
+    weight = Array((problem.width,), problem.dtype, normal(0.25, mean=1.0))
+    return Operands(Array(rows, problem.dtype, normal(3.0)), weight, Array(rows, problem.dtype))
 
 
 def _stock_call(problem: PostNorm) -> Call:
     return lambda x, weight, residual: [residual + stock.rms_norm(x, weight, problem.norm)]
-
-
-def _inputs(problem: PostNorm, seed: int, like: Operands | None) -> Operands:
-    rows = problem.tokens, problem.width
-    drawn = zip((rows, rows[1:], rows), mx.random.split(mx.random.key(seed), 3), strict=True)
-    x, weight, residual = (mx.random.normal(shape, key=key) for shape, key in drawn)
-    return Operands(*(a.astype(DTYPES[problem.dtype]) for a in (3 * x, 1 + weight / 4, residual)))
 
 
 def _extremes(problem: PostNorm, operands: Operands) -> Iterator[tuple[str, Operands]]:
@@ -55,20 +42,17 @@ def _extremes(problem: PostNorm, operands: Operands) -> Iterator[tuple[str, Oper
 
 def _verify(problem: PostNorm, operands: Operands, found: Sequence[mx.array]) -> float:
     accuracy.check_shapes(found, [operands.x.shape], operands.x.dtype)
-    x, weight, residual = map(to_float64, operands)
-    wanted = residual + weight * x / np.sqrt(np.mean(x**2, -1, keepdims=True) + problem.norm)
+    normed = accuracy.rms_norm(to_float64(operands.x), operands.weight, problem.norm)
+    wanted = to_float64(operands.residual) + normed
     return accuracy.check_values(to_float64(found[0]), wanted, accuracy.LIMITS[problem.dtype])
 
 
 OPERATION = Operation(
-    "post_norm",
-    frozenset({"post_norm"}),
-    PostNorm.from_record,
-    _unflatten,
-    matches,
+    PostNorm,
+    Signature(_declare),
     _stock_call,
-    _inputs,
     _verify,
     (PostNorm(2, 2560, 1e-6), PostNorm(3, 1031, 1e-5, "float16"), PostNorm(5, 7, 0.25, "float32")),
     hard_cases=_extremes,
 )
+matches = OPERATION.matches

@@ -1,11 +1,11 @@
-"""The frozen value that says which rows are normed and added."""
+"""Describes an RMSNorm whose result is added to a residual."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from autotune.ops.formats import ITEM_BYTES
-from autotune.ops.launch_bound import LaunchBound
-from autotune.ops.problem import check_choice, check_epsilon, check_size
+from autotune.ops.fields import Epsilon, Size
+from autotune.ops.formats import ITEM_BYTES, Dtype
+from autotune.ops.problem import LaunchBound
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,19 +14,9 @@ class PostNorm(LaunchBound):
 
     operation: ClassVar[str] = "post_norm"
 
-    width: int
-    norm: float
-    dtype: str = "bfloat16"
-
-    def __post_init__(self) -> None:
-        check_size("tokens", self.tokens)
-        check_size("width", self.width)
-        check_choice("dtype", self.dtype, ITEM_BYTES)
-        check_epsilon(self.norm or 0.0)
-
-    @property
-    def shape(self) -> str:
-        return f"{self.tokens}x{self.width}"
+    width: Size
+    norm: Epsilon
+    dtype: Dtype = "bfloat16"
 
     @property
     def kind(self) -> str:

@@ -1,4 +1,4 @@
-"""The arrays of a rotation, its stock form, and its float64 reference."""
+"""Declares a rotation's arrays, its stock call and its float64 reference."""
 
 from collections.abc import Iterator, Sequence
 from math import gcd
@@ -11,7 +11,7 @@ from autotune import stock
 from autotune.backends.backend import Shape
 from autotune.ops import accuracy
 from autotune.ops.accuracy import Matrix, to_float64
-from autotune.ops.formats import DTYPES
+from autotune.ops.arrays import Array, Free, Random, Signature, flatten, normal, on_device
 from autotune.ops.operation import Call, Operation
 from autotune.ops.rope.problem import Rope
 
@@ -35,7 +35,7 @@ class Operands(NamedTuple):
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [array for array in self if array is not None]
+        return flatten(self)
 
     @property
     def sides(self) -> tuple[tuple[mx.array, mx.array | None], ...]:
@@ -50,61 +50,54 @@ def output_shapes(problem: Rope, operands: Operands) -> list[Shape]:
     ]
 
 
-def _unflatten(problem: Rope, arrays: Sequence[mx.array]) -> Operands:
-    return Operands(*arrays)
-
-
-def matches(problem: Rope, operands: Operands) -> bool:
-    steps, dtype = tuple(operands.queries.shape[:-1]), DTYPES[problem.dtype]
-    low, high = problem.size_range
-    if len(steps) != 2 or not low <= steps[0] * steps[1] <= high:
-        return False
-    wanted: list[tuple[Shape, mx.Dtype]] = []
-    wanted += [((*steps, n * problem.head_size), dtype) for n in (problem.heads, problem.kv_heads)]
-    wanted += [(steps[:1] if operands.offsets.ndim else (), mx.int32)]
-    wanted += [((problem.dims // 2,), mx.float32)]
-    wanted += [((problem.head_size,), dtype)] * (2 if problem.norm else 0)
-    return [(tuple(array.shape), array.dtype) for array in operands.arrays] == wanted
-
-
-def _stock_call(problem: Rope) -> Call:
-    def side(x: mx.array, norm: mx.array | None, operands: Operands) -> mx.array:
-        x = x.reshape(*x.shape[:2], -1, problem.head_size)
-        x = stock.rms_norm(x, norm, problem.norm) if problem.norm else x
-        how = {"traditional": problem.traditional, "base": None, "scale": 1.0}
-        heads_first = x.transpose(0, 2, 1, 3)
-        return stock.rope(
-            heads_first, problem.dims, offset=operands.offsets, freqs=operands.freqs, **how
-        )
-
-    def call(*arrays: mx.array) -> list[mx.array]:
-        operands = Operands(*arrays)
-        return [side(x, norm, operands) for x, norm in operands.sides]
-
-    return call
-
-
 def frequencies(base: float, dims: int) -> mx.array:
-    """The `freqs` that equal a `base`."""
+    """Give the `freqs` that equal a `base`."""
     return mx.array((base ** (np.arange(0, dims, 2) / dims)).astype(np.float32))
 
 
-def _inputs(problem: Rope, seed: int, like: Operands | None) -> Operands:
-    """An odd seed gives one offset for all sequences."""
-    random, length = np.random.default_rng(seed), gcd(problem.tokens // 2 or 1, problem.tokens, 4)
-    steps = (problem.tokens // length, length)
+def rotation_arrays(problem: Rope, batch: str | Free) -> tuple[Array | None, ...]:
+    """Declare `offsets`, `freqs`, `query_norm` and `key_norm`."""
 
-    def drawn(mean: float, spread: float, *shape: int) -> mx.array:
-        key = mx.random.key(int(random.integers(2**31)))
-        return mx.random.normal(shape, loc=mean, scale=spread, key=key).astype(
-            DTYPES[problem.dtype]
-        )
+    def offsets(random: Random) -> mx.array:
+        return on_device(np.random.default_rng(random.seed).integers(0, 32, random.shape, np.int32))
 
-    spread = 3.0 if problem.norm else 1.0
-    x = [drawn(0, spread, *steps, n * problem.head_size) for n in (problem.heads, problem.kv_heads)]
-    offsets = mx.array(random.integers(0, 32, () if seed % 2 else steps[:1]).astype(np.int32))
-    norms = [drawn(1, 0.25, problem.head_size) for _ in range(2 if problem.norm else 0)]
-    return Operands(x[0], x[1], offsets, frequencies(1e4, problem.dims), *norms)
+    dims, weight = problem.dims, Array((problem.head_size,), problem.dtype, normal(0.25, mean=1.0))
+    freqs = Array((dims // 2,), "float32", lambda _: on_device(frequencies(1e4, dims)))
+    return (
+        Array((batch,), "int32", offsets, also=()),
+        freqs,
+        *[weight if problem.norm else None] * 2,
+    )
+
+
+def _declare(problem: Rope) -> Operands:
+    length = gcd(problem.tokens // 2 or 1, problem.tokens, 4)
+    steps = Free("batch", problem.tokens // length), Free("length", length)
+    draw = normal(3.0 if problem.norm else 1.0)
+    queries, keys = (
+        Array((*steps, heads * problem.head_size), problem.dtype, draw)
+        for heads in (problem.heads, problem.kv_heads)
+    )
+    return Operands._make([queries, keys, *rotation_arrays(problem, steps[0])])
+
+
+def stock_rotation(
+    problem: Rope, x: mx.array, norm: mx.array, offsets: mx.array, freqs: mx.array, gain: float = 1
+) -> mx.array:
+    """Norm and rotate one projection as mlx-lm does, giving heads before tokens."""
+    x = x.reshape(*x.shape[:2], -1, problem.head_size)
+    x = (stock.rms_norm(x, norm, problem.norm) if problem.norm else x).transpose(0, 2, 1, 3)
+    x = x if gain == 1 else x.at[..., : problem.dims].multiply(gain)
+    how = {"traditional": problem.traditional, "base": None, "scale": 1.0}
+    return stock.rope(x, problem.dims, offset=offsets, freqs=freqs, **how)
+
+
+def _stock_call(problem: Rope) -> Call:
+    def call(*arrays: mx.array) -> list[mx.array]:
+        given = Operands(*arrays)
+        return [stock_rotation(problem, *side, given.offsets, given.freqs) for side in given.sides]
+
+    return call
 
 
 def _far_on(problem: Rope, operands: Operands) -> Iterator[tuple[str, Operands]]:
@@ -115,10 +108,9 @@ def _far_on(problem: Rope, operands: Operands) -> Iterator[tuple[str, Operands]]
 
 
 def rotated(problem: Rope, values: mx.array, norm: mx.array | None, angles: Matrix) -> Matrix:
-    """The float64 reference for one projection."""
+    """Norm and rotate one projection in float64, giving heads before tokens."""
     x = to_float64(values).reshape(*values.shape[:2], -1, problem.head_size)
-    if problem.norm:
-        x = x / np.sqrt(np.mean(x**2, -1, keepdims=True) + problem.norm) * to_float64(norm)
+    x = accuracy.rms_norm(x, norm, problem.norm) if problem.norm else x
     half, dims = problem.dims // 2, problem.dims
     neighbours = slice(0, dims, 2), slice(1, dims, 2)
     first, second = neighbours if problem.traditional else (slice(half), slice(half, dims))
@@ -140,13 +132,9 @@ def _verify(problem: Rope, operands: Operands, found: Sequence[mx.array]) -> flo
 
 
 OPERATION = Operation(
-    "rope",
-    frozenset({"rope"}),
-    Rope.from_record,
-    _unflatten,
-    matches,
+    Rope,
+    Signature(_declare, lambda problem, batch, length: problem.at(batch * length)),
     _stock_call,
-    _inputs,
     _verify,
     (
         Rope(4, 5, 2, 128, 128, norm=1e-6),
@@ -155,3 +143,4 @@ OPERATION = Operation(
     ),
     hard_cases=_far_on,
 )
+matches = OPERATION.matches

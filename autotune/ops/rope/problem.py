@@ -1,14 +1,17 @@
-"""The frozen value that says which heads are rotated, and how."""
+"""Describes which heads of queries and keys are rotated, and how."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 from autotune.errors import AutotuneError
-from autotune.ops.formats import ITEM_BYTES
-from autotune.ops.launch_bound import LaunchBound
-from autotune.ops.problem import check_choice, check_epsilon, check_size
+from autotune.ops.fields import EpsilonOrNone, Flag, Size
+from autotune.ops.formats import ITEM_BYTES, Dtype
+from autotune.ops.problem import LaunchBound, words
 
-_SIZES = ("tokens", "heads", "kv_heads", "head_size", "dims")
+
+def check_dims(dims: int, head_size: int) -> None:
+    if dims % 2 or dims > head_size:
+        raise AutotuneError(f"dims must be even and at most {head_size}, not {dims}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,22 +26,16 @@ class Rope(LaunchBound):
 
     operation: ClassVar[str] = "rope"
 
-    heads: int
-    kv_heads: int
-    head_size: int
-    dims: int
-    dtype: str = "bfloat16"
-    traditional: bool = False
-    norm: float | None = None
+    heads: Size
+    kv_heads: Size
+    head_size: Size
+    dims: Size
+    dtype: Dtype = "bfloat16"
+    traditional: Flag = False
+    norm: EpsilonOrNone = None
 
-    def __post_init__(self) -> None:
-        for name in _SIZES:
-            check_size(name, getattr(self, name))
-        check_choice("dtype", self.dtype, ITEM_BYTES)
-        check_choice("traditional flag", self.traditional, (False, True))
-        check_epsilon(self.norm)
-        if self.dims % 2 or self.dims > self.head_size:
-            raise AutotuneError(f"dims must be even and at most {self.head_size}, not {self.dims}")
+    def check(self) -> None:
+        check_dims(self.dims, self.head_size)
 
     @property
     def shape(self) -> str:
@@ -46,9 +43,9 @@ class Rope(LaunchBound):
 
     @property
     def kind(self) -> str:
-        words = ["rope", self.dtype, f"dims={self.dims}" * (self.dims < self.head_size)]
-        words += ["traditional" * self.traditional, f"norm={self.norm:g}" if self.norm else ""]
-        return " ".join(filter(None, words))
+        dims = self.dims < self.head_size and f"dims={self.dims}"
+        norm = self.norm and f"norm={self.norm:g}"
+        return words("rope", self.dtype, dims, "traditional" * self.traditional, norm)
 
     @property
     def flops(self) -> int:

@@ -1,4 +1,4 @@
-"""A router in stock MLX operations, as mlx-lm writes it."""
+"""Writes a router in stock MLX operations, as mlx-lm does."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from autotune import stock
 from autotune.ops.matmul import expression as matmul
 from autotune.ops.matmul.operands import Operands
 from autotune.ops.operation import Call
-from autotune.ops.router.operands import unflatten
+from autotune.ops.router.operands import SIGNATURE
 from autotune.ops.router.problem import Router
 
 
@@ -21,11 +21,11 @@ def stock_call(problem: Router) -> Call:
 
 
 def assemble(problem: Router, calls: Sequence[Call]) -> Call:
-    """The whole problem, from one call for each of its `parts`."""
+    """Build a fused problem's call from one call for each of its `parts`."""
     multiply, choose = calls
 
     def call(*arrays: mx.array) -> list[mx.array]:
-        x, (weight,), norm, _ = unflatten(problem, arrays)
+        x, (weight,), norm, _ = SIGNATURE.unflatten(problem, arrays)
         normed = stock.rms_norm(x, norm, problem.norm)
         # Only a dense product takes its bias with it.
         addend = weight.bias if problem.quantization else None
@@ -38,7 +38,7 @@ def assemble(problem: Router, calls: Sequence[Call]) -> Call:
 
 
 def without_groups(corrected: mx.array, groups: int, dropped: int) -> mx.array:
-    """Zeros in place of the groups whose two largest add up to the least."""
+    """Put zeros in place of the groups whose two largest add up to the least."""
     grouped = mx.unflatten(corrected, -1, (groups, -1))
     totals = mx.topk(grouped, 2, axis=-1).sum(axis=-1, keepdims=True)
     lowest = mx.argpartition(totals, kth=dropped - 1, axis=-2)[..., :dropped, :]

@@ -1,15 +1,22 @@
-"""The frozen value that says how a router picks its experts."""
+"""Describes how a router picks its experts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from itertools import takewhile
+from dataclasses import dataclass, replace
 from math import inf
-from typing import Any, ClassVar, Self
+from typing import Annotated, ClassVar
 
 from autotune.errors import AutotuneError
-from autotune.ops.formats import ITEM_BYTES, Quantization, packing_from_record
+from autotune.ops.fields import (
+    OMIT_DEFAULT,
+    EpsilonOrNone,
+    Flag,
+    Size,
+    SizeOrZero,
+    one_of,
+    such_that,
+)
+from autotune.ops.formats import ITEM_BYTES, Dtype, Packing
 from autotune.ops.matmul.problem import Epilogue, Matmul
-from autotune.ops.problem import Problem, Record, check_choice, check_size, octave
+from autotune.ops.problem import LaunchBound, Problem, words
 
 # What makes gates of all the logits: nothing, a softmax, or a sigmoid in float32.
 GATINGS = ("plain", "softmax", "sigmoid")
@@ -19,10 +26,11 @@ SCORINGS = ("plain", "normalized", "softmax")
 _LAUNCH_BOUND_TOKENS = 64
 # With more, stock's product is a tiled kernel, which takes a minute to compile on CUDA.
 _FEW_TOKENS = 4
+_check_float = such_that(lambda v: type(v) is float and 0 <= v < inf, "a float of 0.0 or more")
 
 
 @dataclass(frozen=True, slots=True)
-class Router(Problem):
+class Router(LaunchBound):
     """Each token's `top_k` largest gates: their places, and their values as scores.
 
     Attributes:
@@ -39,66 +47,35 @@ class Router(Problem):
     """
 
     operation: ClassVar[str] = "router"
-    size_field: ClassVar[str] = "tokens"
+    recorded_last: ClassVar = ("quantization",)
 
-    tokens: int
-    experts: int
-    top_k: int
-    dtype: str = "bfloat16"
-    scoring: str = "plain"
-    largest_first: bool = False
-    gating: str = "plain"
-    groups: int = 1
-    dropped: int = 0
-    guard: float = 0.0
-    factor: float = 1.0
-    k: int = 0
-    quantization: Quantization | None = None
-    bias: bool = False
-    norm: float | None = None
+    experts: Size
+    top_k: Size
+    dtype: Dtype = "bfloat16"
+    scoring: Annotated[str, one_of(*SCORINGS)] = "plain"
+    largest_first: Flag = False
+    gating: Annotated[str, one_of(*GATINGS), OMIT_DEFAULT] = "plain"
+    groups: Annotated[Size, OMIT_DEFAULT] = 1
+    dropped: Annotated[SizeOrZero, OMIT_DEFAULT] = 0
+    guard: Annotated[float, _check_float, OMIT_DEFAULT] = 0.0
+    factor: Annotated[float, _check_float, OMIT_DEFAULT] = 1.0
+    k: Annotated[SizeOrZero, OMIT_DEFAULT] = 0
+    quantization: Annotated[Packing, OMIT_DEFAULT] = None
+    bias: Annotated[Flag, OMIT_DEFAULT] = False
+    norm: Annotated[EpsilonOrNone, OMIT_DEFAULT] = None
 
-    def __post_init__(self) -> None:
-        for name in ("tokens", "experts", "top_k", "groups"):
-            check_size(name, getattr(self, name))
-        check_choice("dtype", self.dtype, ITEM_BYTES)
-        check_choice("scoring", self.scoring, SCORINGS)
-        check_choice("largest_first flag", self.largest_first, (False, True))
-        check_choice("gating", self.gating, GATINGS)
-        check_choice("bias flag", self.bias, (False, True))
+    def check(self) -> None:
         if self.top_k > self.experts:
             raise AutotuneError(f"top_k must be at most {self.experts}, not {self.top_k}")
-        for name, value in (("guard", self.guard), ("factor", self.factor)):
-            if type(value) is not float or not 0 <= value < inf:
-                raise AutotuneError(f"{name} must be a float of 0.0 or more, not {value!r:.80}")
         if self.guard and self.scoring != "normalized":
             raise AutotuneError("a guard needs normalized scoring")
-        self._check_groups()
-        self._check_product()
-
-    def _check_groups(self) -> None:
-        if type(self.dropped) is not int or not 0 <= self.dropped < self.groups:
+        if self.dropped >= self.groups:
             raise AutotuneError(f"dropped must be from 0 to {self.groups - 1}, one under groups")
         even = self.experts % self.groups == 0 and self.experts > self.groups
         if self.groups > 1 and not (even and self.corrected and self.dropped):
             raise AutotuneError("groups need sigmoid gating, equal sizes over 1, and one dropped")
-
-    def _check_product(self) -> None:
-        if type(self.k) is int and not (self.k or self.quantization or self.bias or self.norm):
-            return
-        if replace(self.product, norm=self.norm).norm is None:
+        if (self.k or self.quantization or self.bias or self.norm) and not self.normed_product.norm:
             raise AutotuneError("a router's product needs a norm")
-
-    def to_record(self) -> Record:
-        """From `gating` on, a field is left out where it has its default."""
-        named = {name: getattr(self, name) for name in _DEFAULTS}
-        given = {n: value for n, value in named.items() if n in _ALWAYS or value != _DEFAULTS[n]}
-        return {"op": self.op, **given, **(self.quantization.keywords if self.quantization else {})}
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> Self:
-        given = {name: record[name] for name in _DEFAULTS if name in record}
-        needed: Record = dict.fromkeys(("tokens", "experts", "top_k"))
-        return cls(**needed | given, quantization=packing_from_record(record))
 
     @property
     def corrected(self) -> bool:
@@ -110,9 +87,13 @@ class Router(Problem):
 
     @property
     def product(self) -> Matmul:
-        """What gives the logits from the normed rows, if there is a `k`."""
+        """The product that gives the logits from the normed rows, if there is a `k`."""
         sizes = (self.tokens, self.experts, self.k)
         return Matmul(*sizes, self.dtype, "nt", self.quantization, epilogue=Epilogue(self.bias))
+
+    @property
+    def normed_product(self) -> Matmul:
+        return replace(self.product, norm=self.norm)
 
     @property
     def choice(self) -> "Router":
@@ -128,20 +109,8 @@ class Router(Problem):
         return frozenset({"product"} if self.k else ())
 
     @property
-    def size_range(self) -> tuple[int, int]:
-        few = _FEW_TOKENS if self.k else _LAUNCH_BOUND_TOKENS
-        return (1, few) if self.tokens <= few else octave(self.tokens)
-
-    @property
-    def step_tokens(self) -> int:
-        """Its entry serves the smallest step of its range too, and that is the most urgent."""
-        return self.size_range[0]
-
-    @property
-    def key(self) -> str:
-        record = self.compiled.to_record()
-        always = [str(record.pop(name)) for name in ("op", *_ALWAYS)]
-        return "/".join([*always, *(f"{name}:{value}" for name, value in record.items())])
+    def few_tokens(self) -> int:
+        return _FEW_TOKENS if self.k else _LAUNCH_BOUND_TOKENS
 
     @property
     def shape(self) -> str:
@@ -149,23 +118,18 @@ class Router(Problem):
 
     @property
     def kind(self) -> str:
-        words = [
+        return words(
             f"router top-{self.top_k} {self.dtype}",
-            str(self.quantization or ""),
-            f"norm={self.norm:g}" if self.norm else "",
+            self.quantization,
+            self.norm and f"norm={self.norm:g}",
             "bias" * self.bias,
-            f"{self.gating}-gated" * (self.gating != "plain"),
-            f"groups={self.groups - self.dropped}/{self.groups}" * (self.groups > 1),
+            self.gating != "plain" and f"{self.gating}-gated",
+            self.groups > 1 and f"groups={self.groups - self.dropped}/{self.groups}",
             self.scoring,
-            f"guard={self.guard:g}" * bool(self.guard),
-            f"factor={self.factor:g}" * (self.factor != 1),
+            self.guard and f"guard={self.guard:g}",
+            self.factor != 1 and f"factor={self.factor:g}",
             "largest-first" * self.largest_first,
-        ]
-        return " ".join(filter(None, words))
-
-    @property
-    def region(self) -> str:
-        return "elementwise"
+        )
 
     @property
     def flops(self) -> int:
@@ -180,13 +144,9 @@ class Router(Problem):
 
     @property
     def weight_bytes(self) -> int:
-        """Never 0, since timing divides by this."""
+        """The product's weight. With none it is 1, since timing divides by this."""
         return self.product.weight_bytes if self.k else 1
 
     @property
     def tuning_bytes(self) -> int:
         return self.product.tuning_bytes if self.k else 8 * self.moved_bytes
-
-
-_DEFAULTS = {field.name: field.default for field in fields(Router) if field.name != "quantization"}
-_ALWAYS = tuple(takewhile(lambda name: name != "gating", _DEFAULTS))

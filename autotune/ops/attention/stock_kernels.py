@@ -1,4 +1,4 @@
-"""Whether stock MLX 0.32.5 fuses an attention or falls back, and why.
+"""Says whether stock MLX 0.32.5 fuses an attention or falls back, and why.
 
 The rules were read from MLX's release libraries. They explain, and never choose a kernel.
 """
