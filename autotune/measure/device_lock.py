@@ -1,24 +1,20 @@
-"""Keeps tuners off each other's device: each would spoil the other's timings.
+"""Keeps tuners off each other's device, since each would spoil the other's timings."""
 
-The holder keeps rewriting the file, which tells a busy tuner from one that has been stopped.
-"""
-
-import fcntl
 import hashlib
 import os
 import tempfile
-import threading
-import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+
+import filelock
+import psutil
 
 from autotune.backends.device import Device
 from autotune.errors import AutotuneError
 
-_POLL_SECONDS, _BEAT_SECONDS, _REMINDER_SECONDS = 0.05, 1.0, 30
-_STOPPED_SECONDS = 60
+_POLL_SECONDS, _REMINDER_SECONDS, _STOPPED_SECONDS = 0.25, 30.0, 60.0
 
 
 class HolderStoppedError(AutotuneError):
@@ -26,89 +22,53 @@ class HolderStoppedError(AutotuneError):
 
 
 class DeviceLock:
-    """One file for each physical device, whichever user or database the tuner has."""
+    """Locks one file for each physical device, whichever user or database the tuner has."""
 
     def __init__(self, device: Device) -> None:
         card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         named = f"{device}{card if device.backend == 'cuda' else ''}"
         name = hashlib.sha256(named.encode()).hexdigest()[:16]
         self.path = Path(tempfile.gettempdir(), f"mlx-autotune-{name}.lock")
-        self._holder: int | None = None
+        self._lock = filelock.FileLock(self.path, mode=0o666, on_acquired=_write_pid)
 
     @contextmanager
     def held(self, announce: Callable[[str], None]) -> Iterator[None]:
-        """A wait is announced when it begins, and again every half minute. A thread may nest it."""
-        with ExitStack() as stack:
-            if self._holder != threading.get_ident():
-                try:
-                    file = _open(self.path)
-                    stack.callback(os.close, file)
-                    _wait(file, announce)
-                except OSError as error:
-                    raise AutotuneError(
-                        f"cannot use the lock file {self.path}: {error.strerror}; "
-                        "remove it, or set TMPDIR to another folder"
-                    ) from None
-                # A forked child shares the descriptor, so closing it would not be enough.
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
-                stack.enter_context(_beating(file))
-                stack.callback(setattr, self, "_holder", None)
-                self._holder = threading.get_ident()
+        """Hold the lock, which a thread may nest. A wait is announced every half minute."""
+        stopped = 0.0
+        for polls in count():
+            try:
+                self._lock.acquire(_POLL_SECONDS if polls else 0)
+                break
+            except filelock.Timeout:
+                # Polls are counted, not seconds: this process may have been stopped along with it.
+                stopped = stopped + _POLL_SECONDS if (holder := self._stopped_holder()) else 0
+            except OSError as error:
+                raise AutotuneError(
+                    f"cannot use the lock file {self.path}: {error.strerror}; "
+                    "remove it, or set TMPDIR to another folder"
+                ) from None
+            if stopped > _STOPPED_SECONDS:
+                raise HolderStoppedError(
+                    f"process {holder} holds the device, and has been stopped for "
+                    f"{_STOPPED_SECONDS:g} s; resume it or end it"
+                )
+            if (waited := polls * _POLL_SECONDS) % _REMINDER_SECONDS < _POLL_SECONDS:
+                so_far = f", for {waited:.0f} s now" if waited else ""
+                announce(f"waiting for another tuner to leave the device{so_far}")
+        try:
             yield
+        finally:
+            self._lock.release()
+
+    def _stopped_holder(self) -> int | None:
+        """Find the holder's process ID, if that process is stopped, as by Ctrl-Z."""
+        with suppress(OSError, ValueError, psutil.Error):
+            holder = psutil.Process(int(self.path.read_bytes()))
+            if holder.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                return int(holder.pid)
+        return None
 
 
-def _open(path: Path) -> int:
-    """In a shared folder, Linux refuses O_CREAT for another user's file, even if it exists."""
-    flags = os.O_RDWR | os.O_NOFOLLOW
-    try:
-        file = os.open(path, flags | os.O_CREAT | os.O_EXCL)
-    except FileExistsError:
-        return os.open(path, flags)
+def _write_pid(file: int) -> None:
     with suppress(OSError):
-        os.fchmod(file, 0o666)
-    return file
-
-
-def _wait(file: int, announce: Callable[[str], None]) -> None:
-    began, reminders, last, unchanged = time.monotonic(), 0, b"", 0
-    while True:
-        with suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        beat = os.pread(file, 64, 0).strip()
-        # Polls are counted, not seconds, since this process may have been stopped along with it.
-        last, unchanged = beat, unchanged + 1 if beat == last else 0
-        # The first release leaves the file empty.
-        if beat and unchanged * _POLL_SECONDS > _STOPPED_SECONDS:
-            raise HolderStoppedError(
-                f"process {beat.split()[0].decode(errors='replace')} holds the device, and has "
-                f"been stopped for {_STOPPED_SECONDS} s; resume it or end it"
-            )
-        if time.monotonic() - began >= (waited := reminders * _REMINDER_SECONDS):
-            so_far = f", for {waited} s now" if waited else ""
-            announce(f"waiting for another tuner to leave the device{so_far}")
-            reminders += 1
-        time.sleep(_POLL_SECONDS)
-
-
-@contextmanager
-def _beating(file: int) -> Iterator[None]:
-    done, beats = threading.Event(), count()
-
-    def beat() -> None:
-        with suppress(OSError):
-            os.pwrite(file, f"{os.getpid()} {next(beats)}".ljust(64).encode(), 0)
-
-    def keep_beating() -> None:
-        while not done.wait(_BEAT_SECONDS):
-            beat()
-
-    beat()
-    thread = threading.Thread(target=keep_beating, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        with suppress(OSError):
-            os.ftruncate(file, 0)
+        os.pwrite(file, str(os.getpid()).ljust(64).encode(), 0)

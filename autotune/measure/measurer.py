@@ -5,6 +5,7 @@ import random
 import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -13,7 +14,8 @@ import mlx.core as mx
 from autotune import stock
 from autotune.dispatch import transforms
 from autotune.errors import AutotuneError
-from autotune.measure import comparing, confirmation, inputs, timing
+from autotune.measure import calibration, comparing, confirmation, inputs, timing
+from autotune.measure.child_process import ChildProcess, Failure
 from autotune.measure.comparing import Race
 from autotune.measure.confirmation import Confirmation, Rival
 from autotune.measure.harness import Harness
@@ -24,7 +26,7 @@ from autotune.ops.accuracy import WrongResult
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.operation import Call
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Config
+from autotune.results import STOCK, Config, Status
 
 _TRIAL_ROUNDS = 3
 _RANKING_ROUNDS = 5
@@ -36,10 +38,6 @@ _LONG_CALL_US = 5000.0
 _SHORT_CALL_US = 100.0
 # A read-only stream may beat a copy's bandwidth, but not by this much.
 _UNDER_FLOOR = 0.6
-
-
-class UnderFloor(ArithmeticError):
-    """A time that the memory bus does not allow: a measuring fault, or work left undone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +126,8 @@ class Measurer:
         floor_us = ceilings.memory_us(problem)
         # If stock is under the floor too, it is the floor that was measured badly.
         if held.past_cache and time_us < _UNDER_FLOOR * floor_us <= stock_us:
-            raise UnderFloor(f"it took {time_us:.1f} us, and its bytes need {floor_us:.1f} us")
+            detail = f"it took {time_us:.1f} us, and its bytes need {floor_us:.1f} us"
+            raise Failure(Status.UNDER_FLOOR, detail)
         return Measurement(error, time_us, stock_us)
 
     def rank(self, problem: Problem, configs: Sequence[Config]) -> list[Config]:
@@ -228,6 +227,32 @@ class Measurer:
 
     def _trial_sampler(self, problem: Problem, config: Config) -> timing.Sampler:
         return self._sampler(problem, config, on_device=True, bare=True)
+
+
+def in_a_child(harness: Harness, wake: bool = True) -> ChildProcess[Measurer]:
+    """Make the process for a measurer. With `wake` it opens the device as soon as it starts."""
+    variables = {
+        # A search builds many distinct graphs on purpose.
+        "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",
+        # BLAS threads that spin after the reference would be timed along with the candidate.
+        "OPENBLAS_THREAD_TIMEOUT": "4",
+    }
+    if tf32 := harness.backend.environment.tf32:
+        variables["MLX_ENABLE_TF32"] = str(int(tf32 == "on"))
+    return ChildProcess(partial(_set_up, harness, wake), variables)
+
+
+def _set_up(harness: Harness, wake: bool, progress: object) -> Measurer:
+    if harness.backend.target == mx.cpu:
+        mx.set_default_device(mx.cpu)
+    if harness.backend.simulated:
+        # A simulator needs its inputs' values, which a trace does not have.
+        mx.disable_compile()
+    if wake and harness.backend.target == mx.gpu:
+        # Whatever goes wrong here does so again in the first request, which reports it.
+        with contextlib.suppress(Exception):
+            calibration.wake(harness.backend)
+    return Measurer(harness)
 
 
 def _verified(held: Inputs, call: Call, misaligned: bool = False) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from autotune.errors import AutotuneError
 from autotune.measure.child_process import ChildProcess, Failure
 from autotune.measure.harness import Harness
-from autotune.measure.measurer import Measurer
+from autotune.measure.measurer import Measurer, in_a_child
 from autotune.ops.problem import Problem
 from autotune.results import Config
 
@@ -107,7 +107,7 @@ class Compilers:
 
     def _launch(self, count: int) -> None:
         while len(self._children) < count:
-            self._children.append(child := ChildProcess(self._harness))
+            self._children.append(child := in_a_child(self._harness, wake=False))
             threading.Thread(target=self._serve, args=(child,), daemon=True).start()
 
     def _serve(self, child: ChildProcess) -> None:

@@ -11,10 +11,10 @@ from typing import Concatenate, Self
 import mlx.core as mx
 
 from autotune.errors import AutotuneError
-from autotune.measure.child_process import Arguments, ChildProcess, Failure, Result
+from autotune.measure.child_process import Arguments, Failure, Result
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.harness import Harness
-from autotune.measure.measurer import Measurer
+from autotune.measure.measurer import Measurer, in_a_child
 from autotune.measure.precompiling import Compilers
 from autotune.measure.stock_warmup import StockWarmup
 from autotune.ops.ceilings import Ceilings
@@ -47,7 +47,7 @@ class Session:
 
     def __init__(self, harness: Harness, progress: Progress = silent) -> None:
         self.harness, self.backend = harness, harness.backend
-        self.child, self.compilers = ChildProcess(harness), Compilers(harness)
+        self.child, self.compilers = in_a_child(harness), Compilers(harness)
         self.warmup, self.lock = StockWarmup(harness), DeviceLock(harness.backend.device)
         self.progress, self.done = progress, 0.0
         self._waited, self._deadline = 0.0, math.inf
@@ -62,7 +62,7 @@ class Session:
 
     def launch(self) -> None:
         """Start the child processes now, so that they get ready while the caller does the same."""
-        self.child.start(wake=True)
+        self.child.start()
         self.warmup.launch()
         self.compilers.start()
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from autotune.errors import AutotuneError
 from autotune.measure.child_process import ChildProcess, Failure
 from autotune.measure.harness import Harness
-from autotune.measure.measurer import Measurer
+from autotune.measure.measurer import Measurer, in_a_child
 from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 
@@ -46,8 +46,8 @@ class StockWarmup:
     def launch(self) -> None:
         """Start the first processes before there is work for them."""
         while self._on_cuda and len(self._idle) < min(_FIRST_PROCESSES, self._most):
-            self._idle.append(child := ChildProcess(self._harness))
-            child.start(wake=True)
+            self._idle.append(child := in_a_child(self._harness))
+            child.start()
 
     def start(
         self, problems: Collection[Problem], rehearse: bool, first: Callable[[], object]
@@ -100,7 +100,7 @@ class StockWarmup:
     def _employ(self, count: int) -> None:
         with self._lock:
             for _ in range(min(count - len(self._working), len(self._queue))):
-                child = self._idle.pop() if self._idle else ChildProcess(self._harness)
+                child = self._idle.pop() if self._idle else in_a_child(self._harness)
                 self._working.append(child)
                 threading.Thread(target=self._serve, args=(child,), daemon=True).start()
 

@@ -1,11 +1,13 @@
 """The HTTP API. docs/service.md describes it."""
 
+import hashlib
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Depends, FastAPI, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -15,6 +17,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from autotune import __version__
+from autotune.backends.device import Device
 from autotune.errors import AutotuneError
 from autotune.measure import harness
 from autotune.measure.session import Session
@@ -22,13 +25,16 @@ from autotune.ops.problem import LARGEST_SIZE
 from autotune.report import page
 from autotune.search import importing
 from autotune.service import auth, bodies, protocol
-from autotune.service.export_cache import ExportCache
 from autotune.service.runner import Runner
 from autotune.store import exchange
 from autotune.store.codec import device_to_record
+from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, QueueFull
 
 _MOST_UPLOADS = 4
+# Other programs write to the store too, so an export is cached for a second, or for ten times as
+# long as it took to make: a large store may take a tenth of the service's time and no more.
+_FRESH_SECONDS, _FRESH_BUILDS, _MOST_CACHED = 1.0, 10, 64
 _RETRY = {"Retry-After": "30"}
 _EXPORT = {
     "content": {"application/json": {"schema": {"title": exchange.FORMAT, "type": "object"}}}
@@ -36,6 +42,39 @@ _EXPORT = {
 
 Number = Annotated[int, Path(ge=1, le=LARGEST_SIZE)]
 routes = APIRouter(responses={"4XX": {"model": bodies.Error, "description": "Refused"}})
+
+
+class _Copy(NamedTuple):
+    body: bytes
+    tag: str
+    writes: int
+    expires: float
+
+
+class ExportCache:
+    """Keeps each device's export ready, so that many clients cost one reading of the store."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._copies: dict[Device, _Copy] = {}
+
+    def ready(self, device: Device, writes: int) -> _Copy | None:
+        """Find a fresh copy. `writes` counts the service's own, which therefore show at once."""
+        copy = self._copies.get(device)
+        return copy if copy and copy.writes == writes and time.monotonic() < copy.expires else None
+
+    def build(self, device: Device, writes: int) -> _Copy:
+        with self._lock:
+            if copy := self.ready(device, writes):
+                return copy
+            began = time.monotonic()
+            body = exchange.dumps(self._store.all_entries(device)).encode()
+            fresh = max(_FRESH_SECONDS, _FRESH_BUILDS * (time.monotonic() - began))
+            if len(self._copies) >= _MOST_CACHED:
+                self._copies.clear()
+            tag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
+            copy = self._copies[device] = _Copy(body, tag, writes, time.monotonic() + fresh)
+            return copy
 
 
 def create(runner: Runner, token: str | None) -> FastAPI:

@@ -1,13 +1,13 @@
-"""Talks to a service with the standard library alone, so that a client needs no extra."""
+"""Talks to a service, and brings winners from it or a shared database into the local file.
+
+`run --service` imports this before its program starts, so the slow imports wait for their calls.
+"""
 
 import json
-import socket
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode, urlsplit
 
 from autotune.backends.device import Device
@@ -16,6 +16,12 @@ from autotune.ops.problem import Problem
 from autotune.service import protocol
 from autotune.store import decoding, exchange
 from autotune.store.codec import device_to_record
+from autotune.store.location import is_url
+from autotune.store.merging import seen_from
+
+if TYPE_CHECKING:
+    from autotune.measure.session import Progress
+    from autotune.search.importing import Adoption
 
 # For one silence, and for a whole request.
 _TIMEOUT_SECONDS, _DEADLINE_SECONDS = 15, 60
@@ -31,13 +37,13 @@ class Refusal(AutotuneError):
 
 
 class Client:
-    """It follows no redirect and uses no proxy, so the token reaches only the host named."""
+    """Sends requests with no redirect and no proxy, so the token reaches only the host named."""
 
     def __init__(self, url: str) -> None:
         url = url.strip()
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._address = parts.hostname or "", parts.port
+            _ = parts.port
         except ValueError:
             parts = urlsplit("")
         # The text is not repeated: what was mistyped may hold a password.
@@ -45,9 +51,8 @@ class Client:
             raise AutotuneError("a service's URL is http://HOST:PORT or https://HOST:PORT")
         if "@" in url:
             raise AutotuneError(f"give the token in {protocol.TOKEN_VARIABLE}, not in the URL")
-        self._connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        self._prefix, self._token = parts.path.rstrip("/"), protocol.token()
-        self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
+        self.url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+        self._token = protocol.token()
 
     def submit(self, device: Device, calls: Mapping[Problem, int]) -> None:
         problems = [problem.to_workload_row(count) for problem, count in calls.items()]
@@ -57,53 +62,71 @@ class Client:
         self._request("/activity", {"seat": protocol.seat()})
 
     def winners(self, device: Device, tag: str = "") -> tuple[exchange.Export | None, str]:
-        """The device's winners and their tag; None in their place if `tag` is still current."""
+        """Fetch the device's winners and their tag; None in their place if `tag` is current."""
         body, tag = self._request(f"/winners?{urlencode(device_to_record(device))}", tag=tag)
         with decoding.within(self.url):
             return None if body is None else exchange.loads(body), tag
 
     def _request(self, path: str, data: Any = None, tag: str = "") -> tuple[bytes | None, str]:
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        import asyncio
+        import ssl
+
+        import httpx
+
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         headers |= {"If-None-Match": tag} if tag else {}
-        method, sent = ("GET", None) if data is None else ("POST", json.dumps(data))
+        method, body = "GET" if data is None else "POST", bytearray()
+        # The system's certificates hold a company's own. Plain HTTP has none to check or load.
+        trust = ssl.create_default_context() if self.url.startswith("https:") else False
+
+        async def send() -> httpx.Response:
+            # A peer that trickles bytes never trips httpx's timeout, so asyncio's bounds the whole.
+            async with (
+                asyncio.timeout(_DEADLINE_SECONDS),
+                httpx.AsyncClient(timeout=_TIMEOUT_SECONDS, trust_env=False, verify=trust) as http,
+                http.stream(method, self.url + path, json=data, headers=headers) as response,
+            ):
+                async for piece in response.aiter_bytes():
+                    body.extend(piece)
+                    decoding.check_size(len(body), exchange.MOST_BYTES)
+            return response
+
         try:
-            connection = self._connect(*self._address, timeout=_TIMEOUT_SECONDS)
-            with closing(connection), _deadline(connection):
-                connection.request(method, self._prefix + path, sent, headers)
-                response = connection.getresponse()
-                body = response.read(exchange.MOST_BYTES + 1)
-        except (OSError, HTTPException, ValueError) as error:
-            cause = _one_line(getattr(error, "strerror", None) or error)
+            response = asyncio.run(send())
+        except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
+            slow = isinstance(error, httpx.TimeoutException)
+            late = f"its answer took more than {_TIMEOUT_SECONDS if slow else _DEADLINE_SECONDS} s"
+            cause = late if slow or isinstance(error, TimeoutError) else _one_line(error)
             raise AutotuneError(f"cannot reach the service at {self.url}: {cause}") from None
-        if response.status == HTTPStatus.NOT_MODIFIED and tag:
+        status = response.status_code
+        if status == HTTPStatus.NOT_MODIFIED and tag:
             return None, tag
-        if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-            message = f"{self.url} answered {response.status}: {_detail(body, response.reason)}"
-            raise Refusal(message, response.status)
-        return body, response.getheader("ETag", "")
+        if not response.is_success:
+            detail = _detail(bytes(body), response.reason_phrase)
+            raise Refusal(f"{self.url} answered {status}: {detail}", status)
+        return bytes(body), response.headers.get("ETag", "")
 
 
-@contextmanager
-def _deadline(connection: HTTPConnection) -> Iterator[None]:
-    """Cut the connection in time, since a peer that trickles bytes never trips a timeout."""
-    connection.connect()
-    channel, late = connection.sock, threading.Event()
+def fetch(source: str, device: Device) -> exchange.Export:
+    """Read one entry for each of the device's problems: this environment's, if it has one."""
+    if is_url(source) and source.strip().lower().startswith("postgres"):
+        from autotune.store.database import open_store
 
-    def cut() -> None:
-        late.set()
-        with suppress(OSError):
-            channel.shutdown(socket.SHUT_RDWR)
+        with open_store(source, create=False) as shared:
+            return exchange.Export(tuple(shared.entries(device)))
+    served = Client(source).winners(device)[0]
+    return exchange.Export(tuple(seen_from(None, served.winners if served else ())))
 
-    timer = threading.Timer(_DEADLINE_SECONDS, cut)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        if late.is_set():
-            raise TimeoutError(f"its answer took more than {_DEADLINE_SECONDS} s")
+
+def adopt(file: Path, export: exchange.Export, progress: "Progress | None" = None) -> "Adoption":
+    """Merge an export into the local file by import's rules."""
+    from autotune.measure import harness
+    from autotune.measure.session import Session, silent
+    from autotune.search import importing
+    from autotune.store.database import open_store
+
+    with open_store(file) as store, Session(harness.for_backend(), progress or silent) as session:
+        return importing.adopt(session, store, export)
 
 
 def _detail(body: bytes, reason: str) -> str:

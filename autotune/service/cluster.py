@@ -17,7 +17,7 @@ from autotune.measure.session import Progress, silent
 from autotune.ops.problem import Problem
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.schedule import Effort, Schedule, Turn
-from autotune.service import cluster_roster, cluster_worker, extras
+from autotune.service import cluster_roster, cluster_worker, require_extra
 from autotune.service.cluster_roster import Roster
 from autotune.store.database import Store
 from autotune.store.location import printable
@@ -67,7 +67,7 @@ def tune(
     progress: Progress = silent,
 ) -> Iterator[Outcome]:
     """An outcome for each problem and kind of device. Each is in the store before it is given."""
-    extras.require("cluster")
+    require_extra("cluster", "distributed")
     import distributed
 
     # Dask would log, with a traceback, each fault that is reported here in a line.

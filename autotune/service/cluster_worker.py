@@ -36,8 +36,7 @@ def identifier() -> Callable[[str | None], Any]:
         for folder, pattern in ((package, "*.py"), (locations.KERNELS, "[!.]*.*")):
             for path in sorted(folder.rglob(pattern)):
                 digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
-        # The first release had no `__version__`.
-        release = f"{getattr(autotune, '__version__', '0.1.0')} (source {digest.hexdigest()[:8]})"
+        release = f"{autotune.__version__} (source {digest.hexdigest()[:8]})"
         return backends.current() if release == wanted else release
 
     return identify

@@ -20,8 +20,8 @@ from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.ops.problem import Problem
 from autotune.results import Entry, State
-from autotune.service import pids, protocol, pulling
-from autotune.service.client import Client, Refusal
+from autotune.service import protocol
+from autotune.service.client import Client, Refusal, adopt
 from autotune.store.exchange import Export
 from autotune.store.merging import supersedes
 from autotune.store.recording import write_recording
@@ -114,7 +114,7 @@ class Follower:
             and not self._has_better(local.get(winner.problem.key), winner)
         ]
         if news:
-            adoption = pulling.adopt(self._file, Export(tuple(news)))
+            adoption = adopt(self._file, Export(tuple(news)))
             _log.info("%s", "; ".join([str(adoption), *adoption.refused]))
         self._seen.update(news)
         self._tag = tag
@@ -173,7 +173,7 @@ def _attempt(step: Callable[[], None]) -> bool:
 
 def _outlive(pid: int, recording: Path, ended: threading.Event) -> None:
     """End this process soon after the program, however slowly the service answers."""
-    while pids.is_running(pid):
+    while protocol.is_running(pid):
         time.sleep(0.2)
     ended.set()
     time.sleep(_LAST_REPORT_SECONDS)

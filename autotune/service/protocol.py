@@ -4,6 +4,8 @@ import ipaddress
 import os
 import socket
 
+import psutil
+
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
@@ -39,6 +41,14 @@ def is_loopback(host: str) -> bool:
 def seat() -> str:
     """Names this physical device, where `Device` names only its kind."""
     return f"{socket.gethostname()}/{os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
+
+
+def is_running(pid: int) -> bool:
+    """Tell whether a process of this machine is alive. One that ended may keep its number."""
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.AccessDenied)
 
 
 def check_shape(problem: Problem, backend: Backend) -> None:

@@ -1,20 +1,25 @@
 """Runs this device's jobs, one at a time, on a thread of the service."""
 
 import logging
+import math
 import os
 import socket
 import threading
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
+from autotune.measure import harness
+from autotune.measure.child_process import ChildProcess, Failure
+from autotune.measure.session import Session
 from autotune.ops.problem import Problem, Record
+from autotune.search import tuner
 from autotune.search.outcome import Outcome, Reason, as_record
-from autotune.search.schedule import Effort, Schedule
-from autotune.service import contention, pids
-from autotune.service.job_process import JobProcess
+from autotune.search.schedule import Effort, Schedule, Turn
+from autotune.service import contention, protocol
 from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, Queue
 
@@ -42,7 +47,9 @@ class Runner:
         self.store, self.backend, self.queue = store, backend, Queue(store, backend.device)
         self.activity, self.device_lock, self.writes = contention.Activity(), threading.Lock(), 0
         self._name = f"{socket.gethostname()}:{os.getpid()}"
-        self._process, self._checked = JobProcess(), 0.0
+        # The search has a process of its own, which never sees the store and can always be killed.
+        self._process = ChildProcess(partial(Session, harness.for_backend(backend)), {})
+        self._checked = 0.0
         self._woken, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._loop, daemon=True)
 
@@ -93,7 +100,8 @@ class Runner:
         if job.state is not JobState.RUNNING:
             return job.open and self.activity.allows(job.due, job.attempts)
         host, _, pid = job.runner.rpartition(":")
-        died = host == socket.gethostname() and not (pid.isdecimal() and pids.is_running(int(pid)))
+        alive = pid.isdecimal() and protocol.is_running(int(pid))
+        died = host == socket.gethostname() and not alive
         return died or job.runner == self._name or job.due < time.time()
 
     def _is_ours(self, job: Job) -> bool:
@@ -132,23 +140,33 @@ class Runner:
             # A fused problem must beat its parts' winners, so it waits with them.
             if not spoiled.isdisjoint(part.key for part in ready.parts):
                 schedule.drop(ready)
-            elif outcome := self._settle(job, schedule, ready):
+            elif outcome := self._take_turn(job, schedule, ready):
                 results[ready.key] = _result(outcome)
                 continue
             spoiled.add(ready.key)
         return results
 
-    def _settle(self, job: Job, schedule: Schedule, problem: Problem) -> Outcome | None:
+    def _take_turn(self, job: Job, schedule: Schedule, problem: Problem) -> Outcome | None:
         if isinstance(turn := schedule.take(problem), Outcome):
             return turn
         with self.device_lock:
             began = time.time()
-            outcome = self._process.run_turn(turn, lambda: self._check(job))
+            outcome = self._search(job, turn)
         outcome, again = contention.trustworthy(outcome, self.activity.busy_since(began))
         outcome.save(self.store)
         schedule.finish(outcome, retry=False)
         self.writes += 1
         return None if again else outcome
+
+    def _search(self, job: Job, turn: Turn) -> Outcome:
+        self._process.check = partial(self._check, job)
+        try:
+            return self._process.call(math.inf, tuner.run_turn, turn)
+        except (Failure, AutotuneError) as error:
+            # A signal for the whole service may reach its child first, and is no fault of the job.
+            self._stopping.wait(_POLL_SECONDS)
+            self._check(job)
+            return Outcome.failure(turn.problem, getattr(error, "detail", error))
 
     def _check(self, job: Job) -> None:
         """Notice a cancellation, from any service on this store, and keep the lease."""

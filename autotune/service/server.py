@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from autotune import backends
 from autotune.errors import AutotuneError
-from autotune.service import extras, protocol
+from autotune.service import protocol, require_extra
 
 _GRACE_SECONDS = 5
 
@@ -18,7 +18,7 @@ def serve(host: str, port: int, tell: Callable[[str], None]) -> None:
             f"{host!r} is not a loopback address; to serve other machines, set a token in "
             f"{protocol.TOKEN_VARIABLE}"
         )
-    extras.require("service")
+    require_extra("service", "fastapi", "uvicorn")
     import uvicorn
 
     from autotune.service import api

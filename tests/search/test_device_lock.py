@@ -51,7 +51,7 @@ def test_a_busy_holder_is_waited_for_and_a_stopped_one_is_named(monkeypatch, tmp
         import tempfile
         from autotune import backends
         from autotune.measure import device_lock
-        tempfile.tempdir, device_lock._BEAT_SECONDS = location, 0.01
+        tempfile.tempdir = location
         lock = device_lock.DeviceLock(backends.current().device)
         with lock.held(print), lock.held(print):
             print(flush=True), sys.stdin.read()

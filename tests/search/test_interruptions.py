@@ -52,7 +52,7 @@ def children(parent):
     """Living child processes, which name their parent as their last argument."""
     listing = subprocess.run(["ps", "-Awwo", "args"], capture_output=True, text=True).stdout
     return [
-        x for x in listing.splitlines() if "measure.child_main" in x and x.endswith(f" {parent}")
+        x for x in listing.splitlines() if "measure.child_process" in x and x.endswith(f" {parent}")
     ]
 
 

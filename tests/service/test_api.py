@@ -11,7 +11,7 @@ from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import Config, State
 from autotune.service import protocol
 from autotune.service.bodies import Submission
-from autotune.service.pids import is_running
+from autotune.service.protocol import is_running
 from autotune.store import exchange
 from autotune.store.codec import device_to_record
 from autotune.store.snapshot import read_entries

@@ -13,7 +13,7 @@ from autotune.backends.device import Environment
 from autotune.ops.matmul.problem import Matmul
 from autotune.service.client import Client
 from autotune.service.follower import Follower
-from autotune.service.pids import is_running
+from autotune.service.protocol import is_running
 from autotune.store.database import open_store
 from autotune.store.exchange import Export
 from autotune.store.recording import write_recording

@@ -13,8 +13,7 @@ from autotune.results import Config, Status
 from autotune.search.outcome import Outcome, Reason
 from autotune.service import contention, protocol
 from autotune.service.bodies import Submission
-from autotune.service.job_process import JobProcess
-from autotune.service.pids import is_running
+from autotune.service.protocol import is_running
 from autotune.service.runner import Runner
 from autotune.store import jobs
 from autotune.store.database import open_store
@@ -49,8 +48,7 @@ def test_a_device_that_cannot_be_had_fails_the_job_with_its_cause(tmp_path, db):
 def test_a_signal_to_every_process_leaves_the_job_queued(tmp_path, db, number):
     with serving(db, tmp_path) as service:
         job, parent = service.submit(ENDLESS_JOB), psutil.Process(service.process.pid)
-        # The job's process, and multiprocessing's tracker.
-        until(lambda: len(parent.children()) == 2)
+        until(parent.children)
         for process in (*parent.children(), parent):
             process.send_signal(number)
         service.process.wait(60)
@@ -78,11 +76,11 @@ def scripted(db, monkeypatch):
         def run(problem, *steps, **state):
             asked = []
 
-            def run_turn(self, turn, check):
+            def search(self, job, turn):
                 asked.append(turn.problem)
                 return steps[len(asked) - 1](turn.problem, runner)
 
-            monkeypatch.setattr(JobProcess, "run_turn", run_turn)
+            monkeypatch.setattr(Runner, "_search", search)
             wanted = Submission(problems=[problem.to_record()]).job(runner.backend)
             number = runner.queue.add(replace(wanted, **state), 1)[0].id
             runner.start()

@@ -8,7 +8,7 @@ import pytest
 from autotune import backends
 from autotune.dispatch import table
 from autotune.results import STOCK, State, Strategy
-from autotune.service import pulling
+from autotune.service import client
 from autotune.store.database import open_store
 from autotune.store.exchange import read_export
 from tests.command import here
@@ -89,4 +89,4 @@ def test_forget_spares_the_other_environment_unless_asked(shared):
 def test_pull_takes_this_environments_winner(shared, postgres_url):
     with open_store(postgres_url) as server:
         server.merge(entry for entry, _ in shared)
-    assert pulling.fetch(postgres_url, OURS.device).winners == (shared[0][0],)
+    assert client.fetch(postgres_url, OURS.device).winners == (shared[0][0],)

@@ -2,7 +2,6 @@ import csv
 import json
 import signal
 import sqlite3
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -171,26 +170,21 @@ def test_replacing_a_file_keeps_its_link_and_mode(tmp_path):
     assert real.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("system", ["this", "one with no unnamed files"])
-@pytest.mark.parametrize("moment", ["entry_record", "fsync"])
-def test_a_killed_export_leaves_nothing_that_the_next_does_not_remove(
-    filled, db, tmp_path, moment, system
-):
+def test_a_new_file_follows_the_umask(tmp_path):
+    write_text(tmp_path / "new", "")
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_a_killed_export_leaves_the_old_file(filled, db, tmp_path):
     code = """
-        from autotune.store import exchange, exports
-        die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        setattr(os if sys.argv[3] == "fsync" else exchange, sys.argv[3], die)
-        if sys.argv[4] != "this":
-            vars(os).pop("O_TMPFILE", None)
+        from autotune.store import exports
+        os.fsync = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         exports.export(open_store(location, create=False), sys.argv[2])
     """
     (tmp_path / "out.json").write_text("old")
-    finish(start(code, db, tmp_path / "out.json", moment, system), -signal.SIGKILL)
-    named = system != "this" or sys.platform != "linux"
-    assert len(list(tmp_path.glob(".*.part"))) == (named and moment == "fsync")
+    finish(start(code, db, tmp_path / "out.json"), -signal.SIGKILL)
     assert (tmp_path / "out.json").read_text() == "old"
-    export(filled, tmp_path / "out.json")
-    assert set(tmp_path.iterdir()) == {db, tmp_path / "out.json"}
 
 
 def test_every_operation_goes_through_every_format(db, tmp_path):

@@ -19,7 +19,7 @@ def pull(
     ] = None,
 ) -> None:
     """Merge this device's winners from a service or a shared database into the local file."""
-    from autotune.service import pulling
+    from autotune.service import client
 
     source = url or locations.database()
     if not (url or is_url(source)):
@@ -27,14 +27,14 @@ def pull(
     if not is_url(source) and os.path.isfile(source):  # noqa: PTH113 (it never raises)
         raise AutotuneError(f"{source} is a file, and pull takes a URL; `import` merges an export")
     device, file = backends.current().device, local_file()
-    incoming = pulling.fetch(source, device)
+    incoming = client.fetch(source, device)
     if not incoming.winners:
         print(f"It has no winners for {device}")
         return
     if not file.exists():
         output.note(f"making a new database at {file}")
     with output.progress_bar() as progress:
-        result = pulling.adopt(file, incoming, progress)
+        result = client.adopt(file, incoming, progress)
     for line in result.refused:
         output.tell(line)
     print(f"{file}: {result}")
