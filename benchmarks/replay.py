@@ -2,7 +2,7 @@
 
     python benchmarks/replay.py
 
-The seeds were fixed before these shapes were swept, and no stored or shipped winner is used.
+The first guesses were fixed before these shapes were swept, and no stored winner is used.
 """
 
 import csv
@@ -94,10 +94,10 @@ def key(point):
     return tuple(sorted(point.items()))
 
 
-def searched(problem, times, run, seeded=True, proposer=Proposer):
+def searched(problem, times, run, guessed=True, proposer=Proposer):
     """The best config's time over the time of the best that the search found."""
     families = KERNELS
-    if not seeded:
+    if not guessed:
         families = [replace(f, first_guesses=lambda problem, backend: ()) for f in families]
     study = Study(families, problem, H100, seed=run, proposer=proposer)
     waiting = study.ask(AHEAD, TRIALS)
@@ -118,10 +118,10 @@ def main():
     for path in SWEEPS:
         problem, times = read(path)
         scores = {
-            f"{name}{'' if seeded else ' without seeds'}": [
-                searched(problem, times, run, seeded, proposer) for run in range(RUNS)
+            f"{name}{'' if guessed else ' without guesses'}": [
+                searched(problem, times, run, guessed, proposer) for run in range(RUNS)
             ]
-            for seeded in (True, False)
+            for guessed in (True, False)
             for name, proposer in (("ours", Proposer), ("TPE", TreeParzen))
         }
         scores["random"] = [drawn(times, run) for run in range(501)]

@@ -22,7 +22,7 @@ _CLEAR_GAIN = 1.25
 # What a launch costs the host in a replayed step, and what saving one is worth of the GPU's time.
 _HOST_LAUNCH_US, _LAUNCH_US = 10.0, 5.0
 # Looking for a loss takes shorter samples than measuring a gain.
-_GLANCE_SECONDS = 0.002
+_SHORT_SAMPLE_SECONDS = 0.002
 
 
 class Rival(NamedTuple):
@@ -94,7 +94,7 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
         return replace(race, decision=Decision.WIN)
     if not (near or race.gain.middle >= _TOLERATED_LOSS):
         return race
-    theirs, mine = _pair(rival, ours, timer, seconds=_GLANCE_SECONDS)
+    theirs, mine = _pair(rival, ours, timer, seconds=_SHORT_SAMPLE_SECONDS)
     by_host = comparing.race(theirs, mine, seconds, comparing.LOOKS[:1])
     clear = by_host.decision is Decision.WIN and by_host.gain.middle >= _CLEAR_GAIN
     return by_host if clear else race
@@ -104,7 +104,7 @@ def _loses_by_the_host(ours: Contender, timer: Timer, rival: Rival, race: Race) 
     """Whether a program that waits on the host would lose, by the wrapper's cost."""
     if race.baseline_us - race.candidate_us > _DEAREST_WRAPPER_US:
         return False
-    ours = ours._replace(seconds=_GLANCE_SECONDS)
+    ours = ours._replace(seconds=_SHORT_SAMPLE_SECONDS)
     # Uncompiled is the dearest way to call it, and no way of calling stock beats its time so far.
     if timer(rival.inputs, ours._replace(compiled=False))() <= race.baseline_us:
         return False

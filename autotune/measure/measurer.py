@@ -100,8 +100,10 @@ class Measurer:
         return seconds * problem.flops / small.flops
 
     def baseline(self, problem: Problem) -> float:
-        """Stock's time."""
-        return self._trial_sampler(problem, STOCK)()
+        """Time stock, in microseconds."""
+        sampler = self._trial_sampler(problem, STOCK)
+        timing.warm_up(self._harness.backend, sampler)
+        return sampler()
 
     def verify(self, problem: Problem, config: Config) -> float:
         """The worst error at both ends of the range, on misaligned views and on hard cases."""

@@ -50,6 +50,8 @@ class Session:
         self.child, self.compilers = in_a_child(harness), Compilers(harness)
         self.warmup, self.lock = StockWarmup(harness), DeviceLock(harness.backend.device)
         self.progress, self.done = progress, 0.0
+        # The longest that a search idles for a hot device.
+        self.cooling_seconds = 4.0
         self._waited, self._deadline = 0.0, math.inf
 
     def __enter__(self) -> Self:
@@ -78,6 +80,9 @@ class Session:
     def clock(self) -> float:
         """Seconds, not counting those spent waiting for another tuner or for MLX's compiler."""
         return time.monotonic() - self._waited
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     @contextmanager
     def device(self, seconds: float = math.inf) -> Iterator[None]:

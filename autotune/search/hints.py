@@ -1,18 +1,20 @@
-"""What neighbouring problems, similar chips and shipped winners say about where to look first."""
+"""Suggests configs to try first, from similar problems, similar chips and shipped results."""
 
 import heapq
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from math import inf
 
 from autotune import locations
+from autotune.backends.device import Device, Environment
 from autotune.measure.harness import Harness
 from autotune.ops.problem import Problem
-from autotune.results import STOCK, Config, Entry, Trial
+from autotune.results import STOCK, Config, Entry, State, Trial
 from autotune.search import order
-from autotune.search.history import History
 from autotune.search.study import Study
+from autotune.store.database import Store
 from autotune.store.exchange import read_export
 
 _MOST_HINTS = 6
@@ -20,6 +22,59 @@ _NEAREST_ENTRIES = 12
 _RUNNERS_UP = 3
 # The ranking shifts within a band, but nothing makes up a factor of two.
 _HOPELESS = 2.0
+
+
+class History:
+    """Indexes what a store knows of one device. What a run finds is added as it is found.
+
+    Attributes:
+        elsewhere: The winners of other chips with the same back end.
+    """
+
+    def __init__(
+        self, store: Store, device: Device, environment: Environment | None = None
+    ) -> None:
+        self.device, self._environment, self._store = device, environment, store
+        self.entries: dict[str, Entry] = {}
+        self.elsewhere: list[Entry] = []
+        self._by_weights: dict[Hashable, dict[str, Entry]] = defaultdict(dict)
+        self._trials: dict[str, list[Trial]] = {}
+        for entry in store.entries(None, environment):
+            if entry.device == self.device:
+                self.add(entry)
+            elif is_hint(entry, self.device):
+                self.elsewhere.append(entry)
+
+    def add(self, entry: Entry) -> None:
+        key = entry.problem.key
+        self.entries[key] = self._by_weights[order.weights_of(entry.problem)][key] = entry
+
+    def add_trials(self, problem: Problem, trials: tuple[Trial, ...]) -> None:
+        self._trials.get(problem.key, []).extend(trials)
+
+    def refresh(self, problem: Problem) -> None:
+        """Read one problem again, which another tuner may have reached first."""
+        self._trials.pop(problem.key, None)
+        if entry := self._store.entry(self.device, problem, self._environment):
+            self.add(entry)
+
+    def trials(self, problem: Problem) -> list[Trial]:
+        if problem.key not in self._trials:
+            self._trials[problem.key] = self._store.trials(self.device, problem)
+        return self._trials[problem.key]
+
+    def neighbours(self, problem: Problem) -> list[Entry]:
+        """The confirmed entries of the same weights at other sizes, nearest first."""
+        same = self._by_weights[order.weights_of(problem)]
+        key = problem.key
+        found = [e for other, e in same.items() if other != key and e.state is State.CONFIRMED]
+        return sorted(found, key=lambda entry: problem.distance(entry.problem))
+
+
+def is_hint(entry: Entry, device: Device) -> bool:
+    """Whether an entry is the winner of a similar chip: another with the same back end."""
+    similar = entry.device != device and entry.device.backend == device.backend
+    return similar and entry.config != STOCK
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +105,14 @@ def shipped_winners(backend: str) -> tuple[Entry, ...]:
 
 def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) -> Hints:
     """`lenders` are the neighbours whose results may stand in for a search."""
-    seeds, key = shipped_winners(history.device.backend), problem.key
-    exact = (e.config for e in seeds if e.device == history.device and e.problem.key == key)
+    shipped, key = shipped_winners(history.device.backend), problem.key
+    exact = (e.config for e in shipped if e.device == history.device and e.problem.key == key)
     neighbours = [entry for entry in history.neighbours(problem) if entry.config != STOCK]
     below = [entry for entry in neighbours if entry.problem.size < problem.size]
     above = [entry for entry in neighbours if entry.problem.size > problem.size]
     parts = [history.entries.get(part.key) for part in problem.parts]
     lent = _kernels([*_nearest(problem, [*above[:1], *below[:1]]), *filter(None, parts)])
-    others = _kernels(_nearest(problem, [*history.entries.values(), *history.elsewhere, *seeds]))
+    others = _kernels(_nearest(problem, [*history.entries.values(), *history.elsewhere, *shipped]))
     lender = _lender(problem, history, lenders)
     # A part's kernels do a fused problem's work too, and a winner's runners-up may suit it better.
     source = lender.problem if lender else max(problem.parts, key=lambda p: p.cost, default=None)
@@ -83,7 +138,7 @@ def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
     if not (known.lender or known.shipped):
         return []
     sizes = problem.compiled.size, (known.lender.problem if known.lender else problem).compiled.size
-    # At half or twice the size another tile may well be better, and the seeds know which.
+    # At half or twice the size another tile may well be better, and the first guesses know which.
     far = known.shipped or max(sizes) >= 2 * min(sizes)
     guesses = [*study.legal(known.others)[:2], *study.best_guesses()] if far else []
     return study.legal([*known.lent, *guesses])

@@ -11,7 +11,8 @@ from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.results import STOCK, Entry, State
-from autotune.search import history, revalidation
+from autotune.search import revalidation
+from autotune.search.hints import is_hint
 from autotune.store.database import Store
 from autotune.store.exchange import Export
 from autotune.store.merging import MergeReport, supersedes
@@ -81,7 +82,7 @@ def adopt(session: Session, store: Store, export: Export) -> Adoption:
     trusted = {e.key for e in _own_entries(store, backend) if e.state is State.CONFIRMED}
     confirmed = len(trusted & {entry.key for entry in adopted})
     waiting = sum(entry.key not in trusted for entry in adopted)
-    hints = sum(history.is_hint(entry, backend.device) for entry in adopted)
+    hints = sum(is_hint(entry, backend.device) for entry in adopted)
     elsewhere = sum(entry.device != backend.device for entry in adopted)
     return Adoption(merged, confirmed, waiting, tuple(refused), hints, elsewhere)
 

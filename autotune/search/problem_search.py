@@ -7,12 +7,13 @@ from functools import cached_property, partial
 
 from autotune.measure import dependency, inputs
 from autotune.measure.child_process import Failure
-from autotune.measure.measurer import Measurer
+from autotune.measure.measurer import Measurement, Measurer
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Trial
 from autotune.search import hints
 from autotune.search.confirming import Judge
+from autotune.search.heat import HeatWatch
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.schedule import Turn, trusted
@@ -56,9 +57,17 @@ class ProblemSearch:
         cut_short = self.kept and any(trial.created > self.kept.created for trial in earlier)
         self._done_before = bool(self.kept) and not (cut_short or turn.effort.retune)
         self._end = session.clock() + turn.left
+        # Trials taken while stock had drifted. They are recorded only if they cannot be repeated.
+        self._hot: dict[Config, Measurement] = {}
 
     def run(self) -> Outcome:
-        """Raises `Skipped`, `OutOfTime`, or a `Failure` if stock itself cannot run."""
+        """Search. Raises `Skipped`, `OutOfTime`, or a `Failure` if stock itself cannot run."""
+        try:
+            return self._search()
+        finally:
+            self._record_hot()
+
+    def _search(self) -> Outcome:
         turn, known, study = self._turn, self._turn.hints, self._study
         already = Outcome(self._problem, Reason.ALREADY_TUNED)
         insisted = (turn.effort.trials and not turn.between) or (
@@ -129,6 +138,10 @@ class ProblemSearch:
         # Making the arrays is no time for trials, however long it took.
         return stock_us, limit, session.clock() + _SEARCH_SHARE * self._turn.share
 
+    @cached_property
+    def _heat(self) -> HeatWatch:
+        return HeatWatch(self._session, self._problem, *self._prepared[:2])
+
     def _check_time(self, stock_seconds: float) -> None:
         needed = _CALLS_TO_TRY * stock_seconds + self._confirming_seconds(stock_seconds)
         # The second is well within what a run may overrun by.
@@ -182,7 +195,7 @@ class ProblemSearch:
 
     def _past_share(self) -> bool:
         """Never before the first trial."""
-        return self._session.clock() > self._prepared[2] and bool(self.judge.trials)
+        return self._session.clock() > self._prepared[2] and bool(self.judge.trials or self._hot)
 
     def _best(self) -> float:
         return min((share for _, share in self._study.ranking()), default=math.inf)
@@ -192,13 +205,29 @@ class ProblemSearch:
 
     def _try_one(self, waiting: list[Config], until: float = math.inf) -> bool:
         """Take out whichever is compiled first, and try it. False if none is by `until`."""
-        session, problem, study = self._session, self._problem, self._study
-        limit = self._prepared[1]
+        session, problem, share_ends = self._session, self._problem, self._prepared[2]
         seconds = until - session.clock()
         if not (job := session.compilers.first_ready([(problem, c) for c in waiting], seconds)):
             return False
         waiting.remove(config := job[1])
-        session.say(f"{problem}: trial {len(study.shares) + 1}, {config.family}")
+        session.say(f"{problem}: trial {len(self._study.shares) + 1}, {config.family}")
+        result = self._measure(config)
+        if isinstance(result, Measurement) and self._heat.has_drifted(result.stock_us):
+            self._hot[config] = result
+            self._heat.wait(share_ends)
+        else:
+            self.judge.record(config, result)
+        while self._hot and self._heat.cool and session.clock() < share_ends:
+            result = self._measure(config := next(iter(self._hot)))
+            del self._hot[config]
+            self.judge.record(config, result)
+            if isinstance(result, Measurement) and self._heat.has_drifted(result.stock_us):
+                self._heat.stop_waiting()
+        return True
+
+    def _measure(self, config: Config) -> Measurement | Failure:
+        """Run one trial, and tell the study how it went."""
+        session, problem, limit = self._session, self._problem, self._prepared[1]
         if not session.child.running:
             # Making the arrays again after a crash is not the next candidate's time.
             session.prepare(problem)
@@ -208,16 +237,19 @@ class ProblemSearch:
             with session.meanwhile(partial(session.harness.digest, problem, config)):
                 result = session.call(limit, Measurer.trial, problem, config, best, ceilings)
         except Failure as failure:
-            self.judge.record(config, failure)
-            study.tell(config, None)
-        else:
-            self.judge.record(config, result)
-            study.tell(config, result.time_us / result.stock_us)
-        return True
+            self._study.tell(config, None)
+            return failure
+        self._study.tell(config, result.time_us / result.stock_us)
+        return result
+
+    def _record_hot(self) -> None:
+        while self._hot:
+            self.judge.record(config := next(iter(self._hot)), self._hot.pop(config))
 
     def _decide(self) -> Outcome:
         stock_us, limit, _ = self._prepared
         seconds = min(self._turn.share * (1 - _SEARCH_SHARE), _MOST_RACE_SECONDS)
+        self._record_hot()
         seen = len(self.judge.trials)
         finalists = self._finalists(limit)
         outcome = self.judge.decide(finalists, stock_us, limit, max(seconds, _LEAST_RACE_SECONDS))

@@ -14,8 +14,7 @@ from autotune.ops.problem import Problem
 from autotune.results import Entry, State, Trial
 from autotune.search import hints, order
 from autotune.search.effort import Effort
-from autotune.search.hints import Hints
-from autotune.search.history import History
+from autotune.search.hints import Hints, History
 from autotune.search.order import Tier
 from autotune.search.order import ordered as schedule
 from autotune.search.outcome import Outcome, Reason

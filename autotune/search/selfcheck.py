@@ -68,11 +68,13 @@ def _cases(session: Session, family: Family) -> Iterator[tuple[Problem, Config]]
 
 
 def first_config(family: Family, problem: Problem, backend: Backend) -> Config | None:
-    """The family's first legal seed for the problem, or else its first legal point."""
+    """Find the family's first legal guess for the problem, or else its first legal point."""
     if legality.why_unsupported(family, problem, backend):
         return None
-    seeds = family.first_guesses(problem.compiled, backend)
-    legal = (seed for seed in seeds if not legality.why_illegal(family, problem, seed, backend))
+    guesses = family.first_guesses(problem.compiled, backend)
+    legal = (
+        guess for guess in guesses if not legality.why_illegal(family, problem, guess, backend)
+    )
     params = next(chain(legal, legality.legal_points(family, problem, backend)), None)
     return None if params is None else Config.of(family.name, params)
 

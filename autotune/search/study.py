@@ -1,4 +1,4 @@
-"""Chooses what to try next: hints, then seeds and small spaces, then Optuna's proposals."""
+"""Chooses what to try next: hints, then first guesses and small spaces, then Optuna's proposals."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ from autotune.search.sampler import Proposer
 _ENUMERATED = 6
 # Listing the legal points of a wider space takes as long as several trials, so it is put off.
 _WIDE = 256
-_SEEDS_IN_REGION, _SEEDS_ELSEWHERE = 4, 2
+_GUESSES_IN_REGION, _GUESSES_ELSEWHERE = 4, 2
 # A family whose best is further behind than this is unlikely to catch up by tuning.
 _CONTENDING = 1.2
 # A family that has been given so many trials, and has never run, gets no more.
@@ -82,9 +82,9 @@ class Study:
         return list(filter(self._is_legal, dict.fromkeys(configs)))
 
     def best_guesses(self) -> list[Config]:
-        """The first seed of each family of kernels that is meant for the problem's region."""
+        """List the best guess of each family of kernels that is meant for the problem's region."""
         meant = (f for f in self._families.values() if self._problem.region in f.regions)
-        return [config for family in meant if family.sources for config in self._seeds(family, 1)]
+        return [config for family in meant if family.sources for config in self._guesses(family, 1)]
 
     @property
     def opening(self) -> list[Config]:
@@ -102,8 +102,8 @@ class Study:
         return list(islice(iter(lambda: self._next(trials), None), count))
 
     def tell(self, config: Config, share: float | None) -> None:
-        """Record a result, from this run or an earlier one. A failure outweighs any time."""
-        if not self._is_legal(config) or (config in self.shares and share is not None):
+        """Record a result. A later time replaces an earlier one, but never a failure."""
+        if not self._is_legal(config) or self.shares.get(config, 0) is None:
             return
         self._offered[config], self.shares[config] = None, share
         if proposer := self._proposers.get(config.family):
@@ -121,7 +121,7 @@ class Study:
         known = all(value in family.space[name] for name, value in params.items())
         return known and not legality.why_illegal(family, self._problem, params, self._backend)
 
-    def _seeds(self, family: Family, count: int) -> list[Config]:
+    def _guesses(self, family: Family, count: int) -> list[Config]:
         points = family.first_guesses(self._problem.compiled, self._backend)
         configs = dict.fromkeys(Config.of(family.name, point) for point in points)
         return list(islice(filter(self._is_legal, configs), count))
@@ -131,32 +131,32 @@ class Study:
         small: list[Config] = []
         openers: dict[str, list[Config]] = {}
         for name, family in self._families.items():
-            in_region = self._problem.region in family.regions
-            seeds = self._seeds(family, _SEEDS_IN_REGION if in_region else _SEEDS_ELSEWHERE)
-            if seeds and math.prod(map(len, family.space.values())) > _WIDE:
-                openers[name] = seeds
+            meant = self._problem.region in family.regions
+            guesses = self._guesses(family, _GUESSES_IN_REGION if meant else _GUESSES_ELSEWHERE)
+            if guesses and math.prod(map(len, family.space.values())) > _WIDE:
+                openers[name] = guesses
             elif (
                 len(points := _points(family, self._problem.compiled, self._backend)) > _ENUMERATED
             ):
-                openers[name] = seeds or [Config.of(name, points[len(points) // 2])]
+                openers[name] = guesses or [Config.of(name, points[len(points) // 2])]
             else:
-                small += dict.fromkeys([*seeds, *(Config.of(name, point) for point in points)])
+                small += dict.fromkeys([*guesses, *(Config.of(name, point) for point in points)])
         # Every family's best guess comes before any family's second.
         first, *later = [*zip_longest(*openers.values())] or [()]
         survey = [config for config in (*first, *small) if config not in self._excluded]
-        seeded = [*survey, *filter(None, chain(*later))]
+        queue = [*survey, *filter(None, chain(*later))]
         # Where there are kernels, a rewrite in MLX's own operations seldom beats them.
-        seeded.sort(key=lambda config: not self._families[config.family].sources)
-        return _Opening([*dict.fromkeys([*self.legal(self._hints), *seeded])], survey, [*openers])
+        queue.sort(key=lambda config: not self._families[config.family].sources)
+        return _Opening([*dict.fromkeys([*self.legal(self._hints), *queue])], survey, [*openers])
 
     def _next(self, trials: int) -> Config | None:
         large = self._opening.large
         spent = sum(config.family in large for config in self._offered) >= trials
         waiting = (config for config in self.opening if not (spent and config.family in large))
         config = next(waiting, None)
-        # Before the seeds' results are in, a proposal would be little better than a guess.
-        seeds = (seed for seed in self._opening.queue if seed.family in large)
-        if not (config or spent) and all(seed in self.shares for seed in seeds):
+        # Before the first guesses' results are in, a proposal would be little better than chance.
+        guesses = (guess for guess in self._opening.queue if guess.family in large)
+        if not (config or spent) and all(guess in self.shares for guess in guesses):
             config = self._propose()
         if config:
             self._offered[config] = None

@@ -7,7 +7,7 @@ from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config, State
 from autotune.search import order
-from autotune.search.history import History
+from autotune.search.hints import History
 from autotune.search.outcome import Reason
 from autotune.store.database import open_store
 from tests.search.faults import PROBLEM, stored

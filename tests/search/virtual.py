@@ -39,6 +39,7 @@ class Device:
     compile_seconds: float = 0.0
     limits: Ceilings = field(default_factory=lambda: Ceilings(1e10, 1e11, 1.0))
     now: float = 0.0
+    slept: float = 0.0
     requests: list = field(default_factory=list)
     built: set = field(default_factory=set)
     reached: dict = field(default_factory=dict)
@@ -115,6 +116,10 @@ class VirtualSession(Session):
 
     def clock(self):
         return self.child.now
+
+    def sleep(self, seconds):
+        self.child.now += seconds
+        self.child.slept += seconds
 
 
 def tune(

@@ -5,25 +5,25 @@ from dataclasses import replace
 from autotune.families import legality, registry
 from autotune.results import STOCK
 from autotune.search import hints
-from autotune.search.history import History
+from autotune.search.hints import History
 from autotune.store.database import open_store
 from tests.cuda.cards import A100, H100
 
-SEEDS = [winner for winner in hints.shipped_winners("cuda") if winner.config != STOCK]
+SHIPPED = [winner for winner in hints.shipped_winners("cuda") if winner.config != STOCK]
 
 
 def test_every_shipped_winner_is_legal_on_its_card():
-    assert len(SEEDS) > 100
-    for winner in SEEDS:
+    assert len(SHIPPED) > 100
+    for winner in SHIPPED:
         family, card = registry.resolve(winner.config, "cuda"), replace(H100, device=winner.device)
         assert not legality.why_illegal(family, winner.problem, winner.config.params, card)
 
 
-def test_a_seed_is_a_result_on_its_own_card_and_a_hint_on_another():
-    seed = SEEDS[0]
+def test_a_shipped_winner_is_a_result_on_its_own_card_and_a_hint_on_another():
+    winner = SHIPPED[0]
     with open_store() as store:
         own, other = (
-            hints.gather(seed.problem, History(store, d)) for d in (seed.device, A100.device)
+            hints.gather(winner.problem, History(store, d)) for d in (winner.device, A100.device)
         )
-    assert own.shipped == seed.config
-    assert (other.shipped, other.others[0]) == (None, seed.config)
+    assert own.shipped == winner.config
+    assert (other.shipped, other.others[0]) == (None, winner.config)
