@@ -11,7 +11,7 @@ from autotune.ops.problem import Problem
 
 
 def now() -> str:
-    """The time in UTC, as ISO 8601 text that sorts in order."""
+    """Give the time in UTC, as ISO 8601 text that sorts in order."""
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
@@ -38,7 +38,7 @@ STOCK = Config("stock")
 
 
 class State(StrEnum):
-    """Only confirmed winners dispatch. An unconfirmed one came from elsewhere."""
+    """Whether an entry may be used. Only a confirmed one is; an unconfirmed one was imported."""
 
     CONFIRMED = "confirmed"
     UNCONFIRMED = "unconfirmed"

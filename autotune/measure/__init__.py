@@ -1,1 +1,1 @@
-"""Verifying and timing candidates, in a child process."""
+"""Verifies and times candidates, in a child process."""

@@ -29,7 +29,7 @@ def wake(backend: Backend) -> None:
 
 
 def _bandwidth(backend: Backend) -> float:
-    """A product mostly reads, and memory that need not turn round to write is faster."""
+    """Measure bytes a second by a copy, and by a product, whose reads alone can be faster."""
     on_gpu = backend.target == mx.gpu
     size = backend.limits.cache_bytes * (_CACHES_READ if on_gpu else 2)
     values = mx.ones(min(size, backend.limits.memory_bytes // 32) // 4)
@@ -67,7 +67,7 @@ def _square_seconds(backend: Backend, size: int) -> float:
 def _seconds_each(
     backend: Backend, step: Callable[[mx.array], mx.array], start: mx.array, most_repeats: int
 ) -> float:
-    """One step's time, in a chain that is no longer than one submission may be."""
+    """Time one step, in a chain that is no longer than one submission may be."""
     once = _fastest(lambda: mx.eval(step(start)), runs=2)
     repeats = max(1, int(min(most_repeats, backend.limits.batch_seconds / once)))
 
@@ -81,7 +81,7 @@ def _seconds_each(
 
 
 def _fastest(run: Callable[[], object], runs: int = 5) -> float:
-    """A ceiling is the best that was seen: noise only ever slows a run."""
+    """Return the least seconds of a few runs, since noise only ever slows one."""
     times = []
     for _ in range(runs):
         began = time.perf_counter()

@@ -15,7 +15,7 @@ _LANDSLIDE = 1.3
 
 @dataclass(frozen=True, slots=True)
 class Race:
-    """`gain` is the baseline's time over the candidate's."""
+    """The result of a race. `gain` is the baseline's time over the candidate's."""
 
     decision: Decision
     baseline_us: float
@@ -24,7 +24,7 @@ class Race:
 
 
 def landslide(baseline: timing.Sampler, candidate: timing.Sampler) -> Race | None:
-    """A win, if the fewest rounds leave no doubt of it. It stops at the first that does."""
+    """Return a win if the candidate is far ahead in each of a few rounds, or else None."""
     theirs: list[float] = []
     ours: list[float] = []
     for _ in range(statistics.LEAST_ROUNDS):

@@ -1,4 +1,4 @@
-"""The races that a verified candidate must win before it is stored."""
+"""Runs the races that a verified candidate must win before it is stored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class Rival(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Confirmation:
-    """What the races came to.
+    """The result of a candidate's races.
 
     Attributes:
         race: Against stock, at the problem's own size.
@@ -81,7 +81,7 @@ def _pair(rival: Rival, ours: Contender, timer: Timer, **how: Any) -> list[timin
 
 
 def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
-    """By the device's clock if it has one. A tie there goes to a far smaller cost to the host."""
+    """Race by the device's clock, if it has one. A far smaller cost to the host breaks a tie."""
     clocked = _is_clocked(rival.inputs)
     theirs, mine = _pair(rival, ours, timer, on_device=clocked, bare=clocked or ours.bare)
     timing.warm_up(rival.inputs.backend, theirs)
@@ -101,7 +101,7 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
 
 
 def _loses_by_the_host(ours: Contender, timer: Timer, rival: Rival, race: Race) -> bool:
-    """Whether a program that waits on the host would lose, by the wrapper's cost."""
+    """Tell whether the wrapper's cost would slow a program that waits on the host."""
     if race.baseline_us - race.candidate_us > _DEAREST_WRAPPER_US:
         return False
     ours = ours._replace(seconds=_SHORT_SAMPLE_SECONDS)

@@ -1,4 +1,4 @@
-"""The joints of a timed chain: what makes each call wait for the last, and the GPU's clock."""
+"""Makes each call of a timed chain wait for the last, and reads the GPU's clock."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -36,13 +36,13 @@ def for_backend(backend: Backend) -> Link:
 
 
 def start_clock(backend: Backend, after: mx.array, wait: mx.array) -> mx.array:
-    """Holds the stream for `wait[0]` nanoseconds once `after` is computed, then reads the clock."""
+    """Hold the stream for `wait[0]` nanoseconds after `after` is computed, then read the clock."""
     # MLX keeps a lone scalar in the host's memory, which only the last reading can afford.
     return _kernel(backend, "cuda/hold.cu", 1)([after, wait], [(4,)], mx.uint64, (), (1, 1))[0]
 
 
 def nanoseconds(backend: Backend, after: mx.array, since: mx.array) -> mx.array:
-    """The GPU's clock once `after` is computed, less `since[0]`."""
+    """Read the GPU's clock once `after` is computed, less `since[0]`."""
     return _kernel(backend, "cuda/clock.cu", 1)([after, since], [(1,)], mx.uint64, (), (1, 1))[0]
 
 

@@ -18,7 +18,7 @@ _POLL_SECONDS, _REMINDER_SECONDS, _STOPPED_SECONDS = 0.25, 30.0, 60.0
 
 
 class HolderStoppedError(AutotuneError):
-    """The device cannot be had: if its holder resumed, both tuners' timings would be wrong."""
+    """A stopped process holds the device. If it resumed, both tuners' timings would be wrong."""
 
 
 class DeviceLock:

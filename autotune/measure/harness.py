@@ -1,4 +1,4 @@
-"""What the search runs on. Every part can be replaced, in the child process too."""
+"""Bundles a back end with its families and timer, each of which a test can replace."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +38,6 @@ class Harness:
 
 
 def for_backend(backend: Backend | None = None) -> Harness:
-    """The harness with all of a back end's families; by default, this machine's."""
+    """Make the harness with all of a back end's families; by default, this machine's."""
     backend = backend or backends.current()
     return Harness(backend, tuple(registry.for_backend(backend.name).values()))

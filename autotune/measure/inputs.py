@@ -1,4 +1,4 @@
-"""A problem's arrays on the device, with enough copies of the weights to defeat the cache."""
+"""Makes a problem's arrays, with enough copies of the weights to defeat the cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _MOST_COPIES, _FEW_COPIES, _HOPELESS = 96, 4, 16
 
 @dataclass(frozen=True)
 class Inputs:
-    """The `pool` goes round `copies` of equal weights, each in buffers of its own."""
+    """A problem's operands. The `pool` cycles through `copies` equal sets of weights."""
 
     problem: Problem
     backend: Backend
@@ -35,12 +35,12 @@ class Inputs:
         return self.copies * self.problem.weight_bytes >= 2 * self.backend.limits.cache_bytes
 
     def fresh(self, seed: int) -> Operands:
-        """The same weights with new activations."""
+        """Draw new activations for the same weights."""
         operands: Operands = operations.of(self.problem).inputs(self.problem, seed, self.operands)
         return operands
 
     def at(self, size: int) -> "Inputs":
-        """The same weights for another size."""
+        """Make the inputs for another size, with the same weights if it can use them."""
         problem = self.problem.at(size)
         if problem.weight_bytes != self.problem.weight_bytes:
             # As with a cache of keys, these grow with the size, and so do the copies needed.
@@ -70,7 +70,7 @@ def _drawn(problem: Problem, backend: Backend, copies: Sequence[Operands], seed:
 
 
 def why_too_big(problem: Problem, backend: Backend) -> str | None:
-    """Why the problem cannot be verified and timed in this device's memory, or None."""
+    """Say why the problem cannot be verified and timed in this device's memory, or None."""
     top = problem.compiled
     needed = top.tuning_bytes + _copies(top, backend) * top.weight_bytes
     if needed <= backend.limits.memory_bytes:

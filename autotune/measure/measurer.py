@@ -1,4 +1,4 @@
-"""Everything that touches a candidate. It runs in the child process, where a crash is cheap."""
+"""Verifies and times candidates. It runs in the child process, where a crash is cheap."""
 
 import contextlib
 import random
@@ -78,7 +78,7 @@ class Measurer:
         mx.eval((stock.compile(call) if problem.traceable else call)(*operands.arrays))
 
     def rehearse(self, problem: Problem) -> None:
-        """The same for all that tuning it will ask of MLX: its inputs, reference and hard cases."""
+        """Have MLX compile all that tuning the problem needs: inputs, reference and hard cases."""
         for size in {problem.size, *problem.size_range}:
             self.run_stock(problem.at(size))
         operation, call = operations.of(problem), self._call(problem, STOCK)
@@ -89,7 +89,7 @@ class Measurer:
                 operation.verify(problem, case, call(*case.arrays))
 
     def estimate(self, problem: Problem, most_flops: float) -> float:
-        """Stock's seconds for a lone call, scaled up from a smaller size if it has more work."""
+        """Time one call of stock in seconds, scaled up from a smaller size if it is large."""
         small = problem
         # An operation may have a least size, and then the problem is its own probe.
         with contextlib.suppress(AutotuneError):
@@ -106,7 +106,10 @@ class Measurer:
         return sampler()
 
     def verify(self, problem: Problem, config: Config) -> float:
-        """The worst error at both ends of the range, on misaligned views and on hard cases."""
+        """Verify at both ends of the range, on misaligned views and on hard cases.
+
+        Returns the worst error.
+        """
         return self._verify_in_full(self._ends(problem), config)
 
     def trial(
@@ -133,7 +136,7 @@ class Measurer:
         return Measurement(error, time_us, stock_us)
 
     def rank(self, problem: Problem, configs: Sequence[Config]) -> list[Config]:
-        """Finalists, fastest first, by fresh samples: the best of many trials is partly luck."""
+        """Sort finalists by fresh samples, since the best of many trials is partly luck."""
         samplers = {config: self._trial_sampler(problem, config) for config in configs}
         timing.warm_up(self._harness.backend, samplers[configs[0]])
         samples = timing.interleave(samplers, _RANKING_ROUNDS)
@@ -168,7 +171,7 @@ class Measurer:
         return confirmation.against(rivals, ours, self._timer, seconds, error)
 
     def compare(self, problem: Problem, config: Config, rounds: int, **how: Any) -> Race:
-        """A race of fixed length with long samples, for a benchmark."""
+        """Race for a fixed number of rounds, for a benchmark."""
         theirs, ours = (self._sampler(problem, each, **how) for each in (STOCK, config))
         timing.warm_up(self._harness.backend, theirs)
         return comparing.race(theirs, ours, float("inf"), looks=(rounds,))
@@ -187,7 +190,7 @@ class Measurer:
         return self._held
 
     def _ends(self, problem: Problem) -> list[Inputs]:
-        """The problem's inputs, then those of each end of its range that differs from it."""
+        """List the problem's inputs, then those of each end of its range that differs from it."""
         held = self._inputs(problem)
         return [held, *map(held.at, sorted({*problem.size_range} - {problem.size}))]
 
@@ -215,12 +218,12 @@ class Measurer:
         return max(errors)
 
     def _sampler(self, problem: Problem, config: Config, **how: Any) -> timing.Sampler:
-        """`how` holds options of a `Contender`."""
+        """Get a config's sampler. `how` holds options of a `Contender`."""
         held = self._inputs(problem)
         return self._timer(held, timing.Contender(config, self._call(problem, config), **how))
 
     def _timer(self, given: Inputs, contender: timing.Contender) -> timing.Sampler:
-        """Making a sampler takes as long as many samples, so trials and races share them."""
+        """Make a sampler, or reuse one, since making it takes as long as many samples."""
         if given is not self._held:
             return self._harness.timer(given, contender)
         if contender not in self._samplers:
@@ -258,7 +261,7 @@ def _set_up(harness: Harness, wake: bool, progress: object) -> Measurer:
 
 
 def _verified(held: Inputs, call: Call, misaligned: bool = False) -> float:
-    """The error of one call on new activations."""
+    """Verify one call on new activations, and return its error."""
     problem, operands = held.problem, held.fresh(random.getrandbits(31))
     given = accuracy.misaligned(operands.arrays) if misaligned else operands.arrays
     return operations.of(problem).verify(problem, operands, call(*given))

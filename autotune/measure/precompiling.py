@@ -25,7 +25,7 @@ _LONGEST_WAIT = threading.TIMEOUT_MAX / 2
 
 
 class Compilers:
-    """Processes, since NVRTC is no faster on many threads. Only CUDA has such a cache.
+    """Compiles CUDA kernels in a pool of processes, since NVRTC is no faster on many threads.
 
     With cores to spare they work while candidates are timed. Otherwise, timing waits for them.
     """
@@ -126,7 +126,7 @@ class Compilers:
                         self._changed.notify_all()
 
     def _next(self, child: ChildProcess) -> Job | None:
-        """The next job, once there is one, or None after `stop`."""
+        """Wait for the next job. Returns None after `stop`."""
         with self._changed:
             while child in self._children:
                 kept_free = self._children.index(child) % _KEPT_FREE == _KEPT_FREE - 1

@@ -1,4 +1,4 @@
-"""One run's hold on a device: its lock, its child processes, its deadline and its ceilings."""
+"""Gives one tuning run its device lock, child processes, deadline and ceilings."""
 
 import logging
 import math
@@ -39,11 +39,11 @@ class OutOfTime(Exception):
 
 
 def silent(text: str, done: float) -> None:
-    """A `Progress` that shows nothing. Long waits are then logged as warnings."""
+    """Show no progress. Long waits are then logged as warnings."""
 
 
 class Session:
-    """A context manager: leaving it ends every child process."""
+    """Runs measurements on one device. Leaving its `with` block ends every child process."""
 
     def __init__(self, harness: Harness, progress: Progress = silent) -> None:
         self.harness, self.backend = harness, harness.backend
@@ -78,7 +78,7 @@ class Session:
         self.progress(text, self.done)
 
     def clock(self) -> float:
-        """Seconds, not counting those spent waiting for another tuner or for MLX's compiler."""
+        """Read seconds, less those spent waiting for another tuner or for MLX's compiler."""
         return time.monotonic() - self._waited
 
     def sleep(self, seconds: float) -> None:
@@ -157,7 +157,7 @@ class Session:
             raise AutotuneError(f"{self.backend.device} cannot be measured ({failure})") from None
 
     def estimate(self, problem: Problem) -> float:
-        """Stock's seconds for one call, without making one. On a GPU, the least that it can be."""
+        """Estimate stock's seconds for a call without making it. On a GPU this is a lower bound."""
         if self.backend.target == mx.gpu or self.backend.simulated:
             return self.ceilings.floor_us(problem) / 1e6
         # MLX's CPU kernels are anywhere from once to a hundred times their floor.

@@ -36,7 +36,7 @@ class Interval:
 
 
 def ratio(slower: Sequence[float], faster: Sequence[float]) -> Interval:
-    """The median of paired ratios, bounded by the order statistics of the sign test."""
+    """Find the median of paired ratios, bounded by the order statistics of the sign test."""
     ratios = sorted(a / b for a, b in zip(slower, faster, strict=True))
     count = len(ratios)
     tails = accumulate(comb(count, below) / 2**count for below in range(count))
@@ -45,7 +45,7 @@ def ratio(slower: Sequence[float], faster: Sequence[float]) -> Interval:
 
 
 def judge(gain: Interval, control: Interval, last: bool) -> Decision | None:
-    """The decision so far, or None to keep sampling. `control` is stock raced against itself."""
+    """Decide a race, or return None to keep sampling. `control` is stock against itself."""
     if gain.low > max(MARGIN, control.spread):
         return Decision.WIN
     if gain.high * control.spread < _HIDDEN_GAIN and (last or gain.high < MARGIN):

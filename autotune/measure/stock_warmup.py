@@ -80,7 +80,7 @@ class StockWarmup:
         return not self.wait(problem, 0)
 
     def wait(self, problem: Problem, seconds: float | None = None) -> bool:
-        """Whether all that the problem needs is done, after waiting that long for each part."""
+        """Wait up to `seconds` for each job that the problem needs, and say if all are done."""
         jobs = (self._jobs.get(key) for key in (_kind(problem), self.stand_in(problem)))
         return all(job.done.wait(seconds) for job in jobs if job)
 
@@ -94,7 +94,7 @@ class StockWarmup:
             self._idle.pop().stop()
 
     def stand_in(self, problem: Problem) -> Problem | None:
-        """A tiny problem for which MLX picks the same slow kernel, if it picks one."""
+        """Find a tiny problem for which MLX picks the same slow-compiling kernel, if any."""
         return operations.of(problem).stock_warmup(problem, self._harness.backend)
 
     def _employ(self, count: int) -> None:
@@ -129,5 +129,5 @@ class StockWarmup:
 
 
 def _kind(problem: Problem) -> Hashable:
-    """Equal for problems that need the same kernels of MLX's. A size of one makes its own."""
+    """Make a key that is equal for problems that need the same kernels of MLX's."""
     return problem.operation, problem.kind, problem.step_tokens == 1, problem.size_range[0] == 1

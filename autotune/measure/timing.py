@@ -68,7 +68,7 @@ Timer = Callable[[Inputs, Contender], Sampler]
 
 
 def chain_timer(inputs: Inputs, contender: Contender) -> Sampler:
-    """A warm sampler over the inputs' rotating weights. Its times include the chain's link."""
+    """Make a warm sampler over the rotating weights. Its times include the chain's link."""
     pool = cycle([operands.arrays[1:] for operands in inputs.pool])
     link = dependency.for_backend(inputs.backend)
 
@@ -87,7 +87,7 @@ def chain_timer(inputs: Inputs, contender: Contender) -> Sampler:
 
 
 def link_us(backend: Backend) -> float:
-    """The time of a chain's link with no call between, by the host's clock."""
+    """Time a chain's link with no call between, by the host's clock."""
     link, length, chains = dependency.for_backend(backend), 16, 24
 
     @stock.compile
@@ -108,7 +108,7 @@ def warm_up(backend: Backend, sampler: Sampler) -> None:
 
 
 def interleave(samplers: Mapping[Name, Sampler], rounds: int) -> dict[Name, list[float]]:
-    """Samples of each, in a new order every round, so that drift and heat favour none."""
+    """Sample each in a new order every round, so that drift and heat favour none."""
     samples: dict[Name, list[float]] = {name: [] for name in samplers}
     for _ in range(rounds):
         for name in random.sample(list(samplers), len(samplers)):
@@ -129,7 +129,7 @@ def _run(steps: Sequence[Callable[[mx.array], mx.array]], x: mx.array) -> float:
 def _by_the_host(
     inputs: Inputs, chain: Chain, pool: Iterator[Weights], target_us: float
 ) -> Sampler:
-    """The runs that choose how many calls make a sample are also the warm-up."""
+    """Make a sampler that reads the host's clock. Sizing its samples also warms it up."""
 
     def step(weights: Sequence[Weights], x: mx.array) -> mx.array:
         return chain(x, weights)
@@ -154,7 +154,7 @@ def _by_the_host(
 def _by_the_device(
     inputs: Inputs, chain: Chain, pool: Iterator[Weights], target_us: float
 ) -> Sampler:
-    """One chain between two readings of the clock.
+    """Make a sampler that runs one chain between two readings of the device's clock.
 
     MLX launches a chain of many kernels or large arrays in several pieces, and the device may wait
     for the host between them. Where it does, the stream is held until all have been issued.
@@ -167,7 +167,7 @@ def _by_the_device(
         return dependency.nanoseconds(backend, chain(link(x, [began]), weights), began)
 
     def run(length: int, wait: mx.array) -> tuple[float, float]:
-        """The device's microseconds for a call, and the host's to issue the whole chain."""
+        """Return the device's microseconds for a call, and the host's to issue the chain."""
         elapsed = timed(inputs.operands.arrays[0], wait, list(islice(pool, length)))
         began = time.perf_counter()
         mx.async_eval(elapsed)

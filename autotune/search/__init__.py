@@ -1,1 +1,1 @@
-"""Choosing what to try, and confirming the best."""
+"""Chooses what to try, and confirms the best."""

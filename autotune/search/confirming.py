@@ -50,7 +50,7 @@ class Judge:
         return bool(self._dear)
 
     def record(self, config: Config, result: Measurement | Failure) -> None:
-        """A fault of the machine's is no trial, so that the next run tries the config again."""
+        """Record a trial, unless the machine was at fault: the next run then tries it again."""
         backend, problem = self._session.backend, self._problem
         source = self._session.harness.digest(problem, config)
         trial = Trial(backend.device, backend.environment, problem, config, source, Status.OK)
@@ -104,7 +104,7 @@ class Judge:
         return Outcome(problem, Reason.TUNED, note, entry, entry)
 
     def close(self, outcome: Outcome, kept: Entry | None) -> Outcome:
-        """The final outcome. Without a new result, `kept` stands unless it has just failed."""
+        """Finish the outcome. Without a new result, `kept` stands unless it has just failed."""
         kernels = self._kernel_trials()
         if kernels and all(trial.status is not Status.OK for trial in kernels):
             outcome = Outcome(self._problem, Reason.KERNELS_FAILED, self._failures())
@@ -117,7 +117,7 @@ class Judge:
         return replace(outcome, trials=tuple(self.trials))
 
     def _kernel_trials(self) -> list[Trial]:
-        """The last trial of each kernel, from this run or an earlier one."""
+        """List the last trial of each kernel, from this run or an earlier one."""
         last = {trial.config: trial for trial in (*self._earlier, *self.trials)}
         family = self._session.harness.family
         return [trial for config, trial in last.items() if family(config.family).sources]

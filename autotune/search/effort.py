@@ -1,4 +1,4 @@
-"""The limits that a user sets on a search."""
+"""Checks the limits that a user sets on a search."""
 
 from dataclasses import dataclass
 

@@ -64,7 +64,7 @@ class History:
         return self._trials[problem.key]
 
     def neighbours(self, problem: Problem) -> list[Entry]:
-        """The confirmed entries of the same weights at other sizes, nearest first."""
+        """List the confirmed entries of the same weights at other sizes, nearest first."""
         same = self._by_weights[order.weights_of(problem)]
         key = problem.key
         found = [e for other, e in same.items() if other != key and e.state is State.CONFIRMED]
@@ -72,7 +72,7 @@ class History:
 
 
 def is_hint(entry: Entry, device: Device) -> bool:
-    """Whether an entry is the winner of a similar chip: another with the same back end."""
+    """Tell whether an entry is a winner of another chip with the same back end."""
     similar = entry.device != device and entry.device.backend == device.backend
     return similar and entry.config != STOCK
 
@@ -104,7 +104,7 @@ def shipped_winners(backend: str) -> tuple[Entry, ...]:
 
 
 def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) -> Hints:
-    """`lenders` are the neighbours whose results may stand in for a search."""
+    """Collect a problem's hints. `lenders` are neighbours whose search may serve it too."""
     shipped, key = shipped_winners(history.device.backend), problem.key
     exact = (e.config for e in shipped if e.device == history.device and e.problem.key == key)
     neighbours = [entry for entry in history.neighbours(problem) if entry.config != STOCK]
@@ -132,7 +132,7 @@ def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
 
 
 def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
-    """The few configs whose win would make a search needless, if any."""
+    """List the few configs whose win would make a search needless, if any."""
     if known.shipped and known.shipped != STOCK:
         return study.legal([known.shipped])
     if not (known.lender or known.shipped):
@@ -145,7 +145,7 @@ def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
 
 
 def share_of_stock(trial: Trial) -> float | None:
-    """A trial's time over stock's beside it, which the device's changing speed cancels out of."""
+    """Divide a trial's time by stock's beside it, which cancels the device's changing speed."""
     return trial.time_us / trial.stock_us if trial.time_us and trial.stock_us else None
 
 
@@ -154,7 +154,7 @@ def _shares(trials: Iterable[Trial]) -> dict[Config, float]:
 
 
 def _lender(problem: Problem, history: History, lenders: Iterable[Entry]) -> Entry | None:
-    """Once all of a band have entries, the one with the most trials is the one searched."""
+    """Pick the nearest entry of the problem's band, if that band was searched at another size."""
     band = order.band(problem)
     mates = [entry for entry in lenders if order.band(entry.problem) == band]
     own = len(history.trials(problem)) if problem.key in history.entries else -1

@@ -1,4 +1,4 @@
-"""Which problems a workload needs, and the order in which a user gains most from them."""
+"""Orders a workload's problems so that what users gain most from is tuned first."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ _DOUBLINGS_IN_A_BAND = 3
 
 
 class Tier(IntEnum):
-    """Each is finished before the next begins, so a run that is stopped leaves whole steps."""
+    """A stage of a run. Each is finished before the next, so a stopped run leaves whole steps."""
 
     ONE_TOKEN = 0
     FOUR_TOKENS = 1
@@ -43,7 +43,7 @@ def tier_of_step(tokens: int) -> Tier:
 
 
 def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem, Tier]:
-    """Each one's tier, which is later if a replayed step poses another in its place.
+    """Give each problem its tier, which is later if a replayed step poses another in its place.
 
     It does if that other is among these, or if the steps are known to be `replayed`.
     """
@@ -61,7 +61,7 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
 
 
 def weights_of(problem: Problem) -> Hashable:
-    """Equal for the problems that differ in nothing but their size."""
+    """Make a key that is equal for problems that differ only in their size."""
     return _other_fields(type(problem))(problem)
 
 
@@ -72,13 +72,13 @@ def _other_fields(kind: type[Problem]) -> Callable[[Problem], Hashable]:
 
 
 def band(problem: Problem) -> Hashable:
-    """Equal for the problems that one search serves. Prompts share none with decoding."""
+    """Make a key that is equal for the sizes that one search serves. Prompts have their own."""
     doublings = (problem.size_range[1] - 1).bit_length()
     return weights_of(problem), tier(problem) is Tier.PROMPT, -(-doublings // _DOUBLINGS_IN_A_BAND)
 
 
 def ordered(workload: Mapping[Problem, int], replayed: bool = False) -> dict[Problem, float]:
-    """One problem for each key with its weight, calls times cost: by tier, then heaviest first.
+    """Pick one problem for each key, and weigh it by calls times cost. Sort by tier, then weight.
 
     Problems with the same weights stay together, since they share their arrays. The parts of a
     fused problem come before it, since it has to beat their winners.
@@ -101,7 +101,7 @@ def ordered(workload: Mapping[Problem, int], replayed: bool = False) -> dict[Pro
 
 
 def between(problems: Iterable[Problem]) -> Iterator[Problem]:
-    """A problem for each range of sizes that lies between two of these with the same weights."""
+    """Yield a problem for each range of sizes between two of these with the same weights."""
     groups: dict[Hashable, list[Problem]] = defaultdict(list)
     for problem in problems:
         groups[weights_of(problem)].append(problem)

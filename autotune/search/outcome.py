@@ -1,4 +1,4 @@
-"""What became of one problem, as a value that callers can act on and print."""
+"""Describes how one problem's search ended, for callers to store and print."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -66,7 +66,7 @@ class Outcome:
 
 
 def as_record(outcome: Outcome) -> Record:
-    """An outcome as plain data. With no result, its `kernel` and `speedup` are None."""
+    """Turn an outcome into plain data. With no result, its `kernel` and `speedup` are None."""
     problem = outcome.problem
     blank = {**problem.to_record(), "kernel": None, "speedup": None}
     entry = entry_to_record(outcome.entry) if outcome.entry else blank

@@ -1,4 +1,4 @@
-"""One problem's search: its neighbours' winners first, and the whole study only if they lose."""
+"""Searches one problem: its neighbours' winners first, and the whole study if they lose."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ class Skipped(Exception):
 
 
 class ProblemSearch:
-    """It measures through the session, and touches no store."""
+    """Runs one problem's turn. It measures through the session, and touches no store."""
 
     def __init__(
         self, session: Session, turn: Turn, on_trial: Callable[[Trial], None] | None
@@ -103,7 +103,7 @@ class ProblemSearch:
         return _FEW_TRIALS if rare else _TRIALS_FROM_A_WINNER
 
     def _is_settled(self, outcome: Outcome) -> bool:
-        """Whether a search could add nothing. No kernel cures noise or slow launches."""
+        """Tell whether a search could add nothing. No kernel cures noise or slow launches."""
         if entry := outcome.new:
             stock_shipped = self._turn.hints.shipped == STOCK
             slow_launches = entry.bound == "launch" or self.judge.host_bound
@@ -117,7 +117,7 @@ class ProblemSearch:
         return bool(self._problem.parts and lender and lender.config == STOCK)
 
     def _still_holds(self, trial: Trial) -> bool:
-        """Whether an earlier trial ran the same source in the same software."""
+        """Tell whether an earlier trial ran the same source in the same software."""
         harness = self._session.harness
         known = any(family.name == trial.config.family for family in harness.families)
         same_software = known and trial.environment == harness.backend.environment
@@ -194,7 +194,7 @@ class ProblemSearch:
         ]
 
     def _past_share(self) -> bool:
-        """Never before the first trial."""
+        """Tell whether the time for trials is over. The first trial is always allowed."""
         return self._session.clock() > self._prepared[2] and bool(self.judge.trials or self._hot)
 
     def _best(self) -> float:
@@ -258,7 +258,7 @@ class ProblemSearch:
         return outcome
 
     def _finalists(self, limit: float) -> list[Config]:
-        """The fastest few, in order. After a long search the close ones are timed again."""
+        """List the fastest few configs. After a long search the close ones are timed again."""
         ranking = [pair for pair in self._study.ranking()[:_FINALISTS] if pair[1] < _LOSING]
         configs = [config for config, _ in ranking]
         clocked = dependency.has_clock(self._session.backend)
@@ -272,7 +272,7 @@ class ProblemSearch:
 
 
 def _why_too_long(session: Session, problem: Problem) -> str | None:
-    """One call cannot be split, so it must fit in the time that one submission may take."""
+    """Say why one call would outlast the time that a submission may take, or None."""
     seconds = session.ceilings.floor_us(problem.compiled) / 1e6
     if seconds <= (limit := session.backend.limits.batch_seconds):
         return None

@@ -53,7 +53,7 @@ def revalidate(session: Session, store: Store, everything: bool = False) -> Iter
 
 
 def why_illegal(session: Session, problem: Problem, config: Config) -> str | None:
-    """Why a config from a database or a file cannot be run here, or None."""
+    """Say why a config from a database or a file cannot be run here, or None."""
     try:
         family = registry.resolve(config, session.backend.name)
     except AutotuneError as error:
@@ -62,7 +62,7 @@ def why_illegal(session: Session, problem: Problem, config: Config) -> str | Non
 
 
 def _finalists(session: Session, store: Store, entry: Entry) -> list[Config]:
-    """The entry's kernel, or for "stock is best" the candidate that came closest."""
+    """List the entry's kernel, or for "stock is best" the candidate that came closest."""
     if entry.config != STOCK:
         if cause := why_illegal(session, entry.problem, entry.config):
             raise AutotuneError(f"{cause}; tune it again")

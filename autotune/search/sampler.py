@@ -58,7 +58,7 @@ class LegalPointSampler(optuna.samplers.BaseSampler):
 
 
 class Proposer:
-    """Ask and tell, where a result may also be of a point that was chosen elsewhere."""
+    """Proposes points of one family, and learns from points that were chosen elsewhere too."""
 
     def __init__(self, points: Sequence[Params], seed: int) -> None:
         self._sampler = LegalPointSampler(points, seed)
@@ -92,7 +92,7 @@ def _key(point: Params) -> object:
 
 
 def _features(points: Sequence[Params]) -> Matrix:
-    """Each parameter in doublings, as the hardware feels it. A step from 0 counts as one."""
+    """Express each parameter in doublings, which is how times vary. A step from 0 is one."""
     values = np.array([[point[name] for name in points[0]] for point in points], np.float64)
     least = np.where(values > 0, values, np.inf).min(axis=0, initial=2.0**31)
     return np.log2(np.maximum(values, least / 2))
@@ -101,7 +101,7 @@ def _features(points: Sequence[Params]) -> Matrix:
 def _choose(
     points: Matrix, timed: Mapping[int, float], pending: Sequence[int], random: np.random.Generator
 ) -> int:
-    """The index of the next point. `timed` holds infinity for a failure."""
+    """Pick the index with the greatest expected improvement. A failure's time is infinite."""
     known = [*timed, *pending]
     free = np.setdiff1d(np.arange(len(points)), known)
     times = np.array(list(timed.values()))
@@ -123,7 +123,7 @@ def _choose(
 
 
 def _kernel(a: Matrix, b: Matrix) -> Matrix:
-    """Matern 3/2: times are continuous in a tile's size, but far from smooth."""
+    """Compute the Matern 3/2 covariance: times are continuous in a tile's size, but not smooth."""
     distance = math.sqrt(3) / _REACH * np.linalg.norm(a[:, None] - b[None], axis=-1)
     covariance: Matrix = (1 + distance) * np.exp(-distance)
     return covariance

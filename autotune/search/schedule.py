@@ -1,4 +1,4 @@
-"""The problems that one kind of device has still to tune, and their shares of the budget."""
+"""Tracks the problems that a device has still to tune, and shares out the budget."""
 
 import math
 import time
@@ -59,7 +59,7 @@ class Turn:
 
 
 def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
-    """The entry, if dispatch would use it."""
+    """Return the entry if dispatch would use it, or else None."""
     return entry if entry and staleness.state_of(entry, backend) is State.CONFIRMED else None
 
 
@@ -114,12 +114,12 @@ class Schedule:
         return self._deadline - self._clock()
 
     def is_past(self, tier: Tier) -> bool:
-        """Whether every problem up to this tier has had its turn."""
+        """Tell whether every problem up to this tier has had its turn."""
         first = next(iter(self.waiting), None)
         return first is None or self._tiers[first] > tier
 
     def next_searches(self, count: int, last: Tier) -> list[Problem]:
-        """The waiting problems, up to that tier, that are the first of their bands."""
+        """List the waiting problems, up to the `last` tier, that are the first of their bands."""
         return [p for p in islice(self._searches, count) if self._tiers[p] <= last]
 
     def current(self, problem: Problem) -> Entry | None:
@@ -128,7 +128,7 @@ class Schedule:
     def ready(
         self, in_hand: Collection[Problem] = (), held: Callable[[Problem], bool] | None = None
     ) -> Problem | None:
-        """The next problem that is not `held`, and that waits for no other's result.
+        """Find the next problem that is not `held`, and that waits for no other's result.
 
         A fused problem waits for its parts, which it must beat, and any for a search of its band.
         """
@@ -145,7 +145,7 @@ class Schedule:
         self._unfinished.discard(problem.key)
 
     def take(self, problem: Problem, workers: int = 1) -> Turn | Outcome:
-        """The problem's turn, or its outcome when no time is left."""
+        """Start the problem's turn, or give its outcome when no time is left."""
         self.start()
         portion = min(1.0, workers * self.waiting[problem] / self._portions_left)
         self.drop(problem)
@@ -204,7 +204,7 @@ class Schedule:
         return False
 
     def _portions(self, weights: Mapping[Problem, float]) -> OrderedDict[Problem, float]:
-        """The first problem of each band is searched, and the others confirm what it finds."""
+        """Weigh each problem's claim on the budget: most for the first of each band."""
         heaviest: dict[Tier, float] = defaultdict(lambda: 1.0)
         for problem, weight in weights.items():
             heaviest[self._tiers[problem]] = max(heaviest[self._tiers[problem]], weight)

@@ -21,7 +21,7 @@ _PROBLEMS_A_FAMILY = 5
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """`result` is "ok", "skipped" or a trial's status; `detail` is the error or the cause."""
+    """One family's check. `result` is "ok", "skipped" or a trial's status."""
 
     family: str
     problem: str
@@ -54,7 +54,7 @@ def run(session: Session) -> Iterator[Check]:
 
 
 def _cases(session: Session, family: Family) -> Iterator[tuple[Problem, Config]]:
-    """The examples that are checked for a family."""
+    """Yield the example problems to check for a family, each with a config."""
     taken: list[frozenset[str]] = []
     for problem in _examples(family):
         if len(taken) >= _PROBLEMS_A_FAMILY and problem.features <= frozenset().union(*taken):
@@ -80,7 +80,7 @@ def first_config(family: Family, problem: Problem, backend: Backend) -> Config |
 
 
 def _why_skipped(session: Session, family: Family) -> str:
-    """The commonest reason, since one that is about the device holds for the most examples."""
+    """Give the commonest reason for which a family has no example to check."""
     reasons = [
         legality.why_unsupported(family, problem, session.backend) for problem in _examples(family)
     ]

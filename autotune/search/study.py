@@ -40,12 +40,12 @@ class _Opening(NamedTuple):
 
 @lru_cache(32)
 def _points(family: Family, problem: Problem, backend: Backend) -> Sequence[Params]:
-    """A problem has one study for compiling ahead, and then another for its search."""
+    """List a family's legal points, once for compiling ahead and for the search."""
     return tuple(legality.legal_points(family, problem, backend))
 
 
 class Study:
-    """Ask and tell over the legal points of every family. No point is offered twice.
+    """Offers the legal points of every family, each once, and keeps their results.
 
     Attributes:
         shares: Each tried point's time as a share of stock's, or None for a failure.
@@ -92,13 +92,13 @@ class Study:
         return [config for config in self._opening.queue if config not in self._offered]
 
     def unsurveyed(self, trials: int) -> list[Config]:
-        """What must still be tried before it can be said that stock is best."""
+        """List what must still be tried before it can be said that stock is best."""
         survey, large = self._opening.survey, self._opening.large
         spent = sum(config.family in large for config in self.shares) >= trials
         return [c for c in survey if c not in self.shares and not (spent and c.family in large)]
 
     def ask(self, count: int, trials: int) -> list[Config]:
-        """Up to `count` new points. The large spaces get `trials` in all."""
+        """Offer up to `count` new points. The large spaces get `trials` in all."""
         return list(islice(iter(lambda: self._next(trials), None), count))
 
     def tell(self, config: Config, share: float | None) -> None:
@@ -110,7 +110,7 @@ class Study:
             proposer.tell(config.params, share)
 
     def ranking(self) -> list[tuple[Config, float]]:
-        """The points that ran, fastest first."""
+        """List the points that ran, fastest first."""
         timed = [(config, share) for config, share in self.shares.items() if share is not None]
         return sorted(timed, key=lambda entry: entry[1])
 
@@ -165,7 +165,7 @@ class Study:
         return config
 
     def _propose(self) -> Config | None:
-        """A point of the leading family, or every third turn of one that is close behind."""
+        """Propose a point of the leading family, or every third turn of one close behind."""
         tried = Counter(config.family for config in self._offered)
         best = {name: math.inf for name in self._opening.large if tried[name] < _MOST_FAILURES}
         for config, share in reversed(self.ranking()):

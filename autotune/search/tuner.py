@@ -48,7 +48,7 @@ def tune(
     replayed: Collection[Problem] = (),
     interlude: Interlude | None = None,
 ) -> Iterator[Outcome]:
-    """Each problem's outcome as it is reached. Everything finished is already in the store."""
+    """Tune a workload. Each problem's outcome is stored, and then yielded."""
     if workload and all(inputs.why_too_big(problem, session.backend) for problem in workload):
         inputs.check_fits(next(iter(workload)), session.backend)
     schedule = Schedule(store, session.backend, workload, effort, session.clock, True, replayed)
@@ -123,7 +123,7 @@ def run_turn(
 
 @contextmanager
 def _saving(store: Store, session: Session) -> Iterator[Callable[[Trial], None]]:
-    """A function that saves trials. However the block ends, none is left unsaved."""
+    """Give a function that saves trials. However the block ends, none is left unsaved."""
     waiting: list[Trial] = []
     saved = session.clock()
 

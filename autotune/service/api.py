@@ -1,4 +1,4 @@
-"""The HTTP API. docs/service.md describes it."""
+"""Implements the HTTP API, which docs/service.md describes."""
 
 import hashlib
 import threading
@@ -78,7 +78,7 @@ class ExportCache:
 
 
 def create(runner: Runner, token: str | None) -> FastAPI:
-    """The application. The runner works for as long as it is served."""
+    """Build the application. The runner works for as long as it is served."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -106,7 +106,7 @@ def create(runner: Runner, token: str | None) -> FastAPI:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    """Every refusal is one line. What is left of AutotuneError here is the database's fault."""
+    """Turn an error into a one-line reply. Any other AutotuneError is the database's fault."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         if first["type"] == "json_invalid":
@@ -138,7 +138,7 @@ Ours = Annotated[Runner, Depends(_runner)]
 
 
 async def health() -> dict[str, str]:
-    """Answers once the service is ready. It needs no token."""
+    """Answer once the service is ready. It needs no token."""
     return {"status": "ok"}
 
 
@@ -149,7 +149,7 @@ def report(
     job: Annotated[int | None, Query(ge=1, le=LARGEST_SIZE)] = None,
     live: bool = True,
 ) -> Any:
-    """The report with the jobs, or one job's page. It reloads by itself while `live`."""
+    """Show the report with the jobs, or one job's page. It reloads by itself while `live`."""
     found = runner.queue.jobs() if job is None else [_find(runner, job)]
     jobs = [replace(each, note=runner.note(each)) for each in found]
     url = str(request.base_url).rstrip("/")
@@ -163,7 +163,7 @@ def report(
 
 @routes.get("/device")
 async def device(runner: Ours) -> bodies.Chip:
-    """The kind of device that this service tunes."""
+    """Name the kind of device that this service tunes."""
     return bodies.Chip(**device_to_record(runner.backend.device))
 
 
@@ -184,13 +184,13 @@ def submit(submission: bodies.Submission, runner: Ours, response: Response) -> b
 
 @routes.get("/jobs")
 def list_jobs(runner: Ours) -> list[bodies.JobSummary]:
-    """This kind of device's jobs, newest first."""
+    """List this kind of device's jobs, newest first."""
     return [bodies.JobSummary.of(job, runner.note(job)) for job in runner.queue.jobs()[::-1]]
 
 
 @routes.get("/jobs/{number}")
 def get_job(number: Number, runner: Ours) -> bodies.JobDetail:
-    """A job's state, with its results so far."""
+    """Get a job's state, with its results so far."""
     return _detail(runner, _find(runner, number))
 
 
@@ -223,7 +223,7 @@ async def activity(user: bodies.Seat, runner: Ours) -> None:
 async def fetch_winners(
     request: Request, runner: Ours, query: Annotated[bodies.ChipQuery, Query()]
 ) -> Response:
-    """A device's winners as an export. Give all four fields, or none for the service's own."""
+    """Export a device's winners. Give all four fields, or none for the service's own."""
     with _as_bad_input():
         wanted = query.value() or runner.backend.device, runner.writes
     cache: ExportCache = request.app.state.exports

@@ -19,7 +19,7 @@ from autotune.service import protocol
 
 
 def error_response(error: HTTPException, headers: Headers) -> Response:
-    """JSON, or a page for a browser."""
+    """Render an error as JSON, or as a page for a browser."""
     if "text/html" in headers.get("accept", ""):
         text = page.render_error(error.status_code, error.detail)
         return HTMLResponse(text, error.status_code, error.headers)
@@ -28,7 +28,7 @@ def error_response(error: HTTPException, headers: Headers) -> Response:
 
 
 class AccessControl:
-    """ASGI middleware. It judges the headers before any of the body is read."""
+    """Checks a request's headers before any of its body is read, as ASGI middleware."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
@@ -63,7 +63,7 @@ class AccessControl:
 
 
 async def _in_time(receive: Receive, deadline: float) -> Message:
-    """A client that stalls or leaves, and a service that stops meanwhile, are no fault of ours."""
+    """Receive the next part of a body. A stall, a disconnection or a shutdown raises 408."""
     with suppress(TimeoutError, asyncio.CancelledError):
         async with asyncio.timeout(min(protocol.STALL_SECONDS, deadline - time.monotonic())):
             message = await receive()
@@ -74,7 +74,7 @@ async def _in_time(receive: Receive, deadline: float) -> Message:
 
 
 def _check_host(headers: Headers) -> None:
-    """A page whose own name was pointed at 127.0.0.1 still sends that name."""
+    """Refuse a Host that is not loopback, which defeats DNS rebinding."""
     with suppress(ValueError):
         if protocol.is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or ""):
             return
@@ -99,7 +99,7 @@ def _check_token(headers: Headers, token: str) -> None:
 
 
 def _check_site(headers: Headers, method: str) -> None:
-    """Another site may link to the page, and do nothing else."""
+    """Refuse what another site's page sends, except for following a link."""
     host = headers.get("host")
     foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
     link = method == "GET" and headers.get("sec-fetch-dest") == "document"

@@ -1,4 +1,4 @@
-"""The bodies of requests and replies, as OpenAPI describes them."""
+"""Defines the bodies of requests and replies, as OpenAPI describes them."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ class ChipQuery(Body):
 
 
 class Submission(Body):
-    """A workload to tune. A recording is one as it stands."""
+    """A workload to tune. A recording can be posted unchanged."""
 
     problems: list[Any] = Field(
         min_length=1,
@@ -67,7 +67,7 @@ class Submission(Body):
     version: int = Field(1, ge=1, le=recording.VERSION)
 
     def job(self, backend: Backend) -> Job:
-        """One problem for each entry that the workload needs, with its calls."""
+        """Make the job: one problem for each entry that the workload needs, with its calls."""
         calls: Counter[Problem] = Counter()
         by_key: Counter[str] = Counter()
         for number, entry in enumerate(self.problems, 1):

@@ -1,4 +1,4 @@
-"""`tune --scheduler`: each kind of device in a Dask cluster tunes each problem once.
+"""Spreads `tune --scheduler` over a Dask cluster, where each kind of device tunes each problem.
 
 A turn goes to a worker only when that falls idle, so that it starts from the winners found so far.
 """
@@ -42,7 +42,7 @@ class _Assignment:
     lost_workers: int = 0
 
     def answer(self) -> Any:
-        """The worker's outcome or error, or None so far."""
+        """Get the worker's outcome or error, or None so far."""
         return cluster_roster.reply(self.future) if self.future and self.future.done() else None
 
 
@@ -66,7 +66,10 @@ def tune(
     effort: Effort,
     progress: Progress = silent,
 ) -> Iterator[Outcome]:
-    """An outcome for each problem and kind of device. Each is in the store before it is given."""
+    """Tune on the cluster.
+
+    Each problem's outcome for each kind of device is stored, then yielded.
+    """
     require_extra("cluster", "distributed")
     import distributed
 
@@ -145,7 +148,7 @@ def _run(
 
 
 def _retire_blocked(roster: Roster, works: list[_DeviceWork]) -> None:
-    """A worker whose card a stopped process holds would fail every turn that it was given."""
+    """Stop using the workers whose card a stopped process holds, and take their turns back."""
     for task in (task for work in works for task in work.in_hand.values()):
         if isinstance(answer := task.answer(), HolderStoppedError) and task.worker:
             roster.refuse(task.worker, str(answer))

@@ -1,4 +1,4 @@
-"""Which of a Dask cluster's workers answer, and may tune."""
+"""Tracks which of a Dask cluster's workers answer, and may tune."""
 
 import time
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class _Worker:
 
 
 class Roster:
-    """Each worker is asked what it has installed, those that join or restart later included."""
+    """Asks each worker what it has installed, those that join or restart later included."""
 
     def __init__(self, client: Any) -> None:
         self._client, self._identify = client, cluster_worker.identifier()
@@ -34,7 +34,7 @@ class Roster:
         self.asking = False
 
     def poll(self) -> dict[str, Backend]:
-        """The workers that may tune now, by address."""
+        """Find the workers that may tune now, by address."""
         client, now = self._client, time.monotonic()
         if client.status != "running":
             raise ConnectionError
@@ -64,7 +64,7 @@ class Roster:
         self.refusals.append(f"the worker {worker.name} is not used: {cause}")
 
     def _judge(self, address: str) -> None:
-        """Another release's or another MLX's winners would arrive stale, and displace good ones."""
+        """Accept a worker, unless other source or software would make its winners stale."""
         worker = self._workers[address]
         answer, worker.identity = reply(worker.identity), None
         if isinstance(answer, Backend):
@@ -85,7 +85,7 @@ class Roster:
 
 
 def reply(future: Any) -> Any:
-    """A finished future's value, or what was raised in its place."""
+    """Get a finished future's value, or what was raised in its place."""
     try:
         return future.result(SILENT_SECONDS)
     except Exception as error:  # A worker may raise anything.

@@ -1,4 +1,4 @@
-"""The part of `tune --scheduler` that runs on each Dask worker."""
+"""Runs the turns of `tune --scheduler` on a Dask worker."""
 
 import threading
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _idle: threading.Timer | None = None
 
 
 def identifier() -> Callable[[str | None], Any]:
-    """A function that names the installed mlx-autotune, and gives its back end if that is wanted.
+    """Make a function that gives a worker's back end, or its release if that is not the one wanted.
 
     Dask sends a nested function whole, so it runs on a worker of any release.
     """

@@ -1,4 +1,4 @@
-"""Which timings to distrust because the device was in use, and when to try again."""
+"""Decides which timings to distrust because the device was in use, and when to try again."""
 
 import time
 from dataclasses import replace
@@ -20,7 +20,7 @@ _LASTING = (Status.WRONG, Status.COMPILE)
 
 
 class Activity:
-    """When a followed program last used this device."""
+    """Remembers when a followed program last used this device."""
 
     def __init__(self) -> None:
         self._quiet_from = 0.0
@@ -32,7 +32,7 @@ class Activity:
         return self._quiet_from > moment
 
     def allows(self, due: float, attempts: int) -> bool:
-        """Whether a queued job may start now."""
+        """Tell whether a queued job may start now."""
         now = time.time()
         if self.busy_since(now):
             return attempts < _ATTEMPTS_WHILE_BUSY and now >= due + _PATIENCE_SECONDS
@@ -44,7 +44,7 @@ def retry_seconds(attempts: int) -> float:
 
 
 def trustworthy(outcome: Outcome, busy: bool) -> tuple[Outcome, bool]:
-    """The part of an outcome that can be stored, and whether its problem must be tried again."""
+    """Keep the part of an outcome that can be stored, and say if it must be tried again."""
     if not (busy or outcome.reason in (Reason.NOISY, Reason.MACHINE_FAULT)):
         return outcome, False
     new = outcome.new

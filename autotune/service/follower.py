@@ -1,4 +1,4 @@
-"""The process beside a `run --service` program: it reports untuned shapes, and fetches winners."""
+"""Reports a `run --service` program's untuned shapes, and fetches winners, from beside it."""
 
 import logging
 import os
@@ -56,7 +56,7 @@ def start(url: str) -> Path:
 
 
 class Follower:
-    """What has been said to the service so far, and heard from it."""
+    """Syncs one program with a service, and remembers what was sent and received."""
 
     def __init__(self, client: Client, recording: Path) -> None:
         self._client, self._recording = client, recording
@@ -75,7 +75,7 @@ class Follower:
             self._calls = read_workload(self._recording)
 
     def watch(self) -> None:
-        """Counts that have risen show that the program is using the device."""
+        """Tell the service that the device is busy, if the program's counts have risen."""
         earlier = self._calls
         self.read()
         if self._calls != earlier:

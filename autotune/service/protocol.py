@@ -1,4 +1,4 @@
-"""What the service and its clients agree on: limits, the token, and whose device is whose."""
+"""Defines what the service and its clients share: limits, the token, and names of devices."""
 
 import ipaddress
 import os
@@ -31,7 +31,7 @@ def token() -> str | None:
 
 
 def is_loopback(host: str) -> bool:
-    """No name but localhost is trusted, since any other may later resolve elsewhere."""
+    """Tell whether a host is loopback. Any name but localhost may later resolve elsewhere."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -39,7 +39,7 @@ def is_loopback(host: str) -> bool:
 
 
 def seat() -> str:
-    """Names this physical device, where `Device` names only its kind."""
+    """Name this physical device, where `Device` names only its kind."""
     return f"{socket.gethostname()}/{os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
 
 

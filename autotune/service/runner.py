@@ -36,7 +36,7 @@ class _Interrupted(Exception):
 
 
 class Runner:
-    """A store's queue at work on this machine's device.
+    """Takes jobs from a store's queue, and tunes them on this machine's device.
 
     Attributes:
         device_lock: Held while a problem is tuned, so that an upload's check gets in between two.
@@ -66,7 +66,7 @@ class Runner:
         self._thread.join(10)
 
     def note(self, job: Job) -> str:
-        """What is happening to the job now, or why nothing is."""
+        """Say what is happening to the job now, or why nothing is."""
         if self._is_ours(job):
             return self._process.progress or "starting"
         if job.state is JobState.QUEUED and self.activity.busy_since(time.time()):
@@ -125,7 +125,7 @@ class Runner:
             _log.info("job %d: %s", job.id, "; ".join(said))
 
     def _tune(self, job: Job) -> dict[str, Record]:
-        """The job's results after one more pass. A spoiled problem has none."""
+        """Make one pass over the job, and return its results. A spoiled problem has none."""
         effort, results = Effort(**job.effort), dict(job.results)
         schedule = Schedule(self.store, self.backend, job.workloads[0], effort)
         for problem in list(schedule.waiting):
@@ -191,7 +191,7 @@ def _result(outcome: Outcome) -> Record:
 
 
 def _ending(job: Job, results: Mapping[str, Record]) -> Record:
-    """The changes that close a job after a pass, or put it back for another."""
+    """Work out the changes that close a job after a pass, or put it back for another."""
     if missing := len(job.problems.keys() - results.keys()):
         attempts, note = job.attempts + 1, f"{missing} left: {_SPOILED}"
         state = JobState.QUEUED if attempts < contention.MOST_ATTEMPTS else JobState.FAILED

@@ -1,1 +1,1 @@
-"""Entries, trials and verdicts on disk, and their export and import."""
+"""Keeps entries, trials and verdicts on disk, and exports and imports them."""

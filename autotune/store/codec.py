@@ -1,4 +1,4 @@
-"""Entries, trials and verdicts as records: flat dicts of JSON values that every format shares.
+"""Converts entries, trials and verdicts to and from records: flat dicts of JSON values.
 
 The structs here state each field and what it may hold. The tables, an export's schema and the
 columns of a CSV file follow from them. A problem adds its own fields, from `Problem.to_record`.
@@ -130,7 +130,7 @@ _device, _environment, _config = lru_cache(Device), lru_cache(Environment), lru_
 
 
 def moment(created: str) -> datetime:
-    """The time that an ISO 8601 text names; UTC if it names no zone."""
+    """Parse an ISO 8601 time, in UTC if it names no zone."""
     time = datetime.fromisoformat(created)
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
@@ -147,7 +147,7 @@ def entry_to_record(entry: Entry) -> Record:
 
 
 def trial_to_record(trial: Trial) -> Record:
-    """A figure that is not finite, such as the error of a NaN output, becomes None."""
+    """Flatten a trial. A figure that is not finite, such as a NaN output's error, becomes None."""
     own = _flatten(trial, TrialFields, **_config_fields(trial), detail=_tidy(trial.detail))
     for name in ("time_us", "stock_us", "error"):
         own[name] = (
@@ -188,7 +188,7 @@ def verdict_from_record(record: Mapping[str, Any]) -> Verdict:
 
 
 def check(record: Mapping[str, Any], kind: type[Fields]) -> Fields:
-    """The record's fields, or an error that names the first bad one. Other keys are ignored."""
+    """Validate a record's fields, and name the first bad one. Other keys are ignored."""
     try:
         found = msgspec.convert(record, kind)
         moment(found.created)
@@ -210,7 +210,7 @@ def check(record: Mapping[str, Any], kind: type[Fields]) -> Fields:
 
 
 def _tidy(text: str) -> str:
-    """A compiler's or a crash's words, cut to length and rid of control characters."""
+    """Cut a compiler's or a crash's words to length, and replace control characters."""
     text = text[:LONGEST_DETAIL]
     if text.isprintable():
         return text
@@ -226,7 +226,7 @@ def _config_of(found: EntryFields | TrialFields) -> Config:
 
 
 def _flatten(result: Result, kind: type[Origin], **given: Any) -> Record:
-    """A field that is not given is the result's attribute of the same name."""
+    """Make a record. A field that is not given is the result's attribute of the same name."""
     given |= device_to_record(result.device)
     given |= {name: getattr(result.environment, name) for name in ENVIRONMENT}
     record = {}

@@ -1,4 +1,4 @@
-"""The store: entries, verdicts and every trial, in a SQLite file or in PostgreSQL."""
+"""Stores entries, verdicts and every trial, in a SQLite file or in PostgreSQL."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ T = TypeVar("T")
 def open_store(
     location: str | Path | None = None, *, create: bool = True, reconnect: bool = True
 ) -> "Store":
-    """The store at a path or a postgresql:// URL; by default, the user's.
+    """Open the store at a path or a postgresql:// URL; by default, the user's.
 
     With `create` it is made or migrated, and proved writable. Without, it is only for reading,
     and a missing file is an empty store. With `reconnect`, it waits out a server's restart.
@@ -83,11 +83,11 @@ class Store:
         self.merge((), [trial])
 
     def trials(self, device: Device | None = None, problem: Problem | None = None) -> list[Trial]:
-        """Trials, oldest first. `problem` matches every size in its range."""
+        """Read trials, oldest first. `problem` matches every size in its range."""
         return self.reader.trials(self.read("trials", statements.matching(TRIALS, device, problem)))
 
     def failures(self) -> list[Trial]:
-        """The trials of every device that did not end well, oldest first."""
+        """Read the trials of every device that did not end well, oldest first."""
         query = sa.text(rows.query("trials", f"status != '{Status.OK}'"))
         return self.reader.trials(self.read("trials", query))
 
@@ -127,7 +127,7 @@ class Store:
         return self.reader.verdicts(self.read("verdicts", statements.matching(VERDICTS, device)))
 
     def operations(self) -> set[str]:
-        """The operations that have an entry, whether this release knows them or not."""
+        """Name the operations that have an entry, whether this release knows them or not."""
         query = select(ENTRIES.c.operation).distinct()
         # The column came with the table of verdicts.
         return {row["operation"] for row in self.read("verdicts", query)}
@@ -171,7 +171,7 @@ class Store:
         return self.write(work)
 
     def read(self, table: str, query: sa.Executable) -> list[rows.Row]:
-        """The query's rows; none from a store that lacks the table so far."""
+        """Run a query. A store that lacks the table so far gives no rows."""
 
         def work(connection: Connection) -> list[rows.Row]:
             tables = sa.inspect(connection).get_table_names()
@@ -228,6 +228,6 @@ def _expanded(text: str) -> Path:
 
 
 def _prove_writable(connection: Connection) -> None:
-    """A write that is taken back changes no byte."""
+    """Write and roll back, which fails on a read-only database and changes no byte."""
     connection.exec_driver_sql("DELETE FROM alembic_version")
     connection.rollback()

@@ -70,7 +70,7 @@ def decode(data: bytes) -> str:
 
 
 def parse_json(text: str, most_entries: int) -> Any:
-    """The JSON value in `text`, unless it has far more parts than that many entries need."""
+    """Parse JSON, unless it has far more parts than that many entries need."""
     containers = text.count("{") + text.count("[")
     if (
         containers > most_entries * _CONTAINERS_AN_ENTRY
@@ -96,7 +96,7 @@ def too_many(most_entries: int) -> AutotuneError:
 
 
 def _number(text: str) -> float:
-    """In JSON, 4096.0 is a whole number."""
+    """Parse a number, so that 4096.0 is a whole one."""
     number = float(text)
     return int(number) if number.is_integer() else number
 

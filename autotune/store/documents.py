@@ -11,7 +11,7 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def pieces(head: Mapping[str, Any], **lists: Iterable[Mapping[str, Any]]) -> Iterator[str]:
-    """The text of an object with the fields of `head` and then each list, a piece at a time."""
+    """Yield the text of an object with the fields of `head`, and lists of one entry a line."""
     yield "{\n"
     yield ",\n".join(f"  {_encode(name)}: {_encode(value)}" for name, value in head.items())
     for name, entries in lists.items():

@@ -1,4 +1,4 @@
-"""SQLAlchemy engines for a SQLite file and for PostgreSQL, and the lock that writers share."""
+"""Makes SQLAlchemy engines for SQLite and PostgreSQL, and takes the writers' lock."""
 
 import logging
 from pathlib import Path
@@ -21,7 +21,7 @@ _ADVISORY_LOCK = int.from_bytes(b"autotune")
 
 
 def for_file(path: Path, *, create: bool) -> Engine:
-    """Each transaction has a connection of its own, which suits threads and forks alike."""
+    """Make an engine with a connection for each transaction, which suits threads and forks."""
     sqlite_file.read(path, sqlite_file.check_pages if create else lambda _: None)
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def _connect(dialect: object, record: object, arguments: Any, keywords: Any) -> 
 
 
 def _limit_waits(connection: Any, _: object) -> None:
-    """The server ends a stopped writer's transaction before those behind it give up."""
+    """Have the server end a stopped writer's transaction before those behind it give up."""
     milliseconds = int(waiting.WRITE_SECONDS * 1000)
     connection.execute(f"SET lock_timeout = {milliseconds}")
     connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds * 4 // 5}")
@@ -68,7 +68,7 @@ def _limit_waits(connection: Any, _: object) -> None:
 
 
 def is_outage(error: DBAPIError) -> bool:
-    """Whether a server dropped the connection or takes none, so that trying again may work."""
+    """Tell whether a server dropped or refused the connection, so that a retry may work."""
     unconnected = isinstance(error, OperationalError) and error.statement is None
     return error.connection_invalidated or unconnected
 

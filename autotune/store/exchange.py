@@ -1,4 +1,4 @@
-"""The JSON export: writes one, and checks all of one before anything is stored."""
+"""Writes the JSON export, and checks all of one before anything is stored."""
 
 import hashlib
 import reprlib
@@ -57,7 +57,7 @@ def pieces(
 
 
 def entry_record(entry: Entry) -> Record:
-    """An entry whose config no longer exists is marked stale."""
+    """Flatten an entry, and mark it stale if its config no longer exists."""
     unknown = _why_unknown(entry.config, entry.device.backend)
     return codec.entry_to_record(replace(entry, state=State.STALE) if unknown else entry)
 
@@ -74,7 +74,7 @@ def loads(data: bytes) -> Export:
 
 
 def json_schema() -> Record:
-    """The newest version's schema. It allows any other key in a record, for the problem's own."""
+    """Build the newest version's schema. A record may have other keys, for its problem."""
     lists, definitions = msgspec.json.schema_components(_LISTS.values())
     head = {"format": {"const": FORMAT}, "version": {"const": VERSION}}
     arrays = {name: {"type": "array", "items": of} for name, of in zip(_LISTS, lists, strict=True)}
@@ -91,7 +91,7 @@ def json_schema() -> Record:
 
 @cache
 def spaces() -> str:
-    """A digest of every family's name and space. An export records its writer's."""
+    """Digest every family's name and space. An export records its writer's digest."""
     every = sorted(
         (backend, name, sorted(family.space.items()))
         for backend in registry.BACKENDS
@@ -142,7 +142,7 @@ def _export(document: dict[str, Any]) -> Export:
         return replace(entry, state=State.STALE)
 
     def each(name: str, build: Callable[[Record], Any]) -> tuple:
-        """Each record gives way to its value, so that the two lists are never both in memory."""
+        """Decode one list in place, so that its records and values are never both in memory."""
         found = document[name]
         for index, record in enumerate(found):
             try:
@@ -179,7 +179,7 @@ def _read(record: Any, kind: type[codec.Origin], build: Callable[[Record], Any])
 
 
 def _check_keys(record: Mapping[str, Any], keys: Collection[str]) -> None:
-    """An unknown key may be an attribute that changes the problem, so it is never passed over."""
+    """Refuse an unknown key, since it may be an attribute that changes the problem."""
     for key in record:
         if key not in keys:
             raise AutotuneError(f"the key {reprlib.repr(key)} is not part of the format")

@@ -73,7 +73,7 @@ def format_of(path: str | Path, named: str | None) -> str:
 def _importable(
     entries: Sequence[Entry], trials: Sequence[Trial], verdicts: Sequence[Verdict]
 ) -> Iterator[str]:
-    """A backup that import would refuse is worse than none."""
+    """Yield an export's text, and raise if it grows past what import accepts."""
     size, count = 0, len(entries) + len(trials) + len(verdicts)
     for piece in exchange.pieces(entries, trials, verdicts):
         size += len(piece)
@@ -85,7 +85,7 @@ def _importable(
 
 
 def _t4_result(trial: Trial) -> Record:
-    """A trial in T4 1.0.0, the results format that Kernel Tuner and other autotuners share."""
+    """Convert a trial to T4 1.0.0, the results format of Kernel Tuner and other autotuners."""
     record = codec.trial_to_record(trial)
     time, stock, error = (record.pop(name) for name in ("time_us", "stock_us", "error"))
     time, stock = (None if us is None else us / 1000 for us in (time, stock))
@@ -107,7 +107,7 @@ def _t4_result(trial: Trial) -> Record:
 
 
 def _csv(entries: Sequence[Entry]) -> str:
-    """The columns that only some problems have come last, so that the others never move."""
+    """Write entries as CSV. Optional columns come last, so that the others never move."""
     records = list(map(exchange.entry_record, entries))
     product = registry.from_record(dict.fromkeys("mnk", 1)).to_record()
     columns = dict.fromkeys((*product, *codec.EntryFields.__struct_fields__))

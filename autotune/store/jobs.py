@@ -1,4 +1,4 @@
-"""The service's queue. It lives in the store, so it outlasts a service and several can share it."""
+"""Keeps the service's queue in the store, where it outlasts a service and can be shared."""
 
 import json
 import time
@@ -108,7 +108,7 @@ class Job:
         return datetime.fromtimestamp(self.due, UTC).isoformat("T", "seconds") if retrying else None
 
     def merged_with(self, other: "Job") -> "Job | None":
-        """This job with `other`'s calls kept beside its own, if it does all that `other` asks."""
+        """Add `other`'s calls to this job, or return None unless it does all that `other` asks."""
         if self.effort != other.effort or not self.problems.keys() >= other.problems.keys():
             return None
         ours = {key: _calls(record) for key, record in self.problems.items()}
@@ -130,7 +130,7 @@ def _calls(record: Record) -> list[int]:
 
 
 class Queue:
-    """One kind of device's jobs. Each method is one transaction."""
+    """Holds one kind of device's jobs. Each method is one transaction."""
 
     def __init__(self, store: Store, device: Device) -> None:
         self._store, self._device = store, device
@@ -138,7 +138,7 @@ class Queue:
         self._open = self._all.where(JOBS.c.state.in_(_OPEN))
 
     def jobs(self, *, only_open: bool = False) -> list[Job]:
-        """Oldest first."""
+        """List the jobs, oldest first."""
         return self._jobs(self._store.read("jobs", self._open if only_open else self._all))
 
     def get(self, number: int) -> Job | None:
@@ -146,7 +146,7 @@ class Queue:
         return next(iter(self._jobs(found)), None)
 
     def add(self, job: Job, most_open: int) -> tuple[Job, bool]:
-        """The job and True; or an open one that it was merged into, and False."""
+        """Queue the job, or merge it into an open one. Returns the job, and whether it is new."""
 
         def work(connection: Connection) -> tuple[Job, bool]:
             waiting = self._jobs(fetch(connection, self._open))
@@ -167,7 +167,7 @@ class Queue:
         return self._store.write(work)
 
     def change(self, number: int, when: Callable[[Job], bool], **changes: Any) -> Job | None:
-        """The job with the changes, or None if `when` no longer holds for it."""
+        """Change a job and return it, or None if `when` no longer holds for it."""
 
         def work(connection: Connection) -> Job | None:
             found = self._jobs(fetch(connection, self._all.where(JOBS.c.id == number)))

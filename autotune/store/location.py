@@ -14,7 +14,7 @@ def is_url(text: str) -> bool:
 
 
 def printable(text: str) -> str:
-    """`text` with any password hidden."""
+    """Hide any password in a database's name."""
     if not is_url(text):
         return text
     matches = (_BEFORE_HOST.search(text), _IN_QUERY.search(text))

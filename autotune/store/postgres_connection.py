@@ -1,4 +1,4 @@
-"""A psycopg connection that never waits for ever for its server.
+"""Gives psycopg a limit on how long it waits for its server.
 
 A frozen server's kernel still answers keepalives, and the server's own timeouts freeze with it.
 """

@@ -1,4 +1,4 @@
-"""Results as database rows, and how to tell our tables from others'.
+"""Converts results to and from database rows, and recognises our databases.
 
 Nothing here needs SQLAlchemy, so dispatch can use it.
 """
@@ -37,7 +37,7 @@ class UnusableError(Exception):
 
 
 def revision(tables: Collection[str], execute: Callable[[str], Iterable[Any]]) -> str | None:
-    """The format of a database, or None if it holds nothing yet. Anything else is refused."""
+    """Find a database's format, or None if it is empty. Raises for a foreign or newer one."""
     if not tables:
         return None
     if not _OUR_TABLES.issubset(tables):
@@ -54,7 +54,7 @@ def revision(tables: Collection[str], execute: Callable[[str], Iterable[Any]]) -
 
 
 def query(table: str, *conditions: str) -> str:
-    """SQL for a table's rows with their devices. It names no column that a revision lacks."""
+    """Write the SQL for a table's rows with their devices, valid in every revision."""
     return (
         f"SELECT {table}.*, backend, devices.name AS device, architecture, cores "
         f"FROM devices JOIN {table} ON {table}.device_id = devices.id "
@@ -63,12 +63,12 @@ def query(table: str, *conditions: str) -> str:
 
 
 def entry_row(entry: Entry) -> Record:
-    """The columns of an entry, but for its device's id."""
+    """Make an entry's columns, but for its device's id."""
     return _measured(entry, codec.entry_to_record(entry), codec.entry_from_record)
 
 
 def trial_row(trial: Trial) -> Record:
-    """Equal trials have one fingerprint."""
+    """Make a trial's columns, with a fingerprint that equal trials share."""
     record = codec.trial_to_record(trial)
     fingerprint = hashlib.sha256(json.dumps(list(record.values())).encode()).hexdigest()[:32]
     return _measured(trial, record, codec.trial_from_record) | {"fingerprint": fingerprint}
@@ -86,7 +86,7 @@ def _measured(result: Entry | Trial, record: Record, read: Callable[[Record], ob
 
 
 def _columns(subject: object, record: Record, read: Callable[[Record], object]) -> Record:
-    """What could not be read back is not stored."""
+    """Turn a record into columns, and refuse one that could not be read back."""
     try:
         read(record)
     except AutotuneError as error:
@@ -115,7 +115,7 @@ class Reader:
         return sorted(found, key=verdict_order)
 
     def each(self, table: str, rows: Iterable[Row], decode: Callable[[Row], Value]) -> list[Value]:
-        """The rows' values, in the order stored. An unknown operation's rows are passed over."""
+        """Decode rows in the order stored. An unknown operation's rows are passed over."""
         values, faults = [], []
         for row in sorted(rows, key=lambda row: row["id"]):
             if "operation" in row and row["operation"] not in registry.every():
@@ -158,7 +158,7 @@ def _device_order(result: Entry | Verdict) -> tuple[Any, ...]:
 
 
 def entry_order(entry: Entry) -> tuple[Any, ...]:
-    """By device and kind, then by the fixed sizes, and last by the one that varies."""
+    """Sort by device and kind, then by the fixed sizes, and last by the one that varies."""
     problem = entry.problem
     posed = problem.to_record().items()
     fixed = [value for name, value in posed if type(value) is int and name != problem.size_field]

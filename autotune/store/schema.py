@@ -1,4 +1,4 @@
-"""The tables. A change here, or to the fields in codec.py, needs a migration in db/migrations."""
+"""Defines the tables. A change here, or to the fields in codec.py, needs a migration."""
 
 import threading
 from typing import Any
@@ -40,7 +40,7 @@ def _column(name: str, kind: types.Type, nullable: bool = False) -> sa.Column[An
 
 
 def _fields(struct: type[codec.Origin]) -> list[sa.Column[Any]]:
-    """A column for each field but the device's. An object is kept as JSON text."""
+    """Make a column for each stored field. An object is kept as JSON text."""
     described: Any = types.type_info(struct)
     derived = codec.DEVICE + codec.RANGE
     return [_column(f.name, f.type) for f in described.fields if f.name not in derived]

@@ -50,7 +50,7 @@ def _code(error: BaseException) -> int:
 
 
 def exists(path: Path) -> bool:
-    """Whether there is a file at `path`. What could never be a database is refused."""
+    """Tell whether there is a file at `path`. What could never be a database is refused."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -96,7 +96,7 @@ class _Connection(sqlite3.Connection):
 
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:
-    """A connection that begins no transaction by itself. `mode` is SQLite's: ro, rw or rwc."""
+    """Connect, with no implicit transactions. `mode` is SQLite's: ro, rw or rwc."""
     uri = f"{path.absolute().as_uri()}?mode={mode}"
     connection = _Connection(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
     connection.path = path
@@ -112,7 +112,7 @@ def tables(connection: sqlite3.Connection) -> list[str]:
 
 
 def read(path: Path, query: Callable[[sqlite3.Connection], Result]) -> Result | None:
-    """What `query` finds in one view of the file, or None when it is missing or still empty."""
+    """Run `query` on one view of the file. Returns None if it is missing or still empty."""
     if not exists(path):
         return None
     try:

@@ -15,7 +15,7 @@ _QUIET_SECONDS = 3.0
 
 
 def attempts(seconds: float, what: str, pause: float = 0.02) -> Iterator[bool]:
-    """Yields once for each attempt, and True for the last one."""
+    """Yield once for each attempt within `seconds`: False, and True for the last."""
     began, announced = time.monotonic(), False
     while (waited := time.monotonic() - began) < seconds:
         if waited > _QUIET_SECONDS and not announced:
