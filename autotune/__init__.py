@@ -3,12 +3,17 @@
 from autotune import startup as _startup  # noqa: F401 (first, for Ctrl-C during the rest)
 from autotune import stock as _stock  # noqa: F401 (for its advice when MLX is missing)
 from autotune.dispatch import dispatcher as _dispatcher
-from autotune.dispatch.attention import tuned_attention
-from autotune.dispatch.experts import tuned_gather_mm, tuned_gather_qmm
 from autotune.dispatch.explanation import explain
-from autotune.dispatch.extended import extended_matmul
-from autotune.dispatch.linear import tuned_linear
-from autotune.dispatch.matmul import tuned_addmm, tuned_matmul, tuned_quantized_matmul
+from autotune.dispatch.tuned import (
+    extended_matmul,
+    tuned_addmm,
+    tuned_attention,
+    tuned_gather_mm,
+    tuned_gather_qmm,
+    tuned_linear,
+    tuned_matmul,
+    tuned_quantized_matmul,
+)
 from autotune.errors import AutotuneError
 from autotune.lm.model_hook import fuse
 from autotune.ops.matmul.regions import classify

@@ -42,7 +42,11 @@ class Operands(NamedTuple):
         return flatten(self)
 
 
-def read(a, /, axis=None, *, precise=False):
+def bind(a, /, axis=None, *, precise=False):
+    return (a,), ((axis,), a.shape, a.dtype)
+
+
+def read(a, axis):
     if a.ndim != 2 or axis != -1 or a.dtype != mx.float32:
         raise AutotuneError("only the rows of a float32 matrix are tuned")
     return Softmax(*a.shape), [a]
@@ -61,7 +65,7 @@ OPERATION = Operation(
     stock_call=lambda problem: lambda x: [_softmax(x, axis=-1)],
     verify=verify,
     examples=(Softmax(3, 7),),
-    functions=(Function("mlx.core", "softmax", read),),
+    functions=(Function("mlx.core.softmax", bind, read),),
 )
 
 

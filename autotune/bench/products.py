@@ -5,8 +5,8 @@ from dataclasses import replace
 from timeit import timeit
 from typing import Any
 
-from autotune.dispatch.matmul import tuned_matmul, tuned_quantized_matmul
-from autotune.dispatch.table import Table
+from autotune.dispatch.table import Choice, Table
+from autotune.dispatch.tuned import tuned_matmul, tuned_quantized_matmul
 from autotune.measure import dependency, inputs, timing
 from autotune.measure.comparing import Race
 from autotune.measure.measurer import Measurer
@@ -39,7 +39,8 @@ def run(session: Session, table: Table, problems: Sequence[Problem]) -> Iterator
         session.say(f"{problem}: timing {config.family}")
         with session.device():
             _, limit = session.prepare(problem)
-            race = _compare(session, problem, config, limit, on_device=False)
+            called = config if choice.eager else STOCK
+            race = _compare(session, problem, called, limit, on_device=False)
             device = {}
             if dependency.has_clock(session.backend) and problem.traceable:
                 alone = _compare(session, problem, config, limit, on_device=True)
@@ -57,8 +58,14 @@ def run(session: Session, table: Table, problems: Sequence[Problem]) -> Iterator
             **device,
             "floor_us": ceilings.floor_us(problem),
             "bound": ceilings.bound(problem, race.candidate_us),
-            "note": "" if choice.winner else "not tuned",
+            "note": _note(choice),
         }
+
+
+def _note(choice: Choice) -> str:
+    if choice.tuned and not choice.eager:
+        return "only in replayed steps"
+    return "" if choice.winner else "not tuned"
 
 
 def _compare(
@@ -73,7 +80,7 @@ def host_costs(table: Table) -> dict[str, float]:
     operands = random_operands(_UNTUNED, 0)
     x, w = operands.x, operands.weights[0].values
     calls: dict[str, Callable[[], object]] = {BASELINE: lambda: x @ w.T}
-    tuned = (c.winner.problem for c in table.choices.values() if c.winner and c.tuned)
+    tuned = (c.winner.problem for c in table.choices.values() if c.winner and c.eager)
     winners = [problem for problem in tuned if isinstance(problem, Matmul)]
     for name, packing in (("tuned_matmul", None), ("tuned_quantized_matmul", Quantization())):
         miss = replace(_UNTUNED, quantization=packing)

@@ -20,7 +20,7 @@ from autotune.bench.loading import (
 )
 from autotune.bench.sampling import Forced
 from autotune.dispatch import dispatcher
-from autotune.dispatch.route import Tally
+from autotune.dispatch.state import Tally
 from autotune.lm.problems import problems
 from autotune.measure import statistics
 from autotune.patching import hooks, recording

@@ -83,9 +83,14 @@ def alone(call: Invocation) -> mx.array:
     """By its winner, for a function that an operation reads by itself, and otherwise by MLX."""
     for operation in operations.every().values():
         for function in operation.functions:
-            if function.name == call.function:
+            if function.name.endswith(f".{call.function}") and operation.name == "experts":
                 try:
-                    problem, arrays = function.read(*call.positional, **call.keywords)
+                    arrays, (settings, *_) = function.bind(*call.positional, **call.keywords)
+                    if function.is_view:
+                        settings = (*settings[:-1], function.is_view(arrays[1], None))
+                    problem, arrays = function.read(*arrays, *settings)
+                except AttributeError:
+                    return call.stock()
                 except AutotuneError as error:
                     dispatcher.tally(str(error)).fallback += 1
                     return call.stock()

@@ -1,6 +1,7 @@
 """What would run a call, and why."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -8,14 +9,13 @@ import mlx.core as mx
 from autotune import backends
 from autotune.backends import chips
 from autotune.backends.backend import Backend
-from autotune.dispatch import dispatcher, linear
-from autotune.dispatch import matmul_reading as reading
-from autotune.dispatch.route import device_type
+from autotune.dispatch import dispatcher, route, tuned, wrapping
 from autotune.dispatch.table import Choice
+from autotune.errors import AutotuneError
 from autotune.families import legality, registry
 from autotune.ops import ceilings
 from autotune.ops import registry as operations
-from autotune.ops.matmul.operands import Operands
+from autotune.ops.matmul import calls
 from autotune.ops.problem import Problem
 from autotune.results import STOCK
 
@@ -91,23 +91,30 @@ def explain(
     `activation` or `residual` `tuned_linear`.
     """
     table = dispatcher.current_table()
-    weight, packing = linear.linear_weight(b, bias, scales, biases, group_size, bits, mode)
-    call: tuple[Any, ...]
+    weight, packing = tuned.linear_weight(b, bias, scales, biases, group_size, bits, mode)
+    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     if activation or bias is not None or residual is not None:
-        call = (reading.exact, table, Operands(a, (weight,), residual), "nt", packing, activation)
+        function = tuned.LINEAR
+        bind = partial(function.bind, a, weight, residual, packing, activation)
     elif packing:
-        call = (reading.quantized, table, a, weight, transpose, group_size, bits, mode)
+        function = calls.QUANTIZED
+        bind = partial(function.bind, a, *weight[:3], transpose, group_size, bits, mode)
     elif c is not None:
-        call = (reading.addmm, table, c, a, b, alpha == beta == 1, transpose_a, transpose_b)
+        function, bind = tuned.ADDMM, partial(tuned.ADDMM.bind, c, a, b, alpha, beta, **flags)
     else:
-        call = (reading.matmul, table, a, b, transpose_a, transpose_b)
-    found = reading.attempt(*call)
-    if found.problem is None:
-        return Explanation(None, STOCK.family, found.choice.reason)
+        function, bind = tuned.MATMUL, partial(tuned.MATMUL.bind, a, b, **flags)
+    try:
+        arrays, key = bind()
+        found = route.read(function, table, arrays, key[0])
+    except AutotuneError as error:
+        return Explanation(None, STOCK.family, str(error))
+    except route.MISFITS:
+        return Explanation(None, STOCK.family, route.ODD_ARGUMENTS)
     backend, choice = table.backend or backends.current(), found.choice
-    device = device_type(mx.default_device() if stream is None else stream)
+    device = wrapping.device_type(mx.default_device() if stream is None else stream)
     if choice.tuned and device is not backend.target:
         choice = Choice(f"the call's stream is not on the tuned device, {backend.device.name}")
+    choice = replace(choice, tuned=choice.eager)
     return describe(found.problem, choice, backend)
 
 

@@ -21,15 +21,26 @@ from autotune.store import snapshot
 from autotune.store.location import is_url
 
 _STALE, _BROKEN = "stale", "broken"
+# What a call of a winner costs the host beyond MLX's own call, in microseconds.
+_DISPATCH_US = 3.0
+# CUDA's entries are timed by the GPU's clock, which does not see the host issue a launch.
+_ISSUE_US = {"cuda": 12.0}
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """What would run a problem, and why. `winner` is its stored entry, used or not."""
+    """What would run a problem, and why.
+
+    Attributes:
+        winner: Its stored entry, used or not.
+        tuned: Whether that is a kernel that may run here, as it does in a compiled step.
+        eager: Whether a program's own calls take it too, though each pays for dispatch.
+    """
 
     reason: str
     winner: Entry | None = None
     tuned: bool = False
+    eager: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,10 @@ class Table:
     def has_winners(self, among: Iterable[Problem] | None = None) -> bool:
         problems = self.candidates() if among is None else among
         return any(p.key in self.entries and self._choice(p.key).tuned for p in problems)
+
+    def serves_calls(self, problems: Iterable[Problem]) -> bool:
+        """Whether a program's own call of any of these problems would take a winner."""
+        return any(self.choose(problem).eager for problem in problems)
 
     def agrees_with(self, earlier: "Table") -> bool:
         """Whether all that was decided from an earlier table still holds."""
@@ -177,4 +192,13 @@ def _judge(winner: Entry, backend: Backend) -> Choice:
     if not probes.probes_work():
         return Choice(f"MLX {mx.__version__} traces calls in a way that is not known here", winner)
     gain = f"{winner.speedup:.2f}x (95% interval {winner.low:.2f} to {winner.high:.2f})"
-    return Choice(f"it beat stock MLX here by {gain} at {winner.problem.size_text}", winner, True)
+    reason = f"it beat stock MLX here by {gain} at {winner.problem.size_text}"
+    if not pays_for_dispatch(winner, backend.name):
+        cause = "only replayed steps use it, as a call would cost the host more than it saves"
+        return Choice(f"{reason}; {cause}", winner, tuned=True)
+    return Choice(reason, winner, tuned=True, eager=True)
+
+
+def pays_for_dispatch(winner: Entry, backend: str) -> bool:
+    """Whether a winner still beats stock when the host has to dispatch and issue each call."""
+    return max(winner.tuned_us, _ISSUE_US.get(backend, 0.0)) + _DISPATCH_US < winner.stock_us

@@ -1,11 +1,12 @@
 """Makes a launch plan cheap to call, and as safe under every transform as the stock call."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -14,70 +15,105 @@ from autotune.dispatch import probes, thread_exit
 from autotune.dispatch.probes import is_placeholder
 from autotune.families.family import Plan
 from autotune.ops import registry as operations
-from autotune.ops.operation import Call
+from autotune.ops.operation import Arrays, Call, Posed
 from autotune.ops.problem import Problem
 
-# From a call's arrays and its outputs' cotangents to the first's gradient; None for stock's.
-Pullback = Callable[[Sequence[mx.array], Sequence[mx.array]], mx.array | None]
-Kinds = tuple[tuple[tuple[int, ...], mx.Dtype], ...]
+T = TypeVar("T")
+# From a call's problem, operands and cotangent to the first operand's gradient; None for stock's.
+Pullback = Callable[[Problem, Sequence[mx.array], mx.array], mx.array | None]
+Kinds = tuple[tuple[Any, Any], ...]
 
+# The layers of one step give a few lengths of cache at most.
+_MOST_CHECKED = 8
 _serials = count()
 _bare = ContextVar("bare", default=False)
 
 
 class Guarded:
-    """A plan that takes flat arrays, and gives no outputs for a call that it must not serve.
+    """Runs a plan for the calls that it may serve, and gives no outputs for any other.
 
-    That is a call off the `target` device, or one whose arrays do not pose the problem.
+    It may serve a call on the `target` device for which `pose` gives a problem and operands.
     """
 
     def __init__(
-        self, problem: Problem, plan: Plan, target: mx.DeviceType, pullback: Pullback | None = None
+        self,
+        launch: Call,
+        target: mx.DeviceType,
+        pose: Callable[..., Posed | None],
+        pullback: Pullback | None = None,
     ) -> None:
-        operation = operations.of(problem)
+        self._launch, self._target, self._pose = launch, target, pose
+        self._with_rules = lru_cache(_MOST_CHECKED)(partial(_with_rules, launch, pullback))
+        # Reading takes longer than a small kernel, so the latest calls that passed are noted.
+        self._checked: deque[tuple[Kinds, Problem]] = deque(maxlen=_MOST_CHECKED)
 
-        def bare(*arrays: mx.array) -> Sequence[mx.array]:
-            return plan(operation.unflatten(problem, arrays))
-
-        self.bare, self.target = bare, target
-        self._matches = lambda arrays: operation.matches(
-            problem, operation.unflatten(problem, arrays)
-        )
-        self._with_rules = _with_rules(bare, operation.stock_call(problem), pullback)
-
-    def outputs(self, arrays: Sequence[mx.array], transformed: bool) -> Sequence[mx.array]:
-        if mx.default_device().type != self.target or not self._matches(arrays):
+    def outputs(self, arrays: Arrays, transformed: bool) -> Sequence[mx.array]:
+        """`transformed` says that a compile, grad or vmap may see the call, so it needs rules."""
+        if mx.default_device().type != self._target or not (posed := self._read(arrays)):
             return ()
-        if _bare.get() or not transformed:
-            return self.bare(*arrays)
+        problem, operands = posed
+        if not transformed or _bare.get():
+            return self._launch(*operands)
         # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
-        return () if probes.is_shapeless() else self._with_rules(*arrays)
+        return () if probes.is_shapeless() else self._with_rules(problem)(*operands)
 
-    def eager(self, *arrays: mx.array) -> Sequence[mx.array]:
-        return self.outputs(arrays, probes.is_traced(*arrays))
+    def _read(self, arrays: Arrays) -> Posed | None:
+        given, present = kinds(arrays), [array for array in arrays if array is not None]
+        for checked, problem in self._checked.copy():
+            if checked == given:
+                return problem, present
+        posed = self._pose(*arrays)
+        if posed and [*map(id, posed[1])] == [*map(id, present)]:
+            self._checked.appendleft((given, posed[0]))
+        return posed
 
-    def compiled(self, traced: Callable[[], None] = lambda: None) -> Call:
-        """The call behind `mx.compile`, which replays its graph without running any Python.
 
-        MLX runs `body` in two ways. For ordinary arrays it traces it once on placeholders, and no
-        transform ever sees that graph, so the bare plan will do. For the arrays of an outer
-        compile, grad or vmap it runs it inline on every call, and the plan then needs its rules.
-        MLX traces again for any new shape, dtype or default stream, so checks cost nothing a call.
-        """
+def kinds(arrays: Arrays) -> Kinds:
+    """The shape and dtype of each array, and the type of anything else."""
+    return tuple([(a.shape, a.dtype) if isinstance(a, mx.array) else (type(a), 0) for a in arrays])
 
-        def body(marker: mx.array, serial: int, *arrays: mx.array) -> Sequence[mx.array]:
-            thread_exit.note()
-            if placeholder := is_placeholder(marker):
-                traced()
-            return self.outputs(arrays, not placeholder)
 
-        # Each thread caches traces by the function's address, which a later function may reuse.
-        return partial(stock.compile(body), probes.scalar(), next(_serials))
+def flat(problem: Problem, plan: Plan) -> Call:
+    """The plan as a function of flat arrays. It checks nothing, and has no rules for transforms."""
+    unflatten = operations.of(problem).unflatten
+    return lambda *arrays: plan(unflatten(problem, arrays))
+
+
+def guard(problem: Problem, plan: Plan, target: mx.DeviceType) -> Guarded:
+    """Guard a plan that is given its problem's own operands."""
+    operation = operations.of(problem)
+
+    def pose(*arrays: mx.array) -> Posed | None:
+        matches = operation.matches(problem, operation.unflatten(problem, arrays))
+        return (problem, arrays) if matches else None
+
+    return Guarded(flat(problem, plan), target, pose)
+
+
+def traced(
+    run: Callable[[Arrays, bool], T], note_trace: Callable[[], None] = lambda: None
+) -> Callable[..., T]:
+    """Put `run` behind `mx.compile`, which replays its graph without running any Python.
+
+    MLX runs `body` in two ways. For ordinary arrays it traces it once on placeholders, and no
+    transform ever sees that graph, so the bare plan will do. For the arrays of an outer
+    compile, grad or vmap it runs it inline on every call, and the plan then needs its rules.
+    MLX traces again for any new shape, dtype or default stream, so checks cost nothing a call.
+    """
+
+    def body(marker: mx.array, serial: int, *arrays: Any) -> T:
+        thread_exit.note()
+        if placeholder := is_placeholder(marker):
+            note_trace()
+        return run(arrays, not placeholder)
+
+    # Each thread caches traces by the function's address, which a later function may reuse.
+    return partial(stock.compile(body), probes.scalar(), next(_serials))
 
 
 def compiled(problem: Problem, plan: Plan, target: mx.DeviceType) -> Call:
     """The plan as dispatch would call it."""
-    return Guarded(problem, plan, target).compiled()
+    return traced(guard(problem, plan, target).outputs)
 
 
 @contextmanager
@@ -105,21 +141,18 @@ def _listed(given: Any) -> Sequence[Any]:
     return given if isinstance(given, tuple | list) else [given]
 
 
-def _kinds(arrays: Sequence[mx.array]) -> Kinds:
-    return tuple((array.shape, array.dtype) for array in arrays)
-
-
-def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Call:
-    """`forward`, whose derivatives and batched form are those of `fallback`."""
+def _with_rules(forward: Call, pullback: Pullback | None, problem: Problem) -> Call:
+    """Give `forward` the derivatives and the batched form of the problem's stock call."""
+    fallback = operations.of(problem).stock_call(problem)
     function = mx.custom_function(forward)
 
     @lru_cache(64)
-    def has_gradient(kinds: Kinds, index: int) -> bool:
+    def has_gradient(forms: Kinds, index: int) -> bool:
         """Stock has none for packed weights, nor for scales where x is a vector."""
-        if not mx.issubdtype(kinds[index][1], mx.floating):
+        if not mx.issubdtype(forms[index][1], mx.floating):
             return False
         try:
-            _differentiate(fallback, kinds, index)
+            _differentiate(fallback, forms, index)
         except (ValueError, RuntimeError):
             return False
         return True
@@ -127,12 +160,12 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
     @function.vjp
     def vjp(given: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
         primals = _listed(given)
-        kinds = _kinds(primals)
-        floats = [i for i in range(len(primals)) if has_gradient(kinds, i)]
+        forms = kinds(primals)
+        floats = [i for i in range(len(primals)) if has_gradient(forms, i)]
         call = _varying(fallback, primals, floats)
         _, found = probes.vjp(call, [primals[i] for i in floats], list(cotangents))
         gradients = dict(zip(floats, found, strict=True))
-        if pullback and (first := pullback(primals, cotangents)) is not None:
+        if pullback and (first := pullback(problem, primals, cotangents[0])) is not None:
             gradients[0] = first
         # MLX needs an array for every input, packed integers included.
         return tuple(gradients.get(i, mx.zeros_like(a)) for i, a in enumerate(primals))
@@ -150,10 +183,10 @@ def _with_rules(forward: Call, fallback: Call, pullback: Pullback | None) -> Cal
         return outputs, [0] * len(outputs)
 
     def call(*arrays: mx.array) -> Sequence[mx.array]:
-        kinds = _kinds(arrays)
+        forms = kinds(arrays)
         watched = [
-            _watched(array, partial(_differentiate, fallback, kinds, index))
-            if probes.is_traced(array) and not has_gradient(kinds, index)
+            _watched(array, partial(_differentiate, fallback, forms, index))
+            if probes.is_traced(array) and not has_gradient(forms, index)
             else array
             for index, array in enumerate(arrays)
         ]
@@ -176,7 +209,7 @@ def _watched(array: mx.array, asked: Callable[[], None]) -> mx.array:
     return watched
 
 
-def _differentiate(fallback: Call, kinds: Kinds, index: int) -> None:
+def _differentiate(fallback: Call, forms: Kinds, index: int) -> None:
     """Raise whatever stock raises for the gradient of one input. Nothing is evaluated."""
-    arrays = [mx.zeros(shape, dtype) for shape, dtype in kinds]
+    arrays = [mx.zeros(shape, dtype) for shape, dtype in forms]
     probes.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))

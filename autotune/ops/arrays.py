@@ -145,6 +145,10 @@ class Signature(Generic[P, A]):
         operands: A = self._builder(problem)(arrays)
         return operands
 
+    def count(self, problem: P) -> int:
+        """Say how many arrays the problem takes."""
+        return len(_expanded(self._declared(problem)).arrays)
+
     def check(self, problem: P, operands: A) -> None:
         """Raise `AutotuneError` with the reason, unless the problem's kernel may be given these.
 

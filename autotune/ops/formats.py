@@ -1,6 +1,6 @@
 """Names the dtypes and packed weight formats that are tuned."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -56,6 +56,26 @@ class Quantization:
 
     def __str__(self) -> str:
         return f"q{self.bits}/g{self.group_size}" if self.affine else self.mode
+
+
+def promoted(deciding: Sequence[Any], following: Sequence[Any] = ()) -> list[Any]:
+    """Cast the float arrays of a call to the dtype in which MLX would compute it.
+
+    That is the common dtype of the `deciding` ones. A `following` one is cast only if it widens.
+    Anything else is given back as it is.
+    """
+
+    def is_float(array: Any) -> bool:
+        return isinstance(array, mx.array) and array.dtype in DTYPE_NAMES
+
+    dtypes = {array.dtype for array in deciding if is_float(array)}
+    # Any two of the three promote to float32, which is also the only one that another widens to.
+    if len(dtypes) < 2 and mx.float32 not in dtypes:
+        return [*deciding, *following]
+    wide = mx.float32
+    return [
+        a.astype(wide) if is_float(a) and a.dtype != wide else a for a in (*deciding, *following)
+    ]
 
 
 def _packing_to_record(packing: Quantization | None) -> dict[str, Any]:

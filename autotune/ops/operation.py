@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import mlx.core as mx
 
@@ -27,17 +27,44 @@ P = TypeVar("P", bound=Problem)
 A = TypeVar("A", bound=Operands)
 
 
-class Function(NamedTuple):
-    """A function of MLX that poses an operation's problems, and that `patch()` replaces.
+# A call's arrays as the program gave them: the activations, the weight, then any others or None.
+Arrays = Sequence[Any]
+Settings = tuple[Any, ...]
+# A call's settings, and then the fewest shapes and dtypes that tell its problem from others.
+Key = tuple[Any, ...]
+Bound = tuple[Arrays, Key]
+# A problem, and its `Operands.arrays`.
+Posed = tuple[Problem, Sequence[mx.array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function whose calls pose an operation's problems. Dispatch knows no more of it than this.
 
     Attributes:
-        read: Takes the function's arguments, but for `stream`, and gives the problem and its
-            `Operands.arrays`. It raises `AutotuneError` with the reason if the call poses none.
+        name: Its full name, such as "mlx.core.matmul".
+        bind: Has the function's signature, without `stream`. It runs at every call, so it checks
+            nothing, and only gives the call's arrays and its `Key`. The settings are its other
+            arguments.
+        read: Takes those arrays and then those settings, checks them all, and gives the problem
+            with its operands, cast as MLX would cast them. It raises `AutotuneError` with the
+            reason if the call poses none.
+        ops: The `op` of the winners for which `patch()` replaces it; empty for any.
+        is_view: For a weight that may be a transposed view. The last setting says whether it is
+            one, and where that is None, this is asked with the weight and its layer or None.
+        traced: False if shapes change at every step, so that a trace for each would not pay.
     """
 
-    module: str
     name: str
-    read: Callable[..., tuple[Problem, Sequence[mx.array]]]
+    bind: Callable[..., Bound]
+    read: Callable[..., Posed]
+    ops: tuple[str, ...] = ()
+    is_view: Callable[[Any, object], bool | None] | None = None
+    traced: bool = True
+
+
+def unknown_layout(weight: Any, layer: object) -> None:
+    """The `is_view` of a function that cannot tell. Dispatch assumes the layout that is tuned."""
 
 
 @dataclass(frozen=True, slots=True)

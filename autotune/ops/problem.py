@@ -155,6 +155,11 @@ class Problem(Declared, ABC):
         return self
 
     @property
+    def as_recorded(self) -> Self:
+        """The problem of its range under which its calls are counted, and so are tuned."""
+        return self
+
+    @property
     def backward(self) -> "Problem | None":
         """The problem that gives the gradient of its first array, where that is one problem."""
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from autotune.dispatch import dispatcher
-from autotune.patching import wanted
+from autotune.patching import call_hooks
 from autotune.patching.places import Function, Maker, Place
 
 # Told at each refresh whether anything is patched, it gives more places to hook.
@@ -40,8 +40,8 @@ class Patcher:
         """Hook what should be hooked now, and nothing else."""
         with dispatcher.lock:
             active = self._patched or self._counters > 0
-            per_call = wanted.for_calls() if active else {}
-            makers = per_call | (wanted.for_exports() if active else {})
+            per_call = call_hooks.for_calls() if active else {}
+            makers = per_call | (call_hooks.for_exports() if active else {})
             for extension in self.extensions:
                 makers |= extension(active)
             if self._suspensions:

@@ -1,123 +1,135 @@
-"""The methods that `patch()` gives MLX's linear layers and embeddings. They are the hot path.
+"""Lets MLX's linear layers and embeddings reach their winners without running their own code.
 
-A hook takes a winner only for an instance of MLX's own class, whose method is the one written out
-here. In every other case it calls the method that it replaced, whose product is then dispatched
-like any other.
+That saves the host a microsecond a call, and shows whose weight a matrix is. A subclass, or a
+method that is not the one written out here, runs its own code, whose product is then dispatched.
 """
 
-import threading
-from collections.abc import Callable
-from functools import wraps
-from math import prod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial, wraps
 from typing import Any
 
 import mlx.core as mx
 
 from autotune import stock
-from autotune.dispatch import matmul_reading as reading
-from autotune.dispatch.matmul import tuned_quantized_matmul
-from autotune.dispatch.matmul_routes import learn, routes
-from autotune.ops.matmul.operands import Weight
+from autotune.dispatch import route
+from autotune.dispatch.wrapping import dispatching
+from autotune.ops.matmul import calls
 from autotune.ops.matmul.regions import LARGEST_EXACT_M
-from autotune.patching import layouts, operators
+from autotune.ops.operation import Bound, Function, unknown_layout
+from autotune.patching import layouts
 from autotune.patching.layouts import noted
-from autotune.patching.operators import passing
-from autotune.patching.places import is_native
+from autotune.patching.places import Maker, Place, is_native
 
 Method = Callable[..., mx.array]
 
-_PACKED = {"mx", "quantized_matmul", "get", "group_size", "bits", "mode"}
-# The names that each method's code uses. A later MLX whose code differs keeps its own method.
+_PACKED = "mx quantized_matmul get group_size bits mode weight scales biases transpose"
+# The names and strings in each method's code. A later MLX that adds an argument changes them.
 _KNOWN_CODE = {
-    "Linear.__call__": {"mx", "addmm", "T"},
-    "Embedding.as_linear": {"weight", "T"},
-    "QuantizedLinear.__call__": _PACKED,
+    "Linear.__call__": "mx addmm T bias weight",
+    "Embedding.as_linear": "T weight",
+    "QuantizedLinear.__call__": f"{_PACKED} bias",
     "QuantizedEmbedding.as_linear": _PACKED,
 }
-# What a layer's own code may reach, for a winner to stand in for it: anything else is a user's.
-_PRODUCTS = (
-    operators.operator,
-    operators.addmm,
-    tuned_quantized_matmul,
-    *filter(is_native, (stock.matmul_operator, stock.addmm, stock.quantized_matmul)),
-)
-_array, _thread = mx.array, threading.get_ident
+_array = mx.array
 # A module looks its methods up slowly, since it has a `__getattr__`.
 _get: Callable[[Any, str], Any] = dict.get
 
 
+def hooks() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
+    """Each layer's method, with the `op` of the winners for which it is replaced, and its maker."""
+    import mlx.nn as nn
+
+    for ops, cls, name, make in (
+        (("matmul", "addmm"), nn.Linear, "__call__", _dense),
+        (("matmul",), nn.Embedding, "as_linear", _dense),
+        (("quantized_matmul",), nn.QuantizedLinear, "__call__", _quantized),
+        (("quantized_matmul",), nn.QuantizedEmbedding, "as_linear", _quantized),
+    ):
+        yield ops, (cls, name), partial(make, cls, name == "__call__")
+
+
+@cache
+def learning_layouts(function: Function) -> Function:
+    """The same function, but that it learns the layout of a weight that keeps coming back."""
+    if function.is_view is not unknown_layout:
+        return function
+    return replace(function, is_view=lambda w, _: layouts.of(w) if type(w) is _array else None)
+
+
+def _unchanged(function: Function, own: Any) -> tuple[Any, ...]:
+    """MLX's function and our hook for it. Anything else there is a user's, and must run."""
+    return (dispatching(learning_layouts(function), own), own) if is_native(own) else ()
+
+
 def _is_known(own: Any) -> bool:
     code = getattr(own, "__code__", None)
-    module = getattr(own, "__globals__", {}).get("__name__", "")
-    if code is None or not module.startswith("mlx.nn."):
+    if code is None or not own.__globals__.get("__name__", "").startswith("mlx.nn."):
         return False
-    return set(code.co_names) == _KNOWN_CODE.get(code.co_qualname)
+    constants = (c if isinstance(c, tuple) else [c] for c in code.co_consts)
+    words = {c for some in constants for c in some if isinstance(c, str) and c.isidentifier()}
+    return words.union(code.co_names) == set(_KNOWN_CODE.get(code.co_qualname, "").split())
 
 
-def dense(cls: Any, biased: bool, own: Method) -> Method:
-    """In place of `nn.Linear.__call__`, or, if not `biased`, of `nn.Embedding.as_linear`."""
+def _bind_dense(x: mx.array, w: mx.array, bias: mx.array | None) -> Bound:
+    size, shape, known = x.size, w.shape, noted.get(id(w))
+    settings = _SETTINGS[None if known is None else known.transposed]
+    ranged = size if size <= LARGEST_EXACT_M * shape[-1] else calls.size_range(x, w)
+    key = (settings, ranged, shape, x.dtype, w.itemsize, None if bias is None else bias.ndim)
+    return (x, w, bias), key
+
+
+# `w.T` is a transposed view, unless `w` is known to be one itself.
+_SETTINGS = {t: (True, False, True, None if t is None else not t) for t in (None, False, True)}
+_DENSE = Function(
+    "mlx.nn.Linear",
+    _bind_dense,
+    calls.read_dense,
+    is_view=lambda w, layer: not layouts.of(w, layer),
+)
+
+
+def _dense(cls: Any, biased: bool, own: Method) -> Method:
+    serve = route.server(_DENSE)
+    operators = _unchanged(calls.OPERATOR, stock.matmul_operator)
+    addmms = _unchanged(calls.ADDMM, stock.addmm)
 
     @wraps(own)
-    def hook(self: Any, x: mx.array) -> mx.array:
-        if type(self) is not cls:
-            return own(self, x)
+    def hook(self: Any, x: mx.array) -> Any:
         w, bias = _get(self, "weight"), None
         if biased and "bias" in self:
-            plain = type(bias := _get(self, "bias")) is _array and mx.addmm in _PRODUCTS
+            plain = type(bias := _get(self, "bias")) is _array and mx.addmm in addmms
         else:
-            plain = _array.__matmul__ in _PRODUCTS
-        if not (plain and type(x) is type(w) is _array and w.ndim == 2):
+            plain = _array.__matmul__ in operators
+        if not (plain and type(self) is cls and type(x) is type(w) is _array):
             return own(self, x)
-        known = noted.get(id(w))
-        if known is None or (view := known.transposed) is None:
-            view = bool(layouts.of(w, self))
-        key = (x.shape, x.dtype, w.shape, None if bias is None else bias.ndim, view, "layer")
-        if (route := routes.get(key)) is None:
-            stored = w.T if view else w
-            route = learn(key, x, (w,), bias, False, reading.stated, x, stored, bias, not view)
-        if run := route.run:
-            stored = w.T if view else w
-            if outputs := run(x, stored) if bias is None else run(x, stored, bias):
-                route.tally.tuned += 1
-                return outputs[0]
-        route.tally.fallback += 1
-        passing.add(thread := _thread())
         try:
-            return own(self, x)
-        finally:
-            passing.discard(thread)
+            bound = _bind_dense(x, w, bias) if w.ndim == 2 else None
+        except route.MISFITS:
+            bound = None
+        if (y := serve(bound, None, self)) is not None:
+            return y
+        return stock.matmul_operator(x, w.T) if bias is None else stock.addmm(bias, x, w.T)
 
     return hook if _is_known(own) else own
 
 
-def quantized(cls: Any, biased: bool, own: Method) -> Method:
-    """In place of the same methods of `nn.QuantizedLinear` and `nn.QuantizedEmbedding`.
-
-    It is only a short cut to a winner. A miss is counted by `mx.quantized_matmul`'s hook.
-    """
+def _quantized(cls: Any, biased: bool, own: Method) -> Method:
+    bind, serve = calls.QUANTIZED.bind, route.server(calls.QUANTIZED)
+    products = _unchanged(calls.QUANTIZED, stock.quantized_matmul)
 
     @wraps(own)
-    def hook(self: Any, x: mx.array) -> mx.array:
-        if type(self) is not cls or mx.quantized_matmul not in _PRODUCTS:
+    def hook(self: Any, x: mx.array) -> Any:
+        if type(self) is not cls or mx.quantized_matmul not in products:
             return own(self, x)
         w, scales, biases = _get(self, "weight"), _get(self, "scales"), _get(self, "biases")
+        group_size, bits, mode = self.group_size, self.bits, self.mode
         try:
-            packing = self.group_size, self.bits, self.mode
-            key = (x.size, w.shape, packing, type(x), type(w), type(scales), type(biases))
-            route = routes.get(key)
-        except (AttributeError, TypeError):
+            bound = bind(x, w, scales, biases, True, group_size, bits, mode)
+        except route.MISFITS:
             return own(self, x)
-        if route is None:
-            # Prompts come in ever new lengths, and are too dear for a short cut to matter.
-            if type(x) is not _array or prod(x.shape[:-1]) > LARGEST_EXACT_M:
-                return own(self, x)
-            weight = Weight(w, scales, biases)
-            route = learn(key, x, weight, None, False, reading.quantized, x, weight, True, *packing)
-        run = route.run
-        if outputs := run and (run(x, w, scales) if biases is None else run(x, w, scales, biases)):
-            route.tally.tuned += 1
-            y: mx.array = outputs[0]
-            return y + self["bias"] if biased and "bias" in self else y
-        return own(self, x)
+        if (y := serve(bound)) is None:
+            y = stock.quantized_matmul(x, w, scales, biases, True, group_size, bits, mode)
+        return y + self["bias"] if biased and "bias" in self else y
 
     return hook if _is_known(own) else own

@@ -5,13 +5,12 @@ What is learnt is kept beside the array, and ends when the array does.
 
 import re
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 
 import mlx.core as mx
 
-from autotune.dispatch import dispatcher, probes
+from autotune.dispatch import probes
 from autotune.patching import large_stack
 
 # An activation may enter two or three products. What enters more is a weight.
@@ -43,20 +42,12 @@ class Notes:
 # Both by `id`. Most arrays are temporary, and are sighted a few times but never noted.
 noted: dict[int, Notes] = {}
 _sighted: dict[int, tuple[weakref.ref[object], int]] = {}
-_tuned_shapes: set[tuple[int, ...]] = set()
 # The shapes of matrices that were found at the end of a long lazy graph, and so are no weights.
 _deep_shapes: set[tuple[int, ...]] = set()
 
 
-def watch(shapes: Iterable[tuple[int, int]]) -> None:
-    """From now on, learn the layouts of matrices of these shapes: no other has a winner."""
-    wanted = {side for shape in shapes for side in (shape, shape[::-1])}
-    _tuned_shapes.update(wanted)
-    _tuned_shapes.intersection_update(wanted)
-
-
-def notes(subject: object) -> Notes:
-    address = id(subject)
+def notes(holder: object) -> Notes:
+    address = id(holder)
     if found := noted.get(address):
         return found
 
@@ -64,7 +55,7 @@ def notes(subject: object) -> Notes:
     def erase(_: object, known: dict[int, Notes] = noted) -> None:
         known.pop(address, None)
 
-    return noted.setdefault(address, Notes(weakref.ref(subject, erase)))
+    return noted.setdefault(address, Notes(weakref.ref(holder, erase)))
 
 
 def of(matrix: mx.array, layer: object = None) -> bool | None:
@@ -74,7 +65,7 @@ def of(matrix: mx.array, layer: object = None) -> bool | None:
     one before, so that training, which renews its weights at every step, is not slowed.
     """
     if (known := noted.get(id(matrix))) is None:
-        if matrix.ndim != 2 or not (dispatcher.counting or matrix.shape in _tuned_shapes):
+        if matrix.ndim != 2:
             return None
         history = None if layer is None else notes(layer)
         if _sight(matrix) < (2**history.weights if history else _RECURRING):

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autotune.dispatch import dispatcher
-from autotune.dispatch.route import Tally
+from autotune.dispatch.state import Tally
 from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 from autotune.store.recording import write_recording

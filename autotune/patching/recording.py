@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from autotune.dispatch import dispatcher
-from autotune.dispatch.route import Tally
+from autotune.dispatch.state import Tally
 from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, process_end

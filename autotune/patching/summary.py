@@ -15,7 +15,7 @@ _MOST_LISTED = 5
 
 def _why_not(choice: Choice) -> str:
     """Why calls went to MLX although their problem has an entry."""
-    if choice.tuned:
+    if choice.eager:
         return "their winner cannot serve this call, or was stored after it"
     best = choice.winner and choice.winner.config == STOCK
     return "stock MLX won their search" if best else choice.reason

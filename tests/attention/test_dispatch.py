@@ -83,6 +83,15 @@ def test_masks_and_sinks(force):
         same_as_stock(*arrays(), scale=0.1, mask=mx.arange(100) % 3)
 
 
+def test_mixed_dtypes_are_promoted_and_a_scale_may_be_an_array(force):
+    force(replace(ONE, dtype="float32", mask="additive"), ONE)
+    q, k, v = arrays()
+    with counting(4):
+        for scale in (mx.array(0.125), mx.array(0.5)):
+            same_as_stock(q.astype(mx.float32), k, v, scale=scale, mask=normal(100))
+            same_as_stock(q, k, v, scale=scale)
+
+
 def test_a_growing_cache_keeps_nothing_for_each_length(force):
     force(FOUR)
     q, k, v = arrays(2, 1024)
@@ -91,7 +100,8 @@ def test_a_growing_cache_keeps_nothing_for_each_length(force):
         for keys in lengths:
             tuned_attention(q, k[:, :, :keys], v[:, :, :keys], scale=0.125, mask="causal")
         gc.collect()
-        return len(dispatcher.routes), len(dispatcher.counts()), mx.get_active_memory()
+        routes = sum(map(len, dispatcher.routes.values()))
+        return routes, len(dispatcher.counts()), mx.get_active_memory()
 
     with counting(400):
         assert grow(range(600, 610)) == grow(range(610, 1000))

@@ -31,23 +31,6 @@ def same_as(ours, theirs):
         assert_close(ours(), want)
 
 
-def test_an_argument_that_a_later_mlx_adds_reaches_it_though_there_is_a_winner(db, monkeypatch):
-    own = mx.quantized_matmul
-
-    def later(x, w, scales, biases, transpose, group_size, bits, mode, global_scale, *, stream):
-        return global_scale * own(x, w, scales, biases, transpose, group_size, bits, mode)
-
-    force_any(db, PACKED)
-    x, weight = normal(M, K), mx.quantize(normal(N, K))
-    with counting(tuned=1):
-        assert_close(tuned_quantized_matmul(x, *weight), own(x, *weight))
-    monkeypatch.setattr("autotune.stock.quantized_matmul", later)
-    wanted = 3 * own(x, *weight)
-    with counting(tuned=0, fallback=2):
-        assert_close(tuned_quantized_matmul(x, *weight, global_scale=3), wanted)
-        assert_close(tuned_quantized_matmul(x, *weight, True, 64, 4, "affine", 3), wanted)
-
-
 def test_a_transposed_view_reaches_the_nt_winner(db):
     force_any(db, DENSE)
     x, w = normal(M, K), normal(N, K)

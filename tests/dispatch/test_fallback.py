@@ -11,6 +11,7 @@ import mlx.core as mx
 import pytest
 
 from autotune import backends, explain, reload, stats, tuned_matmul
+from autotune.dispatch import dispatcher, table
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import Config, State
 from autotune.store.database import open_store
@@ -93,6 +94,20 @@ def test_unconfirmed_winners_and_other_devices_do_not_dispatch(db):
 def test_stock_is_best_is_explained(db):
     winners.force(db, PROBLEM)
     falls_back(db, "no candidate beat stock", warns=0)
+
+
+def test_a_winner_that_saves_less_than_dispatch_costs_serves_only_compiled_steps(db):
+    put(db, stock_us=20.0, tuned_us=18.0)
+    falls_back(db, "would cost the host more than it saves", warns=0)
+    assert dispatcher.plan(PROBLEM) is not None
+
+
+@pytest.mark.parametrize(
+    ("stock_us", "tuned_us", "pays"), [(14.2, 6.4, False), (18.8, 6.5, True), (43.6, 42.1, False)]
+)
+def test_on_cuda_no_call_is_quicker_than_the_host_can_issue_it(stock_us, tuned_us, pays):
+    winner = replace(winners.made_up(PROBLEM), stock_us=stock_us, tuned_us=tuned_us)
+    assert table.pays_for_dispatch(winner, "cuda") == pays
 
 
 def test_dispatch_can_be_disabled(db, monkeypatch):

@@ -38,6 +38,17 @@ def test_the_backward_product_takes_its_winner(db, packing, forward_too, compile
         assert_close(ours(x), theirs(x))
 
 
+def test_the_backward_product_of_a_biased_layer_leaves_out_the_bias(db):
+    force_any(db, Matmul(M, K, N, "float16", "nn"))
+    x, w, c = normal(M, K), normal(N, K) / 8, normal(N)
+    got, want = (
+        mx.grad(lambda x, f=f: f(c, x, w.T).square().mean())
+        for f in (autotune.tuned_addmm, mx.addmm)
+    )
+    with counting(tuned=1, fallback=1):
+        assert_close(got(x), want(x))
+
+
 @pytest.mark.parametrize(("mode", "part"), [("affine", 0), ("mxfp4", 0), ("mxfp4", 1)])
 def test_the_gradient_of_an_integer_part_raises_as_stocks_does(db, mode, part):
     force_any(db, Matmul(M, N, K, "float16", quantization=Quantization.of(None, None, mode)))

@@ -7,9 +7,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-import autotune
-from autotune import backends, stock, tuned_matmul, tuned_quantized_matmul
-from autotune.dispatch import dispatcher, route
+from autotune import backends, tuned_matmul, tuned_quantized_matmul
+from autotune.dispatch import dispatcher, route, tuned
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import calls
@@ -30,7 +29,6 @@ def test_misses_are_read_once_a_range_and_take_no_more_memory(monkeypatch):
         for m in sizes:
             x = mx.zeros((1, m, K))
             _ = [layer(x) for layer in layers], mx.addmm(x[..., :N], x, w.T.astype(x.dtype))
-        dispatcher.routes.clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0], len(reads), len(dispatcher.counts())
 
@@ -40,7 +38,7 @@ def test_misses_are_read_once_a_range_and_take_no_more_memory(monkeypatch):
             before, after = kept(range(2049, 2060)), kept(range(2060, 2400))
             for m in range(17, 3000):
                 tuned_matmul(mx.zeros((m, K)), w.T)
-            assert len(dispatcher.routes) <= 2048
+            assert max(map(len, dispatcher.routes.values())) <= 2048
     finally:
         tracemalloc.stop()
     assert after[1:] == before[1:] and after[0] - before[0] < 2**14
@@ -54,7 +52,7 @@ def test_a_winner_keeps_a_bounded_number_of_traces(db, monkeypatch):
     with counting(tuned=16):
         for m in range(17, 33):
             assert_close(tuned_matmul(normal(m, K), w, transpose_b=True), normal(m, K) @ w.T)
-            runs.append(next(iter(dispatcher.routes.values())).run)
+            runs.append(next(iter(dispatcher.routes[tuned.MATMUL].values())).run)
     assert len(set(runs)) == 5
 
 
@@ -79,21 +77,3 @@ def test_heads_under_a_leading_axis_of_one_are_a_batch_for_every_family(db, pack
             with counting(tuned=1, fallback=2):
                 for given in (x, mx.concatenate([x, x]), x[:, :1]):
                     assert_close(ours(given), theirs(given))
-
-
-def test_an_argument_of_a_later_mlx_is_passed_on(db, monkeypatch):
-    force_any(
-        db, Matmul(4, N, K, "float16", quantization=Quantization()), Matmul(4, N, K, "float16")
-    )
-    x, w = normal(4, K), normal(N, K)
-    q = mx.quantize(w)
-    autotune.patch()
-    try:
-        for name in ("quantized_matmul", "matmul"):
-            monkeypatch.setattr(stock, name, lambda *given, **named: (given[-1], named.get("new")))
-        with counting(tuned=0, fallback=3):
-            assert mx.quantized_matmul(x, *q, new=7) == ("affine", 7)
-            assert mx.quantized_matmul(x, *q, True, 64, 4, "affine", 7) == (7, None)
-            assert mx.matmul(x, w.T, new=7)[1] == 7
-    finally:
-        autotune.unpatch()

@@ -11,7 +11,8 @@ from mlx_lm.models.switch_layers import SwitchGLU
 import autotune
 from autotune import backends, stock
 from autotune.families import legality, registry
-from autotune.ops.experts import layout
+from autotune.families.family import Family
+from autotune.ops.experts import expression, layout
 from autotune.ops.experts.operands import random_operands
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.workloads.files import read_workload
@@ -21,6 +22,13 @@ from tests.experts.cases import Q4, assert_matches_float64
 
 PACKED = ExpertProduct(8, 128, 64, 4, "bfloat16", Q4)
 DENSE = replace(PACKED, quantization=None)
+
+
+def _plan(problem, params, backend):
+    return lambda operands: expression.stock_call(problem)(*operands.arrays)
+
+
+PLAIN = Family("plain_experts", frozenset(), {}, lambda *_: None, _plan, operation="experts")
 
 
 def force(db, *problems):
@@ -87,6 +95,18 @@ def test_a_bad_call_raises_what_stock_raises(call, change):
             gather(x, *weight, **{"rhs_indices": indices, **change})
         errors.append((caught.type, str(caught.value).splitlines()[0]))
     assert errors[0] == errors[1]
+
+
+def test_float32_rows_take_the_float32_winner_of_bfloat16_experts(db, call, monkeypatch):
+    monkeypatch.setitem(registry.for_backend(backends.current().name), PLAIN.name, PLAIN)
+    wide = (replace(problem, dtype="float32") for problem in (PACKED, DENSE))
+    winners.store(db, *(winners.made_up(problem, PLAIN.name) for problem in wide))
+    x, weight, indices = call
+    x, view = x.astype(mx.float32), mx.dequantize(*weight).swapaxes(-1, -2)
+    with counting(tuned=2):
+        for name, given in (("gather_qmm", weight), ("gather_mm", [view])):
+            found = getattr(autotune, f"tuned_{name}")(x, *given, rhs_indices=indices)
+            assert_close(found, getattr(stock, name)(x, *given, rhs_indices=indices))
 
 
 def test_dense_weights_are_tuned_only_where_they_need_no_copy(call):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.dispatch import dispatcher
-from autotune.dispatch.matmul import tuned_matmul, tuned_quantized_matmul
+from autotune.dispatch.tuned import tuned_matmul, tuned_quantized_matmul
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
 from autotune.ops.ceilings import Ceilings

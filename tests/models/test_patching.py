@@ -118,7 +118,7 @@ def test_odd_calls_of_the_same_size_neither_take_nor_spoil_a_layers_winner(tuned
     layer = LAYERS[kind]()
     autotune.patch()
     for _ in range(2):
-        assert counted(layer, x.astype(mx.float16))[1] == (0, 1)
+        assert counted(layer, x.astype(mx.int32))[1] == (0, 1)
         with pytest.raises(ValueError, match="matmul"):
             layer(x.reshape(8, 32))
         assert counted(layer, x)[1] == (1, 0)

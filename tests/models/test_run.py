@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from autotune.dispatch.route import Tally
+from autotune.dispatch.state import Tally
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from autotune.patching import summary

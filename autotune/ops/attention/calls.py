@@ -8,7 +8,8 @@ from autotune.errors import AutotuneError
 from autotune.ops.arrays import NOT_ARRAYS
 from autotune.ops.attention.operands import SIGNATURE, Cache, Operands
 from autotune.ops.attention.problem import Attention
-from autotune.ops.formats import DTYPE_NAMES, packing_from_record
+from autotune.ops.formats import DTYPE_NAMES, packing_from_record, promoted
+from autotune.ops.operation import Bound, Function, Posed
 from autotune.ops.problem import LARGEST_SIZE
 
 
@@ -49,14 +50,69 @@ def _masked(
     return Operands(queries, keys, values, scale, causal, window, None if causal else mask, sinks)
 
 
-def read_call(*arguments: Any, **keywords: Any) -> tuple[Attention, list[mx.array]]:
-    operands = operands_of(*arguments, **keywords)
+def bind_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: Any,
+    window_size: Any = -1,
+    mask: Any = None,
+    sinks: Any = None,
+    force_fused: Any = False,
+) -> Bound:
+    _, kv_heads, slots, _ = k.shape
+    word, mask = (mask, None) if type(mask) is str else (None, mask)
+    # MLX takes the scale as a float, and evaluates an array for it.
+    settings = (float(scale) if type(scale) is mx.array else scale, window_size, word, force_fused)
+    optional = None if mask is None else mask.dtype, sinks is None, type(window_size)
+    cache = kv_heads, (slots - 1).bit_length(), v.shape[3], k.itemsize
+    return (q, k, v, mask, sinks), (settings, q.shape, q.dtype, cache, optional)
+
+
+def read_attention(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *settings: Any) -> Posed:
+    scale, window_size, word, force_fused = settings
+    if force_fused is not False:
+        raise AutotuneError("force_fused asks for MLX's own kernel")
+    q, k, v, mask, sinks = promoted((q, k, v), (mask, sinks))
+    operands = operands_of(q, k, v, scale, window_size, mask if word is None else word, sinks)
     return read(operands), operands.arrays
 
 
-def read_quantized_call(*arguments: Any, **keywords: Any) -> tuple[Attention, list[mx.array]]:
-    operands = quantized_operands_of(*arguments, **keywords)
+def bind_quantized(
+    queries: Any,
+    q_keys: Any,
+    q_values: Any,
+    scale: Any,
+    mask: Any,
+    group_size: Any = 64,
+    bits: Any = 8,
+) -> Bound:
+    (keys, _, _), (values, _, _) = q_keys, q_values
+    word, mask = (mask, None) if type(mask) is str else (None, mask)
+    _, kv_heads, slots, _ = keys.shape
+    cache = kv_heads, (slots - 1).bit_length(), values.shape[3]
+    settings, masked = (scale, word, group_size, bits), None if mask is None else mask.dtype
+    key = (settings, queries.shape, queries.dtype, cache, masked)
+    return (queries, *q_keys, *q_values, mask), key
+
+
+def read_quantized(queries: Any, *given: Any) -> Posed:
+    *cache, mask, scale, word, group_size, bits = given
+    mask = mask if word is None else word
+    operands = quantized_operands_of(queries, cache[:3], cache[3:], scale, mask, group_size, bits)
     return read(operands), operands.arrays
+
+
+ATTENTION = Function(
+    "mlx.core.fast.scaled_dot_product_attention", bind_attention, read_attention, traced=False
+)
+QUANTIZED = Function(
+    "mlx_lm.models.base.quantized_scaled_dot_product_attention",
+    bind_quantized,
+    read_quantized,
+    traced=False,
+)
 
 
 def read(operands: Operands) -> Attention:

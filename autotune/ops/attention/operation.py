@@ -7,7 +7,7 @@ from autotune.backends.backend import Backend
 from autotune.ops.attention import calls, operands, stock, stock_kernels, verification
 from autotune.ops.attention.problem import Attention
 from autotune.ops.formats import Quantization
-from autotune.ops.operation import Function, Operation
+from autotune.ops.operation import Operation
 
 P = TypeVar("P", bound=Attention)
 
@@ -37,12 +37,5 @@ OPERATION = Operation(
     hard_cases=verification.hard_cases,
     stock_kernel=stock_kernels.stock_kernel,
     cuda_warmup=cuda_warmup,
-    functions=(
-        Function("mlx.core.fast", "scaled_dot_product_attention", calls.read_call),
-        Function(
-            "mlx_lm.models.base",
-            "quantized_scaled_dot_product_attention",
-            calls.read_quantized_call,
-        ),
-    ),
+    functions=(calls.ATTENTION, calls.QUANTIZED),
 )

@@ -121,6 +121,11 @@ class Attention(Problem):
         return replace(self, bounded=True, mask=None)
 
     @property
+    def as_recorded(self) -> Self:
+        """A few keys say nothing about the best split, so the first range is tuned at its top."""
+        return self.at(max(self.keys, _FIRST_RANGE))
+
+    @property
     def key(self) -> str:
         """The key leaves out the scale and the window's length, which kernels take as values.
 

@@ -9,8 +9,9 @@ from autotune.ops.experts import layout
 from autotune.ops.experts.operands import SIGNATURE, Operands
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.fields import check_choice
-from autotune.ops.formats import DTYPE_NAMES, Quantization
+from autotune.ops.formats import DTYPE_NAMES, Quantization, promoted
 from autotune.ops.matmul.operands import Weight
+from autotune.ops.operation import Bound, Function, Posed
 
 NO_ARRAYS = "expert kernels need MLX arrays, with rhs_indices and no lhs_indices"
 _INDEX_TYPES = (mx.uint32, mx.int32)
@@ -63,65 +64,75 @@ def read(
     return problem
 
 
-def read_gather_qmm(
-    x: mx.array,
-    w: mx.array,
+def bind_gather_qmm(
+    x: Any,
+    w: Any,
     /,
-    scales: mx.array,
-    biases: mx.array | None = None,
-    lhs_indices: mx.array | None = None,
-    rhs_indices: mx.array | None = None,
-    transpose: bool = True,
-    group_size: int | None = None,
-    bits: int | None = None,
-    mode: str = "affine",
-    global_scale: mx.array | None = None,
+    scales: Any,
+    biases: Any = None,
+    lhs_indices: Any = None,
+    rhs_indices: Any = None,
+    transpose: Any = True,
+    group_size: Any = None,
+    bits: Any = None,
+    mode: Any = "affine",
+    global_scale: Any = None,
     *,
-    sorted_indices: bool = False,
-) -> tuple[ExpertProduct, list[mx.array]]:
-    if global_scale is not None:
-        raise AutotuneError("expert kernels take no global_scale")
-    operands = Operands(x, (Weight(w, scales, biases),), _right_only(lhs_indices, rhs_indices))
-    problem = read(
-        operands, Quantization.of(bits, group_size, mode), sorted_indices, None, transpose
-    )
-    _check_layout(w, swapped=False)
+    sorted_indices: Any = False,
+) -> Bound:
+    plain = lhs_indices is None and type(sorted_indices) is bool, global_scale is None
+    settings = (plain, transpose, group_size, bits, mode, sorted_indices)
+    key = (settings, x.shape, w.shape, rhs_indices.shape, x.dtype, scales.itemsize)
+    return (x, w, scales, biases, rhs_indices), key
+
+
+def read_gather_qmm(
+    x: Any, w: Any, scales: Any, biases: Any, indices: Any, *settings: Any
+) -> Posed:
+    (right_only, unscaled), transpose, group_size, bits, mode, promised_sorted = settings
+    if not (right_only and unscaled):
+        raise AutotuneError("expert kernels take no global_scale" if right_only else NO_ARRAYS)
+    x, scales, biases = promoted((x, scales, biases))
+    operands = Operands(x, (Weight(w, scales, biases),), indices)
+    packing = Quantization.of(bits, group_size, mode)
+    problem = read(operands, packing, promised_sorted, None, transpose)
+    if reason := layout.why_illegal(w, swapped=False):
+        raise AutotuneError(reason)
     return problem, operands.arrays
 
 
-def read_gather_mm(
-    a: mx.array,
-    b: mx.array,
+def bind_gather_mm(
+    a: Any,
+    b: Any,
     /,
-    lhs_indices: mx.array | None = None,
-    rhs_indices: mx.array | None = None,
+    lhs_indices: Any = None,
+    rhs_indices: Any = None,
     *,
-    sorted_indices: bool = False,
-) -> tuple[ExpertProduct, list[mx.array]]:
-    problem = dense_problem(a, b, lhs_indices, rhs_indices, sorted_indices)
-    _check_layout(b, swapped=True)
-    return problem, [a, b.swapaxes(-1, -2), _right_only(lhs_indices, rhs_indices)]
+    sorted_indices: Any = False,
+) -> Bound:
+    settings = (lhs_indices is None and type(sorted_indices) is bool, sorted_indices, None)
+    return (a, b, rhs_indices), (settings, a.shape, b.shape, rhs_indices.shape, a.dtype, b.itemsize)
 
 
-def dense_problem(
-    a: mx.array, b: mx.array, lhs_indices: Any, rhs_indices: Any, promised_sorted: bool
-) -> ExpertProduct:
-    """What `mx.gather_mm` poses, if `b` turns out to be a transposed view."""
-    stored = b.swapaxes(-1, -2) if isinstance(b, mx.array) and b.ndim > 1 else b
-    operands = Operands(a, (Weight(stored),), _right_only(lhs_indices, rhs_indices))
-    return read(operands, None, promised_sorted)
-
-
-def _check_layout(stack: mx.array, swapped: bool) -> None:
-    if reason := layout.why_illegal(stack, swapped):
-        raise AutotuneError(reason)
-
-
-def _right_only(lhs_indices: Any, rhs_indices: Any) -> mx.array:
-    if lhs_indices is not None or rhs_indices is None:
+def read_gather_mm(
+    a: Any, b: Any, indices: Any, right_only: bool, promised_sorted: Any, view: bool
+) -> Posed:
+    """Kernels read stacks that are stored as (experts, N, K), so b must be a `view` of one."""
+    if not (right_only and isinstance(b, mx.array) and b.ndim > 1):
         raise AutotuneError(NO_ARRAYS)
-    indices: mx.array = rhs_indices
-    return indices
+    if not view:
+        raise AutotuneError(layout.why_illegal(b, swapped=True) or layout.NOT_SWAPPED)
+    a, stored = promoted((a, b.swapaxes(-1, -2)))
+    operands = Operands(a, (Weight(stored),), indices)
+    return read(operands, None, promised_sorted), operands.arrays
+
+
+def _is_view(b: Any, layer: object) -> bool:
+    return isinstance(b, mx.array) and layout.why_illegal(b, swapped=True) is None
+
+
+GATHER_QMM = Function("mlx.core.gather_qmm", bind_gather_qmm, read_gather_qmm)
+GATHER_MM = Function("mlx.core.gather_mm", bind_gather_mm, read_gather_mm, is_view=_is_view)
 
 
 def _check_indices(x: mx.array, indices: mx.array) -> None:

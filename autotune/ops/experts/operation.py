@@ -7,7 +7,7 @@ from autotune.backends.chips import Chip
 from autotune.ops.experts import calls, expression, operands, verification
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.formats import Quantization
-from autotune.ops.operation import Function, Operation, StockKernel
+from autotune.ops.operation import Operation, StockKernel
 
 _Q4, _MXFP4 = Quantization(4, 64), Quantization.of(None, None, "mxfp4")
 _EXAMPLES = (
@@ -67,8 +67,5 @@ OPERATION = Operation(
     assemble=expression.assemble,
     stock_kernel=_stock_kernel,
     cuda_warmup=_cuda_warmup,
-    functions=(
-        Function("mlx.core", "gather_qmm", calls.read_gather_qmm),
-        Function("mlx.core", "gather_mm", calls.read_gather_mm),
-    ),
+    functions=(calls.GATHER_QMM, calls.GATHER_MM),
 )

@@ -1,5 +1,7 @@
-"""Reads a call's arrays as a `Matmul`, or says why no kernel may be given them."""
+"""Declares MLX's products, and reads their calls as a `Matmul` or says why they pose none."""
 
+from collections.abc import Hashable
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -7,10 +9,14 @@ import mlx.core as mx
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.arrays import NOT_ARRAYS
-from autotune.ops.formats import DTYPE_NAMES, Quantization
+from autotune.ops.formats import DTYPE_NAMES, Quantization, promoted
 from autotune.ops.matmul.operands import SIGNATURE, Operands, Weight, check_stacks
 from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.matmul.regions import LARGEST_EXACT_M
+from autotune.ops.operation import Bound, Function, Posed, unknown_layout
+
+# The settings of `read_dense` for a call that scales nothing, and states nothing of its layout.
+_PLAIN = (True, False, False, None)
 
 
 def read(
@@ -27,7 +33,7 @@ def read(
     """
     given = (operands.x, *(weight.values for weight in operands.weights), *operands.arrays)
     if not all(isinstance(array, mx.array) for array in given):
-        raise AutotuneError(NOT_ARRAYS)
+        raise AutotuneError("an operand is not an MLX array")
     if any(array.size == 0 for array in given):
         raise AutotuneError("an operand is empty")
     x, first = operands.x, operands.weights[0]
@@ -55,11 +61,81 @@ def read(
     return problem
 
 
-def addmm_operands(c: Any, a: Any, b: Any) -> Operands:
-    """A vector addend is a bias, and any other a residual."""
-    if not isinstance(c, mx.array):
-        raise AutotuneError("the addend is not an MLX array")
-    return Operands(a, (Weight(b, bias=c),)) if c.ndim == 1 else Operands(a, (Weight(b),), c)
+def bind_matmul(a: Any, b: Any, /) -> Bound:
+    size, shape = a.size, b.shape
+    if size > LARGEST_EXACT_M * shape[-2]:
+        size = size_range(a, b)
+    return (a, b, None), (_PLAIN, size, shape, a.dtype, b.itemsize)
+
+
+def bind_addmm(c: Any, a: Any, b: Any, /, alpha: Any = 1.0, beta: Any = 1.0) -> Bound:
+    _, (_, *sizes) = bind_matmul(a, b)
+    return (a, b, c), ((is_unit(alpha, beta), *_PLAIN[1:]), c.ndim, *sizes)
+
+
+def bind_quantized(
+    x: Any,
+    w: Any,
+    /,
+    scales: Any,
+    biases: Any = None,
+    transpose: Any = True,
+    group_size: Any = None,
+    bits: Any = None,
+    mode: Any = "affine",
+) -> Bound:
+    size, shape = x.size, w.shape
+    # At 4 bits, a word holds 8 of a row's K values.
+    if size > LARGEST_EXACT_M * 8 * shape[-1]:
+        size = size_range(x, w)
+    settings = (transpose, group_size, bits, mode)
+    return (x, w, scales, biases), (settings, size, shape, x.dtype, scales.itemsize)
+
+
+def size_range(x: Any, w: Any) -> Hashable:
+    """What stands for a large `x.size` in a key, so that a new M in a known range is no new key."""
+    shape = x.shape
+    m = shape[-2] if w.ndim > 2 else x.size // shape[-1]
+    return -(m - 1).bit_length() if m > LARGEST_EXACT_M else m, shape[-1]
+
+
+def is_unit(alpha: Any, beta: Any) -> bool:
+    return type(alpha) in (int, float) and type(beta) in (int, float) and alpha == beta == 1
+
+
+def read_dense(
+    a: Any, b: Any, c: Any, unit: bool, transpose_a: bool, transpose_b: bool, view: bool
+) -> Posed:
+    """Read `a @ b + c`. `view` says whether b, after any `transpose_b`, is a transposed view."""
+    if not unit:
+        raise AutotuneError("addmm is given an alpha or beta other than 1")
+    if view != bool(transpose_b) and isinstance(b, mx.array) and b.ndim > 1:
+        # Transposing a transposed view gives the stored matrix back, with no copy.
+        b = mx.swapaxes(b, -1, -2)
+    a, b, c = promoted((a, b, c))
+    # A vector addend is a bias, and any other a residual.
+    bias, residual = (c, None) if getattr(c, "ndim", None) == 1 else (None, c)
+    operands = Operands(a, (Weight(b, bias=bias),), residual)
+    return read(operands, "nt"[bool(transpose_a)] + "nt"[view]), operands.arrays
+
+
+def read_quantized(
+    x: Any, w: Any, scales: Any, biases: Any, transpose: Any, group_size: Any, bits: Any, mode: Any
+) -> Posed:
+    if not isinstance(transpose, bool):
+        raise AutotuneError("transpose is not a bool")
+    packing = Quantization.of(bits, group_size, mode)
+    x, scales, biases = promoted((x, scales, biases))
+    operands = Operands(x, (Weight(w, scales, biases),))
+    return read(operands, "nt" if transpose else "nn", packing), operands.arrays
+
+
+MATMUL = Function("mlx.core.matmul", bind_matmul, read_dense, ("matmul",), unknown_layout)
+OPERATOR = replace(MATMUL, name="mlx.core.array.__matmul__")
+ADDMM = Function("mlx.core.addmm", bind_addmm, read_dense, ("addmm",), unknown_layout)
+QUANTIZED = Function(
+    "mlx.core.quantized_matmul", bind_quantized, read_quantized, ("quantized_matmul",)
+)
 
 
 def _rows_and_depth(shape: Shape, batch: Shape, layout: str) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autotune.backends.backend import Backend
 from autotune.ops.formats import Quantization
-from autotune.ops.matmul import expression, operands, stock_kernels, verification
+from autotune.ops.matmul import calls, expression, operands, stock_kernels, verification
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.operation import Operation
 
@@ -63,4 +63,5 @@ OPERATION = Operation(
     assemble=expression.assemble,
     stock_kernel=stock_kernels.stock_kernel,
     cuda_warmup=_cuda_warmup,
+    functions=(calls.MATMUL, calls.OPERATOR, calls.ADDMM, calls.QUANTIZED),
 )

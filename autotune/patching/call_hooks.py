@@ -1,0 +1,93 @@
+"""Chooses which of MLX's functions are replaced, and makes the hook for each."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial, wraps
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.dispatch import dispatcher
+from autotune.dispatch.wrapping import dispatching
+from autotune.ops import registry as operations
+from autotune.patching import layers, places
+from autotune.patching.places import Function, Maker, Place
+
+_NEVER_TUNED = ("qqmm", "gather_qqmm", "block_masked_mm", "segmented_mm")
+
+
+def for_calls() -> dict[Place, Maker]:
+    """The hooks that route calls: all of them while calls are counted, else those with winners."""
+    # Counting needs no table, and so leaves the device untouched until the first product.
+    table = None if dispatcher.counting else dispatcher.current_table()
+    hooks = {
+        place: make
+        for ops, place, make in (*_declared(), *layers.hooks())
+        if table is None or table.serves_calls(p for p in table.candidates() if p.op in ops)
+    }
+    for name in _NEVER_TUNED if hooks else ():
+        if hasattr(mx, name):
+            hooks[mx, name] = partial(places.counted, f"mx.{name} is never tuned")
+    if table is None:
+        hooks |= {(mx, name): _differentiating for name in ("grad", "value_and_grad", "vjp")}
+    return hooks
+
+
+def for_exports() -> dict[Place, Maker]:
+    """The hooks that keep winners out of an export, which must run anywhere and have no rules."""
+    return {(mx, "export_function"): _export, (mx, "exporter"): _exporter}
+
+
+def _declared() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
+    """Each function that an operation declares, if the program has imported its module."""
+    for operation in operations.every().values():
+        for function in operation.functions:
+            path, _, name = function.name.rpartition(".")
+            make: Maker = partial(dispatching, layers.learning_layouts(function))
+            owner: Any = sys.modules.get(path)
+            if path.startswith("mlx.core"):
+                owner = mx if path == "mlx.core" else getattr(mx, path.removeprefix("mlx.core."))
+                make = places.instead_of_native(function.name.replace("mlx.core", "mx"), make)
+            if hasattr(owner, name):
+                yield function.ops or operation.ops or (operation.name,), (owner, name), make
+
+
+def _export(own: Function) -> Function:
+    return dispatcher.paused("a function is being exported")(own)
+
+
+def _exporter(own: Function) -> Function:
+    @wraps(own)
+    def hook(file: Any, fun: Any, **keywords: Any) -> Any:
+        return own(file, _export(fun) if callable(fun) else fun, **keywords)
+
+    return hook
+
+
+def _differentiating(own: Function) -> Function:
+    """Wrap `mx.grad` or one of its kin, so that backward products are counted."""
+
+    @wraps(own)
+    def hook(fun: Any, *arguments: Any, **keywords: Any) -> Any:
+        return own(_counting_backward(fun) if callable(fun) else fun, *arguments, **keywords)
+
+    return hook
+
+
+def _counting_backward(forward: Function) -> Function:
+    """MLX builds the gradient of its own products out of our sight, so it is counted from them."""
+
+    @wraps(forward)
+    def counted(*arguments: Any, **keywords: Any) -> Any:
+        if not dispatcher.counting:
+            return forward(*arguments, **keywords)
+        read = dispatcher.meter()
+        result = forward(*arguments, **keywords)
+        for problem, calls in read().items():
+            reverse = None if isinstance(problem, str) else problem.backward
+            # A product with a winner, either way, has a rule that counts its gradient.
+            if reverse and not dispatcher.active_table().serves_calls([reverse]):
+                dispatcher.tally(reverse).fallback += calls.fallback
+        return result
+
+    return counted
