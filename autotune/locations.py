@@ -1,6 +1,7 @@
 """Where shipped files and the user's files live."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,12 @@ _SHIPPED = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.par
 
 KERNELS = _SHIPPED / "kernels"
 DB = _SHIPPED / "db"
+
+# pathlib turns the two slashes into one, and that must not become a folder named for a password.
+_URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+://|postgres(ql)?:/)")
+# Both reach as far as a badly escaped password could.
+_BEFORE_HOST = re.compile(r":/[^:]*:(.*)@", re.DOTALL)
+_IN_QUERY = re.compile(r"password=(.*)", re.DOTALL | re.IGNORECASE)
 
 
 def expand(path: str | Path) -> Path:
@@ -32,6 +39,23 @@ def database() -> str:
     """The user's database: a file path, or a URL for a shared store."""
     named = os.environ.get("MLX_AUTOTUNE_DB") or str(default_database())
     return str(expand(named)) if named.startswith("~") else named
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def printable(text: str) -> str:
+    """Hide any password in a database's name."""
+    if not is_url(text):
+        return text
+    matches = (_BEFORE_HOST.search(text), _IN_QUERY.search(text))
+    shown, position = "", 0
+    for start, end in sorted(match.span(1) for match in matches if match):
+        if start >= position:
+            shown += f"{text[position:start]}***"
+        position = max(position, end)
+    return shown + text[position:]
 
 
 def cache() -> Path:

@@ -15,8 +15,8 @@ from pathlib import Path
 from autotune.backends.device import Device, Environment
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import Config, Entry, State, Status, Trial
-from autotune.store.atomic import write_text
 from autotune.store.database import open_store
+from autotune.store.documents import write_text
 from autotune.store.exchange import dumps, read_export
 from autotune.store.snapshot import read_entries
 

@@ -15,10 +15,10 @@ from autotune.dispatch import first_use, probes
 from autotune.errors import AutotuneError
 from autotune.families import legality, registry, staleness
 from autotune.families.family import Plan
+from autotune.locations import is_url
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Entry, State, Verdict
 from autotune.store import snapshot
-from autotune.store.location import is_url
 
 _STALE, _BROKEN = "stale", "broken"
 # What a call of a winner costs the host beyond MLX's own call, in microseconds.

@@ -14,7 +14,7 @@ from autotune.dispatch import dispatcher
 from autotune.dispatch.state import Tally
 from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
-from autotune.store.recording import write_recording
+from autotune.store.documents import write_recording
 
 # No program is kept from ending for longer than this by another's lock.
 _LONGEST_WAIT = 10.0

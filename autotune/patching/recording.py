@@ -11,7 +11,7 @@ from autotune.errors import AutotuneError
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, process_end
 from autotune.patching.recorder import Recorder, problems
-from autotune.store.recording import write_recording
+from autotune.store.documents import write_recording
 
 __all__ = ["Counts", "begin", "meter", "problems", "record", "totals"]
 

@@ -12,7 +12,7 @@ from autotune.errors import AutotuneError
 from autotune.ops.problem import LARGEST_SIZE, Problem
 from autotune.search import schedule
 from autotune.service import protocol
-from autotune.store import codec, decoding, recording
+from autotune.store import codec, decoding, documents
 from autotune.store.jobs import Job, JobState
 from autotune.workloads.rows import as_problem
 
@@ -64,7 +64,7 @@ class Submission(Body):
     retune: bool = False
     device: Chip | None = Field(None, description="Refuse the job on any other kind of device.")
     format: Literal["mlx-autotune-workload"] | None = None
-    version: int = Field(1, ge=1, le=recording.VERSION)
+    version: int = Field(1, ge=1, le=documents.RECORDING_VERSION)
 
     def job(self, backend: Backend) -> Job:
         """Make the job: one problem for each entry that the workload needs, with its calls."""

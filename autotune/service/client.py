@@ -12,11 +12,11 @@ from urllib.parse import urlencode, urlsplit
 
 from autotune.backends.device import Device
 from autotune.errors import AutotuneError
+from autotune.locations import is_url
 from autotune.ops.problem import Problem
 from autotune.service import protocol
 from autotune.store import decoding, exchange
 from autotune.store.codec import device_to_record
-from autotune.store.location import is_url
 from autotune.store.merging import seen_from
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.errors import AutotuneError
+from autotune.locations import printable
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import Progress, silent
 from autotune.ops.problem import Problem
@@ -20,7 +21,6 @@ from autotune.search.schedule import Effort, Schedule, Turn
 from autotune.service import cluster_roster, cluster_worker, require_extra
 from autotune.service.cluster_roster import Roster
 from autotune.store.database import Store
-from autotune.store.location import printable
 from autotune.store.rows import warn
 
 _CONNECT_SECONDS, _CLOSE_SECONDS = 10, 2

@@ -22,9 +22,9 @@ from autotune.ops.problem import Problem
 from autotune.results import Entry, State
 from autotune.service import protocol
 from autotune.service.client import Client, Refusal, adopt
+from autotune.store.documents import write_recording
 from autotune.store.exchange import Export
 from autotune.store.merging import supersedes
-from autotune.store.recording import write_recording
 from autotune.store.snapshot import read_entries
 
 _PERIOD_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 15.0

@@ -191,9 +191,10 @@ def check(record: Mapping[str, Any], kind: type[Fields]) -> Fields:
     """Validate a record's fields, and name the first bad one. Other keys are ignored."""
     try:
         found = msgspec.convert(record, kind)
-        moment(found.created)
+        # The spelling of `results.now`, so that times can be compared as text.
+        found.created = moment(found.created).astimezone(UTC).isoformat(timespec="microseconds")
         return found
-    except (msgspec.ValidationError, ValueError):
+    except (msgspec.ValidationError, ValueError, OverflowError):
         pass
     for field in msgspec.structs.fields(kind):
         if field.required and field.name not in record:

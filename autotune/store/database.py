@@ -13,10 +13,10 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from autotune import locations
 from autotune.backends.device import Device, Environment
 from autotune.errors import AutotuneError
+from autotune.locations import is_url, printable
 from autotune.ops.problem import Problem
 from autotune.results import Entry, Status, Trial, Verdict
 from autotune.store import engines, rows, schema, sqlite_file, statements, waiting
-from autotune.store.location import is_url, printable
 from autotune.store.merging import MergeReport, seen_from
 from autotune.store.schema import DEVICES, ENTRIES, TRIALS, VERDICTS
 

@@ -1,12 +1,20 @@
-"""The layout of our JSON files: a named, versioned object whose lists have one entry a line."""
+"""Writes users' files whole or not at all, and lays out our JSON files and the recording."""
 
 import json
+import os
 import reprlib
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError
+from autotune.ops.problem import Problem
 
+RECORDING_FORMAT, RECORDING_VERSION = "mlx-autotune-workload", 2
+_SQLITE_HEADER = b"SQLite format 3\0"
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -29,3 +37,46 @@ def check_version(version: object, newest: int) -> None:
         raise AutotuneError(
             f"its version {reprlib.repr(version)} is newer than {newest}; upgrade mlx-autotune"
         )
+
+
+def write_recording(path: str | Path, calls: Mapping[Problem, int]) -> None:
+    """Write a workload's problems and call counts, most called first."""
+    ordered = sorted(calls.items(), key=lambda item: (-item[1], str(item[0])))
+    entries = (problem.to_workload_row(count) for problem, count in ordered)
+    head = {"format": RECORDING_FORMAT, "version": RECORDING_VERSION}
+    write_text(path, pieces(head, problems=entries))
+
+
+def write_text(path: str | Path, text: str | Iterable[str]) -> None:
+    """Replace the file with `text`, or with its pieces in turn, in UTF-8. Folders are made."""
+    # The text is made first, so that the draft exists only while bytes are being written.
+    data = (text if isinstance(text, str) else "".join(text)).encode()
+    try:
+        named = Path(path).expanduser()
+        if named.exists() and not named.is_file():
+            # A pipe or a terminal, such as /dev/stdout, cannot be replaced.
+            named.write_bytes(data)
+        else:
+            _replace(named.resolve(), data)
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise AutotuneError(f"cannot write {path}: {cause}") from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    with suppress(FileNotFoundError), target.open("rb") as old:
+        if old.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
+            raise AutotuneError(f"cannot write {target}: it is a database")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # A temporary file would be its owner's alone. One in a temporary folder follows the umask.
+    draft = Path(tempfile.mkdtemp(prefix=".mlx-autotune-", dir=target.parent), "draft")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        shutil.rmtree(draft.parent, ignore_errors=True)

@@ -11,7 +11,7 @@ from autotune.errors import AutotuneError
 from autotune.ops import registry
 from autotune.ops.problem import Record
 from autotune.results import Entry, Status, Trial, Verdict
-from autotune.store import atomic, codec, documents, exchange, rows
+from autotune.store import codec, documents, exchange, rows
 
 if TYPE_CHECKING:
     from autotune.store.database import Store
@@ -43,14 +43,14 @@ def export(
         rows.warn(f"the export leaves out {unknown[0]!r}, an operation that this release lacks")
     if chosen == "t4":
         history = store.trials()
-        atomic.write_text(path, documents.pieces(_T4_HEAD, results=map(_t4_result, history)))
+        documents.write_text(path, documents.pieces(_T4_HEAD, results=map(_t4_result, history)))
         return len(history)
     entries = store.all_entries()
     if chosen == "csv":
-        atomic.write_text(path, _csv(entries))
+        documents.write_text(path, _csv(entries))
     else:
         history = store.trials() if trials else []
-        atomic.write_text(path, _importable(entries, history, store.all_verdicts()))
+        documents.write_text(path, _importable(entries, history, store.all_verdicts()))
     return len(entries)
 
 

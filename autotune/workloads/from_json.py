@@ -5,14 +5,17 @@ import reprlib
 from typing import Any
 
 from autotune.errors import AutotuneError
-from autotune.store import decoding, documents, exchange, recording
+from autotune.store import decoding, documents, exchange
 from autotune.workloads import columns
 from autotune.workloads.columns import Omissions
 from autotune.workloads.values import clean, whole_number
 
 DEEPEST = 32
 _LIST_NAMES = ("problems", "shapes", "workload", "winners")
-_NEWEST = {recording.FORMAT: recording.VERSION, exchange.FORMAT: exchange.VERSION}
+_NEWEST = {
+    documents.RECORDING_FORMAT: documents.RECORDING_VERSION,
+    exchange.FORMAT: exchange.VERSION,
+}
 _REMARK = r"(?://|#|```)[^\n]*+|/\*.*?(?:\*/|\Z)"
 _START = re.compile(rf"""(?:\s|{_REMARK})*+(\{{\s*+["'}}/]|\[\s*+["\[\]{{/]|[{{[]\s*\n)""", re.S)
 _SIGN_OF_HAND = re.compile(r"//|/\*|#|```|,\s*+[\]}]")

@@ -15,8 +15,8 @@ from autotune.service.client import Client
 from autotune.service.follower import Follower
 from autotune.service.protocol import is_running
 from autotune.store.database import open_store
+from autotune.store.documents import write_recording
 from autotune.store.exchange import Export
-from autotune.store.recording import write_recording
 from tests.postgres import free_port
 from tests.service.running import COMMAND, on_a_cpu, serving, until
 from tests.winners import made_up
@@ -35,7 +35,7 @@ BRIEF = """
 import os, sys
 from autotune.ops.matmul.problem import Matmul
 from autotune.service import follower
-from autotune.store.recording import write_recording
+from autotune.store.documents import write_recording
 recording = follower.start(sys.argv[1])
 try:
     os.wait()

@@ -13,8 +13,8 @@ from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.results import Config, State
 from autotune.store import exchange
-from autotune.store.atomic import write_text
 from autotune.store.database import open_store
+from autotune.store.documents import write_text
 from autotune.store.exchange import dumps, loads, read_export
 from autotune.store.exports import export
 from autotune.store.snapshot import read_entries

@@ -38,6 +38,7 @@ MALFORMED = [
     ({"error": -1}, "error must be"),
     ({"cores": 2**31}, "cores must be"),
     ({"created": "yesterday"}, "created must be"),
+    ({"created": "0001-01-01T00:00+05:00"}, "created must be"),
     ({"dtype": "int8"}, "unknown dtype"),
     ({"bits": 7}, "bit width"),
     ({"op": "addmm"}, "op is 'addmm'"),
@@ -106,6 +107,20 @@ def test_a_trial_of_a_point_that_is_gone_is_history():
 def test_a_file_saved_again_reads_the_same(encoding):
     text = json.dumps(json.loads(CLEAN, parse_int=float), indent="\t", sort_keys=True)
     assert loads(text.replace("\n", "\r\n").encode(encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "created", ["2026-01-10T05:30:00+05:30", "2026-01-09 19:00-0500", "2026-01-10T00:00Z"]
+)
+def test_a_time_in_any_spelling_is_the_same_moment(created):
+    for kind in ("winners", "trials"):
+        assert loads(edited(kind, {"created": created})) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_an_accented_name_is_read_in_any_encoding(encoding):
+    text = CLEAN.replace("Test CPU", "Générique")
+    assert loads(text.encode(encoding)).winners[0].device.name == "Générique"
 
 
 @pytest.mark.parametrize(

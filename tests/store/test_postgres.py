@@ -4,8 +4,8 @@ import traceback
 import pytest
 
 from autotune.errors import AutotuneError
+from autotune.locations import is_url, printable
 from autotune.store.database import open_store
-from autotune.store.location import is_url, printable
 from tests.postgres import execute, free_port
 from tests.store.samples import trial
 

@@ -24,8 +24,8 @@ from autotune.locations import DB
 from autotune.results import State
 from autotune.store import exchange, schema
 from autotune.store.database import open_store
+from autotune.store.documents import write_recording
 from autotune.store.jobs import Queue
-from autotune.store.recording import write_recording
 from autotune.store.snapshot import read_entries, read_verdicts
 from autotune.workloads.files import read_workload
 from tests import postgres

@@ -32,7 +32,7 @@ def test_it_scans_no_table(filled, db):
 def test_what_dispatch_needs_loads_no_database_library():
     code = """
         import sys
-        from autotune.store import location, recording, snapshot
+        from autotune.store import documents, snapshot
         print(sorted({"sqlalchemy", "alembic", "optuna"} & sys.modules.keys()))
     """
     assert finish(start(code, prelude="")) == "[]\n"

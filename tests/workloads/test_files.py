@@ -7,8 +7,8 @@ from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.store.database import open_store
+from autotune.store.documents import write_recording
 from autotune.store.exports import export
-from autotune.store.recording import write_recording
 from autotune.workloads import files
 from autotune.workloads.files import read_workload
 from autotune.workloads.rows import as_problem

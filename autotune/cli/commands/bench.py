@@ -15,9 +15,9 @@ from autotune.cli.selection import Format, Selection
 from autotune.dispatch import dispatcher, explanation
 from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
+from autotune.locations import is_url
 from autotune.ops import registry
 from autotune.ops.problem import Problem
-from autotune.store.location import is_url
 
 _JOBS_HELP = "With --model: any of decode, verify, batch, prompt and long. long=32768 sets a size."
 

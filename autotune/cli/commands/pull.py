@@ -9,7 +9,7 @@ from autotune import backends, locations
 from autotune.cli import output
 from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
-from autotune.store.location import is_url
+from autotune.locations import is_url
 
 
 def pull(

@@ -8,7 +8,7 @@ from autotune import backends
 from autotune.cli import stored
 from autotune.cli.selection import Kind
 from autotune.errors import AutotuneError
-from autotune.store import atomic
+from autotune.store import documents
 
 
 def report(
@@ -30,5 +30,5 @@ def report(
     calls = kind.read(workload) or None
     with open_store(create=False) as store:
         stored.check_before_writing(store.path, file)
-        atomic.write_text(file, page.render(store, backends.current(), calls))
+        documents.write_text(file, page.render(store, backends.current(), calls))
     print(f"Wrote {file}")

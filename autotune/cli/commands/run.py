@@ -12,8 +12,8 @@ from typer import Argument, Option
 from autotune import locations
 from autotune.cli import options
 from autotune.errors import AutotuneError
+from autotune.locations import is_url
 from autotune.patching import recording, under_run
-from autotune.store.location import is_url
 
 
 def run(
