@@ -23,8 +23,12 @@ def data(*arguments):
     return json.loads(command(*arguments, "--json").stdout)
 
 
+def data_here(*arguments):
+    return json.loads(here(*arguments, "--json").stdout)
+
+
 def here(*arguments, status=0):
-    """The same in this process, which is quicker. It is for commands that start no other."""
+    """The same in this process, which saves a second. It is for commands that start no other."""
     from autotune.cli import main
 
     streams = io.StringIO(), io.StringIO()

@@ -1,7 +1,14 @@
+import os
+import tempfile
+from pathlib import Path
+
 import mlx.core as mx
+import platformdirs
 import pytest
 
+from autotune import backends
 from autotune.dispatch import dispatcher
+from tests.postgres import postgres_server, postgres_url  # noqa: F401
 
 
 def pytest_addoption(parser):
@@ -14,6 +21,33 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="slow: pass --all"))
         if item.get_closest_marker("gpu") and not mx.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and MLX's CUDA build"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_temporary_folder(tmp_path_factory):
+    """The device's lock is in this folder, so on a CPU no worker waits for another's tuning.
+
+    The caches that would move with it, or with a test's own HOME, stay where they are.
+    """
+    # pytest's own folder outlasts the run, so it is placed first.
+    tmp_path_factory.getbasetemp()
+    if backends.current().name != "cpu":
+        yield
+        return
+    compiled = Path(tempfile.gettempdir(), "mlx")
+    compiled.mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patches,
+    ):
+        # PostgreSQL's own user must be able to enter it.
+        Path(folder).chmod(0o755)
+        Path(folder, "mlx").symlink_to(compiled)
+        patches.setenv("TMPDIR", folder)
+        patches.setattr(tempfile, "tempdir", folder)
+        fonts = platformdirs.user_cache_dir("matplotlib")
+        patches.setenv("MPLCONFIGDIR", os.environ.get("MPLCONFIGDIR", fonts))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback. Import both fixtures to use `postgres_url`."""
+"""A throwaway PostgreSQL server on loopback. Each worker starts one, when a test asks for it."""
 
 import os
 import pwd

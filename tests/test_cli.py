@@ -8,7 +8,7 @@ from autotune import __version__, backends
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from tests import winners
-from tests.command import command, data, here
+from tests.command import command, data, data_here, here
 
 PACKED = Matmul(1, 256, 256, "float16", quantization=Quantization())
 KIND = ["--dtype", "float16", "--bits", "4"]
@@ -37,7 +37,8 @@ KIND = ["--dtype", "float16", "--bits", "4"]
     ],
 )
 def test_bad_input_gets_one_line_before_any_work(db, arguments, cause):
-    result = command(*arguments, status=2)
+    # One case goes through a real process, to its exit status and its streams.
+    result = (command if "memory" in cause else here)(*arguments, status=2)
     [line] = result.stderr.splitlines()
     assert cause in line
     assert result.stdout == ""
@@ -61,35 +62,37 @@ def test_an_unwritable_database_gets_one_line(tmp_path):
 
 
 def test_a_dry_run_lists_problems_and_makes_no_database(db):
-    listed = data("tune", "4X64X128", "2,32,128", "--m", "1-2,40", "--dtype", "half", "--dry-run")
+    listed = data_here(
+        "tune", "4X64X128", "2,32,128", "--m", "1-2,40", "--dtype", "half", "--dry-run"
+    )
     assert {(p["m"], p["n"], p["k"], p["dtype"]) for p in listed} == {
         (m, n, 128, "float16") for m in (1, 2, 40) for n in (32, 64)
     }
-    assert len(data("tune", "--preset", "llama-3-8b", "--dry-run")) == 20
-    assert len(data("tune", "--dry-run")) > 5
+    assert len(data_here("tune", "--preset", "llama-3-8b", "--dry-run")) == 20
+    assert len(data_here("tune", "--dry-run")) > 5
     assert not db.exists()
 
 
 def test_explain_names_the_route_of_stock_on_an_apple_chip():
-    found = data("explain", "4x4096x4096", "--chip", "M2 Pro")
+    found = data_here("explain", "4x4096x4096", "--chip", "M2 Pro")
     assert (found["region"], found["kernel"]) == ("skinny", "stock")
     assert found["stock_route"]["tile"] == [16, 32, 16]
     assert found["stock_route"]["padding"] == 0.75
-    assert "75% padding" in command("explain", "4x4096x4096", "--chip", "M2 Pro").stdout
+    assert "75% padding" in here("explain", "4x4096x4096", "--chip", "M2 Pro").stdout
 
 
 def test_show_and_explain_report_what_is_stored(db, tmp_path):
-    assert data("show") == []
+    assert data_here("show") == []
     old = replace(backends.current().environment, mlx="0.1")
     stale = replace(winners.made_up(Matmul(40, 8, 64), "upcast"), environment=old)
     with pytest.warns(RuntimeWarning, match="stale"):
         winners.store(tmp_path / "other.db", winners.made_up(PACKED, "upcast"), stale)
-    entries = {e["m"]: e for e in data("--db", tmp_path / "other.db", "show")}
+    entries = {e["m"]: e for e in data_here("--db", tmp_path / "other.db", "show")}
     assert [entries[1][key] for key in ("n", "k", "kernel", "speedup")] == [256, 256, "upcast", 2]
     assert (entries[1]["state"], entries[40]["state"]) == ("confirmed", "stale")
-    table = command("show", "--db", tmp_path / "other.db").stdout
+    table = here("show", "--db", tmp_path / "other.db").stdout
     assert all(text in table for text in ("2.00x", "33-64", "mlx changed from 0.1"))
-    found = data("explain", "1x256x256", *KIND, "--db", tmp_path / "other.db")
+    found = data_here("explain", "1x256x256", *KIND, "--db", tmp_path / "other.db")
     assert (found["region"], found["kernel"]) == ("gemv", "upcast")
     assert "2.00x" in found["reason"]
 
@@ -97,14 +100,14 @@ def test_show_and_explain_report_what_is_stored(db, tmp_path):
 def test_export_then_import_dispatches_elsewhere(db, tmp_path):
     winners.force(db, PACKED, "upcast")
     for end, count in (("json", "1 entry"), ("csv", "1 entry"), ("t4.json", "0 trials")):
-        assert f"Wrote {count} to" in command("export", tmp_path / f"results.{end}").stdout
+        assert f"Wrote {count} to" in here("export", tmp_path / f"results.{end}").stdout
     assert json.loads((tmp_path / "results.json").read_text())["version"] == 3
     [row] = csv.DictReader((tmp_path / "results.csv").read_text(encoding="utf-8-sig").splitlines())
     assert (row["m"], row["kernel"]) == ("1", "upcast")
     elsewhere = ["--db", tmp_path / "elsewhere.db"]
-    assert "1 added" in command("import", tmp_path / "results.json", *elsewhere).stdout
-    assert "1 kept" in command("import", tmp_path / "results.json", *elsewhere).stdout
-    assert data("show", *elsewhere) == data("show")
+    assert "1 added" in here("import", tmp_path / "results.json", *elsewhere).stdout
+    assert "1 kept" in here("import", tmp_path / "results.json", *elsewhere).stdout
+    assert data_here("show", *elsewhere) == data_here("show")
 
 
 def test_tune_prints_its_table():
@@ -132,8 +135,8 @@ def test_selfcheck_verifies_every_family_that_applies():
 
 
 def test_explain_says_what_bounds_a_shape_and_when_compiling_helps():
-    tiny, large = data("explain", "2x16x16"), data("explain", "4096x4096x4096")
-    fused = data("explain", "1x28672x4096", "--group", "14336+14336", "--activation", "swiglu")
+    tiny, large = data_here("explain", "2x16x16"), data_here("explain", "4096x4096x4096")
+    fused = data_here("explain", "1x28672x4096", "--group", "14336+14336", "--activation", "swiglu")
     assert [found["bound"] for found in (tiny, fused, large)] == ["launch", "memory", "compute"]
     assert "mx.compile" in tiny["advice"]
     assert fused["problem"].endswith("14336+14336 swiglu")
@@ -144,7 +147,7 @@ def test_an_option_that_a_workload_file_ignores_is_named_and_changes_nothing(tmp
     file = tmp_path / "shapes.csv"
     file.write_text("m,n,k\n4,64,128\n")
     listing = ["tune", "--workload", file, "--dry-run"]
-    plain, result = command(*listing), command(*listing, *option)
+    plain, result = here(*listing), here(*listing, *option)
     assert (result.stdout, plain.stderr) == (plain.stdout, "")
     assert f"{option[0]} does not apply to {file}" in result.stderr
 
@@ -152,15 +155,15 @@ def test_an_option_that_a_workload_file_ignores_is_named_and_changes_nothing(tmp
 def test_bench_says_why_it_found_nothing_in_a_database_that_exists(db, monkeypatch):
     winners.force(db, PACKED, "upcast")
     monkeypatch.setenv("MLX_AUTOTUNE_DISABLE", "1")
-    assert "MLX_AUTOTUNE_DISABLE" in command("bench", status=2).stderr
+    assert "MLX_AUTOTUNE_DISABLE" in here("bench", status=2).stderr
     monkeypatch.delenv("MLX_AUTOTUNE_DISABLE")
     db.write_text("These are notes, and no database.")
-    [line] = command("bench", status=2).stderr.splitlines()
+    [line] = here("bench", status=2).stderr.splitlines()
     assert "corrupt" in line
 
 
 @pytest.mark.parametrize(("name", "file"), [("export", "out.json"), ("report", "out.html")])
 def test_writing_from_a_missing_database_says_so(db, tmp_path, name, file):
-    assert f"no database at {db}" in command(name, tmp_path / file).stderr
+    assert f"no database at {db}" in here(name, tmp_path / file).stderr
     winners.force(db, PACKED)
-    assert "no database" not in command(name, tmp_path / file).stderr
+    assert "no database" not in here(name, tmp_path / file).stderr

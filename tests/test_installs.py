@@ -12,6 +12,7 @@ from urllib.parse import quote
 import pytest
 
 from autotune import __version__
+from autotune.store import exchange
 
 ROOT = Path(__file__).parents[1]
 DISPATCH = """
@@ -70,16 +71,19 @@ def test_the_wheel_holds_one_package_with_its_kernels_and_migrations(clone, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_tunes_and_dispatches(clone, tmp_path, source):
-    url = (
-        wheel(clone, tmp_path).as_uri()
-        if source == "wheel"
-        else f"git+file://localhost{quote(str(clone))}"
-    )
+def test_an_installed_copy_tunes_and_dispatches(clone, tmp_path, monkeypatch):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     tools = tmp_path / "env" / "bin"
-    run(tools / "pip", "install", "-q", f"mlx-autotune[cpu] @ {url}", cwd=tmp_path)
+    # The dependencies, which take most of the time, are installed once.
+    urls = wheel(clone, tmp_path).as_uri(), f"git+file://localhost{quote(str(clone))}"
+    for index, url in enumerate(urls):
+        monkeypatch.setenv("MLX_AUTOTUNE_DB", str(tmp_path / f"{index}.db"))
+        run(tools / "pip", "install", "-q", f"mlx-autotune[cpu] @ {url}", cwd=tmp_path)
+        check_that_it_tunes_and_dispatches(tools, tmp_path)
+        run(tools / "pip", "uninstall", "-qy", "mlx-autotune", cwd=tmp_path)
+
+
+def check_that_it_tunes_and_dispatches(tools, tmp_path):
     tune = ["tune", "1x256x256", "--bits", "4", "--dtype", "float16", "--json"]
     [entry] = json.loads(run(tools / "mlx-autotune", *tune, cwd=tmp_path))
     # Which candidate wins depends on the machine; what won must be what dispatches.
@@ -92,4 +96,4 @@ def test_the_scripts_set_up_a_fresh_clone(clone, tmp_path):
     table = run(clone / "scripts" / "tune", "1x64x64", "--dtype", "float32", cwd=tmp_path)
     assert "1x64x64" in table
     run(clone / "scripts" / "export", cwd=tmp_path)
-    assert json.loads((tmp_path / "tuning.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "tuning.json").read_text())["version"] == exchange.VERSION

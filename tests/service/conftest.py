@@ -1,6 +1,5 @@
 import pytest
 
-from tests.postgres import postgres_server, postgres_url  # noqa: F401
 from tests.service.running import serving
 
 

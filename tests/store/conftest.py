@@ -1,7 +1,6 @@
 import pytest
 
 from autotune.store.database import open_store
-from tests.postgres import postgres_server, postgres_url  # noqa: F401
 from tests.store.samples import TRIALS, WINNERS
 
 
