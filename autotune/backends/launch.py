@@ -52,7 +52,8 @@ class Kernel(ABC):
     ) -> list[mx.array]:
         """Launch the kernel, and return its lazy outputs. One dtype serves them all."""
         dtypes = list(dtype) if type(dtype) is tuple else [dtype] * len(shapes)
-        return run(Launch(self, self.adapt(inputs), scalars, shapes, dtypes, grid))
+        # A named tuple's own constructor is Python code, which every eager launch would pay for.
+        return run(tuple.__new__(Launch, (self, self.adapt(inputs), scalars, shapes, dtypes, grid)))
 
     @abstractmethod
     def adapt(self, inputs: Sequence[mx.array]) -> list[mx.array]:

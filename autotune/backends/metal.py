@@ -166,12 +166,17 @@ class Kernel(launch.Kernel):
 
     def adapt(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         """Repeat each array that is too short to be a `device` pointer."""
-        arrays = list(inputs)
-        for i, array in enumerate(() if self.views else inputs):
-            if array.size < FEWEST_DEVICE_ELEMENTS and self.inputs[i] not in self.any_space:
-                repeated = mx.broadcast_to(array, (FEWEST_DEVICE_ELEMENTS, *array.shape))
-                arrays[i] = launch.contiguous(repeated, self.backend)
-        return arrays
+        if not self.views:
+            for array in inputs:
+                if array.size < FEWEST_DEVICE_ELEMENTS:
+                    return list(map(self._as_pointer, self.inputs, inputs))
+        return list(inputs)
+
+    def _as_pointer(self, name: str, array: mx.array) -> mx.array:
+        if array.size >= FEWEST_DEVICE_ELEMENTS or name in self.any_space:
+            return array
+        repeated = mx.broadcast_to(array, (FEWEST_DEVICE_ELEMENTS, *array.shape))
+        return launch.contiguous(repeated, self.backend)
 
     def arguments(self, call: launch.Launch) -> dict[str, Any]:
         return self.definition | self.call_arguments(call)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -141,10 +142,12 @@ def sizer(tiling: Tiling) -> Callable[[Operands, Shape], Sizing]:
     heads, width, floats = problem.heads, problem.value_size, part_floats(problem)
     join = _join_kernel(problem, tiling.backend) if params["passes"] > 1 else None
 
+    grid_for = lru_cache(tiling.grid)
+
     def size(call: Operands, shape: Shape) -> Sizing:
         batch, rows = call.queries.shape[0], call.queries.shape[-2]
         slots, bounds = call.slots, call.bounds
-        each, splits = tiling.grid(batch, rows, slots)
+        each, splits = grid_for(batch, rows, slots)
         teams = batch * problem.kv_heads * each
         joins = join is None or splits == 1
         flags = _CAUSAL * call.causal + _JOINS * joins
@@ -194,9 +197,7 @@ def _with_strides(call: Operands, backend: Backend) -> list[mx.array]:
     for array in (*call.keys, *call.values):
         inputs.append(array)
         # The stride of an axis of one is never used.
-        inputs += [
-            array[on] if n > 1 else queries for on, n in zip(_NEXT, array.shape, strict=True)
-        ]
+        inputs += [array[_NEXT[axis]] if n > 1 else queries for axis, n in enumerate(array.shape)]
     inputs += [queries if a is None else contiguous(a, backend) for a in (call.mask, call.sinks)]
     return [*inputs, queries]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import mlx.core as mx
 
@@ -91,11 +92,11 @@ def attender(tiling: Tiling, variant: Variant, backend: Backend) -> Attend:
     dtype, width, tile = DTYPES[problem.dtype], problem.value_size, tiling.keys
     dtypes = (mx.float32 if most_splits > 1 else dtype, *(dtype for _ in variant.outputs))
     attend = _kernel(tiling, variant, backend)
-    join = _join_kernel(problem, backend)
+    join, teams_for = _join_kernel(problem, backend), cache(tiling.teams)
 
     def run(call: Operands, shapes: Sequence[Shape], more: Sequence[mx.array]) -> list[mx.array]:
         batch, heads, rows, _ = call.queries.shape
-        teams = tiling.teams(batch, rows)
+        teams = teams_for(batch, rows)
         sinks = [] if call.sinks is None else [_in_device_memory(call.sinks[None])]
         inputs = [*_views(call), *sinks, *map(_in_device_memory, more)]
         scalars = call.reach, float(call.scale)
@@ -121,7 +122,7 @@ def _views(call: Operands) -> list[mx.array]:
         arrays.append(mx.broadcast_to(call.mask, (batch, heads, rows, call.slots)))
     if call.bounds is not None:
         arrays.append(mx.broadcast_to(call.bounds, (batch, call.bounds.shape[-1])))
-    return [_in_device_memory(array) for array in arrays]
+    return list(map(_in_device_memory, arrays))
 
 
 def _in_device_memory(array: mx.array) -> mx.array:
@@ -141,8 +142,8 @@ def _bindings(problem: Attention, variant: Variant) -> dict[str, str]:
     """Map each input array's name to the field of `Inputs` that it fills."""
     parts = ("words", "scales", "biases") if problem.quantization else ("elements",)
     bindings = {"q": "call.queries"}
-    for name, cache in (("k", "keys"), ("v", "values")):
-        bindings |= {f"{name}{i}": f"call.{cache}.{part}" for i, part in enumerate(parts)}
+    for name, side in (("k", "keys"), ("v", "values")):
+        bindings |= {f"{name}{i}": f"call.{side}.{part}" for i, part in enumerate(parts)}
     optional = {"mask": problem.mask, "bounds": problem.bounded, "sinks": problem.sinks}
     bindings |= {name: f"call.{name}" for name, present in optional.items() if present}
     return bindings | {name: name for name in variant.arrays}

@@ -6,14 +6,13 @@ is M up to 16, where a range holds one value.
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from functools import lru_cache
 from math import gcd
 from typing import Any
 
 import mlx.core as mx
 
 from autotune.backends import metal, sources
-from autotune.backends.backend import Backend
+from autotune.backends.backend import Backend, Shape
 from autotune.errors import AutotuneError
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.formats import DTYPES, ITEM_BYTES
@@ -125,18 +124,23 @@ def _plan(problem: Matmul, tiling: Tiling, backend: Backend) -> Plan:
         summing = Tiling(PARTIALS, 4, 32, simdgroups=4, constants={"SUMMANDS": tiling.partitions})
         add, add_grid = _kernel(problem, summing, backend, summands, outputs)
         outputs = [("out_partials", "out_partials")]
-    multiply, grid = _kernel(problem, tiling, backend, inputs, outputs)
+    multiply, grid_for = _kernel(problem, tiling, backend, inputs, outputs)
+
+    sizes: dict[Shape, tuple[Any, ...]] = {}
+
+    def size(x: mx.array) -> tuple[Any, ...]:
+        if not least <= (m := x.size // row_elements) <= most:
+            raise AutotuneError(f"a kernel for M of {least} to {most} was given M={m}")
+        shapes = [(*row_shape(problem, x), width) for width in widths]
+        return sizes.setdefault(x.shape, (m, shapes, () if least == most else (m,), grid_for(m)))
 
     def run(operands: Operands) -> list[mx.array]:
-        arrays, m = operands.arrays, operands.x.size // row_elements
-        if not least <= m <= most:
-            raise AutotuneError(f"a kernel for M of {least} to {most} was given M={m}")
-        leading, scalars = row_shape(problem, operands.x), () if least == most else (m,)
-        shapes = [(*leading, width) for width in widths]
+        arrays, x = operands.arrays, operands.x
+        m, shapes, scalars, grid = sizes.get(x.shape) or size(x)
         if add is None:
-            return multiply(arrays, shapes, dtype, scalars, grid(m))
+            return multiply(arrays, shapes, dtype, scalars, grid)
         partials = [(tiling.partitions, problem.batch, m, problem.n)]
-        sums = multiply(arrays, partials, mx.float32, scalars, grid(m))
+        sums = multiply(arrays, partials, mx.float32, scalars, grid)
         return add(sums + [arrays[i] for i in addends], shapes, dtype, scalars, add_grid(m))
 
     return run
@@ -158,7 +162,7 @@ def _kernel(
     )
     band_rows, band_tiles = tiling.band * tiling.rows, tiling.band * column_tiles(problem, tiling)
     per_group, layers = tiling.tiles_per_group, problem.batch * tiling.partitions
-    return kernel, lru_cache(lambda m: (cdiv(cdiv(m, band_rows) * band_tiles, per_group), layers))
+    return kernel, lambda m: (cdiv(cdiv(m, band_rows) * band_tiles, per_group), layers)
 
 
 def _exact(problem: Matmul) -> bool:
