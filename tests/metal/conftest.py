@@ -6,7 +6,7 @@ from tests.metal import device
 
 @pytest.fixture
 def backend():
-    """The back end that runs kernels. The simulator evaluates at once, so it cannot be traced."""
+    """The back end that runs kernels. Compiling is off, since MLX would call g++ for it."""
     if mx.metal.is_available():
         yield device.backend()
         return

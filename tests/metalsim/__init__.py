@@ -1,13 +1,13 @@
 """Runs Metal kernels on Linux, checking every memory access. See docs/simulator.md.
 
-`metal_kernel` is a drop-in for `mx.fast.metal_kernel`, and so a `Backend.launcher`:
+`metal_kernel` is a drop-in for `mx.fast.metal_kernel`, and `launcher` is a `Backend.launcher`:
 
     kernel = metal_kernel(name="twice", input_names=["x"], output_names=["y"], source=...)
     (y,) = kernel(inputs=[x], output_shapes=[x.shape], output_dtypes=[x.dtype],
                   grid=(x.size, 1, 1), threadgroup=(32, 1, 1))
 
-A call evaluates its inputs, compiles, runs, and returns evaluated arrays on the CPU, so it cannot
-be traced by `mx.compile` or `mx.vmap`. A fault raises `SimulatorError`, whose `kind` is one of:
+The outputs are lazy, and can be compiled and exported as on a Mac. Evaluating them raises a
+RuntimeError for a fault, whose message starts with one of these kinds:
 
     compile        Metal would refuse the source, or the simulator lacks something that it uses
     limit          over 1024 threads, 32 KB of threadgroup memory or 31 buffers
@@ -24,7 +24,14 @@ A barrier that some threads skip, or that lacks `mem_threadgroup` where it is ne
 """
 
 from tests.metalsim.errors import SimulatorError, SimulatorWarning
-from tests.metalsim.kernel import launcher, metal_kernel
+from tests.metalsim.kernel import evaluated, launcher, metal_kernel
 from tests.metalsim.toolchain import UNAVAILABLE
 
-__all__ = ["UNAVAILABLE", "SimulatorError", "SimulatorWarning", "launcher", "metal_kernel"]
+__all__ = [
+    "UNAVAILABLE",
+    "SimulatorError",
+    "SimulatorWarning",
+    "evaluated",
+    "launcher",
+    "metal_kernel",
+]

@@ -1,20 +1,18 @@
 """MLX arrays as the memory that a kernel would be given."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Self
 
-import mlx.core as mx
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tests.metalsim.errors import SimulatorError
 
-# The widest alignment that MLX's CPU allocator lets us recover, and that a Metal load needs.
+# The widest alignment that a Metal load needs.
 ALIGNMENT = 16
-_WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
 @dataclass(frozen=True)
@@ -37,65 +35,71 @@ class Buffer:
         return below, above + self.data.itemsize
 
 
-def of_input(
-    name: str, array: mx.array, extras: tuple[bool, bool, bool], row_contiguous: bool
-) -> list[Buffer]:
-    """The input's buffer, followed by those of its shape, strides and rank that were asked for."""
-    data = _words(array)
-    if row_contiguous and not data.flags.c_contiguous:
-        first = Buffer(name, np.ascontiguousarray(data))
-    else:
-        first = Buffer(name, data, (data.ctypes.data - _allocator_skew()) % ALIGNMENT)
-    strides = [stride // data.itemsize for stride in first.data.strides]
-    described = (
-        Buffer(f"{name}_shape", np.array(data.shape, np.int32)),
-        Buffer(f"{name}_strides", np.array(strides, np.int64)),
-        Buffer(f"{name}_ndim", np.array(data.ndim, np.int32)),
-    )
-    asked = [extra for extra, wanted in zip(described, extras, strict=True) if wanted]
-    return [first, *asked] if array.ndim else [first]
-
-
 @dataclass(frozen=True)
-class Output:
-    """An output, in memory that is shared with the process that runs the kernel."""
+class Array:
+    """An MLX array in the middle of an evaluation, as primitive.cpp describes it.
 
-    buffer: Buffer
-    dtype: mx.Dtype
+    Attributes:
+        offset: Bytes from the start of its buffer, which Metal would align.
+        strides: In elements.
+    """
 
-    @classmethod
-    def of(cls, name: str, shape: Sequence[int], dtype: mx.Dtype, init_value: float | None) -> Self:
-        count = math.prod(shape)
-        memory = mmap.mmap(-1, max(count * dtype.size, 1))
-        data = np.frombuffer(memory, f"u{dtype.size}", count).reshape(shape)
-        # NaN is how a caller asks for unwritten elements to show, so it counts as no value.
-        initialised = init_value is not None and not math.isnan(init_value)
-        if initialised:
-            data[...] = _words(mx.array(float(init_value)).astype(dtype))
-        return cls(Buffer(name, data, output=True, initialised=initialised), dtype)
+    dtype: str
+    item_size: int
+    address: int
+    offset: int
+    dense: bool
+    shape: list[int]
+    strides: list[int]
 
-    def array(self) -> mx.array:
-        data = self.buffer.data
-        if mx.issubdtype(self.dtype, mx.floating):
-            # Undefined values start as the NaN with every bit set, and arithmetic hands it on.
-            undefined = np.flatnonzero(data == np.iinfo(data.dtype).max)
-            if undefined.size:
-                raise SimulatorError(
-                    "uninitialised",
-                    f"element {undefined[0]} of {self.buffer.name} comes from a variable that "
-                    "was never set, or from a shuffle with an inactive lane",
-                )
-        result = mx.array(data).view(self.dtype)
-        mx.eval(result)
-        return result
+    @property
+    def words(self) -> np.ndarray:
+        """The array's own memory as unsigned integers, with its strides."""
+        if not self.address:
+            return np.zeros(self.shape, f"u{self.item_size}")
+        first = (ctypes.c_char * self.item_size).from_address(self.address)
+        strides = [stride * self.item_size for stride in self.strides]
+        return as_strided(np.frombuffer(first, f"u{self.item_size}"), self.shape, strides)
 
 
-def _words(array: mx.array) -> np.ndarray:
-    """The array's own memory as unsigned integers, with its strides."""
-    return np.asarray(array.view(_WORDS[array.dtype.size]))
+def of_input(names: Sequence[str], array: Array, copies_views: bool) -> list[Buffer]:
+    """Bind an input to the first name, and its shape, strides and rank to any that ask for them."""
+    name = names[0]
+    if copies_views and not array.dense:
+        first = Buffer(name, np.ascontiguousarray(array.words))
+    else:
+        first = Buffer(name, array.words, array.offset % ALIGNMENT)
+    strides = [stride // array.item_size for stride in first.data.strides]
+    described = (
+        Buffer(f"{name}_shape", np.array(array.shape, np.int32)),
+        Buffer(f"{name}_strides", np.array(strides, np.int64)),
+        Buffer(f"{name}_ndim", np.array(len(array.shape), np.int32)),
+    )
+    return [first, *(extra for extra in described if extra.name in names[1:4])]
 
 
-@cache
-def _allocator_skew() -> int:
-    """Metal's buffers are aligned, whereas MLX's on the CPU start after a header."""
-    return _words(mx.arange(ALIGNMENT)).ctypes.data % ALIGNMENT
+def of_output(name: str, array: Array, fill: float | None) -> Buffer:
+    """Make an output in memory that is shared with the process that runs the kernel."""
+    count = math.prod(array.shape)
+    memory = mmap.mmap(-1, max(count * array.item_size, 1))
+    data = np.frombuffer(memory, f"u{array.item_size}", count).reshape(array.shape)
+    if fill is not None and array.dtype == "bfloat16":
+        bits = int(np.float32(fill).view(np.uint32))
+        data[...] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    elif fill is not None:
+        data.view(array.dtype)[...] = fill
+    return Buffer(name, data, output=True, initialised=fill is not None)
+
+
+def deliver(buffer: Buffer, array: Array) -> None:
+    """Copy what a kernel wrote into its output array."""
+    if "float" in array.dtype:
+        # Undefined values start as the NaN with every bit set, and arithmetic hands it on.
+        undefined = np.flatnonzero(buffer.data == np.iinfo(buffer.data.dtype).max)
+        if undefined.size:
+            raise SimulatorError(
+                "uninitialised",
+                f"element {undefined[0]} of {buffer.name} comes from a variable that "
+                "was never set, or from a shuffle with an inactive lane",
+            )
+    array.words[...] = buffer.data

@@ -1,96 +1,109 @@
 """The drop-in for `mx.fast.metal_kernel`."""
 
+import ctypes
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
 
-from autotune.backends.launch import Launch
-from tests.metalsim import buffers, toolchain
+from tests.metalsim import buffers, toolchain, translate
 from tests.metalsim.errors import SimulatorError
 from tests.metalsim.launch import launch
 
 MAX_THREADS = 1024
 MAX_BUFFERS = 31
 
-
-@dataclass(frozen=True)
-class Dispatch:
-    """What MLX would hand to Metal. `extras` says, for each input, whether the kernel also
-    takes its shape, its strides and its number of dimensions."""
-
-    source: str
-    grid: tuple[int, int, int]
-    threadgroup: tuple[int, int, int]
-    extras: list[tuple[bool, bool, bool]]
-    row_contiguous: bool
+# As they were before any patching.
+_metal_kernel, _export_function = mx.fast.metal_kernel, mx.export_function
+_adopting = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Kernel:
-    real: Any
-    input_names: Sequence[str]
-    output_names: Sequence[str]
-
-    def __call__(
-        self, *, inputs: Sequence[Any], stream: Any = None, **keywords: Any
-    ) -> list[mx.array]:
-        arrays = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]
-        dispatch = self._trace(arrays, keywords)
-        bound = []
-        for name, array, extras in zip(self.input_names, arrays, dispatch.extras, strict=True):
-            bound += buffers.of_input(name, array, extras, dispatch.row_contiguous)
-        results = zip(
-            self.output_names, keywords["output_shapes"], keywords["output_dtypes"], strict=True
-        )
-        outputs = [buffers.Output.of(*result, keywords.get("init_value")) for result in results]
-        bound += [output.buffer for output in outputs]
-        _check_limits(dispatch, len(bound))
-        library = toolchain.build(dispatch.source)
-        launch(library, dispatch.source, bound, dispatch.grid, dispatch.threadgroup)
-        return [output.array() for output in outputs]
-
-    def _trace(self, arrays: list[mx.array], keywords: dict[str, Any]) -> Dispatch:
-        """Without Metal, MLX generates a kernel's source only while it exports a function."""
-        records: list[dict[str, Any]] = []
-        stand_ins = [mx.zeros(array.shape, array.dtype) for array in arrays]
-        mx.export_function(
-            records.append,
-            lambda _, *inputs: self.real(inputs=list(inputs), **keywords),
-            mx.zeros(1),  # An export needs an argument, and a kernel does not.
-            *stand_ins,
-        )
-        (state,) = (r["arguments"] for r in records if r.get("name") == "CustomKernel")
-        return Dispatch(state[1], tuple(state[3:6]), tuple(state[6:9]), state[9], state[10])
-
-
-def metal_kernel(
-    name: str,
-    input_names: Sequence[str],
-    output_names: Sequence[str],
-    source: str,
-    *options: Any,
-    **keywords: Any,
-) -> Kernel:
+def metal_kernel(*arguments: Any, **keywords: Any) -> Callable[..., list[mx.array]]:
     """Takes the arguments of `mx.fast.metal_kernel`, and returns a kernel that is simulated."""
-    real = mx.fast.metal_kernel(name, input_names, output_names, source, *options, **keywords)
-    return Kernel(real, input_names, output_names)
+    return partial(_call, _metal_kernel(*arguments, **keywords))
 
 
-def launcher(launch: Launch) -> list[mx.array]:
+def launcher(call: Any) -> list[mx.array]:
     """Simulate one of the product's launches. This is the simulator's `Backend.launcher`."""
-    return metal_kernel(**launch.kernel.definition)(**launch.kernel.call_arguments(launch))
+    return metal_kernel(**call.kernel.definition)(**call.kernel.call_arguments(call))
 
 
-def _check_limits(dispatch: Dispatch, buffer_count: int) -> None:
-    threads = math.prod(dispatch.threadgroup)
-    if min(dispatch.threadgroup) < 1 or threads > MAX_THREADS:
+def evaluated(array: mx.array) -> mx.array:
+    """Evaluate an array. MLX reports a kernel's fault as a RuntimeError; this restores its kind."""
+    try:
+        mx.eval(array)
+    except RuntimeError as error:
+        raise SimulatorError(*str(error).split(": ", 1)) from None
+    return array
+
+
+def _call(real: Any, *, stream: Any = None, **keywords: Any) -> list[mx.array]:
+    outputs: list[mx.array] = []
+
+    def make(unused: mx.array) -> mx.array:
+        outputs.extend(real(**keywords))
+        return unused
+
+    # Without Metal, MLX makes a kernel's primitive only while it exports a function.
+    _export_function(lambda event: None, make, mx.array(0))
+    # After its object header, a nanobind instance holds the offset of its C++ value.
+    header = id(outputs[0])
+    value = header + ctypes.c_int32.from_address(header + object.__basicsize__).value
+    with _adopting:
+        if code := _primitive().adopt(ctypes.c_void_p(value), _evaluate):
+            raise OSError(code, os.strerror(code))
+    return outputs
+
+
+@cache
+def _primitive() -> ctypes.CDLL:
+    return ctypes.CDLL(str(toolchain.primitive()))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t)
+def _evaluate(source: bytes, described: bytes, message: int, capacity: int) -> None:
+    """Called from inside `mx.eval`, so it must use no operation of MLX."""
+    try:
+        _simulate(source.decode(), **json.loads(described))
+    except BaseException as error:  # No exception can cross into C++.
+        text = str(error) if isinstance(error, SimulatorError) else f"crash: {error!r}"
+        (ctypes.c_char * capacity).from_address(message).value = text.encode()[: capacity - 1]
+
+
+def _simulate(
+    source: str,
+    inputs: list[dict[str, Any]],
+    outputs: list[dict[str, Any]],
+    grid: list[int],
+    threadgroup: list[int],
+    copies_views: bool,
+    fill: str | None,
+) -> None:
+    names = translate.buffer_names(source)
+    _check_limits(grid, threadgroup, len(names))
+    bound: list[buffers.Buffer] = []
+    for array in inputs:
+        bound += buffers.of_input(names[len(bound) :], buffers.Array(**array), copies_views)
+    value = None if fill is None else float.fromhex(fill)
+    results = zip(names[len(bound) :], (buffers.Array(**a) for a in outputs), strict=True)
+    written = [(buffers.of_output(name, array, value), array) for name, array in results]
+    bound += [buffer for buffer, _ in written]
+    launch(toolchain.build(source), source, bound, tuple(grid), tuple(threadgroup))
+    for buffer, array in written:
+        buffers.deliver(buffer, array)
+
+
+def _check_limits(grid: list[int], threadgroup: list[int], buffer_count: int) -> None:
+    if min(threadgroup) < 1 or math.prod(threadgroup) > MAX_THREADS:
         raise SimulatorError(
-            "limit", f"threadgroup {dispatch.threadgroup} must have 1 to {MAX_THREADS} threads"
+            "limit", f"threadgroup {tuple(threadgroup)} must have 1 to {MAX_THREADS} threads"
         )
-    if min(dispatch.grid) < 0:
-        raise SimulatorError("limit", f"grid {dispatch.grid} has a negative size")
+    if min(grid) < 0:
+        raise SimulatorError("limit", f"grid {tuple(grid)} has a negative size")
     if buffer_count > MAX_BUFFERS:
         raise SimulatorError("limit", f"{buffer_count} buffers exceed {MAX_BUFFERS}")

@@ -11,17 +11,19 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import mlx.core as mx
 import platformdirs
 
 from tests.metalsim import lint, translate
 from tests.metalsim.errors import SimulatorError, origin, quoting
-from tests.metalsim.preamble import preamble
+from tests.metalsim.preamble import INCLUDE, preamble
 
 _HERE = Path(__file__).parent
 _TARGET = shlex.split(
@@ -62,6 +64,8 @@ def _unavailable() -> str | None:
         return "the Metal simulator runs only on x86-64 Linux"
     if not {"f16c", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
         return "the Metal simulator needs a processor with F16C and FMA"
+    if not shutil.which("g++"):
+        return "the Metal simulator needs g++"
     return None
 
 
@@ -99,6 +103,21 @@ def runtime() -> Path:
         _link(target, code, "-Bsymbolic")
 
     return _cached("runtime.so", make)
+
+
+@cache
+def primitive() -> Path:
+    """The shared library that lets MLX evaluate a kernel on the CPU.
+
+    It must share MLX's C++ library, which zig lacks. MLX needs g++ too, for `mx.compile`.
+    """
+    source, library = _HERE / "primitive.cpp", INCLUDE.parent / "lib" / "libmlx.so"
+
+    def make(target: Path) -> None:
+        flags = ["-std=c++20", "-shared", "-fPIC", "-w", f"-I{INCLUDE}", "-o", target]
+        subprocess.run(["g++", *flags, source, library], check=True)
+
+    return _cached(f"{_digest(source.read_bytes(), mx.__version__.encode())}.so", make)
 
 
 @cache
@@ -148,7 +167,8 @@ def _cached(name: str, make: Callable[[Path], object]) -> Path:
 def _folder() -> Path:
     """A cache folder for this version of the simulator, the compiler and MLX's preamble."""
     root = os.environ.get("METALSIM_CACHE") or platformdirs.user_cache_dir("mlx-autotune-metalsim")
-    files = [p for p in sorted(_HERE.rglob("*")) if p.is_file() and "__pycache__" not in p.parts]
+    patterns = ("include/**/*", "runtime/*", "lint.py", "toolchain.py", "translate.py")
+    files = [path for each in patterns for path in sorted(_HERE.glob(each)) if path.is_file()]
     versions = [str(_HERE), importlib.metadata.version("ziglang"), preamble()]
     folder = Path(root).absolute() / _digest(
         *map(str.encode, versions), *map(Path.read_bytes, files)

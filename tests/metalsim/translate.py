@@ -85,6 +85,12 @@ def kernel(source: str) -> str:
     return f'#line 1 "{FILE_NAME}"\n{text[: signature.end()]}{body}\n#line 1 "entry"\n{entry}'
 
 
+def buffer_names(source: str) -> list[str]:
+    """The names of the buffers in the signature that MLX generated, in order."""
+    signature = list(_SIGNATURE.finditer(source))[-1]
+    return re.findall(r"(\w+) \[\[buffer\(", signature[2])
+
+
 def _without_comments(text: str) -> str:
     return _COMMENT.sub(lambda m: m[1] or " " + "\n" * m[0].count("\n"), text)
 

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from tests.metalsim import UNAVAILABLE, metal_kernel
+from tests.metalsim import UNAVAILABLE, evaluated, metal_kernel
 
 MARKS = [
     pytest.mark.metal,
@@ -25,4 +25,4 @@ def run(body, header="", x=None, threads=64, group=64, size=None, dtype=mx.float
         threadgroup=(group, 1, 1),
         **keywords,
     )
-    return y
+    return evaluated(y)

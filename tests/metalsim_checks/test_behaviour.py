@@ -149,16 +149,47 @@ def test_an_error_survives_pickling():
     assert (error.kind, str(error)) == ("race", "race: two writers")
 
 
-def test_in_a_custom_function_with_compilation_disabled():
-    @mx.custom_function
-    def double(x):
-        return flatten(x)[0]
+def twice(x, source="y[thread_position_in_grid.x] = 2 * x[thread_position_in_grid.x];"):
+    return metal_kernel("twice", ["x"], ["y"], source)(
+        inputs=[x],
+        output_shapes=[x.shape],
+        output_dtypes=[x.dtype],
+        grid=(x.size, 1, 1),
+        threadgroup=(32, 1, 1),
+    )[0]
 
+
+def test_a_kernel_is_compiled_and_run_only_when_it_is_evaluated():
+    y = twice(mx.arange(8.0), "no such statement;") + 1
+    with pytest.raises(RuntimeError, match=r"^compile: "):
+        mx.eval(y)
+    assert twice(mx.arange(8.0)).tolist() == list(range(0, 16, 2))
+
+
+def test_a_compiled_function_replays_its_kernels():
+    traces = []
+    compiled = mx.compile(lambda x: traces.append(x) or twice(twice(x)[::-1]))
+    for x in (mx.arange(8.0), mx.ones(8)):
+        assert mx.array_equal(compiled(x), 4 * x[::-1])
+    assert len(traces) == 1
+
+
+def test_an_export_holds_the_kernel_as_on_a_mac(tmp_path):
+    events, x, path = [], mx.arange(8.0), str(tmp_path / "twice.mlxfn")
+    mx.export_function(events.append, twice, x)
+    (node,) = (event for event in events if event["type"] == "primitive")
+    assert node["name"] == "CustomKernel" and "2 * x[" in node["arguments"][1]
+    mx.export_function(path, twice, x)
+    assert mx.array_equal(mx.import_function(path)(x + 1)[0], 2 * x + 2)
+
+
+def test_a_kernel_waits_for_an_input_from_another_stream():
+    x = mx.ones((512, 512))
+    assert twice(mx.matmul(x, x, stream=mx.new_stream(mx.cpu))[0, :8]).tolist() == [1024] * 8
+
+
+def test_in_a_compiled_custom_function():
+    double = mx.custom_function(twice)
     double.vjp(lambda primal, cotangent, output: 2 * cotangent)
-    x = mx.arange(8.0)
-    mx.disable_compile()
-    try:
-        value, gradient = mx.value_and_grad(lambda x: mx.compile(double)(x + 1).sum())(x)
-    finally:
-        mx.enable_compile()
+    value, gradient = mx.value_and_grad(lambda x: mx.compile(double)(x + 1).sum())(mx.arange(8.0))
     assert (value.item(), gradient.tolist()) == (72, [2] * 8)

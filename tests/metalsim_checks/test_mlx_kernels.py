@@ -9,7 +9,7 @@ import pytest
 from autotune.ops.accuracy import to_float64
 from autotune.ops.problem import cdiv
 from tests.accuracy import LIMITS, offset_view
-from tests.metalsim import SimulatorError, SimulatorWarning, metal_kernel
+from tests.metalsim import SimulatorError, SimulatorWarning, evaluated, metal_kernel
 from tests.metalsim.preamble import header
 from tests.metalsim_checks.harness import MARKS, OTHER_LANE_LAYOUT
 
@@ -38,7 +38,7 @@ def run(text, source, inputs, shape, groups, threadgroup, **template):
         threadgroup=threadgroup,
         template=[("T", inputs["x"].dtype), *template.items()],
     )
-    return y
+    return evaluated(y)
 
 
 def assert_close(y, want, dtype):

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from tests.metalsim import SimulatorError, metal_kernel
+from tests.metalsim import SimulatorError, evaluated, metal_kernel
 from tests.metalsim_checks.harness import MARKS, run
 
 pytestmark = MARKS
@@ -127,9 +127,8 @@ def threadgroup_bytes(count):
 def buffers(count):
     kernel = metal_kernel("many", [f"x{i}" for i in range(count - 1)], ["y"], "y[0] = x0[0];")
     shapes = {"output_shapes": [(1,)], "output_dtypes": [mx.float32]}
-    return kernel(
-        inputs=[mx.ones(1)] * (count - 1), grid=(1, 1, 1), threadgroup=(1, 1, 1), **shapes
-    )[0]
+    inputs = [mx.ones(1)] * (count - 1)
+    return evaluated(*kernel(inputs=inputs, grid=(1, 1, 1), threadgroup=(1, 1, 1), **shapes))
 
 
 @pytest.mark.parametrize(
