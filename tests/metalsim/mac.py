@@ -1,0 +1,75 @@
+"""Makes a Linux process look like a Mac, whose GPU is the CPU and the simulator."""
+
+import os
+import platform
+import random
+import zlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tests.metalsim import metal_kernel
+
+# A base M1. The matrix units came with generation 17.
+_ARCHITECTURE, _NAX_GENERATION = "applegpu_g13g", 17
+
+
+class _Native(partial):
+    """A function that the product takes for MLX's own, and not for a program's hook."""
+
+    __module__ = "nanobind"
+
+
+def environment(folder, gigabytes=8, architecture=_ARCHITECTURE):
+    """Variables under which any Python process is such a Mac, with its cache in `folder`."""
+    here = Path(__file__).parent
+    path = [here / "startup", here.parents[1], os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        "SIMULATED_MAC": f"{gigabytes} {architecture}",
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+        "MLX_AUTOTUNE_CACHE": str(Path(folder, "cache")),
+    }
+
+
+def change_mlx(mx):
+    """Answer as MLX and Python do on macOS 26.2."""
+    gigabytes, architecture, *_ = *os.environ["SIMULATED_MAC"].split(), _ARCHITECTURE
+    memory = int(float(gigabytes) * 2**30)
+    info = {
+        "device_name": "Simulated Mac",
+        "architecture": architecture,
+        "memory_size": memory,
+        # A small Mac lets its GPU use two thirds of the memory.
+        "max_recommended_working_set_size": memory * 2 // 3,
+        "max_buffer_length": memory // 2,
+    }
+    mx.set_default_device(mx.cpu)
+    mx.gpu = mx.cpu
+    mx.device_info = mx.metal.device_info = _Native(lambda device=None: dict(info))
+    mx.metal.is_available = _Native(lambda: True)
+    mx.metal.is_nax_available = _Native(lambda: int(architecture[-3:-1]) >= _NAX_GENERATION)
+    mx.fast.metal_kernel = _Native(metal_kernel)
+    # Darwin's version. Told that the system is Darwin, other libraries would load its frameworks.
+    platform.release = lambda: "25.2.0"
+
+
+def change_timer(harness):
+    """Give every search made-up times, since a simulated kernel would always lose."""
+    own = harness.for_backend
+    harness.for_backend = lambda backend=None: replace(
+        own(backend), timer=made_up_timer, ceilings=made_up_ceilings
+    )
+
+
+def made_up_timer(inputs, contender):
+    """Metal kernels take 40 to 60 us, each config always the same, and all else 100 us."""
+    config = contender.config
+    spread = zlib.crc32(str(config).encode()) % 20
+    time_us = 40 + spread if config.family.startswith("metal_") else 100
+    return lambda: time_us * random.uniform(0.999, 1.001)
+
+
+def made_up_ceilings(backend):
+    from autotune.ops.ceilings import Ceilings
+
+    return Ceilings(bandwidth=1e12, flops=1e14, launch_us=1.0)
