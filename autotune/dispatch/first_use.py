@@ -5,6 +5,7 @@ Metal compiles a kernel when its output is evaluated, where a failure would be t
 
 import hashlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,11 +13,14 @@ import mlx.core as mx
 from autotune import locations
 from autotune.backends import metal
 from autotune.backends.backend import Backend
+from autotune.dispatch import probes, thread_exit
 from autotune.families.family import Plan
 from autotune.ops import registry as operations
+from autotune.ops.accuracy import WrongResult
+from autotune.ops.problem import Problem
 from autotune.results import Entry
 
-# Beside a loaded model, random operands may take this share of memory. Larger ones are zeros.
+# Beside a loaded model, a proof takes a smaller size if it would need over this share of memory.
 _MEMORY_SHARE = 16
 # Rounding explains a hundredth, in norm. This is to catch a kernel that the compiler has broken.
 _WIDEST_GAP = 0.05
@@ -31,38 +35,55 @@ def prove(entry: Entry, plan: Plan, backend: Backend) -> None:
     if backend.name != "metal" or (receipt := _receipt(entry)).exists():
         return
     try:
-        with mx.stream(mx.Device(backend.target)):
-            agrees = _agrees_with_stock(entry, plan, backend)
+        # A thread of its own is outside any trace, export or interception that the caller is in.
+        probes.on_a_new_thread(partial(_check, _affordable(entry, backend), plan, backend))
+    except WrongResult as error:
+        raise Unproven(f"its result differs from stock's: {error}") from None
     except Exception as error:  # Whatever it is, stock can still make the call.
         raise Unproven(metal.error_lines(str(error))[:400]) from None
-    if not agrees:
-        raise Unproven("its result differs from stock's")
     with suppress(OSError):
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
 
 
 def _receipt(entry: Entry) -> Path:
-    """An empty file, which exists once this entry has been proved on this system."""
+    """Name the empty file that exists once this entry has been proved on this system."""
     facts = (metal.system_build(), entry.device, entry.source, entry.problem.key, entry.created)
     return locations.cache() / "proved" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def _agrees_with_stock(entry: Entry, plan: Plan, backend: Backend) -> bool:
-    problem, operation = entry.problem, operations.of(entry.problem)
-    arrays = operation.inputs(problem, 0, None).arrays
-    if problem.tuning_bytes > backend.limits.memory_bytes // _MEMORY_SHARE:
-        arrays = [mx.zeros_like(array) for array in arrays]
-    operands = operation.unflatten(problem, arrays)
-    mx.eval(found := plan(operands))
-    wanted = operation.stock_call(problem)(*arrays)
-    pairs = [
-        (y.astype(mx.float32), z.astype(mx.float32)) for y, z in zip(found, wanted, strict=True)
-    ]
-    gap = sum(mx.square(y - z).sum().item() for y, z in pairs)
-    near = bool(gap <= _WIDEST_GAP**2 * sum(mx.square(z).sum().item() for _, z in pairs))
-    if not near and any(mx.issubdtype(y.dtype, mx.integer) for y in found):
-        # Rounding can change an index, and only the operation knows when. It raises if not.
-        operation.verify(problem, operands, found)
-        return True
-    return near
+def _affordable(entry: Entry, backend: Backend) -> Problem:
+    """Halve the entry's size until it fits beside a model, or is the least that it serves."""
+    problem, least = entry.problem, entry.problem.size_range[0]
+    room = backend.limits.memory_bytes // _MEMORY_SHARE
+    while problem.tuning_bytes > room and problem.size > least:
+        problem = problem.at(max(least, problem.size // 2))
+    return problem
+
+
+def _check(problem: Problem, plan: Plan, backend: Backend) -> None:
+    """Run the plan on random operands, and raise `WrongResult` if an output is wrong."""
+    operation = operations.of(problem)
+    # Stock's activations are compiled functions.
+    thread_exit.note()
+    try:
+        with mx.stream(mx.Device(backend.target)):
+            operands = operation.inputs(problem, 0, None)
+            # One at a time, since each is drawn in float32 before it is narrowed.
+            for array in operands.arrays:
+                mx.eval(array)
+            mx.eval(found := plan(operands))
+            wanted = operation.stock_call(problem)(*operands.arrays)
+            if not all(_is_near(*pair) for pair in zip(found, wanted, strict=True)):
+                # Only the operation knows when rounding changes an index, or what is left unset.
+                operation.verify(problem, operands, found)
+    finally:
+        # MLX would keep this thread's command queue for the rest of the program.
+        mx.clear_streams()
+
+
+def _is_near(found: mx.array, wanted: mx.array) -> bool:
+    if not mx.issubdtype(wanted.dtype, mx.floating):
+        return bool(mx.array_equal(found, wanted))
+    wanted = wanted.astype(mx.float32)
+    return bool(mx.square(found - wanted).sum() <= _WIDEST_GAP**2 * mx.square(wanted).sum())

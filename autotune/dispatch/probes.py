@@ -64,10 +64,10 @@ def untraced(work: Callable[[], T]) -> T:
 
     Such a trace changes the graph of every operation within it, in nested traces too.
     """
-    return _on_a_new_thread(work) if is_shapeless() else work()
+    return on_a_new_thread(work) if is_shapeless() else work()
 
 
-def _on_a_new_thread(work: Callable[[], T]) -> T:
+def on_a_new_thread(work: Callable[[], T]) -> T:
     done: Future[T] = Future()
 
     def run() -> None:
@@ -87,7 +87,7 @@ def probes_work() -> bool:
     """Whether this MLX behaves as the probes assume. If not, no winner can be used safely."""
     try:
         # Any trace of the caller's would hide the kind of those that are made here.
-        return _on_a_new_thread(_try_probes)
+        return on_a_new_thread(_try_probes)
     except Exception:  # A later MLX may fail in any way.
         return False
 

@@ -101,7 +101,7 @@ class Table:
             family = registry.resolve(entry.config, self.backend.name)
             try:
                 plan = family.plan(problem.compiled, entry.config.params, self.backend)
-                probes.untraced(partial(first_use.prove, entry, plan, self.backend))
+                first_use.prove(entry, plan, self.backend)
             except (CompileError, first_use.Unproven) as error:
                 reason = f"its kernel, {family.name}, does not work on this system ({error})"
                 self._choices[key] = Choice(reason, entry)
