@@ -95,7 +95,7 @@ def measure(problem, backend):
     held = inputs.build(problem, backend)
     ours, params = fastest_of_ours(held)
     samplers = {
-        "stock": sampler(held, stock.stock_call(problem)),
+        "stock": sampler(held, stock.program_call(problem, backend)),
         "ours": ours,
         "link": sampler(held, lambda queries, *others: [queries]),
     }

@@ -11,6 +11,7 @@ from autotune.ops import registry
 from autotune.ops.attention.problem import Attention
 from autotune.ops.fields import Declared
 from autotune.ops.matmul.problem import Epilogue, Matmul
+from tests.cuda.cards import H100
 
 STACKED = Matmul(3, 16, 32, batch=6, epilogue=Epilogue(residual=True))
 EXAMPLES = [STACKED, *(p for operation in registry.every().values() for p in operation.examples)]
@@ -125,3 +126,14 @@ def test_a_dense_copy_of_a_sliced_cache_is_not_taken_over():
     copy = operation.unflatten(problem, [a + 0 for a in operation.inputs(problem, 0).arrays])
     [keys] = operation.inputs(problem, 1, copy).keys
     assert keys is not copy.keys[0]
+
+
+@every_example
+def test_stock_runs_as_it_is_timed_and_as_it_is_warmed_up(problem):
+    operation = registry.of(problem)
+    for each in filter(None, (problem, operation.stock_warmup(problem, H100))):
+        operands = operation.inputs(each, 0)
+        assert operation.matches(each, operands)
+        if each.traceable:
+            found = operation.baseline(each, H100)(*operands.arrays)
+            assert found[0].shape == operation.stock_call(each)(*operands.arrays)[0].shape

@@ -81,8 +81,8 @@ class Measurer:
         """Have MLX compile all that tuning the problem needs: inputs, reference and hard cases."""
         for size in {problem.size, *problem.size_range}:
             self.run_stock(problem.at(size))
-        operation, call = operations.of(problem), self._call(problem, STOCK)
-        operands = operation.inputs(problem, 0, None)
+        operation = operations.of(problem)
+        call, operands = operation.stock_call(problem), operation.inputs(problem, 0, None)
         for case in (operands, *dict(operation.hard_cases(problem, operands)).values()):
             # Stock may be less accurate than a candidate has to be.
             with contextlib.suppress(WrongResult):
@@ -201,7 +201,7 @@ class Measurer:
 
     def _new_call(self, problem: Problem, config: Config, poison: bool) -> Call:
         if config == STOCK:
-            return operations.of(problem).stock_call(problem)
+            return operations.of(problem).baseline(problem, self._harness.backend)
         backend = replace(self._harness.backend, poison=poison)
         plan = self._harness.family(config.family).plan(problem.compiled, config.params, backend)
         return transforms.compiled(problem, plan, backend.target)

@@ -71,6 +71,14 @@ def on_device(values: Any) -> mx.array:
     return mx.concatenate([array.reshape(-1)] * 5)[: array.size].reshape(array.shape)
 
 
+def waiting_for(x: mx.array, array: mx.array) -> mx.array:
+    """Give the array again, but only once x is computed.
+
+    On CUDA a launch that waits for nothing starts ahead of the clock, and would seem to be free.
+    """
+    return mx.where(x[(slice(1),) * x.ndim].reshape(()), array, array)
+
+
 @dataclass(frozen=True, eq=False)
 class Array:
     """One array of a call.

@@ -107,11 +107,15 @@ class Operation(Generic[P, A]):
     Attributes:
         problem: The class of its problems, which declares their fields.
         signature: The declaration of its arrays.
-        stock_call: The problem in stock MLX: the baseline, the fallback and every transform's rule.
+        stock_call: The problem in stock MLX, right for any operands: the fallback, and the rule
+            for every transform.
         verify: The relative error of outputs against float64. It raises `WrongResult`.
         examples: Small, ragged problems for `selfcheck`, commonest first.
         hard_cases: More operands to verify a finalist on, by name, made from ordinary ones.
         ops: The values of its problems' `op`, if that is not just its name.
+        program_call: What a program would run in a kernel's place, if that is not `stock_call`.
+            It is only timed, and only on `inputs`, so it may assume what they hold.
+        program_inputs: Random operands as a program has them, if the signature's are not.
         assemble: A fused problem's call, from one call for each of its `parts`.
         stock_kernel: MLX's own choice on a back end, or on an Apple chip if one is given.
         cuda_warmup: A tiny problem for which MLX compiles the same slow kernel, if it does.
@@ -125,6 +129,8 @@ class Operation(Generic[P, A]):
     examples: tuple[P, ...]
     hard_cases: Callable[[P, A], Iterable[tuple[str, A]]] = _no_cases
     ops: tuple[str, ...] = ()
+    program_call: Callable[[P, Backend], Call] | None = None
+    program_inputs: Callable[[P, int, A | None], A] | None = None
     assemble: Callable[[P, Sequence[Call]], Call] | None = None
     stock_kernel: Callable[[P, Backend, Chip | None], StockKernel | None] = _nothing
     cuda_warmup: Callable[[P, Backend], P | None] = _nothing
@@ -142,7 +148,14 @@ class Operation(Generic[P, A]):
         return self.signature.matches(problem, operands)
 
     def inputs(self, problem: P, seed: int, like: A | None = None) -> A:
-        return self.signature.random(problem, seed, like)
+        """Draw the operands that the problem is tuned on."""
+        return (self.program_inputs or self.signature.random)(problem, seed, like)
+
+    def baseline(self, problem: P, backend: Backend) -> Call:
+        """Give the call that is timed as stock, and that a winner must beat."""
+        return (
+            self.program_call(problem, backend) if self.program_call else self.stock_call(problem)
+        )
 
     def stock_warmup(self, problem: P, backend: Backend) -> P | None:
         """Give `cuda_warmup`'s problem where it matters: only on CUDA does MLX compile slowly."""

@@ -7,6 +7,7 @@ import mlx.core as mx
 from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.families.family import Params, Plan
+from autotune.ops.arrays import waiting_for
 from autotune.ops.matmul import expression
 from autotune.ops.matmul.operands import Operands, Weight, row_shape
 from autotune.ops.matmul.problem import Matmul
@@ -57,16 +58,12 @@ def plan_from(problem: Matmul, product: Product) -> Plan:
 
 
 def after(x: mx.array, weight: Weight, backend: Backend) -> Weight:
-    """Make the weight depend on x, so that its conversion starts no sooner than x is ready.
-
-    On CUDA a launch that waits for nothing starts ahead of the clock, and would seem to be free.
-    """
+    """Make the weight depend on x, so that the clock on CUDA sees its conversion."""
     if backend.name != "cuda":
         return weight
-    first = x[(slice(1),) * x.ndim].reshape(())
     if weight.scales is None:
-        return weight._replace(values=mx.where(first, weight.values, weight.values))
-    return weight._replace(scales=mx.where(first, weight.scales, weight.scales))
+        return weight._replace(values=waiting_for(x, weight.values))
+    return weight._replace(scales=waiting_for(x, weight.scales))
 
 
 def in_float32(weight: Weight) -> Weight:

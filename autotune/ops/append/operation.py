@@ -1,12 +1,16 @@
 """Writes appending in stock MLX, and gathers the parts of the operation."""
 
+from functools import partial
+
 import mlx.core as mx
 
+from autotune.backends.backend import Backend
 from autotune.ops.append.operands import SIGNATURE, Operands, attending, heads_first, unflatten
 from autotune.ops.append.problem import Append
 from autotune.ops.append.verification import hard_cases, verify
+from autotune.ops.attention.operands import with_spare_slots
 from autotune.ops.attention.operation import cuda_warmup
-from autotune.ops.attention.stock import attend
+from autotune.ops.attention.stock import as_mlx_lm, attend
 from autotune.ops.operation import Call, Operation
 from autotune.ops.rope.operation import stock_rotation
 
@@ -19,11 +23,11 @@ _EXAMPLES = (
 
 
 def stock_call(problem: Append) -> Call:
+    """Give a call that is right for any bounds. It copies both buffers, so it is never timed."""
+
     def call(*arrays: mx.array) -> list[mx.array]:
         given = unflatten(problem, arrays)
-        queries = _rotated(problem, given, given.queries, given.query_norm)
-        keys = _rotated(problem, given, given.new_keys, given.key_norm)
-        rows = mx.concatenate([keys, heads_first(given.new_values, problem.value_size)], -1)
+        queries, rows = _step(problem, given)
         first, kept = (given.bounds.reshape(-1, 1, 1, 5)[..., i : i + 1] for i in (3, 4))
         page = mx.put_along_axis(given.page, kept + mx.arange(given.rows)[:, None], rows, 2)
         # A row that is not in use writes the last that is, once more.
@@ -37,6 +41,31 @@ def stock_call(problem: Append) -> Call:
     return call
 
 
+def _program_call(problem: Append, backend: Backend) -> Call:
+    """Give mlx-lm's step: two rotations, two writes of the new rows, and attention over a slice.
+
+    mlx-lm writes into its buffers in place, which MLX allows only while no launch in flight reads
+    them. In a timed chain the last call's attention still does, and each write would copy a whole
+    buffer. So the same two writes go to a new small array, and attention does not wait for them.
+    """
+    run = as_mlx_lm(problem.attention, backend)
+
+    def call(*arrays: mx.array) -> list[mx.array]:
+        given = unflatten(problem, arrays)
+        queries, rows = _step(problem, given)
+        output = run(attending(problem, given, queries, given.keys, given.values, given.bounds))
+        return [output.transpose(0, 2, 1, 3).flatten(2), rows]
+
+    return call
+
+
+def _step(problem: Append, call: Operands) -> tuple[mx.array, mx.array]:
+    """Give the rotated queries, and the new rows of the page."""
+    queries = _rotated(problem, call, call.queries, call.query_norm)
+    keys = _rotated(problem, call, call.new_keys, call.key_norm)
+    return queries, mx.concatenate([keys, heads_first(call.new_values, problem.value_size)], -1)
+
+
 def _rotated(problem: Append, call: Operands, rows: mx.array, norm: mx.array | None) -> mx.array:
     if not problem.dims:
         return heads_first(rows, problem.head_size)
@@ -45,5 +74,13 @@ def _rotated(problem: Append, call: Operands, rows: mx.array, norm: mx.array | N
 
 
 OPERATION = Operation(
-    Append, SIGNATURE, stock_call, verify, _EXAMPLES, hard_cases, cuda_warmup=cuda_warmup
+    Append,
+    SIGNATURE,
+    stock_call,
+    verify,
+    _EXAMPLES,
+    hard_cases,
+    program_call=_program_call,
+    program_inputs=partial(with_spare_slots, SIGNATURE),
+    cuda_warmup=cuda_warmup,
 )

@@ -17,6 +17,7 @@ from autotune.ops.append.operands import (
 )
 from autotune.ops.append.problem import PAGE_ROWS, Append
 from autotune.ops.attention import verification
+from autotune.ops.attention.operands import GROWTH
 from autotune.ops.rope.operation import FAR_POSITION, rotated
 
 # Enough keys for a kernel to split them, and few enough to be cheap.
@@ -76,6 +77,8 @@ def hard_cases(problem: Append, operands: Operands) -> Iterator[tuple[str, Opera
         ]
         call = random_operands(replace(problem, batch=len(bounds), rows=rows, keys=slots), 1)
         yield f"{rows} rows in a new page, a full one and a ring", among_nan(call, bounds)
+    if least < GROWTH:
+        yield "the shortest buffers", random_operands(problem.at(least), 3)
     call = random_operands(replace(problem, batch=2, keys=slots), 2)
     sizes = problem.head_size, problem.head_size, problem.value_size
     call = Operands._make([*map(heads_first, call[:3], sizes), *call[3:]])

@@ -144,6 +144,16 @@ SIGNATURE = Signature(declare, _posed)
 unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
 
 
+def with_spare_slots(
+    signature: Signature[Any, Any], problem: Attention, seed: int, like: Any
+) -> Any:
+    """Draw operands whose whole buffers have grown as mlx-lm's do, past the keys that they hold."""
+    if not problem.bounded:
+        return signature.random(problem, seed, like)
+    grown = signature.random(problem.at(cdiv(problem.keys, GROWTH) * GROWTH), seed, like)
+    return grown._replace(bounds=signature.random(problem, seed).bounds)
+
+
 class _Slices(Cache):
     """A cache whose arrays are slices of longer buffers. A copy of it is no longer that."""
 

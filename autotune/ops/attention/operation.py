@@ -1,11 +1,13 @@
 """Gathers the parts of the attention operation, with its examples."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from autotune.backends.backend import Backend
-from autotune.ops.attention import calls, operands, stock, stock_kernels, verification
+from autotune.ops.attention import calls, operands, stock, verification
 from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.stock_kernels import FALLBACK, stock_kernel
 from autotune.ops.formats import Quantization
 from autotune.ops.operation import Operation
 
@@ -22,8 +24,7 @@ _EXAMPLES = (
 
 def cuda_warmup(problem: P, backend: Backend) -> P | None:
     """Shrink a problem for whose mask or fallback MLX compiles kernels, which serve any size."""
-    kernel = stock_kernels.stock_kernel(problem, backend, None)
-    if not problem.bounded and kernel.name != stock_kernels.FALLBACK:
+    if not problem.bounded and stock_kernel(problem, backend, None).name != FALLBACK:
         return None
     return replace(problem, keys=64, rows=min(problem.row_range[1], 4), batch=1)
 
@@ -35,7 +36,9 @@ OPERATION = Operation(
     verification.verify,
     _EXAMPLES,
     hard_cases=verification.hard_cases,
-    stock_kernel=stock_kernels.stock_kernel,
+    program_call=stock.program_call,
+    program_inputs=partial(operands.with_spare_slots, operands.SIGNATURE),
+    stock_kernel=stock_kernel,
     cuda_warmup=cuda_warmup,
     functions=(calls.ATTENTION, calls.QUANTIZED),
 )

@@ -126,6 +126,21 @@ class Attention(Problem):
         return self.at(max(self.keys, _FIRST_RANGE))
 
     @property
+    def unreplayed(self) -> "Attention":
+        """The attention that mlx-lm runs where a replayed step runs this bounded one.
+
+        Its cache hands out only the keys in use, and a rotating one only those in the window. It
+        needs an array mask if the rows' windows differ. A batch may bring one too, but shares its
+        entry with one sequence, which does not.
+        """
+        if not self.bounded:
+            return self
+        keys = max(self._seen_keys, self.row_range[1])
+        banded = 0 < self.window < keys
+        mask, causal = self.mask or ("boolean" if banded else None), self.causal and not banded
+        return replace(self, keys=keys, bounded=False, window=0, mask=mask, causal=causal)
+
+    @property
     def key(self) -> str:
         """The key leaves out the scale and the window's length, which kernels take as values.
 

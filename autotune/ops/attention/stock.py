@@ -1,8 +1,13 @@
-"""Writes attention in stock MLX: the baseline, the fallback, and the rule for transforms."""
+"""Writes attention in stock MLX, both for any operands and as mlx-lm runs it on its caches."""
+
+from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
 from autotune import stock
+from autotune.backends.backend import Backend
+from autotune.ops.arrays import waiting_for
 from autotune.ops.attention.operands import Operands, unflatten
 from autotune.ops.attention.problem import Attention
 from autotune.ops.operation import Call
@@ -12,8 +17,40 @@ def stock_call(problem: Attention) -> Call:
     return lambda *arrays: [attend(unflatten(problem, arrays))]
 
 
+def program_call(problem: Attention, backend: Backend) -> Call:
+    if problem.bounded or problem.quantization or problem.mask or problem.sinks:
+        run = as_mlx_lm(problem, backend)
+        return lambda *arrays: [run(unflatten(problem, arrays))]
+    # This costs the host no more than a program's own call.
+    how = {"window_size": problem.window or -1, "mask": "causal" if problem.causal else None}
+    direct = partial(stock.attention, scale=problem.scale, **how)
+    return lambda *arrays: [direct(*arrays)]
+
+
+def as_mlx_lm(problem: Attention, backend: Backend) -> Callable[[Operands], mx.array]:
+    """Make the call of `problem.unreplayed`. Its length is the problem's, whatever bounds say."""
+    plain, band = problem.unreplayed, None
+    if plain.mask != problem.mask:
+        # A model makes its mask once for all its layers, so that is not timed.
+        behind = mx.arange(plain.keys - plain.rows, plain.keys)[:, None] - mx.arange(plain.keys)
+        mx.eval(band := (behind >= 0) & (behind < problem.window))
+
+    def run(call: Operands) -> mx.array:
+        caches = [call.keys, call.values]
+        if problem.bounded:
+            caches = [tuple(part[:, :, : plain.keys] for part in cache) for cache in caches]
+            mask = band if call.mask is None else call.mask[..., : plain.keys]
+            call = call._replace(causal=plain.causal, window=0, mask=mask, bounds=None)
+        if problem.quantization and backend.name == "cuda":
+            waiting = ((w, waiting_for(call.queries, scales), b) for w, scales, b in caches)
+            caches = [(mx.dequantize(*cache, **call.packing),) for cache in waiting]
+        return attend(call._replace(keys=caches[0], values=caches[1]))
+
+    return run
+
+
 def attend(call: Operands) -> mx.array:
-    """Attend as MLX and mlx-lm do. Bounds become a mask, so every slot must be finite."""
+    """Attend with any operands. Bounds become a mask, so every slot must be finite."""
     if len(call.keys) == 3:
         # On CUDA, mlx-lm's products with a quantized cache have no kernel. Nor can they take sinks.
         on_cuda = mx.cuda.is_available() and mx.default_device().type == mx.gpu

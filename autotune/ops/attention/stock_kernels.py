@@ -18,6 +18,7 @@ _M5 = 17
 
 
 def stock_kernel(problem: Attention, backend: Backend, chip: Chip | None) -> StockKernel:
+    problem = problem.unreplayed
     if chip is None and backend.name == "metal":
         chip = chips.of_device(backend.device, backend.environment)
     if problem.quantization:
@@ -43,11 +44,6 @@ def _first(reasons: dict[str, object]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _has_array_mask(problem: Attention) -> bool:
-    """Stock can be told of bounds only through a mask."""
-    return problem.mask is not None or problem.bounded
-
-
 def _size_words(problem: Attention) -> str:
     values = f" with values of {problem.value_size}" * (problem.value_size != problem.head_size)
     return f"heads of size {problem.head_size}{values}"
@@ -60,12 +56,7 @@ def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
             return _fused("sdpa_full", "the kernel for prompts, which does not split the keys")
         return _fallback(f"from 9 query rows, no fused kernel takes {_size_words(problem)}")
     if sizes == (512, 512):
-        if (
-            problem.rows > 1
-            or problem.group != 8
-            or problem.keys < 1024
-            or _has_array_mask(problem)
-        ):
+        if problem.rows > 1 or problem.group != 8 or problem.keys < 1024 or problem.mask:
             return _fallback(
                 "heads of size 512 are fused only for one row, 8 heads to a KV head, "
                 "1024 keys or more, and no array mask"
@@ -75,7 +66,7 @@ def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
     elif sizes not in _VECTOR_SIZES:
         return _fallback(f"the vector kernel does not take {_size_words(problem)}")
     shares = (problem.group, sizes) in {(8, (64, 64)), *((g, (128, 128)) for g in (8, 12, 16))}
-    plain = not (_has_array_mask(problem) or problem.sinks or problem.window)
+    plain = not (problem.mask or problem.sinks or problem.window)
     if shares and plain and problem.rows == 1 and problem.keys >= 8192:
         return _fused("sdpa_vector", "the heads that share a KV head also share their reads")
     reads = f"{packed} times, once for each head and row" if packed > 1 else "once"
@@ -88,7 +79,7 @@ def _split_kv(problem: Attention, chip: Chip) -> StockKernel:
         {
             "takes at most 128": packed > 128,
             f"does not take {_size_words(problem)}": sizes not in _SPLIT_SIZES,
-            "takes no array mask": _has_array_mask(problem),
+            "takes no array mask": problem.mask,
             "takes no sinks": problem.sinks,
             "takes no window": problem.window,
             "needs 128 keys": problem.keys < 128,
@@ -104,7 +95,7 @@ def _split_kv(problem: Attention, chip: Chip) -> StockKernel:
 
 
 def _on_cuda(problem: Attention) -> StockKernel:
-    sizes, masked = (problem.head_size, problem.value_size), _has_array_mask(problem)
+    sizes, masked = (problem.head_size, problem.value_size), problem.mask
     vector = _first(
         {
             "takes no array mask": masked,

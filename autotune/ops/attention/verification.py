@@ -109,13 +109,15 @@ def _compare_whole(call: Operands, found: mx.array) -> None:
 def hard_cases(problem: Attention, operands: Operands) -> Iterator[tuple[str, Operands]]:
     """Yield calls that share the problem's entry, and that ordinary operands would not try."""
     least, most = problem.size_range
-    yield "scores that overflow a naive softmax", _pointed(operands)
+    yield "scores that overflow a naive softmax", _pointed(random_operands(problem, 1, operands))
     # A short cache keeps these cheap.
     ragged = min(least + 2 * GROWTH + 35, most)
     for rows in set(problem.row_range) - {problem.rows}:
         yield f"{rows} rows", _pointed(random_operands(replace(problem, rows=rows, keys=ragged), 1))
     if problem.mask:
         yield "a fully masked row", _first_row_masked(operands)
+    if problem.bounded and least < GROWTH:
+        yield "the shortest buffers", random_operands(problem.at(least), 3)
     if problem.bounded:
         slots, rows = ragged, problem.rows
         bounds = [[0, 1, 0], [slots // 3, slots - 7, slots // 2], [5, min(rows + 290, slots), 0]]

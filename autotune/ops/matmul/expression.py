@@ -102,15 +102,18 @@ def in_float64(operands: Operands, layout: str) -> list[mx.array]:
 
 
 def stock_call(problem: Matmul) -> Call:
-    """Give the call in stock MLX. A plain one costs the host no more than a program's own."""
-    if not problem.plain or problem.extended or problem.layout[0] == "t":
+    """Give the call in stock MLX. One that a program makes costs the host no more than its own."""
+    if problem.op in ("linear", "extended_matmul"):
         return lambda *arrays: evaluate(problem, unflatten(problem, arrays))
     if packing := problem.quantization:
         product = partial(
             stock.quantized_matmul, transpose=problem.layout == "nt", **packing.keywords
         )
         return lambda *arrays: [product(*arrays)]
-    return lambda x, w: [stock.matmul(x, oriented(w, problem.layout[1]))]
+    first, second = problem.layout[0], problem.layout[1]
+    if problem.op == "addmm":
+        return lambda x, w, addend: [stock.addmm(addend, oriented(x, first), oriented(w, second))]
+    return lambda x, w: [stock.matmul(oriented(x, first), oriented(w, second))]
 
 
 def assemble(problem: Matmul, calls: Sequence[Call]) -> Call:
