@@ -8,6 +8,7 @@ import pytest
 
 from autotune import AutotuneError
 from autotune.ops import registry
+from autotune.ops.arrays import Array, Signature
 from autotune.ops.attention.problem import Attention
 from autotune.ops.fields import Declared
 from autotune.ops.matmul.problem import Epilogue, Matmul
@@ -137,3 +138,10 @@ def test_stock_runs_as_it_is_timed_and_as_it_is_warmed_up(problem):
         if each.traceable:
             found = operation.baseline(each, H100)(*operands.arrays)
             assert found[0].shape == operation.stock_call(each)(*operands.arrays)[0].shape
+
+
+def test_axes_of_one_name_are_equal_within_an_array_too():
+    square = Signature(lambda problem: (Array(("m", "m"), problem.dtype),))
+    shapes = (20, 20), (21, 20), (20, 21)
+    found = [square.matches(Matmul(30, 8, 8), (Node(shape, mx.bfloat16),)) for shape in shapes]
+    assert found == [True, False, False]

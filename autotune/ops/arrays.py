@@ -85,7 +85,7 @@ class Array:
 
     Attributes:
         shape: Each axis is a length, a `Free`, or the name of a field of the problem that is free.
-            `"*name"` is any number of axes, whose product is that field.
+            A first axis `"*name"` stands for any number of axes, whose product is that field.
         dtype: The name of its dtype, or several names, of which the first is drawn.
         also: Another shape that it may have.
     """
@@ -258,11 +258,10 @@ def _fits(axes: tuple[Any, ...] | None, shape: tuple[Any, ...], free: dict[str, 
         shape = (shape[:count], *shape[count:])
     if len(axes) != len(shape):
         return False
-    found = {}
+    found = dict(free)
     for axis, length in zip(axes, shape, strict=True):
         if type(axis) is not int:
-            name = axis.name if type(axis) is Free else axis.lstrip("*")
-            found[name] = axis = free.get(name, length)
+            axis = found.setdefault(axis.name if type(axis) is Free else axis.lstrip("*"), length)
         if axis != length:
             return False
     free |= found
