@@ -1,4 +1,4 @@
-"""The list of commands, and the options that all of them have."""
+"""Builds the command line from the commands, and adds the options that all of them have."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ def _root(db: options.Database = None, version: Annotated[bool, _VERSION] = Fals
 
 
 def _parameters(function: Callable[..., Any]) -> Iterator[inspect.Parameter]:
-    """A parameter that is a dataclass stands for its fields, which are options."""
+    """Yield a command's parameters, with the fields of each dataclass in its place."""
     for parameter in inspect.signature(function).parameters.values():
         if is_dataclass(parameter.annotation) and isinstance(parameter.annotation, type):
             yield from _parameters(parameter.annotation)

@@ -1,4 +1,4 @@
-"""Tables, progress and JSON. Results go to standard output, and all else to standard error."""
+"""Prints tables, progress and JSON. Only results go to standard output."""
 
 import json
 import sys
@@ -34,7 +34,7 @@ def counted(count: int, one: str, many: str = "") -> str:
 
 
 def rate(tokens_per_second: float) -> str:
-    """To three figures or more."""
+    """Write tokens a second to three figures or more."""
     places = 0 if tokens_per_second >= 100 else 1 if tokens_per_second >= 10 else 2
     return f"{tokens_per_second:,.{places}f}"
 
@@ -42,7 +42,7 @@ def rate(tokens_per_second: float) -> str:
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], right: range = range(0)
 ) -> None:
-    """Columns in `right` hold figures. Those that are empty throughout are left out."""
+    """Print a table without its empty columns. Those in `right` hold figures."""
     rows = list(rows)
     kept = [index for index in range(len(headers)) if any(row[index] for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -55,7 +55,7 @@ def print_table(
 
 
 def print_results(records: Sequence[Record], extra: Sequence[str] = ("note",)) -> None:
-    """The table of `tune`, `show` and `bench`, with a further column for each key in `extra`."""
+    """Print the table of `tune`, `show` and `bench`, with a column for each key in `extra`."""
     headers = ["shape", "type", "region", "kernel", "stock us", "tuned us", "speed-up", "of limit"]
     rows = (
         [*_result_row(record), *(str(record.get(key) or "") for key in extra)] for record in records
@@ -80,7 +80,7 @@ def _result_row(record: Record) -> list[str]:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """A bar on a terminal. In a log, a line for each new subject, which precedes the colon."""
+    """Show a bar on a terminal. In a log, print the text before the colon whenever it changes."""
     console = Console(stderr=True)
     if not console.is_terminal:
         subjects = [""]

@@ -1,4 +1,4 @@
-"""The options that name problems, and the problems that they name."""
+"""Declares the options that name problems, and turns them into problems."""
 
 from collections import Counter
 from dataclasses import dataclass, fields, replace
@@ -21,7 +21,7 @@ _PRESET_MS = "3-6"
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """How the weights are stored. None is not given."""
+    """The options for how weights are stored. Each is None if it was not given."""
 
     dtype: Annotated[str | None, Option(help="bfloat16 (the default), float16 or float32.")] = None
     bits: Annotated[int | None, Option(help="Bits of each quantized weight.")] = None
@@ -39,7 +39,7 @@ class Format:
         return Quantization.of(self.bits, self.group_size, (self.mode or "affine").lower())
 
     def build(self, model: str) -> Any:
-        """The model in this format, with nothing evaluated."""
+        """Build the model in this format, with nothing evaluated."""
         from autotune.workloads import models
 
         return models.build(model, self.dtype, self.quantization, output.note)[0]
@@ -47,7 +47,7 @@ class Format:
 
 @dataclass(frozen=True, slots=True)
 class Kind(Format):
-    """Everything about a product but its shape."""
+    """The options for everything about a product but its shape."""
 
     layout: Annotated[str | None, Option(help="nt (x @ w.T, the default), nn, tn or tt.")] = None
     batch: Annotated[int, Option(help="Independent products, each with its own weight.")] = 1
@@ -65,7 +65,7 @@ class Kind(Format):
 
     @property
     def given(self) -> list[str]:
-        """The options beyond the format that are not at their defaults."""
+        """List the options beyond the format that are not at their defaults."""
         beyond = fields(Kind)[len(fields(Format)) :]
         return [field.name for field in beyond if getattr(self, field.name) != field.default]
 
@@ -86,7 +86,7 @@ class Kind(Format):
         )
 
     def problem(self, word: str) -> Problem:
-        """The problem that MxNxK names, or another operation's own form."""
+        """Read the problem that MxNxK names, or another operation's own form."""
         stored = {"dtype": parse_dtype(self.dtype or "bfloat16")}
         stored |= self.quantization.keywords if self.quantization else {}
         if (problem := registry.from_text(word, stored)) is None:
@@ -96,7 +96,7 @@ class Kind(Format):
         return problem
 
     def read(self, files: list[str] | None) -> Workload:
-        """The problems in these files. The format and layout stand in for absent columns."""
+        """Read the problems in these files. The format and layout stand in for absent columns."""
         calls: Counter[Problem] = Counter()
         for file in files or ():
             usual = Kind(self.dtype, self.bits, self.group_size, self.mode, self.layout)
@@ -140,7 +140,7 @@ class Selection:
                 raise AutotuneError(f"--{name} needs --model")
 
     def named(self) -> Workload:
-        """Every problem but the models', with its calls."""
+        """List every problem but the models', with its calls."""
         calls = Counter(map(self.kind.problem, self.shapes or ()))
         calls.update(self.kind.read(self.files))
         if self.preset is not None:
@@ -150,7 +150,7 @@ class Selection:
         return self._at_each_m(calls)
 
     def starter(self, backend: str) -> Workload:
-        """The built-in set, in whatever kind and at whatever M the options ask for."""
+        """List the built-in set, in whatever kind and at whatever M the options ask for."""
         products = presets.starter(backend)
         if self.kind != Kind():
             products = [self.kind.product(p.m, p.n, p.k) for p in products]

@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError
 from autotune.ops import registry
+from autotune.ops.problem import Problem
 from autotune.workloads.values import clean
 
 # Each row of a file, with its place for messages, such as "line 3".
@@ -20,13 +21,9 @@ SIZES = ("m", "n", "k", "shape")
 
 # Every operation's fields, each with a value that shows its type where an example has one.
 FIELDS: dict[str, Any] = {"norm": 1e-5}
-# The whole-number fields of each operation, which tell its rows from another's.
-_COUNTS: dict[str, set[str]] = {}
 for _operation in registry.every().values():
-    for _record in (example.to_record() for example in _operation.examples):
-        FIELDS |= {k: v for k, v in _record.items() if FIELDS.get(k) is None}
-        _counts = {k for k, v in _record.items() if type(v) is int} - {"bits", "group_size"}
-        _COUNTS.setdefault(_operation.name, set()).update(_counts - {"batch"})
+    for _example in _operation.examples:
+        FIELDS |= {k: v for k, v in _example.to_record().items() if FIELDS.get(k) is None}
 _SPELLINGS = {
     "dtype": "datatype atype",
     "batch": "b bs batchsize batchcount batches numbatches nbatch batchdim",
@@ -108,16 +105,15 @@ def names_of(headings: Collection[object]) -> list[str | None]:
 
 
 def is_complete(names: Collection[str | None]) -> bool:
-    """Tell whether these columns can size a problem: a shape, or three sizes of one operation."""
-    return "shape" in names or any(
-        len(counts.intersection(names)) + ("op" in names) >= 3 for counts in _COUNTS.values()
-    )
+    """Tell whether these columns can size a problem, or at least say what they lack."""
+    other = "op" in names and sum(type(FIELDS.get(name or "")) is int for name in names) >= 3
+    return other or "shape" in names or bool(problem_types(names))
 
 
-def likeliest_operations(names: Collection[str]) -> list[str]:
-    """List the operations that have the most of these columns as sizes."""
-    shared = {name: len(counts.intersection(names)) for name, counts in _COUNTS.items()}
-    return [name for name, count in shared.items() if count == max(shared.values())]
+def problem_types(names: Collection[str | None]) -> list[type[Problem]]:
+    """List the types of problem that have all their needed fields among these columns."""
+    kinds = (operation.problem for operation in registry.every().values())
+    return [kind for kind in kinds if all(name in names for name in kind.needed())]
 
 
 def omit(heading: object, omitted: Omissions) -> None:

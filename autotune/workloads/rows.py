@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from autotune.errors import AutotuneError
@@ -10,7 +11,6 @@ from autotune.ops import registry
 from autotune.ops.fields import check_choice
 from autotune.ops.formats import FORMATS
 from autotune.ops.matmul.problem import Matmul
-from autotune.ops.operation import Operation
 from autotune.ops.problem import Problem
 from autotune.workloads import columns
 from autotune.workloads.columns import Omissions
@@ -46,10 +46,8 @@ def as_problem(value: object) -> Problem:
         if unknown := [*omitted.columns, *(key for key in flat if not columns.name_of(key))]:
             raise AutotuneError(f"a problem has no field {reprlib.repr(unknown[0])}")
         return problem_of(row, {})
-    sizes = (
-        list(value) if isinstance(value, Iterable) and not isinstance(value, bytes | set) else []
-    )
-    if len(sizes) != 3:
+    sizes = list(value) if isinstance(value, Iterable) else []
+    if len(sizes) != 3 or isinstance(value, bytes | set):
         raise AutotuneError(
             f"a problem is 'MxNxK', (m, n, k) or a mapping, not {reprlib.repr(value)}"
         )
@@ -78,33 +76,30 @@ def _other_operation(
     cells: dict[str, Any], row: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> Problem | None:
     """Read a row whose `shape`, `op` or sizes show that it is not a plain product."""
-    operation = _operation_of(cells)
-    if not (operation or "shape" in cells):
+    filled = frozenset(name for name, cell in cells.items() if cell not in (0, "0"))
+    kind = _type_of(clean(cells.get("op")), filled)
+    if kind is Matmul and "shape" not in cells:
         return None
     _spell_out_format(cells)
-    wanted = cells.keys() - {"shape"} if operation else cells.keys() & {"dtype", *_PACKING}
+    wanted = cells.keys() & {"dtype", *_PACKING} if kind is Matmul else cells.keys() - {"shape"}
     given = {name: _parse(name, cells[name]) for name in wanted}
     record = {"dtype": defaults.get("dtype", "bfloat16"), **given, **_packing(given, defaults, row)}
-    found = registry.from_text(str(cells["shape"]), record) if "shape" in cells else None
-    if found or not operation:
-        return found
-    if record.get("op") not in operation.ops:
+    if record.get("op") not in registry.every()[kind.operation].ops:
         record.pop("op", None)
-    problem: Problem = operation.problem.from_record(record)
-    return problem
+    found = registry.from_text(str(cells["shape"]), record) if "shape" in cells else None
+    return found or (None if kind is Matmul else kind.from_record(record))
 
 
-def _operation_of(cells: Mapping[str, Any]) -> Operation[Any, Any] | None:
-    """Find the operation that `op` names, or else that the sizes belong to. None is a product."""
-    op, every = clean(cells.get("op")), registry.every()
-    names = [name for name, each in every.items() if op == name or op in each.ops]
-    if not (names or op in _PLAIN_OPS or "shape" in cells):
-        names = columns.likeliest_operations([name for name in cells if clean(cells[name]) != "0"])
-    if not names or Matmul.operation in names:
-        return None
-    if len(names) > 1:
-        raise AutotuneError(f"its columns suit {' and '.join(names)}; say which in a column `op`")
-    return every[names[0]]
+@lru_cache(256)
+def _type_of(op: str, given: frozenset[str]) -> type[Problem]:
+    """Find the type that `op` names, or else the one whose fields the given ones fit most closely."""
+    named = [each.problem for each in registry.every().values() if op in (each.name, *each.ops)]
+
+    def fit(kind: type[Problem]) -> tuple[int, ...]:
+        return len(kind.needed()), -len(given - kind.record_keys()), -len(kind.record_keys())
+
+    found = named or ([] if op in _PLAIN_OPS else columns.problem_types(given))
+    return max(found, key=fit, default=Matmul)
 
 
 def _product(

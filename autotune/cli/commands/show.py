@@ -30,7 +30,7 @@ def show(format: Format, models: options.Models = None, as_json: options.Json = 
 
 
 def print_entries(entries: Sequence[Entry]) -> None:
-    """A table for each device."""
+    """Print a table for each device."""
     for device in dict.fromkeys(entry.device for entry in entries):
         print(f"{device}{', this machine' if device == backends.current().device else ''}")
         records = [stored.record(entry) for entry in entries if entry.device == device]
