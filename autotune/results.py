@@ -140,7 +140,7 @@ class Verdict:
         name: What the user called it.
         batch, tokens: The step's sequences, and its tokens in each.
         rates: Tokens a second of each way that was raced.
-        limits: Each of `LIMITS` for which a value won, with that value.
+        limits: Each of `LIMITS` that was raced, with the value that won, or 0 for MLX's own.
         context: The cached tokens at which it was raced; 0 if that was not recorded.
     """
 

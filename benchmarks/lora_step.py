@@ -86,7 +86,9 @@ def main():
     parser.add_argument("--layers", type=int, default=16, help="how many get adapters")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    loaded = loading.load(options.model, None, options.bits and Quantization(options.bits, 64))
+    loaded = loading.load(
+        loading.ModelSpec(options.model, packing=options.bits and Quantization(options.bits, 64))
+    )
     adapt(loaded.model, options.layers)
     text = loaded.tokens(options.batch * (options.tokens + 1))
     batch = mx.array(text).reshape(options.batch, -1)

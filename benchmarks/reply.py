@@ -47,7 +47,7 @@ def reply(loaded, way, tokens):
 
 
 def main(name, tokens="2000"):
-    loaded, count = loading.load(name, None, Quantization()), int(tokens)
+    loaded, count = loading.load(loading.ModelSpec(name, packing=Quantization())), int(tokens)
     with sampling.measuring(loaded):
         for way in (Strategy.STOCK, None):
             seconds, tracing, traces, peak = reply(loaded, way, count)

@@ -61,7 +61,7 @@ def kernel_times(events):
 
 
 def main(name, *ms):
-    loaded = loading.load(name, None, Quantization())
+    loaded = loading.load(loading.ModelSpec(name, packing=Quantization()))
     model, cache = loaded.model, loading.filled_cache(loaded)
     cases = [(int(m), way) for m in ms for way in Strategy]
 

@@ -36,12 +36,12 @@ SIGNATURES = {
     "unpatch": "",
 }
 KIND = "dtype layout bits group-size mode batch bias activation residual precision group"
-SELECTION = f"{KIND} workload preset model fuse m"
+SELECTION = f"{KIND} workload preset model m"
 OPTIONS = {
     "tune": f"{SELECTION} budget trials retune dry-run scheduler json",
     "explain": f"{KIND} chip json",
     "show": "json",
-    "bench": f"{SELECTION} json",
+    "bench": f"{SELECTION} fuse json",
     "export": "format trials no-trials",
     "import": "",
     "revalidate": "all json",

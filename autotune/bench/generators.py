@@ -1,4 +1,4 @@
-"""Each job as mlx-lm's own generator runs it, one step at a time and without end."""
+"""Runs each job through mlx-lm's own generator, one step at a time and without end."""
 
 import copy
 import time
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from autotune.bench.jobs import Job
-from autotune.bench.loading import CACHED_TOKENS, LoadedModel
+from autotune.bench.loading import LoadedModel, lengthened
 from autotune.dispatch import dispatcher
 from autotune.dispatch.state import REPLAYED
+from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.workloads import caches
 from autotune.workloads.caches import Cache
 
@@ -31,28 +32,30 @@ class LoneStep(NamedTuple):
     replayed: bool
 
 
-def refusal(loaded: LoadedModel, job: Job, cache: Cache) -> str | None:
-    if job.name == "batch" and not caches.can_batch(loaded.model, cache):
+def why_unsupported(model: Any, job: Job, cache: Cache) -> str | None:
+    """Say why mlx-lm cannot run this job, or give None."""
+    if job.name == "batch" and job.kv_bits:
+        return "mlx-lm cannot batch a quantized cache"
+    if job.name == "batch" and not caches.can_batch(model, cache):
         return "mlx-lm cannot batch this model"
     return None
 
 
-def start(loaded: LoadedModel, job: Job, cache: Cache) -> Steps:
-    """The job's steps, after a copy of `cache`."""
-    from mlx_lm.models.cache import can_trim_prompt_cache
-
+def start(loaded: LoadedModel, job: Job, short: Cache) -> Steps:
+    """Start the job, on a copy of a short cache that is brought to the job's length and format."""
     if job.name == "prompt":
-        return _prompts(loaded, job.m)
+        return _prompts(loaded, job)
+    cache = _own_cache(loaded, job, short)
     if job.name == "batch":
         return _batch(loaded, job.m, cache)
     if job.name != "verify":
-        return _decode(loaded, copy.deepcopy(cache))
-    drafts = can_trim_prompt_cache(cache) and job.m - 1 <= _MOST_DRAFTS
-    return (_speculate if drafts else _undrafted)(loaded, job.m, copy.deepcopy(cache))
+        return _decode(loaded, cache)
+    drafts = caches.can_trim(short, job.context) and job.m - 1 <= _MOST_DRAFTS
+    return (_speculate if drafts else _undrafted)(loaded, job.m, cache)
 
 
 def finish() -> None:
-    """Wait for the step that a generator has begun ahead of the one that it gave."""
+    """Wait for the device, on which a generator runs one step ahead of the tokens it gives."""
     from mlx_lm.generate import generation_stream
 
     mx.synchronize(generation_stream)
@@ -62,13 +65,19 @@ def finish() -> None:
 def first_inputs(loaded: LoadedModel, job: Job, cache: Cache) -> tuple[mx.array, Cache]:
     """Give fixed tokens, so that logits can be compared between strategies, and a new cache."""
     # As the samplers give them. Another dtype would be another size of step to a replay.
-    tokens = mx.array([loaded.tokens(job.m, CACHED_TOKENS)], mx.uint32)
-    if job.name == "batch":
-        return tokens.T, caches.batched(cache, job.m)
-    return tokens, caches.empty(loaded.model) if job.name == "prompt" else copy.deepcopy(cache)
+    tokens = mx.array([loaded.tokens(job.m, SHORT_CONTEXT)], mx.uint32)
+    cache = _own_cache(loaded, job, cache)
+    return (tokens.T, caches.batched(cache, job.m)) if job.name == "batch" else (tokens, cache)
+
+
+def _own_cache(loaded: LoadedModel, job: Job, short: Cache) -> Cache:
+    if job.name == "prompt":
+        return caches.quantized(caches.empty(loaded.model), job.kv_bits)
+    return lengthened(short, job.context, job.kv_bits)
 
 
 def lone_step(loaded: LoadedModel, job: Job, cache: Cache) -> LoneStep:
+    """Take the job's first step outside its generator."""
     tokens, cache = first_inputs(loaded, job, cache)
     began = time.perf_counter()
     if job.name == "prompt" and job.m > 1:
@@ -84,19 +93,20 @@ def lone_step(loaded: LoadedModel, job: Job, cache: Cache) -> LoneStep:
 def _decode(loaded: LoadedModel, cache: Cache) -> Steps:
     from mlx_lm.generate import generate_step
 
-    first = mx.array(loaded.tokens(1, CACHED_TOKENS))
+    first = mx.array(loaded.tokens(1, SHORT_CONTEXT))
     with closing(generate_step(first, loaded.model, max_tokens=-1, prompt_cache=cache)) as tokens:
         for token, _ in tokens:
             yield [token]
 
 
-def _prompts(loaded: LoadedModel, count: int) -> Steps:
-    """A step is a whole prompt, up to its first token."""
+def _prompts(loaded: LoadedModel, job: Job) -> Steps:
+    """Read a whole prompt in each step, up to the first token of its reply."""
     from mlx_lm.generate import generate_step
 
-    prompt = mx.array(loaded.tokens(count))
+    prompt = mx.array(loaded.tokens(job.m))
     while True:
-        yield [token for token, _ in generate_step(prompt, loaded.model, max_tokens=1)]
+        how = {"max_tokens": 1, "prompt_cache": _own_cache(loaded, job, [])}
+        yield [token for token, _ in generate_step(prompt, loaded.model, **how)]
 
 
 def _batch(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
@@ -104,14 +114,16 @@ def _batch(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
 
     sizes = {"completion_batch_size": count, "prefill_batch_size": count}
     with closing(BatchGenerator(loaded.model, max_tokens=_ENDLESS, **sizes)) as batch:
-        prompts = [[token] for token in loaded.tokens(count, CACHED_TOKENS)]
+        prompts = [[token] for token in loaded.tokens(count, SHORT_CONTEXT)]
         batch.insert(prompts, caches=[copy.deepcopy(cache) for _ in prompts])
+        # The generator merges them into a batch, and this copy would only take up memory.
+        cache.clear()
         while True:
             yield [response.token for response in batch.next_generated()]
 
 
 def _speculate(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
-    """The draft model costs nothing and always proposes token 0, so the time is the checking's.
+    """Check the drafts of a model that costs nothing, and always proposes token 0.
 
     The context is held at one length. On CUDA, stock attention builds a plan for each new number
     of keys, once in a process, and the first strategy to reach a length would pay for the others.
@@ -124,7 +136,7 @@ def _speculate(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
     def draft(tokens: mx.array, cache: Any) -> mx.array:
         return proposal
 
-    first = mx.array(loaded.tokens(1, CACHED_TOKENS))
+    first = mx.array(loaded.tokens(1, SHORT_CONTEXT))
     how = {"num_draft_tokens": count - 1, "max_tokens": _ENDLESS, "prompt_cache": cache}
     with closing(speculative_generate_step(first, loaded.model, draft, **how)) as tokens:
         for token, _, drafted in tokens:
@@ -135,7 +147,7 @@ def _speculate(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
 
 
 def _undrafted(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
-    """What the speculative generator asks of a model, for the steps that it cannot make."""
-    tokens = mx.array([loaded.tokens(count, CACHED_TOKENS)])
+    """Make the calls of speculative decoding by hand, where mlx-lm's generator cannot."""
+    tokens = mx.array([loaded.tokens(count, SHORT_CONTEXT)])
     while True:
         yield loaded.model(tokens, cache=copy.deepcopy(cache)).argmax(-1)[0].tolist()

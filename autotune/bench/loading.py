@@ -1,28 +1,28 @@
-"""The model that is timed: its weights on the device, its text, and caches to start from."""
+"""Puts a model on the device to be timed, with tokens to prompt it and a cache to start from."""
 
-import time
+import json
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from math import inf
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from autotune import backends
+from autotune import backends, locations
 from autotune.errors import AutotuneError
-from autotune.lm.verdicts import fingerprint
+from autotune.lm.verdicts import SHORT_CONTEXT, fingerprint
 from autotune.ops.formats import Quantization
 from autotune.workloads import caches, models
 from autotune.workloads.caches import Cache
 
-CACHED_TOKENS = 64
+# Of the device's memory. The rest is for caches, and for making random weights.
+WEIGHTS_SHARE = 0.8
 # More would make MLX compile its tiled kernels on CUDA, which takes a minute.
 _FEW_TOKENS = 4
-# Of the device's memory. The rest is for caches, and for making random weights.
-_WEIGHTS_SHARE = 0.8
 
 _TEXT = (
     "A lighthouse keeper on a northern island kept a log for forty years. Each evening she wrote "
@@ -33,67 +33,103 @@ _TEXT = (
 
 
 @dataclass(frozen=True, slots=True)
+class ModelSpec:
+    """Says which model to build: its name or folder, any other format for it, and an adapter."""
+
+    name: str
+    dtype: str | None = None
+    packing: Quantization | None = None
+    adapter: str | None = None
+
+    @property
+    def converted(self) -> bool:
+        """Whether it may differ from what a program would load under this name."""
+        return bool(self.dtype or self.packing)
+
+    def build(
+        self, note: models.Note = lambda remark: None, layers: tuple[int, int] | None = None
+    ) -> tuple[Any, bool]:
+        """Build the model as `models.build` does, and add the adapter."""
+        model, real = models.build(self.name, self.dtype, self.packing, note, layers)
+        if self.adapter is not None:
+            try:
+                _adapt(model, locations.expand(self.adapter), layers)
+            except (OSError, ValueError, RuntimeError, AttributeError, LookupError) as error:
+                cause = " ".join(str(error).split()[:40])
+                raise AutotuneError(f"cannot load the adapter {self.adapter}: {cause}") from None
+        return model, real
+
+
+def _adapt(model: Any, folder: Path, layers: tuple[int, int] | None) -> None:
+    """Add a LoRA adapter. A shortened model gets random weights, on the same share of layers."""
+    from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
+
+    if layers is None:
+        load_adapters(model, str(folder))
+    else:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        if (kind := config.get("fine_tune_type", "lora")) != "full":
+            count = max(1, config["num_layers"] * layers[0] // layers[1])
+            adapted = layers[0] if config["num_layers"] <= 0 else count
+            linear_to_lora_layers(model, adapted, config["lora_parameters"], kind == "dora")
+    model.eval()
+
+
+@dataclass(frozen=True, slots=True)
 class LoadedModel:
-    """A loaded model.
+    """A model whose weights are on the device.
 
     Attributes:
         real: Whether its weights are its own, and not random.
         text: Tokens to prompt it with.
-        spare_bytes: The device's memory that its weights leave.
     """
 
     model: Any
     real: bool
     text: tuple[int, ...]
-    spare_bytes: int
 
     def tokens(self, count: int, start: int = 0) -> list[int]:
         return list(islice(cycle(self.text), start, start + count))
 
-    @property
-    def longest_context(self) -> int | None:
-        """Positions that are learned, as GPT-2's are, end where their table does."""
-        return getattr(getattr(self.model, "args", None), "n_positions", None)
 
-
-def load(
-    name: str,
-    dtype: str | None,
-    packing: Quantization | None,
-    note: models.Note = lambda remark: None,
-) -> LoadedModel:
-    """The whole model, with a real text if it has its own weights and a tokenizer."""
+def load(spec: ModelSpec, note: models.Note = lambda remark: None) -> LoadedModel:
+    """Load the whole model, with a real text if it has its own weights and a tokenizer."""
     mx.random.seed(0)
-    model, real = models.build(name, dtype, packing, note)
-    needed, room = weight_bytes(model), backends.current().limits.memory_bytes
-    if needed > room:
-        raise AutotuneError(f"{name} needs {needed / 1e9:.1f} GB, and there are {room / 1e9:.1f}")
-    _evaluate(model, inf)
-    text = _encoded(name) if real else None
-    return LoadedModel(model, real, text or _random_text(model), room - needed)
+    model, real = spec.build(note)
+    if (needed := weight_bytes(model)) > (room := backends.current().limits.memory_bytes):
+        sizes = f"{needed / 1e9:.1f} GB, and there are {room / 1e9:.1f}"
+        raise AutotuneError(f"{spec.name} needs {sizes}")
+    return on_device(model, real, _encoded(spec.name) if real else None)
 
 
-def load_to_race(
-    name: str, dtype: str | None, packing: Quantization | None, deadline: float, note: models.Note
-) -> LoadedModel:
-    """The model, or as many of its layers as fit. `deadline` is on `time.monotonic`."""
-    mx.random.seed(0)
-    model, real = models.build(name, dtype, packing)
-    room = backends.current().limits.memory_bytes
-    if weight_bytes(model) > room * _WEIGHTS_SHARE:
-        whole = len(model.layers)
-        model, real = shortened(model, name, packing, room * _WEIGHTS_SHARE), False
-        note(f"{name} is raced with {len(model.layers)} of its {whole} layers, to fit in memory")
-    _evaluate(model, deadline)
-    return LoadedModel(model, real, _random_text(model), room - weight_bytes(model))
+def load_within(spec: ModelSpec, room: float, note: models.Note) -> LoadedModel:
+    """Load the model, or as many of its first layers as fit in `room` bytes."""
+    model, real = spec.build()
+    if weight_bytes(model) > room:
+        whole, model, real = len(model.layers), shortened(model, spec, room), False
+        note(
+            f"{spec.name} is raced with {len(model.layers)} of its {whole} layers, to fit in memory"
+        )
+    return on_device(model, real)
+
+
+def on_device(model: Any, real: bool = True, text: tuple[int, ...] | None = None) -> LoadedModel:
+    """Evaluate the weights. The default text is random, so that a mixture uses all its experts."""
+    with failing_plainly():
+        # One at a time, since each may pass through float32 on its way to four bits.
+        for _, weight in tree_flatten(model.parameters()):
+            mx.eval(weight)
+        vocabulary = model(mx.zeros((1, 1), mx.int32), cache=caches.empty(model)).shape[-1]
+    mx.clear_cache()
+    return LoadedModel(model, real, text or (*random.Random(0).choices(range(vocabulary), k=2048),))
 
 
 def weight_bytes(module: Any) -> int:
     return sum(weight.nbytes for _, weight in tree_flatten(module.parameters()))
 
 
-def shortened(model: Any, name: str, packing: Quantization | None, room: float) -> Any:
-    """As many layers as `room` bytes hold, with random weights. It must have one of each kind."""
+def shortened(model: Any, spec: ModelSpec, room: float) -> Any:
+    """Build as many layers as `room` bytes hold, with random weights and one of each kind."""
     spare, count = room - weight_bytes(model), len(model.layers)
     while spare < 0 and count > 1:
         count -= 1
@@ -102,26 +138,17 @@ def shortened(model: Any, name: str, packing: Quantization | None, room: float) 
         weights = (weight for _, weight in tree_flatten(model.parameters()))
         floats = (weight for weight in weights if mx.issubdtype(weight.dtype, mx.floating))
         dtype = str(max(floats, key=lambda weight: weight.size).dtype)
-        short, _ = models.build(name, dtype, packing, layers=(count, len(model.layers)))
+        short, _ = replace(spec, dtype=dtype).build(layers=(count, len(model.layers)))
         if len(short.layers) != count:
-            raise AutotuneError(f"{name} does not fit, and cannot be built with fewer layers")
-        if fingerprint(short) == fingerprint(model) and weight_bytes(short) <= room:
+            raise AutotuneError(f"{spec.name} does not fit, and cannot be built with fewer layers")
+        if fingerprint(short) == fingerprint(model):
             return short
     raise AutotuneError(f"one layer of each kind does not fit in {room / 1e9:.1f} GB")
 
 
-def _evaluate(model: Any, deadline: float) -> None:
-    # One at a time, since each may pass through float32 on its strategy to four bits.
-    with failing_plainly():
-        for _, weight in tree_flatten(model.parameters()):
-            if time.monotonic() > deadline:
-                raise AutotuneError("the budget ran out while it was loading")
-            mx.eval(weight)
-    mx.clear_cache()
-
-
 @contextmanager
 def failing_plainly() -> Iterator[None]:
+    """Turn an error of MLX's or of the model's code into one line for users."""
     try:
         yield
     except AutotuneError:
@@ -141,22 +168,17 @@ def _encoded(name: str) -> tuple[int, ...] | None:
     return None
 
 
-def _random_text(model: Any) -> tuple[int, ...]:
-    """Varied tokens, so that a mixture's experts are all in use."""
-    with failing_plainly():
-        vocabulary = model(mx.zeros((1, 1), mx.int32), cache=caches.empty(model)).shape[-1]
-    return tuple(mx.random.randint(0, vocabulary, (2048,)).tolist())
-
-
 def filled_cache(loaded: LoadedModel, read: int = _FEW_TOKENS) -> Cache:
-    """A cache of `CACHED_TOKENS`, of which the model has really read the first few."""
+    """Make a short cache, of which the model has really read the first few tokens."""
     cache = caches.empty(loaded.model)
     loaded.model(mx.array([loaded.tokens(read)]), cache=cache)
-    return lengthened(cache, CACHED_TOKENS)
+    return lengthened(cache, SHORT_CONTEXT)
 
 
-def lengthened(cache: Cache, count: int) -> Cache:
-    """A step's time depends on how many keys there are, and not on what they hold."""
-    longer = caches.lengthened(cache, count)
-    mx.eval([layer.state for layer in longer])
+def lengthened(cache: Cache, count: int, kv_bits: int | None = None) -> Cache:
+    """Copy a cache at this length. A step's time depends on how many keys there are, not which."""
+    longer = caches.lengthened(cache, count, kv_bits)
+    # One layer at a time, since making each takes several times its memory.
+    for layer in longer:
+        mx.eval(layer.state)
     return longer

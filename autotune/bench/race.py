@@ -1,112 +1,215 @@
-"""The race within `tune --model`: which strategy gives this model the most tokens a second."""
+"""Tunes whole models: pauses the search to race each one's strategies, and stores the verdicts."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from statistics import median
-from typing import Any
 
 from autotune import backends
-from autotune.bench import generators, sampling
+from autotune.bench import buffer_limits, loading, sampling
 from autotune.bench.jobs import Job
-from autotune.bench.loading import LoadedModel, filled_cache
+from autotune.bench.loading import ModelSpec
+from autotune.bench.plan import ModelPlan, combined
+from autotune.bench.racer import Racer, RacerProcess
 from autotune.errors import AutotuneError
 from autotune.lm import verdicts
 from autotune.measure import statistics
-from autotune.results import Strategy, Verdict
-from autotune.workloads.caches import Cache
+from autotune.measure.session import Session
+from autotune.ops.problem import Problem
+from autotune.results import Entry, Strategy, Verdict
+from autotune.search import order, tuner
+from autotune.search.effort import Effort
+from autotune.search.order import Tier
+from autotune.search.outcome import Outcome
+from autotune.search.schedule import trusted
+from autotune.search.tuner import Interlude
+from autotune.store.database import Store
+from autotune.workloads import Workload
+from autotune.workloads.models import Note
 
-# What one model's race may take on a GPU, loading included.
-SECONDS = 25.0
-_MOST_TOKENS = 16
+# What one model's races may take of a pause in the search, loading included.
+_PAUSE_SECONDS = 25.0
+# Of the budget, at most this is held back for racing decoding.
+_RESERVED_SHARE = 1 / 3
 # However quick its steps are, a job warms up and samples for this long.
-_LEAST_SECONDS = 2.0
-# A job that is under strategy at the deadline may go on for this long.
-_GRACE_SECONDS = 2.5
-_LARGE_GAIN = 1.25
+_LEAST_SECONDS = 1.5
 
 
-def jobs(ms: Sequence[int] | None) -> list[Job]:
-    """One step of each kind that was tuned. Other sizes follow the nearest verdict."""
-    few = [m for m in ms or (1, 4) if m <= _MOST_TOKENS]
-    size = min((m for m in few if m > 1), key=lambda m: abs(m - 4), default=None)
-    several = [Job("verify", size), Job("batch", size)] if size else []
-    return [Job("decode")] * (1 in few) + several
-
-
-def least_seconds(job: Job, token_seconds: float) -> float:
-    """From the time of a one-token step. On a slow machine, each further token costs as much."""
-    slow = not sampling.is_quick(token_seconds)
-    steps = sampling.FEWEST_STEPS * len(Strategy)
-    return max(_LEAST_SECONDS, steps * token_seconds * (job.m if slow else 1))
-
-
-def run(
-    loaded: LoadedModel,
-    name: str,
-    chosen: Sequence[Job],
-    deadlines: tuple[float, float],
-    say: Callable[[str], None],
-    note: Callable[[str], None],
-) -> Iterator[Verdict | Job]:
-    """Each job's verdict, or the job itself if it was not begun for want of time.
-
-    The first job is always begun. Of the `time.monotonic` deadlines, the first stops any job that
-    is under strategy, and the second is when a later job must be expected to end.
-    """
-    token_seconds, refusals = 0.0, set()
-    with sampling.measuring(loaded):
-        cache = filled_cache(loaded)
-        for index, job in enumerate(chosen):
-            if generators.refusal(loaded, job, cache):
-                continue
-            if index and time.monotonic() + least_seconds(job, token_seconds) > deadlines[1]:
-                yield job
-                continue
-            say(f"racing {name}, {job}")
-            runs = _sampled(loaded, job, cache, deadlines[0])
-            token_seconds = token_seconds or median(runs[Strategy.STOCK].samples) / job.m
-            if (reason := runs[Strategy.REPLAY].refusal) and reason not in refusals:
-                refusals.add(reason)
-                note(f"{name} is not replayed: {reason}")
-            samples = {
-                strategy: runs[strategy].samples
-                for strategy in Strategy
-                if strategy is not Strategy.REPLAY or not reason
-            }
-            batch, tokens = (job.m, 1) if job.name == "batch" else (1, job.m)
-            yield decide(loaded.model, name, batch, tokens, samples)
+def tune(
+    session: Session,
+    store: Store,
+    named: Workload,
+    plans: Sequence[ModelPlan],
+    effort: Effort,
+    note: Note,
+) -> Iterator[Outcome]:
+    """Tune the named problems and the models' own, with the models' races inside the budget."""
+    replayed = [problem for plan in plans for problem in plan.trace.replayed]
+    with closing(Races(session, store, named, plans, note)) as races:
+        interludes = races.interludes(effort.budget or math.inf)
+        yield from tuner.tune(session, store, combined(named, plans), effort, replayed, interludes)
 
 
 def decide(
-    model: Any, name: str, batch: int, tokens: int, samples: Mapping[Strategy, Sequence[float]]
+    fingerprint: str, name: str, job: Job, samples: Mapping[Strategy, Sequence[float]]
 ) -> Verdict:
     """Choose the fastest strategy that beat stock beyond noise, from interleaved step times."""
-    gains = {
-        strategy: statistics.ratio(samples[Strategy.STOCK], times)
-        for strategy, times in samples.items()
-    }
+    stock, backend = samples[Strategy.STOCK], backends.current()
+    gains = {strategy: statistics.ratio(stock, times) for strategy, times in samples.items()}
     proved = [strategy for strategy, gain in gains.items() if gain.low > 1]
-    strategy = max(proved, key=lambda strategy: gains[strategy].middle, default=Strategy.STOCK)
-    rates = tuple((strategy, batch * tokens / median(times)) for strategy, times in samples.items())
-    backend = backends.current()
-    step = verdicts.fingerprint(model), name, batch, tokens
-    return Verdict(backend.device, backend.environment, *step, strategy, rates)
+    winner = max(proved, key=lambda strategy: gains[strategy].middle, default=Strategy.STOCK)
+    rates = tuple((strategy, job.m / median(times)) for strategy, times in samples.items())
+    step = verdicts.with_cache(fingerprint, job.kv_bits), name, *job.shape
+    return Verdict(backend.device, backend.environment, *step, winner, rates, context=job.context)
 
 
-def _sampled(
-    loaded: LoadedModel, job: Job, cache: Cache, deadline: float
-) -> dict[sampling.Forced, sampling.Run]:
-    """With twice the rounds, if there is time and a few stalls have left a large gain unproved."""
-    sample = partial(sampling.sample, loaded, job, cache, list(Strategy))
-    began = time.monotonic()
-    runs = sample(deadline + _GRACE_SECONDS)
-    gains = [statistics.ratio(runs[Strategy.STOCK].samples, run.samples) for run in runs.values()]
-    best = max(gains, key=lambda gain: gain.middle)
-    if best.low <= 1 and best.middle > _LARGE_GAIN and 2 * time.monotonic() - began < deadline:
-        # If the budget ends meanwhile, the first rounds still decide.
-        with suppress(AutotuneError):
-            for strategy, run in sample(deadline).items():
-                runs[strategy].samples += run.samples
-    return runs
+class Races:
+    """Runs each race once the steps that it times are tuned, as far as the budget allows."""
+
+    def __init__(
+        self,
+        session: Session,
+        store: Store,
+        named: Workload,
+        plans: Sequence[ModelPlan],
+        note: Note,
+    ) -> None:
+        self._session, self._store, self._note = session, store, note
+        # Programs read their verdicts from a file.
+        self._plans = [plan for plan in plans if plan.jobs and store.path]
+        self._named = set(map(order.weights_of, named))
+        self._weights = [set(map(order.weights_of, plan.trace.calls)) for plan in self._plans]
+        self._tests: list[Callable[[Problem], bool]] = []
+        self._noted, self._limits_tried = set[str](), set[str]()
+        self._child, self._here = RacerProcess(), RacerProcess(apart=False)
+
+    def interludes(self, budget: float) -> list[Interlude]:
+        """List the pauses: for decoding, for other steps, for MLX's limits, and for the rest."""
+        if not self._plans:
+            return []
+        last = max(order.tier_of_step(job.m) for plan in self._plans for job in plan.jobs)
+        reserved = min(budget * _RESERVED_SHARE, _PAUSE_SECONDS * len(self._plans))
+        tiers = sorted({Tier.ONE_TOKEN, last, Tier.LONGEST_PROMPT, Tier.PROMPT})
+        first = min(order.tier_of_step(job.m) for plan in self._plans for job in plan.jobs)
+        if self._session.backend.name != "cpu" and any(map(self._unraced, self._plans)):
+            # A process that is starting on the GPU would spoil the ceilings.
+            _ = self._session.ceilings
+            self._racer(self._plans[0]).start()
+        return [
+            Interlude(tier, reserved * (tier is first), partial(self._pause, tier), self._needless)
+            for tier in tiers
+            if tier >= first
+        ]
+
+    def close(self) -> None:
+        self._child.stop()
+
+    def _pause(self, finished: Tier, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        # Every model's steps come before any model's limits.
+        for work in (self._race_steps, self._race_limits):
+            for index, plan in enumerate(self._plans):
+                now = time.monotonic()
+                try:
+                    work(plan, finished, now + (end - now) / (len(self._plans) - index))
+                except AutotuneError as error:
+                    self._tell(f"a race of {plan.name} ended early: {error}")
+        backend = self._session.backend
+        replayed = {order.weights_of(p) for plan in self._plans for p in plan.trace.replayed}
+        stored = self._store.entries(backend.device)
+        fused = (e for e in stored if e.problem.parts and order.weights_of(e.problem) in replayed)
+        entries = [entry for entry in fused if trusted(entry, backend)]
+        self._tests = [plan.needless(self._verdicts(), entries) for plan in self._plans]
+
+    def _needless(self, problem: Problem) -> bool:
+        weights = order.weights_of(problem)
+        users = zip(self._tests, self._weights, strict=True)
+        answers = [test(problem) for test, used in users if weights in used]
+        return weights not in self._named and bool(answers) and all(answers)
+
+    def _race_steps(self, plan: ModelPlan, finished: Tier, deadline: float) -> None:
+        """Race the jobs whose steps are tuned. Slow ones but the first wait for the last pause."""
+        jobs = [job for job in self._unraced(plan) if order.tier_of_step(job.m) <= finished]
+        if not (jobs and self._store.path and self._entries(plan)):
+            return
+        racer, backend, loaded = self._racer(plan), self._session.backend, False
+        soon = min(deadline, time.monotonic() + _PAUSE_SECONDS)
+        try:
+            for job in jobs:
+                urgent = finished is Tier.PROMPT or job == plan.jobs[0]
+                if time.monotonic() + self._seconds(plan, job) > (deadline if urgent else soon):
+                    continue
+                self._session.say(f"racing {plan.name}, {job}")
+                if not loaded:
+                    room, loaded = backend.limits.memory_bytes * loading.WEIGHTS_SHARE, True
+                    setting = plan.model, room, self._store.path, backend
+                    self._tell(*racer.call(deadline, Racer.load, *setting))
+                samples, refusal = racer.call(deadline, Racer.race, job, deadline)
+                if refusal:
+                    self._tell(f"{plan.name} is not replayed: {refusal}")
+                verdict = decide(plan.fingerprint, plan.name, job, samples)
+                earlier = plan.verdicts(self._verdicts()).get(job)
+                if earlier and earlier.way is verdict.way:
+                    verdict = replace(verdict, limits=earlier.limits)
+                self._store.put_verdict(verdict)
+        finally:
+            if loaded:
+                racer.release()
+
+    def _race_limits(self, plan: ModelPlan, finished: Tier, deadline: float) -> None:
+        # The check of a prompt's memory needs kernels that MLX has compiled by this tier.
+        if (
+            finished < Tier.LONGEST_PROMPT
+            or plan.name in self._limits_tried
+            or not self._store.path
+        ):
+            return
+        verdict = buffer_limits.unraced(plan, self._verdicts())
+        if verdict and time.monotonic() + buffer_limits.LEAST_SECONDS < deadline:
+            self._limits_tried.add(plan.name)
+            self._session.say(f"racing {plan.name}, MLX's limits on a command buffer")
+            result = buffer_limits.race(self._session.backend, plan, self._store.path, deadline)
+            self._store.put_verdict(replace(verdict, limits=result.limits))
+            if result.remark:
+                self._tell(f"for {plan.name}, {result.remark}")
+
+    def _seconds(self, plan: ModelPlan, job: Job) -> float:
+        """Estimate a job's least time, from an earlier race or else from its products' times."""
+        if earlier := plan.verdicts(self._verdicts()).get(plan.jobs[0]):
+            token = 1 / dict(earlier.rates)[Strategy.STOCK]
+        else:
+            entries = self._entries(plan)
+            rate = median(entry.stock_us / entry.problem.cost for entry in entries.values())
+            step, calls = min(plan.trace.plain.items(), key=lambda item: item[0].m)
+            times = {
+                p: entries[p.key].stock_us if p.key in entries else rate * p.cost for p in calls
+            }
+            token = sum(count * times[p] for p, count in calls.items()) / 1e6 / step.m
+        # On a slow machine, each further token of a step costs as much as the first.
+        tokens = 1 if sampling.is_quick(token) else job.m
+        return max(_LEAST_SECONDS, sampling.FEWEST_STEPS * len(Strategy) * token * tokens)
+
+    def _racer(self, plan: ModelPlan) -> RacerProcess:
+        # A simulated device exists only in this process.
+        apart = isinstance(plan.model, ModelSpec) and not self._session.backend.simulated
+        return self._child if apart else self._here
+
+    def _unraced(self, plan: ModelPlan) -> list[Job]:
+        return plan.unraced(self._verdicts(), self._entries(plan))
+
+    def _verdicts(self) -> list[Verdict]:
+        return self._store.verdicts(self._session.backend.device)
+
+    def _entries(self, plan: ModelPlan) -> dict[str, Entry]:
+        keys = {problem.key for problem in plan.trace.calls}
+        found = self._store.entries(self._session.backend.device)
+        return {entry.problem.key: entry for entry in found if entry.problem.key in keys}
+
+    def _tell(self, *remarks: str) -> None:
+        for remark in remarks:
+            if remark not in self._noted:
+                self._noted.add(remark)
+                self._note(remark)

@@ -1,4 +1,4 @@
-"""Times one job in several strategies, interleaved.
+"""Times one job under several strategies, which take turns.
 
 A generator builds the next step while the device runs this one, so the slower of host and device
 sets its pace. A step that is timed alone costs their sum, which flatters a faster kernel.
@@ -6,10 +6,9 @@ sets its pace. A step that is timed alone costs their sum, which flatters a fast
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -33,7 +32,6 @@ TITLES: dict[Forced, str] = {
     Strategy.REPLAY: "replay",
 }
 
-_ROUNDS = 9
 _SAMPLE_SECONDS, _MOST_STEPS = 0.1, 32
 # A GPU's clocks, and MLX's caches of buffers and graphs, take some tens of steps to settle.
 _WINDOW, _STEADY, _WARM_SECONDS, _MOST_WINDOWS = 6, 1.04, 0.5, 8
@@ -49,13 +47,14 @@ FEWEST_STEPS = _FIRST_STEPS + 1 + statistics.LEAST_ROUNDS
 
 @dataclass(slots=True)
 class Run:
-    """One strategy's generator, which rests while the others run.
+    """Holds one strategy's generator, which rests while the others run.
 
     Attributes:
         text: The greedy tokens that it has given.
         samples: Seconds a step, in each round.
         refusal: Why its latest step was not replayed.
         deadline: When, on `time.monotonic`, it gives up.
+        count, lead_in: The steps that each sample times, and those that it takes before them.
     """
 
     model: Any
@@ -65,9 +64,14 @@ class Run:
     samples: list[float] = field(default_factory=list)
     refusal: str | None = None
     deadline: float = math.inf
+    count: int = 1
+    lead_in: int = 0
+
+    def sample(self) -> float:
+        return self.seconds(self.count, self.lead_in)
 
     def seconds(self, count: int, lead_in: int = 0) -> float:
-        """The mean time of a step, over `count` of them."""
+        """Take `count` steps, and give their mean time."""
         with running(self.model, self.strategy):
             self._advance(lead_in)
             began = time.perf_counter()
@@ -97,39 +101,41 @@ class Run:
         for tokens in islice(self.steps, count):
             self.text += tokens
             if time.monotonic() > self.deadline:
-                raise AutotuneError("the budget ran out during its steps; run this again")
+                raise AutotuneError("its time ran out")
 
 
 @contextmanager
 def running(model: Any, strategy: Forced) -> Iterator[None]:
-    """Run the model with this strategy inside the block. MLX must be unpatched outside it."""
-    if strategy is Strategy.STOCK:
-        yield
-        return
-    hooks.patch()
+    """Run the model with this strategy inside the block, and then patch MLX as it was."""
+    earlier = hooks.patcher.patched
+    hooks.patcher.set_patched(strategy is not Strategy.STOCK)
     try:
+        # Stock is forced too, since `run` and `record` keep MLX hooked by themselves.
         with forced(model, strategy) if strategy else nullcontext():
             yield
     finally:
-        hooks.unpatch()
+        hooks.patcher.set_patched(earlier)
 
 
 @contextmanager
 def measuring(loaded: LoadedModel) -> Iterator[None]:
-    """Around all the samples of a model. Its memory is wired, as mlx-lm's commands wire it."""
+    """Keep the model's traces, and wire its memory as mlx-lm's commands do, while it is timed."""
     from mlx_lm.generate import wired_limit
 
     with failing_plainly(), wired_limit(loaded.model), keeping_traces():
         yield
 
 
-def sample(
+@contextmanager
+def warmed(
     loaded: LoadedModel,
     job: Job,
     cache: Cache,
     chosen: Sequence[Forced],
+    share: float = 1.0,
     deadline: float = math.inf,
-) -> dict[Forced, Run]:
+) -> Iterator[dict[Forced, Run]]:
+    """Start and warm a generator for each strategy. `share` shortens their samples."""
     # A resting generator holds MLX's default stream, so they are closed in reverse order.
     with ExitStack() as stack:
         runs = {}
@@ -138,15 +144,17 @@ def sample(
             runs[strategy] = Run(loaded.model, strategy, steps, deadline=deadline)
         prompt = job.name == "prompt"
         slowest = max(run.warm(1 if prompt else _FIRST_STEPS) for run in runs.values())
-        count = min(_MOST_STEPS, math.ceil(_SAMPLE_SECONDS / slowest))
-        lead_in = _LEAD_IN if is_quick(slowest) and not prompt else 0
-        samplers = {
-            strategy: partial(run.seconds, count, lead_in) for strategy, run in runs.items()
-        }
-        rounds = _ROUNDS if is_quick(slowest) else statistics.LEAST_ROUNDS
-        for strategy, samples in timing.interleave(samplers, rounds).items():
-            runs[strategy].samples = samples
-    return runs
+        for run in runs.values():
+            run.count = math.ceil(share * min(_MOST_STEPS, _SAMPLE_SECONDS / slowest))
+            run.lead_in = _LEAD_IN if is_quick(slowest) and not prompt else 0
+        yield runs
+
+
+def take_rounds(runs: Mapping[Forced, Run], rounds: int) -> None:
+    """Add this many samples to each run, in a new order every round."""
+    samplers = {strategy: run.sample for strategy, run in runs.items()}
+    for strategy, samples in timing.interleave(samplers, rounds).items():
+        runs[strategy].samples += samples
 
 
 def is_quick(step_seconds: float) -> bool:

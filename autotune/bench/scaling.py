@@ -1,53 +1,59 @@
-"""Cuts the two large jobs down to what this machine can hold, and can time in about a minute."""
+"""Cuts prompts and contexts down to what this machine can hold, and can time in about a minute."""
 
 import time
 from contextlib import closing
+from dataclasses import replace
+from typing import Any
 
-from autotune.bench import generators
+from autotune import backends
+from autotune.bench import generators, loading
 from autotune.bench.jobs import Job
-from autotune.bench.loading import CACHED_TOKENS, LoadedModel
+from autotune.bench.loading import LoadedModel
 from autotune.errors import AutotuneError
-from autotune.workloads.caches import Cache, bytes_per_token
+from autotune.lm.verdicts import SHORT_CONTEXT
+from autotune.workloads import caches
+from autotune.workloads.caches import Cache
 
+# The tokens that a job may add to its context while it is timed.
+GENERATED = 512
+# Where a token takes this long, attention over a full context would take seconds.
+_SLOW_STEP_SECONDS, SLOW_CONTEXT = 0.25, 2048
 _SHORTEST_PROMPT, _GROWTH = 8, 4
 _PROMPT_SECONDS = 4.0
-# Where a token takes this long, attention over a full context would take seconds.
-_SLOW_STEP_SECONDS, _SLOW_CONTEXT = 0.25, 2048
-# The tokens that a job may add to its context.
-_GENERATED = 512
 
 
 def fit(loaded: LoadedModel, job: Job, cache: Cache, strategies: int) -> Job:
-    """The job at the largest size that suits this machine, unless the user gave one."""
-    longest = loaded.longest_context
-    if job.size is not None:
-        if longest and job.size + _GENERATED * (job.name == "long") > longest:
-            raise AutotuneError(f"{job} does not fit the model's {longest:,} positions")
-        return job
-    most = min(job.full_size, longest or job.full_size)
-    if job.name == "prompt":
-        size = min(_SHORTEST_PROMPT, most)
-        while size < most and _within(
-            loaded, Job("prompt", size), cache, _PROMPT_SECONDS / _GROWTH
-        ):
-            size = min(size * _GROWTH, most)
-        return Job("prompt", size)
+    """Give the job at the largest size that suits. Only memory cuts a size that the user gave."""
+    # Positions that are learned, as GPT-2's are, end where their table does.
+    positions = getattr(getattr(loaded.model, "args", None), "n_positions", None)
+    room = positions - GENERATED * (job.name == "long") if positions else job.full_size
+    if job.size and job.size > room:
+        raise AutotuneError(f"{job} does not fit the model's {positions:,} positions")
+    most = min(job.full_size, room)
     if job.name == "long":
-        size = min(most, longest - _GENERATED) if longest else most
-        if not _within(loaded, Job("decode"), cache, _SLOW_STEP_SECONDS):
-            size = min(size, _SLOW_CONTEXT)
-        # Each strategy has its own copy, beside the original and the one that is growing.
-        while (
-            size > CACHED_TOKENS
-            and size * bytes_per_token(cache) * (strategies + 2) > loaded.spare_bytes
-        ):
-            size //= 2
-        return Job("long", max(size, CACHED_TOKENS))
+        if not (job.size or _within(loaded, Job("decode"), cache, _SLOW_STEP_SECONDS)):
+            most = min(most, SLOW_CONTEXT)
+        size = context_that_fits(loaded.model, replace(job, size=max(most, 1)), cache, strategies)
+        return replace(job, size=size)
+    if job.name == "prompt" and not job.size:
+        job = replace(job, size=min(_SHORTEST_PROMPT, most))
+        while job.m < most and _within(loaded, job, cache, _PROMPT_SECONDS / _GROWTH):
+            job = replace(job, size=min(job.m * _GROWTH, most))
     return job
 
 
+def context_that_fits(model: Any, job: Job, cache: Cache, strategies: int) -> int:
+    """Halve the job's context until each strategy can have its own cache, with one to spare."""
+    memory = backends.current().limits.memory_bytes
+    spare = memory - min(loading.weight_bytes(model), memory * loading.WEIGHTS_SHARE)
+    context, copies = job.context, (strategies + 1) * job.shape[0]
+    while context > SHORT_CONTEXT and copies * caches.bytes_at(cache, context, job.kv_bits) > spare:
+        context //= 2
+    return max(context, SHORT_CONTEXT)
+
+
 def _within(loaded: LoadedModel, job: Job, cache: Cache, seconds: float) -> bool:
-    """Whether a stock step is this quick. It has two tries, since the first may compile kernels."""
+    """Say whether a stock step is this quick. It has two tries, as the first may compile."""
     with closing(generators.start(loaded, job, cache)) as steps:
         for _ in range(2):
             began = time.perf_counter()

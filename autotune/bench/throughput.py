@@ -1,4 +1,4 @@
-"""Tokens a second of a whole model, in each strategy, through mlx-lm's generators."""
+"""Measures a whole model's tokens a second under each strategy, for `bench --model`."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,19 +12,16 @@ import numpy as np
 
 from autotune.bench import generators, sampling, scaling
 from autotune.bench.jobs import Job
-from autotune.bench.loading import (
-    CACHED_TOKENS,
-    LoadedModel,
-    filled_cache,
-    lengthened,
-)
+from autotune.bench.loading import LoadedModel, filled_cache
 from autotune.bench.sampling import Forced
 from autotune.dispatch import dispatcher
 from autotune.dispatch.state import Tally
 from autotune.lm.problems import problems
+from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.measure import statistics
 from autotune.patching import hooks, recording
 from autotune.results import Strategy
+from autotune.workloads import caches
 from autotune.workloads.caches import Cache
 
 Record = dict[str, Any]
@@ -38,7 +35,7 @@ WAYS: dict[Forced, str] = {
 }
 
 _COMPARED_TOKENS = 64
-_PROBES = 3
+_ROUNDS, _PROBES = 9, 3
 
 
 def run(
@@ -48,25 +45,29 @@ def run(
     progress: Callable[[str, float], None],
     note: Callable[[str], None],
 ) -> Iterator[Record]:
-    """A record for each job and each of the chosen strategies, of which "stock" must be one."""
+    """Yield a record for each job and each chosen strategy, of which stock must be one."""
     with sampling.measuring(loaded):
-        progress(f"filling the cache with {CACHED_TOKENS} tokens", 0)
+        progress(f"filling the cache with {SHORT_CONTEXT} tokens", 0)
         with sampling.running(loaded.model, None):
             # Text is worth comparing after a real prompt, and only with real weights.
-            cache = filled_cache(loaded, CACHED_TOKENS) if loaded.real else filled_cache(loaded)
+            cache = filled_cache(loaded, SHORT_CONTEXT) if loaded.real else filled_cache(loaded)
+        if any(job.kv_bits for job in jobs) and (reason := caches.why_partly_quantized(cache)):
+            note(reason)
         for index, job in enumerate(jobs):
             progress(f"timing {job.name}", index / len(jobs))
-            if reason := generators.refusal(loaded, job, cache):
+            if reason := generators.why_unsupported(loaded.model, job, cache):
                 note(f"{job.name} is left out: {reason}")
                 continue
             fitted = scaling.fit(loaded, job, cache, len(chosen))
             if fitted.full_size < job.full_size:
                 note(f"{job} is cut to {fitted.full_size:,}, to suit this machine and model")
-            context = lengthened(cache, fitted.full_size) if job.name == "long" else cache
-            runs = sampling.sample(loaded, fitted, context, chosen)
+            with sampling.warmed(loaded, fitted, cache, chosen) as runs:
+                sampling.take_rounds(runs, statistics.LEAST_ROUNDS)
+                if sampling.is_quick(max(median(run.samples) for run in runs.values())):
+                    sampling.take_rounds(runs, _ROUNDS - statistics.LEAST_ROUNDS)
             if (replay := runs.get(Strategy.REPLAY)) and replay.refusal and job.name != "prompt":
                 note(f"{fitted} was not replayed: {replay.refusal}")
-            yield from _records(loaded, fitted, context, runs)
+            yield from _records(loaded, fitted, cache, runs)
             mx.clear_cache()
 
 
@@ -78,12 +79,9 @@ def _records(
     probes = {strategy: _probe(loaded, job, cache, run, quick) for strategy, run in runs.items()}
     compared = min(_COMPARED_TOKENS, *(len(run.text) for run in runs.values()))
     compared = 1 if job.name == "prompt" else compared
-    cached = {"prompt": 0, "long": max(job.full_size, CACHED_TOKENS)}.get(job.name, CACHED_TOKENS)
     for strategy in chosen:
-        gain, (logits, probed) = (
-            statistics.ratio(samples[Strategy.STOCK], samples[strategy]),
-            probes[strategy],
-        )
+        gain = statistics.ratio(samples[Strategy.STOCK], samples[strategy])
+        logits, probed = probes[strategy]
         pairs = zip(
             runs[Strategy.STOCK].text[:compared], runs[strategy].text[:compared], strict=True
         )
@@ -91,7 +89,7 @@ def _records(
         yield {
             "job": job.name,
             "m": job.m,
-            "cached_tokens": cached,
+            "cached_tokens": job.context,
             "way": WAYS[strategy],
             "tokens_per_second": job.m / median(samples[strategy]),
             "mean_tokens_per_second": job.m / fmean(samples[strategy]),
@@ -110,7 +108,7 @@ def _records(
 def _probe(
     loaded: LoadedModel, job: Job, cache: Cache, run: sampling.Run, quick: bool
 ) -> tuple[mx.array, Record]:
-    """What a generator does not show: a step's logits, its calls, and the time of its graph."""
+    """Find what a generator hides: a step's logits, its calls, and the time of its graph."""
     step = partial(generators.lone_step, loaded, job, cache)
     strategy = run.strategy
     with sampling.running(loaded.model, strategy):
@@ -129,7 +127,7 @@ def _probe(
 
 
 def _calls(loaded: LoadedModel, job: Job, cache: Cache) -> tuple[int, int]:
-    """One step's tuned and untuned calls."""
+    """Count one step's tuned and untuned calls."""
     read = recording.meter()
     with hooks.counting(recording=False):
         replayed = generators.lone_step(loaded, job, cache).replayed
@@ -148,7 +146,7 @@ def _calls(loaded: LoadedModel, job: Job, cache: Cache) -> tuple[int, int]:
 
 
 def _difference(stock: mx.array, other: mx.array) -> Record:
-    """The relative error in norm, the largest difference, and the rows whose top token agrees."""
+    """Compare logits by their error in norm, their largest difference and their top tokens."""
     wanted, found = (np.array(logits.astype(mx.float32), np.float64) for logits in (stock, other))
     with np.errstate(all="ignore"):
         error = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))

@@ -11,8 +11,11 @@ if TYPE_CHECKING:
 FAILED, INTERRUPTED = 1, 130
 
 
-def report(outcomes: Iterable["Outcome"], as_json: bool) -> int:
-    """The exit status. An error that ends the search is raised after the results are printed."""
+def report(outcomes: Iterable["Outcome"], as_json: bool, brief: bool = False) -> int:
+    """Print the outcomes, or if `brief` only the failures, and give the exit status.
+
+    An error that ends the search is raised after the results are printed.
+    """
     reached, status = [], 0
     try:
         for outcome in outcomes:
@@ -24,20 +27,24 @@ def report(outcomes: Iterable["Outcome"], as_json: bool) -> int:
         status = INTERRUPTED
     except Exception:
         if reached:
-            _print(reached, as_json)
+            _print(reached, as_json, brief)
         raise
-    _print(reached, as_json)
+    _print(reached, as_json, brief)
     return status or any(outcome.failed for outcome in reached) * FAILED
 
 
-def _print(outcomes: list["Outcome"], as_json: bool) -> None:
+def _print(outcomes: list["Outcome"], as_json: bool, brief: bool) -> None:
     from autotune.search.outcome import Reason, as_record
 
+    if brief and not as_json:
+        outcomes = [outcome for outcome in outcomes if outcome.failed]
     asked = [outcome for outcome in outcomes if not outcome.between or outcome.failed]
     if as_json:
         output.print_json([as_record(outcome) for outcome in asked])
     elif rows := [as_record(o) for o in asked if o.reason is not Reason.UNREACHED]:
         output.print_results(rows)
+    if brief:
+        return
     if between := sum(o.between and o.reason is Reason.TUNED for o in outcomes):
         output.tell(f"Also tuned: {output.counted(between, 'size')} between those asked for.")
     if unreached := [outcome for outcome in outcomes if outcome.reason is Reason.UNREACHED]:

@@ -1,8 +1,8 @@
 """Declares the options that name problems, and turns them into problems."""
 
 from collections import Counter
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -16,7 +16,12 @@ from autotune.workloads import Workload, presets
 from autotune.workloads.files import read_workload
 from autotune.workloads.values import parse_dtype, parse_ms, parse_shape, whole_number
 
+if TYPE_CHECKING:
+    from autotune.bench.loading import ModelSpec
+    from autotune.bench.plan import ModelPlan
+
 _PRESET_MS = "3-6"
+_KV_BITS, _LONGEST_CONTEXT = (2, 3, 4, 5, 6, 8), 262_144
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +42,6 @@ class Format:
                 raise AutotuneError("--group-size needs --bits")
             return None
         return Quantization.of(self.bits, self.group_size, (self.mode or "affine").lower())
-
-    def build(self, model: str) -> Any:
-        """Build the model in this format, with nothing evaluated."""
-        from autotune.workloads import models
-
-        return models.build(model, self.dtype, self.quantization, output.note)[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +108,28 @@ class Kind(Format):
 
 
 @dataclass(frozen=True, slots=True)
+class Usage:
+    """How a model will be run, in the words of mlx-lm's own options."""
+
+    kv_bits: Annotated[int | None, Option(help="With --model: bits of a quantized cache.")] = None
+    context: Annotated[
+        int | None, Option(metavar="TOKENS", help="With --model: the longest context.")
+    ] = None
+    adapter_path: Annotated[
+        str | None, Option(metavar="DIR", help="With --model: a LoRA adapter's folder.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.kv_bits not in (None, *_KV_BITS):
+            listed = ", ".join(map(str, _KV_BITS))
+            raise AutotuneError(f"--kv-bits must be one of {listed}, not {self.kv_bits}")
+        if self.context is not None and not 1 <= self.context <= _LONGEST_CONTEXT:
+            raise AutotuneError(
+                f"--context must be from 1 to {_LONGEST_CONTEXT:,}, not {self.context}"
+            )
+
+
+@dataclass(frozen=True, slots=True)
 class Selection:
     """Any mix of shapes, files, a preset and models."""
 
@@ -122,12 +143,14 @@ class Selection:
     m: Annotated[
         str | None, Option("--m", metavar="LIST", help="Values of M, such as 1-8,512.")
     ] = None
+    usage: Usage = Usage()
 
     def __post_init__(self) -> None:
         # A bad option is reported even when no shape comes to use it.
         replace(self.kind, group=None, activation=None).product(1, 128, 128)
         if self.models and (given := self.kind.given):
             raise AutotuneError(f"--{given[0]} does not go with --model, whose layers decide that")
+        self.need_model(**asdict(self.usage))
 
     @property
     def ms(self) -> list[int] | None:
@@ -137,7 +160,24 @@ class Selection:
         """Raise if any of these options was given without a model."""
         for name, value in given.items():
             if value and not self.models:
-                raise AutotuneError(f"--{name} needs --model")
+                raise AutotuneError(f"--{name.replace('_', '-')} needs --model")
+
+    def specs(self) -> list["ModelSpec"]:
+        """Say how to build each model. An adapter is the first one's, as the rest are drafts."""
+        from autotune.bench.loading import ModelSpec
+
+        adapters = {0: self.usage.adapter_path}
+        return [
+            ModelSpec(name, self.kind.dtype, self.kind.quantization, adapters.get(index))
+            for index, name in enumerate(dict.fromkeys(self.models or ()))
+        ]
+
+    def plans(self) -> list["ModelPlan"]:
+        """Trace each model."""
+        from autotune.bench.plan import ModelPlan
+
+        usage = self.usage.context, self.usage.kv_bits
+        return [ModelPlan.of(spec, self.ms, *usage, output.note) for spec in self.specs()]
 
     def named(self) -> Workload:
         """List every problem but the models', with its calls."""

@@ -49,7 +49,7 @@ class Session:
         self.harness, self.backend = harness, harness.backend
         self.child, self.compilers = in_a_child(harness), Compilers(harness)
         self.warmup, self.lock = StockWarmup(harness), DeviceLock(harness.backend.device)
-        self.progress, self.done = progress, 0.0
+        self.progress, self.done, self.topic = progress, 0.0, ""
         # The longest that a search idles for a hot device.
         self.cooling_seconds = 4.0
         self._waited, self._deadline = 0.0, math.inf
@@ -75,7 +75,7 @@ class Session:
                 self.call(self.harness.trial_seconds, Measurer.release)
 
     def say(self, text: str) -> None:
-        self.progress(text, self.done)
+        self.progress(self.topic + text, self.done)
 
     def clock(self) -> float:
         """Read seconds, less those spent waiting for another tuner or for MLX's compiler."""
@@ -198,4 +198,4 @@ class Session:
     def _announce(self, wait: str) -> None:
         if self.progress is silent:
             logging.getLogger(__name__).warning("mlx-autotune: %s", wait)
-        self.say(wait)
+        self.progress(wait, self.done)

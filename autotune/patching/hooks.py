@@ -16,7 +16,7 @@ class Patcher:
 
     def __init__(self) -> None:
         self.extensions: list[Extension] = []
-        self._patched = False
+        self.patched = False
         self._counters = self._recorders = self._suspensions = 0
         # For each place that is hooked: what was there, and the hook.
         self._installed: dict[Place, tuple[Function, Function]] = {}
@@ -24,7 +24,7 @@ class Patcher:
 
     def set_patched(self, patched: bool) -> None:
         with dispatcher.lock:
-            self._patched = patched
+            self.patched = patched
             self.refresh()
 
     def add_counters(self, change: int, recording: bool) -> None:
@@ -39,7 +39,7 @@ class Patcher:
     def refresh(self) -> None:
         """Hook what should be hooked now, and nothing else."""
         with dispatcher.lock:
-            active = self._patched or self._counters > 0
+            active = self.patched or self._counters > 0
             per_call = call_hooks.for_calls() if active else {}
             makers = per_call | (call_hooks.for_exports() if active else {})
             for extension in self.extensions:

@@ -11,7 +11,7 @@ from operator import attrgetter
 from autotune.ops.problem import Problem
 
 _MOST_USUAL_TOKENS, _MOST_DECODED_TOKENS = 8, 16
-_LONG_PROMPT = 512
+_SHORT_PROMPT, _LONG_PROMPT = 128, 512
 # The best tile changes about every three doublings: up to 8 rows, 64, 512 and so on.
 _DOUBLINGS_IN_A_BAND = 3
 
@@ -21,13 +21,27 @@ class Tier(IntEnum):
 
     ONE_TOKEN = 0
     FOUR_TOKENS = 1
+    # What a chat's first message is.
+    SHORT_PROMPT = 2
     # The longest prompt's share of each weight. Among experts, nothing else gains as much.
-    LONGEST_PROMPT = 2
-    FEW_TOKENS = 3
-    MANY_TOKENS = 4
+    LONGEST_PROMPT = 3
+    FEW_TOKENS = 4
+    MANY_TOKENS = 5
     # What a step needs only when it is not replayed.
-    UNREPLAYED = 5
-    PROMPT = 6
+    UNREPLAYED = 6
+    PROMPT = 7
+
+
+TITLES = {
+    Tier.ONE_TOKEN: "decoding",
+    Tier.FOUR_TOKENS: "steps of 4 tokens",
+    Tier.SHORT_PROMPT: "short prompts",
+    Tier.LONGEST_PROMPT: "long prompts",
+    Tier.FEW_TOKENS: "steps of up to 8 tokens",
+    Tier.MANY_TOKENS: "steps of up to 16 tokens",
+    Tier.UNREPLAYED: "steps that are not replayed",
+    Tier.PROMPT: "other prompts",
+}
 
 
 def tier(problem: Problem) -> Tier:
@@ -53,6 +67,8 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
     def among(problem: Problem) -> Tier:
         if problem.step_tokens >= _LONG_PROMPT and longest[weights_of(problem)] is problem:
             return Tier.LONGEST_PROMPT
+        if tier(problem) is Tier.PROMPT and problem.step_tokens <= _SHORT_PROMPT:
+            return Tier.SHORT_PROMPT
         twin = problem.as_replayed
         spare = twin != problem and twin.key != problem.key and (replayed or twin.key in keys)
         return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)

@@ -20,6 +20,7 @@ class Reason(Enum):
     HURRIED = "the budget ran out before it was settled; run this again to go on"
     UNREACHED = "the budget ran out first"
     TOO_SLOW = "skipped, as the budget is too short for it"
+    NEEDLESS = "skipped, as the model's replayed steps never run it"
     TOO_BIG = "skipped"
     KERNELS_FAILED = "no kernel ran, so nothing was stored"
     FAILED = "failed"

@@ -67,7 +67,7 @@ class Schedule:
     """Hands out turns. `waiting` holds each problem's part of the budget, in the order of work.
 
     `replayed` are the problems that replayed steps pose, at some of their sizes. `reserved` is the
-    seconds that other work will take, which are left out of the shares.
+    seconds that other work will take, which no turn may use.
     """
 
     def __init__(
@@ -83,6 +83,7 @@ class Schedule:
         self.backend, self._effort, self._clock = backend, effort, clock
         self.history = History(store, backend.device, backend.environment)
         self.reserved = 0.0
+        self._aside: dict[Problem, float] = {}
         self._replayed = set(map(order.weights_of, replayed))
         asked = schedule(calls, bool(replayed))
         # To list more problems than the budget can settle would only use it up.
@@ -144,6 +145,19 @@ class Schedule:
         self._searches.pop(problem, None)
         self._unfinished.discard(problem.key)
 
+    def set_aside(self, needless: Callable[[Problem], bool]) -> None:
+        """Take out the untuned problems that are needless, and put back any that no longer are."""
+        for problem in [p for p in self._aside if not needless(p)]:
+            self.waiting[problem] = self._aside.pop(problem)
+            self._portions_left += self.waiting[problem]
+        for problem in [p for p in self.waiting if needless(p) and not self.current(p)]:
+            self._aside[problem] = self.waiting[problem]
+            self.drop(problem)
+
+    def skipped(self) -> list[Outcome]:
+        """Give an outcome for each problem that is set aside."""
+        return [Outcome(p, Reason.NEEDLESS, between=p in self._between) for p in self._aside]
+
     def take(self, problem: Problem, workers: int = 1) -> Turn | Outcome:
         """Start the problem's turn, or give its outcome when no time is left."""
         self.start()
@@ -160,8 +174,8 @@ class Schedule:
         return Turn(
             problem,
             self._effort,
-            max(left - self.reserved, left / 2) * portion,
-            left,
+            (left - self.reserved) * portion,
+            left - self.reserved,
             self.hints(problem),
             history.entries.get(problem.key),
             tuple(history.entries.get(part.key) for part in problem.parts),

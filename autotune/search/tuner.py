@@ -1,6 +1,6 @@
 """Tunes a workload: gives each problem its turn, and stores what the turn returns."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,7 +10,7 @@ from autotune.measure.child_process import Failure
 from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import Trial
-from autotune.search import hints
+from autotune.search import hints, order
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.problem_search import ProblemSearch, Skipped
@@ -30,14 +30,15 @@ class Interlude:
     """Other work for the device, inside the budget.
 
     Attributes:
-        after: It is run once this tier is finished, or once decoding is if only its `seconds` are
-            left. It is run again at the end, for whatever it put off.
-        run: Is given the seconds that are left, and whether this is the last time.
+        after: It is run once this tier is finished, or sooner if only its `seconds` are left.
+        run: Is given the seconds that are left of the budget.
+        needless: Tells, once it has run, which problems the workload can do without.
     """
 
     after: Tier
     seconds: float
-    run: Callable[[float, bool], None]
+    run: Callable[[float], None]
+    needless: Callable[[Problem], bool] = lambda problem: False
 
 
 def tune(
@@ -46,21 +47,21 @@ def tune(
     workload: Mapping[Problem, int],
     effort: Effort,
     replayed: Collection[Problem] = (),
-    interlude: Interlude | None = None,
+    interludes: Sequence[Interlude] = (),
 ) -> Iterator[Outcome]:
     """Tune a workload. Each problem's outcome is stored, and then yielded."""
     if workload and all(inputs.why_too_big(problem, session.backend) for problem in workload):
         inputs.check_fits(next(iter(workload)), session.backend)
     schedule = Schedule(store, session.backend, workload, effort, session.clock, True, replayed)
     schedule.start()
-    schedule.reserved = interlude.seconds if interlude else 0.0
+    schedule.reserved = sum(interlude.seconds for interlude in interludes)
     total = len(schedule.waiting)
     begun: set[Problem] = set()
-    due = interlude
+    due = list(interludes)
 
     def compile_ahead() -> None:
         # The compilers should be idle by the time of the interlude.
-        searches = schedule.next_searches(_SEARCHES_AHEAD, due.after if due else Tier.PROMPT)
+        searches = schedule.next_searches(_SEARCHES_AHEAD, due[0].after if due else Tier.PROMPT)
         soon = [
             *islice(schedule.waiting, _PROBLEMS_AHEAD),
             *(p for p in searches if p not in begun),
@@ -72,9 +73,8 @@ def tune(
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
     session.warm(untuned, rehearse=True)
     while True:
-        if due and schedule.is_past(due.after if schedule.left > due.seconds else Tier.ONE_TOKEN):
-            _pause(session, schedule, due, last=False)
-            due = None
+        while due and (schedule.is_past(due[0].after) or schedule.left <= schedule.reserved):
+            _pause(session, schedule, due.pop(0))
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):
             break
@@ -83,6 +83,8 @@ def tune(
         if isinstance(turn := schedule.take(problem), Outcome):
             yield turn
             continue
+        # A model has too many problems to announce each.
+        session.topic = f"tuning {order.TITLES[turn.tier]}: " if interludes else ""
         with session.meanwhile(compile_ahead), _saving(store, session) as save:
             outcome = run_turn(session, turn, save)
         session.compilers.forget(problem)
@@ -90,15 +92,16 @@ def tune(
             store.put_entry(outcome.new)
         if schedule.finish(outcome):
             yield outcome
-    if interlude:
-        _pause(session, schedule, interlude, last=True)
+    yield from schedule.skipped()
 
 
-def _pause(session: Session, schedule: Schedule, interlude: Interlude, last: bool) -> None:
-    schedule.reserved = 0.0
-    session.release()
-    with session.device():
-        interlude.run(schedule.left, last)
+def _pause(session: Session, schedule: Schedule, interlude: Interlude) -> None:
+    schedule.reserved, session.topic = max(0.0, schedule.reserved - interlude.seconds), ""
+    if schedule.left > 0:
+        session.release()
+        with session.device():
+            interlude.run(schedule.left)
+        schedule.set_aside(interlude.needless)
 
 
 def run_turn(

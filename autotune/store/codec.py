@@ -113,8 +113,8 @@ class VerdictFields(Origin):
     ]
     context: Annotated[int, _whole(0, LARGEST_SIZE)] = 0
     limits: Annotated[
-        dict[Limit, Size],
-        Meta(description=f"an object of whole numbers from 1 for {' or '.join(LIMITS)}"),
+        dict[Limit, Annotated[int, _whole(0, LARGEST_SIZE)]],
+        Meta(description=f"an object of whole numbers from 0 for {' or '.join(LIMITS)}"),
     ] = msgspec.field(default_factory=dict)
 
 

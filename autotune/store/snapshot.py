@@ -15,20 +15,23 @@ def read_entries(path: Path, device: Device, environment: Environment | None = N
 
 
 def read_verdicts(
-    path: Path, device: Device, environment: Environment | None = None
+    path: Path, device: Device | None, environment: Environment | None = None
 ) -> list[Verdict]:
     """Read what `Store.verdicts` would. Those of another environment are stale."""
     return seen_from(environment, rows.Reader(str(path)).verdicts(_rows(path, "verdicts", device)))
 
 
-def _rows(path: Path, table: str, device: Device) -> list[rows.Row]:
+def _rows(path: Path, table: str, device: Device | None) -> list[rows.Row]:
     def select(connection: sqlite3.Connection) -> list[rows.Row]:
         if table not in sqlite_file.tables(connection):
             return []
         # Both tables are reached through their indexes, so other devices' rows are never read.
-        found = connection.execute(
-            rows.query(table, rows.OF_DEVICE), codec.device_to_record(device)
-        )
+        if device:
+            found = connection.execute(
+                rows.query(table, rows.OF_DEVICE), codec.device_to_record(device)
+            )
+        else:
+            found = connection.execute(rows.query(table))
         names = [column[0] for column in found.description]
         return [dict(zip(names, row, strict=True)) for row in found]
 

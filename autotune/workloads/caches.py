@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from autotune.ops.problem import cdiv
 
@@ -17,18 +19,41 @@ def empty(model: Any) -> Cache:
     return make_prompt_cache(model)
 
 
-def lengthened(cache: Cache, count: int) -> Cache:
-    """Copy a cache, and fill it to `count` tokens by repeating its keys and values."""
+def lengthened(cache: Cache, count: int, kv_bits: int | None = None) -> Cache:
+    """Copy a cache so that it holds `count` tokens, by repeating its keys and values."""
     longer = copy.deepcopy(cache)
     for layer in _growing(longer):
         held = min(layer.offset, layer.keys.shape[2])
         pair = [part[:, :, :held] for part in (layer.keys, layer.values)]
         # The buffer is filled before it grows, so that it grows in whole steps as in generation.
-        for end in (min(count, layer.keys.shape[2]), count):
+        # The last token comes alone, which cuts a sliding window's buffer down to the window.
+        for end in (min(count - 1, layer.keys.shape[2]), count - 1, count):
             if (more := end - layer.offset) > 0:
                 tiled = (mx.tile(part, (1, 1, cdiv(more, held), 1)) for part in pair)
                 layer.update_and_fetch(*(part[:, :, :more] for part in tiled))
-    return longer
+    return quantized(longer, kv_bits)
+
+
+def quantized(cache: Cache, kv_bits: int | None) -> Cache:
+    """Quantize each layer that mlx-lm can, as its `--kv-bits` does."""
+    layers = list(cache)
+    for index, layer in enumerate(cache):
+        if kv_bits and hasattr(layer, "to_quantized"):
+            with suppress(NotImplementedError):
+                layers[index] = layer.to_quantized(bits=kv_bits)
+    return layers
+
+
+def why_partly_quantized(cache: Cache) -> str | None:
+    """Say how many layers hold keys that `quantized` leaves as they are, if any do."""
+    if left := len(list(_growing(quantized(copy.deepcopy(cache), 8)))):
+        return f"--kv-bits leaves out {left} layers, whose kind of cache mlx-lm cannot quantize"
+    return None
+
+
+def can_trim(cache: Cache, count: int) -> bool:
+    """Say whether rejected drafts could be taken out of the cache once it holds `count` tokens."""
+    return all(layer.is_trimmable() for layer in lengthened(cache, count))
 
 
 def can_batch(model: Any, cache: Cache) -> bool:
@@ -45,9 +70,10 @@ def batched(cache: Cache, count: int) -> Cache:
     return [layer.merge([layer] * count) for layer in cache] if count > 1 else copy.deepcopy(cache)
 
 
-def bytes_per_token(cache: Cache) -> int:
-    parts = (part for layer in _growing(cache) for part in (layer.keys, layer.values))
-    return sum(part.nbytes // part.shape[2] for part in parts)
+def bytes_at(cache: Cache, count: int, kv_bits: int | None = None) -> int:
+    """Give the cache's size once it holds `count` tokens."""
+    states = [layer.state for layer in lengthened(cache, count, kv_bits)]
+    return sum(getattr(part, "nbytes", 0) for _, part in tree_flatten(states))
 
 
 def _growing(cache: Cache) -> Iterator[Any]:

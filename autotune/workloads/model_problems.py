@@ -45,7 +45,9 @@ class Trace(NamedTuple):
     replayed: set[Problem]
 
 
-def trace(model: Any, ms: Sequence[int] | None) -> Trace:
+def trace(
+    model: Any, ms: Sequence[int] | None, context: int | None = None, kv_bits: int | None = None
+) -> Trace:
     """List the problems at each M, or in typical use. The model loses its weights."""
     found = Trace(Counter(), [], {}, set())
     with watching(model):
@@ -57,11 +59,11 @@ def trace(model: Any, ms: Sequence[int] | None) -> Trace:
             found.calls.update({problem: count * step.times for problem, count in calls.items()})
         # Only from here do the reasons matter: a prompt's attention is always MLX's own.
         read = recording.meter()
-        generating = steps.generating(ms, longest := models.longest_context(model))
+        generating = steps.generating(ms, models.longest_context(model), context, kv_bits)
         for step, cache in _after_a_prompt(model, generating, caches.empty(model)):
             found.plain[step], _ = _calls(model, step, cache)
         found.notes.extend(sorted(reason for reason in read() if isinstance(reason, str)))
-        replays = _replays(model, steps.replayed(ms, longest), found.plain)
+        replays = _replays(model, steps.replayed(generating, ms), found.plain)
         for calls in replays.values():
             found.replayed.update(_outermost(calls))
         for step in filter(found.plain.__contains__, generating):
@@ -140,12 +142,12 @@ def _after_a_prompt(
     _calls(model, Step(1, 4, 0, 1), begun)
     with layers.once(model, every=False):
         batches = any(step.batch > 1 for step in chosen) and caches.can_batch(model, begun)
-    longer: dict[int, caches.Cache] = {}
+    longer: dict[object, caches.Cache] = {}
     for step in chosen:
-        if step.cached not in longer:
-            longer[step.cached] = caches.lengthened(begun, step.cached)
+        if (kind := (step.cached, step.kv_bits)) not in longer:
+            longer[kind] = caches.lengthened(begun, *kind)
         if step.batch == 1 or batches:
-            yield step, caches.batched(longer[step.cached], step.batch)
+            yield step, caches.batched(longer[kind], step.batch)
 
 
 def _on_the_way(problem: Problem, step: Step) -> list[Problem]:

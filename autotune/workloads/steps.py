@@ -13,10 +13,10 @@ STEPS = {
     **{32: 32, 64: 32, 128: 8, 256: 4, 512: 2, 1024: 1, 2048: 1},
 }
 # Tokens in the cache: a short chat, and long ones. Each leaves room in its buffer for a step.
-SHORT, _MIDDLING, _LONG = 200, 4000, 32600
+SHORT, MIDDLING, _LONG = 200, 4000, 32600
 # One size from each range that a context passes through as it grows.
-PASSED = (1024, _MIDDLING, 16000)
-_LONG_CHATS = {(1, 1): _LONG, (1, 4): _LONG, (4, 1): _MIDDLING}
+PASSED = (1024, MIDDLING, 16000, 64000)
+_LONG_CHATS = ((1, 1), (1, 4), (4, 1))
 # One step in this many is late in a long chat.
 _RARITY = 16
 # LoRA training: batches of four sequences of 32 to 2,048 tokens, and how common each M is.
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     tokens: int
     cached: int
     times: int
+    kv_bits: int | None = None
 
     @property
     def m(self) -> int:
@@ -42,19 +43,30 @@ def fresh(ms: Sequence[int] | None) -> list[Step]:
     return [Step(1, m, 0, times) for m, times in (dict.fromkeys(ms, 1) if ms else STEPS).items()]
 
 
-def generating(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
-    """List the steps after a prompt, whose attention is tuned, up to a context of `longest`."""
+def generating(
+    ms: Sequence[int] | None,
+    positions: int | None,
+    context: int | None = None,
+    kv_bits: int | None = None,
+) -> list[Step]:
+    """List the steps after a prompt, up to `context` tokens or the model's `positions`.
+
+    mlx-lm quantizes a cache only once it is long, so `kv_bits` adds to the plain cache's steps.
+    """
     few = [m for m in ms or () if m <= _DRAFTS[-1]]
     sizes = [(1, m) for m in (few if ms else _DRAFTS)]
     sizes += [(m, 1) for m in (few if ms else _BATCHES) if m > 1]
-    short = [Step(b, t, SHORT, 1 if ms else STEPS[b * t]) for b, t in sizes]
-    return short + [
+    found = [Step(b, t, SHORT, 1 if ms else STEPS[b * t]) for b, t in sizes]
+    longest = min(context or _LONG + 2 * SHORT, positions or 2**31) - 2 * SHORT
+    found += [
         step._replace(cached=cached, times=max(1, step.times // _RARITY))
-        for step in short
-        if (cached := min(_LONG_CHATS.get(step[:2], 0), (longest or 2**31) - 2 * SHORT)) > SHORT
+        for step in found
+        if step[:2] in _LONG_CHATS
+        and (cached := longest if step.batch == 1 else min(longest, MIDDLING)) > SHORT
     ]
+    return found + [step._replace(kv_bits=kv_bits) for step in found if kv_bits and step.batch == 1]
 
 
-def replayed(ms: Sequence[int] | None, longest: int | None) -> list[Step]:
-    """Pick the generating steps that are worth replaying to find their fused problems."""
-    return [s for s in generating(ms, longest) if ms or s.batch == 1 or s[:3] == (4, 1, SHORT)]
+def replayed(generating: list[Step], ms: Sequence[int] | None) -> list[Step]:
+    """Keep enough steps to list a replay's problems. The search fills in the sizes between."""
+    return [s for s in generating if ms or s.batch == 1 or s[:3] == (4, 1, SHORT)]

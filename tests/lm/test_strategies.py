@@ -12,6 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import autotune
 from autotune.bench import race
+from autotune.bench.jobs import Job
 from autotune.dispatch import dispatcher
 from autotune.lm import caches, model_hook, runner, verdicts
 from autotune.lm.attending import NO_WINNER
@@ -40,7 +41,8 @@ def with_winners(db, monkeypatch, model, counts=(1,)):
 
 def raced(model, batch=1, tokens=1, **seconds):
     samples = {Strategy(way): [taken] * 9 for way, taken in seconds.items()}
-    return race.decide(model, "tiny", batch, tokens, samples)
+    job = Job("batch", batch) if batch > 1 else Job("verify", tokens)
+    return race.decide(verdicts.fingerprint(model), "tiny", job, samples)
 
 
 def store(db, verdict):
@@ -136,7 +138,7 @@ def test_a_gain_within_the_noise_leaves_stock_the_winner():
         Strategy.STOCK: [1.0] * 9,
         Strategy.REPLAY: [0.5, 1.2, 0.9, 1.1, 0.8, 0.9, 1.3, 0.7, 0.9],
     }
-    assert race.decide(build("llama"), "tiny", 1, 1, samples).way is Strategy.STOCK
+    assert race.decide("model", "tiny", Job("decode"), samples).way is Strategy.STOCK
 
 
 def test_a_verdict_needs_no_winner_and_fuse_overrules_it(db):

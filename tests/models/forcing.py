@@ -3,6 +3,7 @@
 import json
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from autotune import backends
 from autotune.families import registry
@@ -62,6 +63,21 @@ def tiny(parent, packing=None, config=TINY, **changes):
     model, _ = models.build(folder(parent, config, **changes), None, packing)
     mx.eval(model.parameters())
     return model
+
+
+def adapter(parent, name, layers):
+    """A folder with a LoRA adapter of rank 8 for a model's last layers, as mlx-lm saves one."""
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    (path := parent / "adapter").mkdir()
+    settings, (model, _) = {"rank": 8, "scale": 2.0, "dropout": 0.1}, models.build(name, None, None)
+    model.freeze()
+    linear_to_lora_layers(model, layers, settings)
+    weights = dict(tree_flatten(model.trainable_parameters()))
+    mx.save_safetensors(str(path / "adapters.safetensors"), weights)
+    config = {"num_layers": layers, "lora_parameters": settings}
+    (path / "adapter_config.json").write_text(json.dumps(config))
+    return str(path)
 
 
 def _why_unsupported(problem, backend):

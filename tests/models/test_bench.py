@@ -1,5 +1,6 @@
 """`bench --model`: what it runs and counts. How long that takes is for the benchmarks."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -7,11 +8,14 @@ from itertools import islice
 import mlx.core as mx
 import pytest
 
+from autotune import backends
 from autotune.bench import generators, jobs, loading, sampling, scaling, throughput
 from autotune.bench.jobs import Job
+from autotune.bench.loading import ModelSpec
 from autotune.errors import AutotuneError
 from autotune.results import Strategy
 from autotune.workloads import caches, model_problems, models
+from tests.command import here
 from tests.models import forcing
 from tests.models.commands import data
 from tests.models.forcing import TINY_GPT2, folder, force_plain
@@ -33,7 +37,7 @@ def brief(monkeypatch):
 
 
 def bench(name, text, strategies=(Strategy.STOCK, None)):
-    loaded = loading.load(name, None, None)
+    loaded = loading.load(ModelSpec(name))
     return list(throughput.run(loaded, jobs.choose(text, None), strategies, lambda *_: None, print))
 
 
@@ -57,7 +61,7 @@ def test_jobs_are_chosen_by_name_or_by_m():
     ids=str,
 )
 def test_each_step_is_one_call_of_the_jobs_size(tmp_path, monkeypatch, changes, job, shape):
-    loaded = loading.load(folder(tmp_path, **changes), None, None)
+    loaded = loading.load(ModelSpec(folder(tmp_path, **changes)))
     cache, own, shapes = loading.filled_cache(loaded), type(loaded.model).__call__, []
 
     def spy(model, tokens, **keywords):
@@ -114,7 +118,7 @@ def test_a_kernel_that_is_off_shows(tmp_path, db, monkeypatch, factor, error, sa
 
 
 def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch):
-    loaded = loading.load(folder(tmp_path), None, None)
+    loaded = loading.load(ModelSpec(folder(tmp_path)))
     cache, own, offsets = loading.filled_cache(loaded), type(loaded.model).__call__, []
 
     def spy(model, tokens, cache):
@@ -128,25 +132,57 @@ def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch):
 
 
 def test_a_long_context_has_its_length_and_leaves_the_first_cache_alone(tmp_path):
-    loaded = loading.load(folder(tmp_path, **SLIDING), None, None)
+    loaded = loading.load(ModelSpec(folder(tmp_path, **SLIDING)))
     cache = loading.filled_cache(loaded)
     assert [layer.offset for layer in loading.lengthened(cache, 1000)] == [1000, 1000]
     assert [layer.offset for layer in cache] == [64, 64]
 
 
 def test_large_jobs_are_cut_to_the_machine_and_the_model(tmp_path, monkeypatch):
-    loaded = loading.load(folder(tmp_path), None, None)
+    loaded = loading.load(ModelSpec(folder(tmp_path)))
     cache = loading.filled_cache(loaded)
     monkeypatch.setattr(scaling, "_within", lambda loaded, job, cache, seconds: job.m < 100)
     assert scaling.fit(loaded, Job("prompt"), cache, 2) == Job("prompt", 128)
     assert scaling.fit(loaded, Job("prompt", 4096), cache, 2) == Job("prompt", 4096)
     assert scaling.fit(loaded, Job("long"), cache, 2) == Job("long", 16384)
-    small = replace(loaded, spare_bytes=4 * 5000 * caches.bytes_per_token(cache))
-    assert scaling.fit(small, Job("long"), cache, 2) == Job("long", 4096)
-    gpt2 = loading.load(folder(tmp_path, TINY_GPT2), None, None)
+    backend, room = backends.current(), 4 * caches.bytes_at(cache, 5000)
+    limits = replace(backend.limits, memory_bytes=loading.weight_bytes(loaded.model) + room)
+    monkeypatch.setattr(backends, "current", lambda: replace(backend, limits=limits))
+    assert scaling.fit(loaded, Job("long"), cache, 2) == Job("long", 4096)
+    assert scaling.fit(loaded, Job("long", 262144), cache, 2) == Job("long", 4096)
+    gpt2 = loading.load(ModelSpec(folder(tmp_path, TINY_GPT2)))
     assert scaling.fit(gpt2, Job("long"), loading.filled_cache(gpt2), 2).size < 4096
     with pytest.raises(AutotuneError, match="4,096 positions"):
         scaling.fit(gpt2, Job("long", 4096), cache, 2)
+
+
+def test_a_quantized_cache_is_what_every_job_runs_over(tmp_path, monkeypatch):
+    from mlx_lm.models.llama import Model
+
+    own, seen = Model.__call__, set()
+
+    def spy(model, tokens, cache):
+        seen.add((getattr(cache[0], "bits", None), cache[0].offset))
+        return own(model, tokens, cache=cache)
+
+    monkeypatch.setattr(Model, "__call__", spy)
+    options = "--kv-bits=8", "--context=700", "--jobs=decode,batch,prompt=5", "--json"
+    result = here("bench", "--model", folder(tmp_path, head_dim=64), *options)
+    found = {(r["job"], r["cached_tokens"]) for r in json.loads(result.stdout)["results"]}
+    assert found == {("decode", 64), ("prompt", 0), ("long", 700)}
+    assert seen >= {(8, 0), (8, 64), (8, 700)} and all(bits or not at for bits, at in seen)
+    assert "batch is left out: mlx-lm cannot batch a quantized cache" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "option", ["--kv-bits=7", "--kv-bits=0", "--context=0", "--context=262145"]
+)
+def test_a_bad_cache_or_context_is_named(option):
+    for command in ("tune", "bench"):
+        assert (
+            f"{option.split('=')[0]} must be" in here(command, "--model=x", option, status=2).stderr
+        )
+    assert "--adapter-path needs --model" in here("tune", "--adapter-path=x", status=2).stderr
 
 
 def test_a_step_that_fails_gets_one_line(tmp_path):

@@ -1,17 +1,14 @@
-"""`tune --model`'s race, `show --model` and `forget`."""
+"""What `tune --model` lists, `show --model` and `forget`."""
 
 import json
 from dataclasses import replace
-from math import inf
 
 import pytest
 
 from autotune import backends
-from autotune.bench import loading, race, sampling
-from autotune.bench.jobs import Job
-from autotune.cli import output, racing
-from autotune.cli.selection import Selection
-from autotune.errors import AutotuneError
+from autotune.bench import sampling
+from autotune.bench.loading import ModelSpec
+from autotune.bench.plan import ModelPlan
 from autotune.lm.caches import Caches
 from autotune.lm.verdicts import fingerprint
 from autotune.ops.matmul.problem import Matmul
@@ -92,76 +89,6 @@ def test_training_lists_each_product_both_ways_round(tmp_path):
     assert found == {p for n, k in forward for p in ((256, n, k, "nt"), (256, k, n, "nn"))}
 
 
-def test_the_race_stores_verdicts_and_repeats_only_after_a_new_entry(tmp_path, db, capsys):
-    selection = Selection(models=[name := folder(tmp_path)])
-    traced = racing.Traced.of(name, selection)
-
-    def settled(seconds=600):
-        with open_store(db) as store:
-            racing.interlude(store, [traced], selection, 60, print, output.note).run(seconds, True)
-            racing.show(store, traced, selection)
-            return store.verdicts()
-
-    assert settled() == [] and "none of its problems is settled" in capsys.readouterr().err
-    winners.store(db, won(HEAD))
-    assert settled(seconds=0) == [] and "budget did not leave" in capsys.readouterr().err
-    first = settled()
-    assert {(v.batch, v.tokens) for v in first} == {(1, 1), (1, 4), (4, 1)}
-    assert all(
-        v.model == traced.fingerprint and dict(v.rates).keys() == set(Strategy) for v in first
-    )
-    assert "will run as" in capsys.readouterr().out
-    winners.store(db, won(HEAD.at(8)))
-    assert settled() == first
-    winners.store(db, won(UP))
-    assert not set(settled()) & set(first)
-
-
-def test_a_race_begins_no_later_job_that_would_overrun_and_stops_one_that_does(
-    tmp_path, monkeypatch
-):
-    loaded, jobs = loading.load(folder(tmp_path), None, None), race.jobs(None)
-    decode, *later = race.run(loaded, "tiny", jobs, (inf, 0), print, print)
-    assert (decode.batch, decode.tokens) == (1, 1) and later == jobs[1:]
-    with pytest.raises(AutotuneError, match="budget ran out during"):
-        list(race.run(loaded, "tiny", jobs, (0, 0), print, print))
-
-
-def test_slow_races_of_several_tokens_wait_for_the_end(tmp_path, db, monkeypatch, capsys):
-    selection = Selection(models=[name := folder(tmp_path)])
-    winners.store(db, won(HEAD))
-    monkeypatch.setattr(race, "SECONDS", 0)
-    with open_store(db) as store:
-        races = racing.interlude(
-            store, [racing.Traced.of(name, selection)], selection, 60, print, output.note
-        )
-        races.run(600, False)
-        assert len(store.verdicts()) == 1 and "no time" not in capsys.readouterr().err
-        races.run(600, True)
-        assert len(store.verdicts()) == 3
-
-
-def test_the_race_takes_the_sizes_that_were_tuned():
-    assert race.jobs([1, 512]) == [Job("decode")]
-    assert race.jobs([2, 5]) == [Job("verify", 5), Job("batch", 5)]
-    assert race.jobs([512]) == []
-
-
-def test_a_model_that_does_not_fit_keeps_a_layer_of_each_kind(tmp_path):
-    name = folder(tmp_path, TINY_EXPERTS, num_hidden_layers=6, mlp_only_layers=[0, 1])
-    model, _ = models.build(name, "float16", None)
-
-    def within(layers):
-        spare = sum(map(loading.weight_bytes, model.layers[layers:]))
-        return loading.shortened(model, name, None, loading.weight_bytes(model) - spare)
-
-    assert len(within(3).layers) == 3 and fingerprint(within(3)) == fingerprint(model)
-    with pytest.raises(AutotuneError, match="one layer of each kind"):
-        within(2)
-    with pytest.raises(AutotuneError, match="budget ran out"):
-        loading.load_to_race(name, None, None, 0, print)
-
-
 def test_show_says_what_a_model_will_get(tmp_path, db):
     name = folder(tmp_path)
     assert "not raced yet" in here("show", "--model", name).stdout
@@ -208,7 +135,7 @@ def test_tune_ends_with_the_race_and_its_json_stays_a_list(tmp_path, db):
     result = command("tune", "--model", folder(tmp_path), "--m=1", "--budget=40", "--json")
     assert json.loads(result.stdout)[0]["op"] and "Tokens a second of" in result.stderr
     with open_store(db) as store:
-        assert [(v.batch, v.tokens) for v in store.verdicts()] == [(1, 1)]
+        assert {(v.tokens, v.context > 64) for v in store.verdicts()} == {(1, False), (1, True)}
 
 
 def test_a_model_that_mlx_lm_cannot_batch_is_listed_raced_and_benched(tmp_path):
@@ -216,9 +143,8 @@ def test_a_model_that_mlx_lm_cannot_batch_is_listed_raced_and_benched(tmp_path):
     name = folder(tmp_path, rope_scaling={"type": "dynamic", "factor": 2.0})
     listed = data("tune", "--model", name, "--m=1,4", "--dry-run")
     assert {(e["batch"], e["rows"]) for e in listed if e["op"] == "attention"} == {(1, 1), (1, 4)}
-    raced = race.run(
-        loading.load(name, None, None), name, race.jobs(None), (inf, inf), print, print
-    )
-    assert [(verdict.batch, verdict.tokens) for verdict in raced] == [(1, 1), (1, 4)]
+    plan = ModelPlan.of(ModelSpec(name), [1, 4])
+    assert {job.name for job in plan.jobs} == {"decode", "verify"}
+    assert "batches are left out" in plan.notes[0]
     result = here("bench", "--model", name, "--jobs=decode,batch")
     assert "batch is left out: mlx-lm cannot batch this model" in result.stderr

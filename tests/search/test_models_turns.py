@@ -21,39 +21,47 @@ from tests.search.virtual import Device, VirtualSession, tune
 ONE = Matmul(1, 256, 2048, "float16")
 
 
-def pause(device, seconds, calls):
-    def run(left, last):
-        calls.append((sorted(problem.m for problem in device.reached), left, last))
-        device.now += 0 if last else seconds
+def pause(device, seconds, calls, after=Tier.FOUR_TOKENS):
+    def run(left):
+        calls.append((sorted(problem.m for problem in device.reached), left))
+        device.now += seconds
 
-    return Interlude(Tier.FOUR_TOKENS, seconds, run)
+    return Interlude(after, seconds, run)
 
 
-def test_the_race_comes_after_its_own_steps_and_before_any_other():
+def test_each_race_comes_after_its_own_steps_and_before_any_other():
     device, calls = Device(), []
-    tune(device, [ONE, ONE.at(4), ONE.at(32)], interlude=pause(device, 10, calls), budget=100)
-    assert [(ms, last) for ms, _, last in calls] == [([1, 4], False), ([*range(1, 17), 32], True)]
+    pauses = [pause(device, 5, calls, t) for t in (Tier.ONE_TOKEN, Tier.FOUR_TOKENS, Tier.PROMPT)]
+    tune(device, [ONE, ONE.at(4), ONE.at(32)], interludes=pauses, budget=100)
+    assert [ms for ms, _ in calls] == [[1], [1, 4], [*range(1, 17), 32]]
 
 
-def test_the_longest_prompt_comes_before_the_rarer_steps():
-    workload = {ONE.at(m): 1 for m in (1, 2, 4, 16, 512, 2048)}
-    assert [problem.m for problem in order.ordered(workload)] == [1, 4, 2048, 2, 16, 512]
+def test_short_prompts_come_before_the_longest_and_that_before_the_rarer_steps():
+    workload = {ONE.at(m): 1 for m in (1, 2, 4, 16, 32, 512, 2048)}
+    assert [problem.m for problem in order.ordered(workload)] == [1, 4, 32, 2048, 2, 16, 512]
 
 
-def test_the_race_keeps_its_seconds_and_the_run_its_budget():
+@pytest.mark.parametrize("m", [1, 4])
+def test_the_race_keeps_its_seconds_and_the_run_its_budget(m):
     device, calls = Device(stock_seconds=lambda problem: 0.02), []
-    problems = [replace(ONE, m=4, n=n) for n in range(256, 356)]
-    outcomes = tune(device, problems, interlude=pause(device, 10, calls), budget=40)
+    problems = [replace(ONE, m=m, n=n) for n in range(256, 356)]
+    outcomes = tune(device, problems, interludes=[pause(device, 10, calls)], budget=40)
     assert 9 < calls[0][1] <= 10 and device.now < 41
     assert outcomes[-1].reason is Reason.UNREACHED
 
 
-def test_no_problem_of_plain_decoding_gives_way_to_the_race():
-    device, calls = Device(stock_seconds=lambda problem: 0.02), []
-    problems = [replace(ONE, n=n) for n in range(256, 266)]
-    outcomes = tune(device, problems, interlude=pause(device, 19, calls), budget=20)
-    assert all(outcome.reason is Reason.TUNED for outcome in outcomes)
-    assert len(calls[0][0]) == len(problems)
+def test_a_needless_problem_is_not_tried_unless_a_later_pause_finds_it_needed():
+    device, needless = Device(), {2, 3}
+    pauses = [
+        Interlude(tier, 0, run, lambda problem: problem.m in needless)
+        for tier, run in ((Tier.ONE_TOKEN, print), (Tier.PROMPT, lambda left: needless.remove(3)))
+    ]
+    outcomes = tune(device, [ONE.at(m) for m in range(1, 6)], interludes=pauses)
+    assert [(o.problem.m, o.reason) for o in outcomes[-2:]] == [
+        (3, Reason.TUNED),
+        (2, Reason.NEEDLESS),
+    ]
+    assert len(outcomes) == 5 and not device.tried(ONE.at(2))
 
 
 def test_only_the_steps_of_weights_that_a_replay_poses_are_judged_as_replayed():
@@ -85,7 +93,7 @@ def test_a_later_search_is_compiled_during_the_neighbours_before_it(monkeypatch)
         "_compile",
         lambda session, schedule, problems: [asked.setdefault(p, device.now) for p in problems],
     )
-    tune(device, [ONE, ONE.at(4), ONE.at(16)], interlude=pause(device, 10, []), budget=100)
+    tune(device, [ONE, ONE.at(4), ONE.at(16)], interludes=[pause(device, 10, [])], budget=100)
     assert device.reached[ONE.at(4)] + 10 <= asked[ONE.at(16)] <= device.reached[ONE.at(2)]
 
 

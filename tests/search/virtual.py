@@ -128,7 +128,7 @@ def tune(
     families=("upcast", "swap", "split_k"),
     backend=None,
     replayed=(),
-    interlude=None,
+    interludes=(),
     **effort,
 ):
     """The outcomes. `device.reached` gets the time of each."""
@@ -137,7 +137,7 @@ def tune(
     calls = problems if isinstance(problems, dict) else dict.fromkeys(problems, 1)
     with VirtualSession(harness, device) as session, open_store() as store:
         outcomes = []
-        for outcome in tuner.tune(session, store, calls, Effort(**effort), replayed, interlude):
+        for outcome in tuner.tune(session, store, calls, Effort(**effort), replayed, interludes):
             outcomes.append(outcome)
             device.reached[outcome.problem] = device.now
         return outcomes

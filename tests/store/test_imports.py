@@ -88,7 +88,7 @@ def test_an_entry_for_a_part_of_its_range_is_stale():
 
 @pytest.mark.parametrize(
     "limits",
-    [{"LD_PRELOAD": 1}, {"MLX_MAX_OPS_PER_BUFFER": "8; x"}, {"MLX_MAX_MB_PER_BUFFER": 0}, []],
+    [{"LD_PRELOAD": 1}, {"MLX_MAX_OPS_PER_BUFFER": "8; x"}, {"MLX_MAX_MB_PER_BUFFER": -1}, []],
 )
 def test_a_verdict_sets_only_the_limits_of_a_command_buffer(limits):
     raced = verdict(limits=LIMITS, context=4096)

@@ -11,13 +11,15 @@ from autotune import backends, locations
 from autotune.bench import jobs
 from autotune.bench.jobs import Job
 from autotune.cli import options, output, stored
-from autotune.cli.selection import Format, Selection
+from autotune.cli.selection import Selection
 from autotune.dispatch import dispatcher, explanation
 from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
+from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.locations import is_url
 from autotune.ops import registry
 from autotune.ops.problem import Problem
+from autotune.results import Strategy
 
 _JOBS_HELP = "With --model: any of decode, verify, batch, prompt and long. long=32768 sets a size."
 
@@ -37,8 +39,10 @@ def bench(
     elif selection.shapes or selection.files or selection.preset or len(selection.models) > 1:
         raise AutotuneError("bench --model times one whole model, and takes nothing beside it")
     else:
-        chosen = jobs.choose(job_list, selection.ms)
-        _bench_model(selection.models[0], selection.kind, chosen, fuse, as_json)
+        chosen = jobs.choose(
+            job_list, selection.ms, selection.usage.context, selection.usage.kv_bits
+        )
+        _bench_model(selection, chosen, fuse, as_json)
 
 
 def _bench_problems(problems: list[Problem], as_json: bool) -> None:
@@ -76,7 +80,7 @@ def _bench_problems(problems: list[Problem], as_json: bool) -> None:
 
 
 def _stored_problems() -> list[Problem]:
-    """Every problem that dispatch knows. With none, the error says why."""
+    """List every problem that dispatch knows, or raise an error that says why there is none."""
     table = stored.dispatch_table(backends.current())
     if problems := [choice.winner.problem for choice in table.choices.values() if choice.winner]:
         return problems
@@ -98,17 +102,16 @@ def _print_summary(records: Sequence[output.Record]) -> None:
         print(f"Where the limit reads launch, {explanation.ADVICE['launch']}.")
 
 
-def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json: bool) -> None:
+def _bench_model(selection: Selection, chosen: list[Job], fuse: bool, as_json: bool) -> None:
     from autotune.bench import loading, sampling, throughput
 
-    records: list[output.Record] = []
+    spec, records = selection.specs()[0], list[output.Record]()
+    name, strategies = spec.name, list(sampling.TITLES) if fuse else [Strategy.STOCK, None]
     try:
         with output.progress_bar() as progress:
             progress(f"loading {name}", 0)
-            loaded = loading.load(name, kind.dtype, kind.quantization, output.note)
-            for record in throughput.run(
-                loaded, chosen, list(sampling.TITLES)[: None if fuse else 2], progress, output.note
-            ):
+            loaded = loading.load(spec, output.note)
+            for record in throughput.run(loaded, chosen, strategies, progress, output.note):
                 records.append(record)
     except (AutotuneError, KeyboardInterrupt):
         if records:
@@ -118,15 +121,23 @@ def _bench_model(name: str, kind: Format, chosen: list[Job], fuse: bool, as_json
 
 
 def _print_model(name: str, real: bool, records: list[output.Record], as_json: bool) -> None:
-    from autotune.bench import loading, sampling, throughput
+    from autotune.bench import sampling, throughput
 
     device, weights = backends.current().device, "real" if real else "random"
     if as_json:
-        setting = {"model": name, "weights": weights, "cached_tokens": loading.CACHED_TOKENS}
+        setting = {"model": name, "weights": weights, "cached_tokens": SHORT_CONTEXT}
         output.print_json({"device": asdict(device), **setting, "results": records})
         return
     print(f"{device}: {name} through mlx-lm's generators, with {weights} weights")
-    headers = ["job", "way", "tokens/s", "speed-up", "95% interval", "tuned calls", "logit error"]
+    headers = [
+        "job",
+        "strategy",
+        "tokens/s",
+        "speed-up",
+        "95% interval",
+        "tuned calls",
+        "logit error",
+    ]
     titles = {way: sampling.TITLES[strategy] for strategy, way in throughput.WAYS.items()}
     rows = (_model_row(record, titles[record["way"]]) for record in records)
     output.print_table([*headers, "greedy text"], rows, right=range(2, len(headers)))
@@ -136,15 +147,15 @@ def _print_model(name: str, real: bool, records: list[output.Record], as_json: b
         output.tell("No call in these steps ran a tuned kernel; `show --model` says why.")
 
 
-def _model_row(record: output.Record, way: str) -> list[str]:
+def _model_row(record: output.Record, strategy: str) -> list[str]:
     figure = output.rate(record["tokens_per_second"])
     if record["way"] == "stock":
         size = record["cached_tokens" if record["job"] == "long" else "m"]
-        return [str(Job(record["job"], size)), way, figure, *[""] * 5]
+        return [str(Job(record["job"], size)), strategy, figure, *[""] * 5]
     same, error = record["same_tokens"], record["logit_error"]
     return [
         "",
-        way + ", replayed" * (record["replayed"] and record["way"] == "tuned"),
+        strategy + ", replayed" * (record["replayed"] and record["way"] == "tuned"),
         figure,
         f"{record['speedup']:.2f}x",
         f"{record['low']:.2f} to {record['high']:.2f}",

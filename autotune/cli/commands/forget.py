@@ -12,6 +12,7 @@ from autotune.cli.commands.show import print_entries
 from autotune.cli.selection import Kind, Selection
 from autotune.errors import AutotuneError
 from autotune.families import staleness
+from autotune.lm.verdicts import with_cache
 from autotune.ops.problem import Problem
 from autotune.results import Entry, State, Verdict
 
@@ -89,11 +90,8 @@ def _named(selection: Selection) -> tuple[Callable[[Problem], bool], set[str]]:
     keys, fingerprints = {problem.key for problem in selection.named()}, set()
     # Without --m, a model's entries include the sizes between those that it lists.
     any_size: list[Problem] = []
-    for name in selection.models or ():
-        from autotune.cli.racing import Traced
-
-        model = Traced.of(name, selection)
-        fingerprints.add(model.fingerprint)
+    for model in selection.plans():
+        fingerprints |= {model.fingerprint, with_cache(model.fingerprint, selection.usage.kv_bits)}
         keys.update(problem.key for problem in model.trace.calls)
         any_size += model.trace.calls if selection.m is None else ()
     return lambda p: p.key in keys or any(map(p.same_weights, any_size)), fingerprints

@@ -13,7 +13,7 @@ from autotune import locations
 from autotune.cli import options
 from autotune.errors import AutotuneError
 from autotune.locations import is_url
-from autotune.patching import recording, under_run
+from autotune.patching import buffer_limits, recording, under_run
 
 
 def run(
@@ -35,6 +35,7 @@ def run(
     if database and not is_url(database):
         # The program may change its folder.
         os.environ["MLX_AUTOTUNE_DB"] = str(locations.expand(database).absolute())
+    os.environ.update(buffer_limits.for_command(command))
     files = []
     if service is not None:
         from autotune.service import follower

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 from autotune import backends
 from autotune.cli import options, output, stored
-from autotune.cli.selection import Format, Kind, Selection
+from autotune.cli.selection import Format, Kind, Selection, Usage
 from autotune.errors import AutotuneError
 from autotune.results import Entry
 
 
-def show(format: Format, models: options.Models = None, as_json: options.Json = False) -> None:
+def show(
+    format: Format, usage: Usage, models: options.Models = None, as_json: options.Json = False
+) -> None:
     """List the stored results of every device, or say what a model will get on this one."""
     from autotune.store.database import open_store
 
     if models:
         kind = Kind(format.dtype, format.bits, format.group_size, format.mode)
-        _show_models(Selection(kind=kind, models=models), as_json)
+        _show_models(Selection(kind=kind, models=models, usage=usage), as_json)
         return
-    if format != Format():
+    if (format, usage) != (Format(), Usage()):
         raise AutotuneError("--bits, --dtype and the like describe a --model, and none is named")
     with open_store(create=False) as store:
         entries = store.entries()
@@ -43,9 +45,8 @@ def print_entries(entries: Sequence[Entry]) -> None:
 
 def _show_models(selection: Selection, as_json: bool) -> None:
     from autotune.cli import coverage
-    from autotune.cli.racing import Traced
 
-    found = [coverage.describe(Traced.of(name, selection)) for name in selection.models or ()]
+    found = [coverage.describe(plan) for plan in selection.plans()]
     if as_json:
         output.print_json(found)
         return

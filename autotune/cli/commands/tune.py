@@ -4,7 +4,7 @@ import gc
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -15,18 +15,14 @@ from autotune import backends
 from autotune.cli import options, outcomes, output
 from autotune.cli.selection import Selection
 from autotune.compiler import gc_pause
-from autotune.ops.problem import Problem
 from autotune.search import order
 from autotune.search.effort import Effort
 from autotune.workloads import Workload, presets
 
 if TYPE_CHECKING:
-    from autotune.cli.racing import Traced
-    from autotune.measure.session import Session
+    from autotune.bench.plan import ModelPlan
     from autotune.search.outcome import Outcome
-    from autotune.store.database import Store
 
-_MODEL_SECONDS = 300.0
 # Of the budget: what the search has however long tracing took.
 _LEAST_SEARCH = 0.1
 # Starting up may take this long for free, or a short budget would buy only imports.
@@ -38,10 +34,8 @@ def tune(
     train: Annotated[
         bool, Option("--train", help="With --model: for LoRA training, in place of generation.")
     ] = False,
-    fuse: Annotated[bool, Option("--fuse", help="--model always tunes fused launches.")] = False,
     budget: Annotated[
-        float | None,
-        Option(metavar="SECONDS", help=f"Time for the whole run. For a model: {_MODEL_SECONDS:g}."),
+        float | None, Option(metavar="SECONDS", help="Time for the whole run. For a model: 300.")
     ] = None,
     trials: Annotated[
         int | None, Option(help="Trials for each problem, in the large spaces.")
@@ -51,15 +45,18 @@ def tune(
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Share the search among a cluster.")
     ] = None,
+    verbose: Annotated[
+        bool, Option("--verbose", help="With --model: print every problem's result too.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
     began = time.monotonic()
-    from autotune.cli import racing
+    from autotune.bench.plan import DEFAULT_BUDGET, combined
     from autotune.measure import harness, inputs
     from autotune.measure.session import Session
 
-    selection.need_model(fuse=fuse, train=train)
+    selection.need_model(train=train)
     effort = Effort(budget, trials, retune)
     with ExitStack() as stack:
         session = None
@@ -68,21 +65,24 @@ def tune(
             if selection.models:
                 session.launch()
         with gc_pause.paused():
-            calls, traced = _problems(selection, train)
+            named, plans = _work(selection, train)
             # Nearly all the objects so far live to the end, and need not be looked at again.
             gc.freeze()
-        if not calls:
-            calls.update(selection.starter(backends.current().name))
+        if not (named or plans):
+            named = selection.starter(backends.current().name)
             budget = budget or presets.STARTER_SECONDS
-        budget = budget or (_MODEL_SECONDS if selection.models else None)
+        budget = budget or (DEFAULT_BUDGET if selection.models else None)
+        calls = combined(named, plans)
         if dry_run:
-            ordered = order.ordered(calls, any(model.trace.replayed for model in traced))
-            _list({problem: calls[problem] for problem in ordered}, as_json)
+            ordered = order.ordered(calls, any(plan.trace.replayed for plan in plans))
+            _list({problem: calls.get(problem, 0) for problem in ordered}, as_json)
             return
         if session:
             # A problem that is too big is skipped, unless even the smallest is.
             smallest = min(calls, key=lambda p: p.weight_bytes + p.tuning_bytes)
             inputs.check_fits(smallest, session.backend)
+        from autotune.bench import race
+        from autotune.cli import coverage
         from autotune.store.database import open_store
 
         store = stack.enter_context(open_store())
@@ -91,70 +91,50 @@ def tune(
         output.tell(f"Tuning on {place}, into {store.location}{limit}")
         if store.path is None:
             output.note("programs use these results once `pull` has run on their machine")
-        if traced and (scheduler or store.path is None):
+        if plans and (scheduler or store.path is None):
             output.note("a model is raced only by a `tune` on its own machine, into a file")
-            traced = []
+            named, plans = calls, []
         if budget:
             spent = max(0.0, time.monotonic() - began - _START_SECONDS)
             effort = replace(effort, budget=max(budget - spent, budget * _LEAST_SEARCH))
-        unraced: list[str] = []
-        if session:
-            found = _search(session, store, calls, effort, traced, selection, unraced.append)
-        else:
-            found = _search_on_cluster(str(scheduler), store, calls, effort)
-        status = outcomes.report(found, as_json)
-        # The JSON is the list of entries alone.
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            for model in traced:
-                racing.show(store, model, selection)
-        for remark in unraced:
-            output.note(remark)
+        reached: list[Outcome] = []
+
+        def search() -> Iterator["Outcome"]:
+            with output.progress_bar() as progress:
+                if session:
+                    session.progress = progress
+                    found = race.tune(session, store, named, plans, effort, output.note)
+                else:
+                    from autotune.service import cluster
+
+                    found = cluster.tune(str(scheduler), store, calls, effort, progress)
+                for outcome in found:
+                    reached.append(outcome)
+                    yield outcome
+
+        status = outcomes.report(search(), as_json, brief=bool(selection.models) and not verbose)
+        if selection.models:
+            # The JSON is the list of entries alone.
+            with redirect_stdout(sys.stderr if as_json else sys.stdout):
+                coverage.print_summary(store, selection, plans, calls, reached, train, verbose)
     raise Exit(status)
 
 
-def _problems(selection: Selection, train: bool) -> tuple[Counter[Problem], list["Traced"]]:
-    """Every problem named, and the models to race."""
-    from autotune.cli.racing import Traced
+def _work(selection: Selection, train: bool) -> tuple[Workload, list["ModelPlan"]]:
+    """List the problems that are only tuned, and plan the models that are raced too."""
     from autotune.workloads import model_problems
 
-    calls, traced = Counter(selection.named()), []
-    for name in dict.fromkeys(selection.models or ()):
-        if train:
-            calls.update(model_problems.trace_training(selection.kind.build(name), selection.ms))
-        else:
-            traced.append(model := Traced.of(name, selection))
-            calls.update(model.trace.calls)
-            for reason in model.trace.notes:
-                output.note(f"left to MLX: {reason}")
-    return calls, traced
-
-
-def _search(
-    session: "Session",
-    store: "Store",
-    calls: Workload,
-    effort: Effort,
-    traced: list["Traced"],
-    selection: Selection,
-    note: Callable[[str], None],
-) -> Iterator["Outcome"]:
-    from autotune.cli import racing
-    from autotune.search import tuner
-
-    replayed = [problem for model in traced for problem in model.trace.replayed]
-    with output.progress_bar() as progress:
-        session.progress = progress
-        races = racing.interlude(store, traced, selection, effort.budget or 0, session.say, note)
-        yield from tuner.tune(session, store, calls, effort, replayed, races)
-
-
-def _search_on_cluster(
-    scheduler: str, store: "Store", calls: Workload, effort: Effort
-) -> Iterator["Outcome"]:
-    from autotune.service import cluster
-
-    with output.progress_bar() as progress:
-        yield from cluster.tune(scheduler, store, calls, effort, progress)
+    calls = Counter(selection.named())
+    if not train:
+        plans = selection.plans()
+        for remark in dict.fromkeys(remark for plan in plans for remark in plan.notes):
+            output.note(remark)
+        return calls, plans
+    if selection.usage.kv_bits or selection.usage.context:
+        output.note("--kv-bits and --context are left out, since training has no cache")
+    for spec in selection.specs():
+        calls.update(model_problems.trace_training(spec.build(output.note)[0], selection.ms))
+    return calls, []
 
 
 def _list(calls: Workload, as_json: bool) -> None:
