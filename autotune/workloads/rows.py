@@ -92,7 +92,7 @@ def _other_operation(
 
 @lru_cache(256)
 def _type_of(op: str, given: frozenset[str]) -> type[Problem]:
-    """Find the type that `op` names, or else the one whose fields the given ones fit most closely."""
+    """Find the type that `op` names, or else the one that the given fields fit most closely."""
     named = [each.problem for each in registry.every().values() if op in (each.name, *each.ops)]
 
     def fit(kind: type[Problem]) -> tuple[int, ...]:
