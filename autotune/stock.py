@@ -4,6 +4,8 @@ They are the baseline, the fallback, and what rewrites call. Code in this packag
 through them and never with `@`, which `patch()` may have replaced.
 """
 
+import re
+
 try:
     import mlx.core as mx
 except ImportError as error:
@@ -11,6 +13,14 @@ except ImportError as error:
         f"mlx-autotune needs MLX ({error}). On Linux, install it with exactly one of the extras "
         "cpu, cuda12 and cuda13: for example, pip install '.[cpu]' in a clone."
     ) from error
+
+LEAST_VERSION = (0, 32, 5)
+# Why nothing may be patched or tuned: an older MLX lacks arguments that dispatch passes on.
+TOO_OLD = (
+    f"MLX {mx.__version__} is too old; upgrade to {'.'.join(map(str, LEAST_VERSION))} or later"
+    if tuple(map(int, re.findall(r"\d+", mx.__version__)[:3])) < LEAST_VERSION
+    else None
+)
 
 matmul = mx.matmul
 addmm = mx.addmm

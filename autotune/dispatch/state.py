@@ -16,6 +16,7 @@ from autotune.dispatch import table, transforms
 from autotune.dispatch.table import Table
 from autotune.ops.operation import Call
 from autotune.ops.problem import Problem
+from autotune.results import Verdict
 
 REPLAYED = "replayed"
 _MOST_PROBLEMS = 16384
@@ -41,6 +42,7 @@ class Dispatcher:
         routes: For each function, its routes by key. Each dict is emptied, and never replaced.
         listeners: Each is called when the routes that were handed out no longer hold.
         steps: Model steps, under `REPLAYED` or under the reason why they were not.
+        verdicts: Those that a model's steps have followed.
         counting: Whether every call is hooked, winner or not, for `run` or a recording.
         recording: Whether the counts go into a recording, and so must be exact.
         fusing: Whether `run --fuse` asks for every model to be replayed.
@@ -50,6 +52,7 @@ class Dispatcher:
         self.routes: defaultdict[Hashable, dict[Hashable, Any]] = defaultdict(dict)
         self.listeners: list[Callable[[], None]] = []
         self.steps: Counter[str] = Counter()
+        self.verdicts: set[Verdict] = set()
         self.counting = self.recording = self.fusing = False
         self._tallies: Counts = {}
         self._range_tallies: dict[str, Tally] = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from autotune import backends, locations
+from autotune import backends, locations, stock
 from autotune.backends.backend import Backend, CompileError
 from autotune.dispatch import first_use, probes
 from autotune.errors import AutotuneError
@@ -49,7 +49,7 @@ class Table:
 
     Attributes:
         absent: The reason that is given for a problem with no entry.
-        disabled: Whether MLX_AUTOTUNE_DISABLE is set.
+        disabled: Whether MLX_AUTOTUNE_DISABLE is set, or MLX is too old.
     """
 
     backend: Backend | None = None
@@ -141,6 +141,9 @@ def load(location: str | Path | None = None, backend: Backend | None = None) -> 
     """The table for dispatch. Whatever is wrong with the file, this only warns."""
     if os.environ.get("MLX_AUTOTUNE_DISABLE", "").lower() not in ("", "0", "false", "no"):
         return Table(absent="MLX_AUTOTUNE_DISABLE is set", disabled=True)
+    if stock.TOO_OLD:
+        warn(f"{stock.TOO_OLD}; using stock MLX")
+        return Table(absent=stock.TOO_OLD, disabled=True)
     try:
         path = local_file(location)
         if not path.exists():

@@ -25,6 +25,8 @@ _SMALLEST = 2.0**-100
 
 def _public(name: str, function: Function, own: F, doc: str) -> F:
     """Dispatch `own` under a public name, with the signature that `function` declares."""
+    if stock.TOO_OLD:
+        return own
     call = wrapper(function, own)
     call.__name__ = call.__qualname__ = name
     call.__module__, call.__doc__ = "autotune", doc

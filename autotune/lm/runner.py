@@ -155,6 +155,7 @@ class Runner:
             self._fingerprint = verdicts.fingerprint(model), self._steps + _FINGERPRINT_STEPS
         if not (verdict := verdicts.nearest(known, self._fingerprint[0], *tokens.shape)):
             return None
+        dispatcher.verdicts.add(verdict)
         if verdict.way is not Strategy.REPLAY:
             return _Choice(verdict.way, _BY_VERDICT[verdict.way])
         return _Choice(verdicts.runner_up(verdict), longest_masked=_longest_masked(_RACED_SLOTS))

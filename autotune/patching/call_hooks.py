@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from autotune import stock
 from autotune.dispatch import dispatcher
 from autotune.dispatch.wrapping import dispatching
 from autotune.ops import registry as operations
@@ -19,7 +20,7 @@ _NEVER_TUNED = ("qqmm", "gather_qqmm", "block_masked_mm", "segmented_mm")
 def for_calls() -> dict[Place, Maker]:
     """The hooks that route calls: all of them while calls are counted, else those with winners."""
     # Counting needs no table, and so leaves the device untouched until the first product.
-    table = None if dispatcher.counting else dispatcher.current_table()
+    table = None if dispatcher.counting and not stock.TOO_OLD else dispatcher.current_table()
     hooks = {
         place: make
         for ops, place, make in (*_declared(), *layers.hooks())

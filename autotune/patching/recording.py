@@ -1,26 +1,98 @@
-"""Records which products a program calls, and how often."""
+"""Records which problems a program poses, and how often, in a file that its processes share."""
 
 import atexit
+import fcntl
+import json
 import os
-from contextlib import AbstractContextManager, ExitStack
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from autotune.dispatch import dispatcher
-from autotune.dispatch.state import Tally
+from autotune.dispatch.state import Counts
 from autotune.errors import AutotuneError
+from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, process_end
-from autotune.patching.recorder import Recorder, problems
 from autotune.store.documents import write_recording
 
-__all__ = ["Counts", "begin", "meter", "problems", "record", "totals"]
-
-Counts = dict[Problem | str, Tally]
-
+# No program is kept from ending for longer than this by another's lock.
+_LONGEST_WAIT = 10.0
 
 meter = dispatcher.meter
 # Those of the `record` calls that are open.
-_recorders: list[Recorder] = []
+_recorders: list["Recorder"] = []
+
+
+def problems(counts: Counts) -> Counter[Problem]:
+    """The calls of each problem, tuned or not."""
+    return Counter({p: t.tuned + t.fallback for p, t in counts.items() if isinstance(p, Problem)})
+
+
+class Recorder:
+    """Adds this process's calls to a file, from now on. A forked child needs one of its own."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._read = dispatcher.meter()
+        self._saved: Counter[Problem] = Counter()
+        self._saving = threading.Lock()
+
+    def save(self, even_if_empty: bool = False) -> None:
+        """Replace what this process has added to the file so far with its calls until now."""
+        # A signal's handler may get here while its own thread is saving.
+        if not self._saving.acquire(timeout=_LONGEST_WAIT):
+            return
+        try:
+            calls = problems(self._read())
+            if calls != self._saved or even_if_empty:
+                with _locked(self.file):
+                    write_recording(self.file, read(self.file) - self._saved + calls)
+                self._saved = calls
+        finally:
+            self._saving.release()
+
+
+def read(file: Path) -> Counter[Problem]:
+    """Give the calls that a recording holds so far, or none if it cannot be read."""
+    present: Counter[Problem] = Counter()
+    if file.is_file():
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            for entry in json.loads(file.read_bytes())["problems"]:
+                with suppress(operations.UnknownOperation):
+                    present[operations.from_record(entry)] += entry["calls"]
+    return present
+
+
+@contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    """The file is replaced at each writing, so the lock is on its folder, where that allows one."""
+    try:
+        folder = os.open(file.resolve().parent, os.O_RDONLY)
+    except OSError:
+        yield
+        return
+    try:
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not _try_lock(folder) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        yield
+    finally:
+        # Closing is not enough: a process that was forked meanwhile shares the lock.
+        with suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_UN)
+        os.close(folder)
+
+
+def _try_lock(folder: int) -> bool:
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def totals(counts: Counts) -> tuple[int, int]:

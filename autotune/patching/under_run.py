@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from autotune import stock
 from autotune.dispatch import dispatcher, table
 from autotune.errors import AutotuneError
 from autotune.patching import hooks, process_end, summary
-from autotune.patching.recorder import Recorder
+from autotune.patching.recording import Recorder
 
 _VARIABLE = "MLX_AUTOTUNE_RUN"
 _STARTUP = Path(__file__).resolve().parent / "startup"
@@ -27,11 +28,13 @@ class Settings:
     Attributes:
         recordings: Files to which the program keeps adding its calls.
         follow: Read the database again whenever it changes.
+        tune: `run` tunes the recorded problems once the program has ended.
     """
 
     recordings: tuple[str, ...] = ()
     fuse: bool = False
     follow: bool = False
+    tune: bool = False
 
 
 def environment(settings: Settings) -> dict[str, str]:
@@ -42,6 +45,8 @@ def environment(settings: Settings) -> dict[str, str]:
 
 def attach() -> None:
     """Patch and count from now on. Later calls find the models that were imported since."""
+    if stock.TOO_OLD:
+        raise AutotuneError(stock.TOO_OLD)
     _begin()
     hooks.refresh()
 
@@ -89,16 +94,18 @@ class _Watch:
                 _tell([f"the recording was not saved: {error}"])
         counts, steps = self._read(), dispatcher.steps - self._steps
         if counts or steps or not (self._forked or _uses_workers()):
-            _tell(summary.lines(counts, steps, _advice(self._settings)))
+            _tell(summary.lines(counts, steps, dispatcher.verdicts, _advice(self._settings)))
 
 
 def _advice(settings: Settings) -> str:
-    """How the untuned problems get tuned from here."""
+    """Say how the untuned problems get tuned from here."""
+    if settings.tune:
+        return "The untuned problems are tuned next."
     if settings.follow:
-        return "They were sent to the service."
+        return "The untuned problems were sent to the service."
     if settings.recordings:
-        return f"To tune them: `tune --workload {shlex.quote(settings.recordings[0])}`."
-    return summary.RECORD_THEN_TUNE
+        return f"Next: `mlx-autotune tune --workload {shlex.quote(settings.recordings[0])}`."
+    return summary.RUN_AND_TUNE
 
 
 def _uses_workers() -> bool:

@@ -57,7 +57,7 @@ def force_all(db, folder, ms):
 
 def tuned_share(report):
     """Of the products. Attention is counted among them, and has no winner here."""
-    counts = re.search(r"([\d,]+) of ([\d,]+) products ran tuned", report).groups()
+    counts = re.search(r"ran tuned \(([\d,]+) of ([\d,]+) calls", report).groups()
     tuned, total = (int(count.replace(",", "")) for count in counts)
     attention = re.findall(r"^ +([\d,]+) x .*attention", report, re.M)
     return tuned / (total - sum(int(count.replace(",", "")) for count in attention))

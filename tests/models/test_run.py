@@ -7,17 +7,21 @@ import sys
 import time
 import venv
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from autotune import backends, stock
 from autotune.dispatch.state import Tally
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from autotune.patching import summary
 from autotune.patching import under_run as run
+from autotune.results import Strategy, Verdict
+from autotune.store.database import open_store
 from autotune.workloads.files import read_workload
 from tests import winners
-from tests.models.commands import COMMAND, cli, environment
+from tests.models.commands import COMMAND, ROOT, cli, environment
 from tests.models.forcing import folder
 
 SMALL = Matmul(4, 32, 64, "float16")
@@ -58,7 +62,7 @@ def test_each_form_is_patched_and_keeps_its_arguments_and_status(db, tmp_path, f
     options = ["--db", db.name, "--record", "calls.json"]
     result = cli("run", *options, "--", *command, "--db", "a b", cwd=tmp_path, input="in")
     assert (result.returncode, result.stdout) == (7, "['--db', 'a b'] in\n")
-    assert "2 of 3 products ran tuned" in result.stderr and "1 x 3x32x64 float16" in result.stderr
+    assert "ran tuned (2 of 3 calls)" in result.stderr and "1 x 3x32x64 float16" in result.stderr
     assert read_workload(tmp_path / "calls.json") == {SMALL: 2, Matmul(3, 32, 64, "float16"): 1}
 
 
@@ -113,7 +117,7 @@ def test_our_own_children_are_not_patched():
 
 def test_a_users_one_liner_is_not_taken_for_our_child():
     code = "from autotune.stock import mx; mx.ones((2, 2)) @ mx.ones((2, 2))"
-    assert "0 of 1 products" in cli("run", *python(code)).stderr
+    assert "(0 of 1 calls)" in cli("run", *python(code)).stderr
 
 
 @pytest.mark.slow
@@ -158,7 +162,7 @@ def test_the_head_of_a_prompt_is_not_counted_since_it_is_never_evaluated(tmp_pat
     shapes = {problem.shape for problem in read_workload(path)}
     assert {"1x320x128", "30x192x128"} <= shapes and "30x320x128" not in shapes
     assert "30x320x128" not in told
-    assert f"tune --workload {path}" in told and "run --record" not in told
+    assert f"tune --workload {path}" in told and "run --tune" not in told
 
 
 @pytest.mark.parametrize(
@@ -166,6 +170,8 @@ def test_the_head_of_a_prompt_is_not_counted_since_it_is_never_evaluated(tmp_pat
     [
         (["--", "absent.py"], "did you mean `-- python absent.py`"),
         (["--record", "/", "--", "true"], "cannot write /"),
+        (["--budget", "5", "--", "true"], "the time for --tune"),
+        (["--tune", "--budget", "0", "--", "true"], "positive number of seconds"),
         ([], "Missing argument"),
     ],
 )
@@ -179,26 +185,105 @@ def test_the_summary_ranks_by_calls_times_cost_and_sets_apart_what_tuning_cannot
     large, frequent = Matmul(1, 4096, 4096), Matmul(1, 64, 64, quantization=Quantization())
     counts = {frequent: Tally(0, 1000), large: Tally(0, 2), SMALL: Tally(0, 5), "odd": Tally(0, 3)}
     lines = [line.strip() for line in summary.lines(counts, Counter())]
-    assert lines[0] == "0 of 1,010 products ran tuned"
-    assert lines[2:4] == [f"2 x {large}", f"1,000 x {frequent}"]
+    assert lines[:2] == ["0% of the work ran tuned (0 of 1,010 calls)", summary.RUN_AND_TUNE]
+    assert "No step of a language model was seen" in lines[2]
+    assert lines[4:6] == [f"2 x {large}", f"1,000 x {frequent}"]
     assert lines[-2:] == ["5 x stock MLX won their search", "3 x odd"]
 
 
-def test_the_summary_counts_replayed_steps_and_says_why_others_were_not():
-    lines = summary.lines({SMALL: Tally(2, 0)}, Counter({"replayed": 7, "its cache is odd": 2}))
-    assert "7 of 9 model steps were replayed" in lines[1]
-    assert lines[2].strip() == "2 x its cache is odd"
+def test_the_summary_weighs_calls_by_their_work_and_never_rounds_up_to_all():
+    large = Matmul(1, 4096, 4096)
+    assert summary.lines({large: Tally(3, 1)}, Counter())[0].startswith("75% ")
+    counts = {large: Tally(1, 0), SMALL: Tally(0, 9)}
+    assert summary.lines(counts, Counter())[0] == "99% of the work ran tuned (1 of 10 calls)"
+
+
+def test_the_summary_accounts_for_every_step():
+    steps = Counter({"replayed": 70} | {f"reason {n}": n for n in range(1, 8)})
+    lines = [line.strip() for line in summary.lines({SMALL: Tally(2, 0)}, steps)]
+    assert "tune --model" in lines[1] and lines[2] == "70 of 98 model steps were replayed"
+    assert lines[3:] == [*(f"{n} x reason {n}" for n in (7, 6, 5, 4, 3)), "3 x 2 more"]
+
+
+def test_the_summary_gives_the_gain_of_the_smallest_step_and_no_needless_advice():
+    here = backends.current()
+    rates = ((Strategy.STOCK, 100.0), (Strategy.TUNED, 90.0), (Strategy.REPLAY, 250.0))
+    one = Verdict(here.device, here.environment, "digest", "tiny", 1, 1, Strategy.REPLAY, rates)
+    four = replace(one, tokens=4, way=Strategy.STOCK)
+    lines = summary.lines({SMALL: Tally(2, 0)}, Counter(replayed=9), {four, one})
+    assert [line.strip() for line in lines] == [
+        "100% of the work ran tuned (2 of 2 calls)",
+        "tiny: 2.50x stock when it was raced here, 250 tokens a second against 100.",
+        "9 of 9 model steps were replayed",
+    ]
 
 
 def test_the_summary_says_that_a_fused_form_with_no_winner_ran_unfused():
     fused = Matmul(4, 32, 64, "float16", group=(16, 16))
     lines = summary.lines({SMALL: Tally(2, 0), fused: Tally(0, 1)}, Counter())
-    assert lines[0] == "2 of 2 products ran tuned"
-    assert lines[2].strip() == f"1 x {fused} (ran unfused)"
+    assert lines[0] == "100% of the work ran tuned (2 of 2 calls)"
+    assert lines[-1].strip() == f"1 x {fused} (ran unfused)"
+
+
+def test_tune_follows_the_program_and_keeps_its_output_and_status(db):
+    code = f"{PROGRAM}layer(x); print(input()); raise SystemExit(7)"
+    result = cli("run", "--tune", "--budget", 20, *python(code), input="in")
+    assert (result.returncode, result.stdout) == (7, "in\n")
+    assert "tuned next" in result.stderr
+    with open_store(db) as store:
+        # A busy machine may leave a race undecided, and then only its trials are stored.
+        assert {each.problem for each in (*store.entries(), *store.trials())} == {SMALL}
+
+
+@pytest.mark.parametrize("name", ["PIPE", "KILL", "INT"])
+def test_with_tune_the_signal_that_killed_the_program_ends_the_command(name):
+    result = cli("run", "--tune", "--", "sh", "-c", f"kill -{name} $$")
+    assert (result.returncode, result.stderr) == (-signal.Signals[f"SIG{name}"], "")
+
+
+def test_with_tune_a_request_to_end_reaches_the_program_and_nothing_is_tuned(db):
+    code = f"{PROGRAM}layer(x); print(flush=True); input()"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*COMMAND, "run", "--tune", *python(code)]
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+        assert "(0 of 1 calls)" in process.stderr.read()
+    assert not db.exists()
+
+
+def test_a_program_under_run_imports_nothing_that_tunes(db, tmp_path):
+    winners.force(db, SMALL, "upcast")
+    *command, code = generating(folder(tmp_path))
+    code += f"{PROGRAM}layer(x); import autotune, sys; autotune.patch(); print(*sys.modules)"
+    result = cli("run", "--fuse", "--record", tmp_path / "calls.json", *command, code)
+    ours = (f"autotune.{name}" for name in ("measure", "search", "workloads", "bench"))
+    loaded = set(result.stdout.split())
+    assert "autotune.lm" in loaded and loaded.isdisjoint({*ours, "optuna", "sqlalchemy", "alembic"})
+
+
+OLD_MLX = "import mlx.core as mx; mx.__version__ = '0.32.4'"
+
+
+def test_an_mlx_that_is_too_old_gives_one_warning_and_stock(db):
+    winners.force(db, SMALL, "upcast")
+    check = "print(type(mx.matmul) is type(mx.fast.scaled_dot_product_attention) is type(mx.sum))"
+    attach = "import sys; from autotune.patching import under_run as u\n"
+    attach += "try: u.attach()\nexcept ValueError as error: print(error, file=sys.stderr)"
+    for start in ("import autotune; autotune.patch(); autotune.record('/dev/null')", attach):
+        command = [sys.executable, "-c", f"{OLD_MLX}\n{start}{PROGRAM}layer(x); {check}"]
+        result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+        assert (result.stdout, result.stderr.count("MLX 0.32.4 is too old")) == ("True\n", 1)
+
+
+def test_the_least_mlx_is_the_one_that_is_installed_with_us():
+    required = set(re.findall(r'"mlx(?:\[\w+\])?>=([\d.]+)', (ROOT / "pyproject.toml").read_text()))
+    assert required == {".".join(map(str, stock.LEAST_VERSION))}
 
 
 def test_a_program_that_patches_for_itself_ends_quietly():
     result = cli("run", *python(PROGRAM + "layer(x); import autotune; autotune.patch()"))
     assert result.returncode == 0
-    assert "0 of 1 products" in result.stderr
+    assert "(0 of 1 calls)" in result.stderr
     assert "Traceback" not in result.stderr

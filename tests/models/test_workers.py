@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from autotune.ops.matmul.problem import Matmul
-from autotune.patching import recorder, under_run
+from autotune.patching import recording, under_run
 from autotune.workloads.files import read_workload
 from tests.models.commands import environment
 
@@ -73,7 +73,7 @@ def test_a_fork_that_is_ended_at_once_adds_nothing(run):
     first = "import os; os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), 15))"
     done, calls = run("work()\nos.fork()\nprint(os.wait()[1])", first=first)
     assert (int(done.stdout), calls) == (signal.SIGTERM, {PRODUCT: 1})
-    assert done.stderr.count("0 of 1 products") == 1
+    assert done.stderr.count("(0 of 1 calls)") == 1
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
@@ -88,7 +88,7 @@ def test_a_worker_that_blocks_just_after_sigterm_arrives_still_ends(run, method)
 def test_sigterm_leaves_the_report_and_the_signals_status(run):
     done, calls = run("work()\nos.kill(os.getpid(), signal.SIGTERM)\nprint('on', flush=True)")
     assert (done.returncode, done.stdout, calls) == (-signal.SIGTERM, "", {PRODUCT: 1})
-    assert "0 of 1 products" in done.stderr
+    assert "(0 of 1 calls)" in done.stderr
 
 
 def test_a_programs_own_handler_decides_even_if_it_calls_the_earlier_one(run):
@@ -103,9 +103,9 @@ def test_a_copy_of_the_lock_as_a_fork_makes_does_not_outlast_the_save(tmp_path, 
     copies, opened = [], os.open
     with monkeypatch.context() as forking:
         forking.setattr(os, "open", lambda *a: copies.append(os.dup(fd := opened(*a))) or fd)
-        with recorder._locked(tmp_path / "calls.json"):
+        with recording._locked(tmp_path / "calls.json"):
             other = opened(tmp_path, os.O_RDONLY)
-            assert not recorder._try_lock(other)
-    assert recorder._try_lock(other)
+            assert not recording._try_lock(other)
+    assert recording._try_lock(other)
     for descriptor in (other, *copies):
         os.close(descriptor)
