@@ -179,6 +179,11 @@ class Selection:
         usage = self.usage.context, self.usage.kv_bits
         return [ModelPlan.of(spec, self.ms, *usage, output.note) for spec in self.specs()]
 
+    @property
+    def only_files(self) -> bool:
+        """Whether every problem comes from a workload file, with the size and calls given there."""
+        return bool(self.files) and not (self.shapes or self.preset or self.models or self.ms)
+
     def named(self) -> Workload:
         """List every problem but the models', with its calls."""
         calls = Counter(map(self.kind.problem, self.shapes or ()))

@@ -13,11 +13,13 @@ class Effort:
         budget: Seconds for the whole workload.
         trials: Trials for each problem in spaces too large to enumerate.
         retune: Time candidates again that earlier runs timed. Failures stay excluded.
+        by_time: The workload's calls were counted, so what took the most time comes first.
     """
 
     budget: float | None = None
     trials: int | None = None
     retune: bool = False
+    by_time: bool = False
 
     def __post_init__(self) -> None:
         if self.budget is not None and not (

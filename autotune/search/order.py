@@ -93,11 +93,14 @@ def band(problem: Problem) -> Hashable:
     return weights_of(problem), tier(problem) is Tier.PROMPT, -(-doublings // _DOUBLINGS_IN_A_BAND)
 
 
-def ordered(workload: Mapping[Problem, int], replayed: bool = False) -> dict[Problem, float]:
+def ordered(
+    workload: Mapping[Problem, int], replayed: bool = False, by_time: bool = False
+) -> dict[Problem, float]:
     """Pick one problem for each key, and weigh it by calls times cost. Sort by tier, then weight.
 
     Problems with the same weights stay together, since they share their arrays. The parts of a
     fused problem come before it, since it has to beat their winners.
+    With `by_time`, only the weight counts.
     """
     chosen: dict[str, Problem] = {}
     weights: dict[Problem, float] = defaultdict(float)
@@ -108,8 +111,9 @@ def ordered(workload: Mapping[Problem, int], replayed: bool = False) -> dict[Pro
     rank = tiers(weights, replayed)
     for problem in sorted(weights, key=lambda p: (rank[p], -weights[p])):
         groups[rank[problem], weights_of(problem)].append(problem)
+    by_tier = (problem for group in groups.values() for problem in group)
     result: dict[Problem, float] = {}
-    for problem in (problem for group in groups.values() for problem in group):
+    for problem in sorted(weights, key=lambda p: -weights[p]) if by_time else by_tier:
         for part in (*problem.parts, problem):
             first = chosen.setdefault(part.key, part)
             result.setdefault(first, weights.get(first, weights[problem]))

@@ -26,6 +26,8 @@ __all__ = ["Effort", "Schedule", "Turn", "schedule", "trusted"]
 _DECODING, _SEARCHING, _CONFIRMING = 2.0, 1.0, 0.25
 # However light a problem is, a search with less than this of the heaviest's share finds nothing.
 _LEAST_WEIGHT = 0.4
+# Where calls were counted, a light problem mostly gets what the heavy ones leave.
+_LEAST_COUNTED = 0.02
 _RETRIES = 3
 # Of the budget. On a noisy machine a tie is never decided, and must not starve the rest.
 _RETRY_SHARE = 0.05
@@ -85,12 +87,14 @@ class Schedule:
         self.reserved = 0.0
         self._aside: dict[Problem, float] = {}
         self._replayed = set(map(order.weights_of, replayed))
-        asked = schedule(calls, bool(replayed))
+        asked = schedule(calls, bool(replayed), effort.by_time)
         # To list more problems than the budget can settle would only use it up.
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
         gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)
         self._between = frozenset(gaps)
         self._tiers = order.tiers(asked | gaps, bool(replayed))
+        if effort.by_time:
+            self._tiers = dict.fromkeys(asked, min(Tier)) | dict.fromkeys(gaps, max(Tier))
         weights = dict(sorted((asked | gaps).items(), key=lambda item: self._tiers[item[0]]))
         self._searches: dict[Problem, None] = {}
         self.waiting = self._portions(weights)
@@ -233,6 +237,10 @@ class Schedule:
             # A range is verified and raced at its ends too.
             confirming = _CONFIRMING * len({problem.size, *problem.size_range})
             portions[problem] = confirming if served else max(search, confirming)
+            if self._effort.by_time:
+                # Many light problems must not crowd out the few that took the time.
+                share = max(_LEAST_COUNTED, math.sqrt(weight / heaviest[min(Tier)]))
+                portions[problem] = share * (confirming if served else _DECODING)
             if not served:
                 self._searches[problem] = None
             searched.add(band)

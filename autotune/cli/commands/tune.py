@@ -73,8 +73,10 @@ def tune(
             budget = budget or presets.STARTER_SECONDS
         budget = budget or (DEFAULT_BUDGET if selection.models else None)
         calls = combined(named, plans)
+        effort = replace(effort, by_time=selection.only_files and max(calls.values()) > 1)
         if dry_run:
-            ordered = order.ordered(calls, any(plan.trace.replayed for plan in plans))
+            replayed = any(plan.trace.replayed for plan in plans)
+            ordered = order.ordered(calls, replayed, effort.by_time)
             _list({problem: calls.get(problem, 0) for problem in ordered}, as_json)
             return
         if session:
