@@ -1,5 +1,6 @@
 """Defines what tuning produces: configs, trials, entries and verdicts, as frozen values."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -137,7 +138,7 @@ class Verdict:
 
     Attributes:
         model: A digest of the model's architecture, shapes and formats.
-        name: What the user called it.
+        name: What the user called it, then its architecture and format in parentheses.
         batch, tokens: The step's sequences, and its tokens in each.
         rates: Tokens a second of each way that was raced.
         limits: Each of `LIMITS` that was raced, with the value that won, or 0 for MLX's own.
@@ -155,6 +156,11 @@ class Verdict:
     created: str = field(default_factory=now)
     limits: tuple[tuple[str, int], ...] = ()
     context: int = 0
+
+    @property
+    def given_name(self) -> str:
+        """What the user called the model, as a command would name it."""
+        return re.sub(r" \(\w+, [\w-]+\)$", "", self.name)
 
     @property
     def key(self) -> tuple[Device, str, int, int, int]:

@@ -33,6 +33,7 @@ class ModelPlan:
         as_named: False for a loaded model, or if loading its name would give another format.
         jobs: Its races, the most useful first.
         notes: What is left out, for users.
+        label: The name that its verdicts are stored with.
     """
 
     model: Any
@@ -43,6 +44,7 @@ class ModelPlan:
     trace: model_problems.Trace
     jobs: tuple[Job, ...]
     notes: tuple[str, ...]
+    label: str = ""
 
     @classmethod
     def of(
@@ -66,10 +68,9 @@ class ModelPlan:
         finally:
             built.update(weights)
         notes += [f"left to MLX: {reason}" for reason in trace.notes]
-        size = loading.weight_bytes(built)
-        return cls(
-            model, name, as_named, verdicts.fingerprint(built), size, trace, jobs, tuple(notes)
-        )
+        size, fingerprint = loading.weight_bytes(built), verdicts.fingerprint(built)
+        label = models.label(name, built)
+        return cls(model, name, as_named, fingerprint, size, trace, jobs, tuple(notes), label)
 
     def verdicts(self, stored: Iterable[Verdict]) -> dict[Job, Verdict]:
         """Pick out the verdicts on this model's jobs that were reached with this software."""

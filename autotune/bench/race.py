@@ -150,7 +150,7 @@ class Races:
                 samples, refusal = racer.call(deadline, Racer.race, job, deadline)
                 if refusal:
                     self._tell(f"{plan.name} is not replayed: {refusal}")
-                verdict = decide(plan.fingerprint, plan.name, job, samples)
+                verdict = decide(plan.fingerprint, plan.label, job, samples)
                 earlier = plan.verdicts(self._verdicts()).get(job)
                 if earlier and earlier.way is verdict.way:
                     verdict = replace(verdict, limits=earlier.limits)

@@ -23,8 +23,8 @@ def for_command(command: Sequence[str]) -> dict[str, str]:
     # Finding this device's verdicts starts the GPU, which most commands can be spared.
     with suppress(ValueError, OSError, RuntimeError), warnings.catch_warnings(action="ignore"):
         anywhere = snapshot.read_verdicts(table.local_file(), None)
-        if any(_spelling(v.name) in words and any(dict(v.limits).values()) for v in anywhere):
-            named = [v for v in table.load().verdicts if _spelling(v.name) in words]
+        if any(_spelling(v.given_name) in words and any(dict(v.limits).values()) for v in anywhere):
+            named = [v for v in table.load().verdicts if _spelling(v.given_name) in words]
             # One verdict of a model holds its limits, and none of those on a quantized cache does.
             won = {v.model: v.limits for v in sorted(named, key=lambda v: bool(v.limits))}
             agreed = {limits for model, limits in won.items() if "/" not in model}

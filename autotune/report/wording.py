@@ -75,7 +75,10 @@ def labels(verdicts: Sequence[Verdict]) -> dict[str, str]:
     choices = {}
     for verdict in verdicts:
         short, longer = without_folders(verdict.name), without_folders(verdict.name, but=1)
-        choices[verdict.model] = short, longer, f"{short} #{verdict.model[:8]}"
+        # A verdict on a quantized cache has that after the digest, as in `/kv8`.
+        cache = "".join(f", {bits}-bit cache" for bits in verdict.model.split("/kv")[1:])
+        names = short, longer, f"{short} #{verdict.model[:8]}"
+        choices[verdict.model] = [name + cache for name in names]
     uses = Counter(name for names in choices.values() for name in set(names))
     return {model: min(names, key=uses.__getitem__) for model, names in choices.items()}
 

@@ -37,7 +37,7 @@ def variables(limits):
 
 
 def store_verdict(db, name, limits=(), model="a", **changes):
-    verdict = race.decide(model, name, Job("decode"), {Strategy.STOCK: [1.0]})
+    verdict = race.decide(model, f"{name} (llama, 4-bit)", Job("decode"), {Strategy.STOCK: [1.0]})
     with open_store(db) as store:
         store.put_verdict(replace(verdict, limits=limits, **changes))
 

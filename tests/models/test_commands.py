@@ -136,6 +136,7 @@ def test_tune_ends_with_the_race_and_its_json_stays_a_list(tmp_path, db):
     assert json.loads(result.stdout)[0]["op"] and "Tokens a second of" in result.stderr
     with open_store(db) as store:
         assert {(v.tokens, v.context > 64) for v in store.verdicts()} == {(1, False), (1, True)}
+        assert all(v.name.startswith(f"{v.given_name} (llama, ") for v in store.verdicts())
 
 
 def test_a_model_that_mlx_lm_cannot_batch_is_listed_raced_and_benched(tmp_path):

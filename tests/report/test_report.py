@@ -9,6 +9,7 @@ from autotune import backends
 from autotune.backends.device import Device, Environment
 from autotune.cli.commands.report import report
 from autotune.errors import AutotuneError
+from autotune.lm.verdicts import with_cache
 from autotune.ops import registry
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import LARGEST_SIZE
@@ -126,6 +127,8 @@ def test_no_two_models_have_one_label():
     verdicts = [verdict(model=f"d{index}", name=name) for index, name in enumerate(names)]
     expected = ["\u2026/llama/4bit", "\u2026/qwen/4bit", "org/m #d2", "org/m #d3", "\u2026/y"]
     assert list(wording.labels([*verdicts, verdicts[0]]).values()) == expected
+    both = wording.labels([verdict(model="d"), verdict(model=with_cache("d", 8))])
+    assert list(both.values()) == ["org/model", "org/model, 8-bit cache"]
 
 
 def test_an_imported_export_names_its_models_and_their_rates(written, tmp_path):
