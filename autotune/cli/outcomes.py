@@ -20,8 +20,6 @@ def report(outcomes: Iterable["Outcome"], as_json: bool, brief: bool = False) ->
     try:
         for outcome in outcomes:
             reached.append(outcome)
-        if not (reached or as_json):
-            output.tell("There is nothing to do.")
     except KeyboardInterrupt:
         output.tell("Interrupted. Every finished trial is saved; the same command carries on.")
         status = INTERRUPTED

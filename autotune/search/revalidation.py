@@ -1,55 +1,86 @@
 """Confirms stored entries again after an upgrade or an import, with no new search."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 
+from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.families import legality, registry
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
-from autotune.measure.session import Session
+from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry, Strategy
 from autotune.search import hints, order
 from autotune.search.confirming import Judge
-from autotune.search.outcome import Outcome
+from autotune.search.outcome import Outcome, Reason
 from autotune.search.schedule import trusted
+from autotune.search.tuner import Interlude
 from autotune.store.database import Store
 
-_RACE_SECONDS = 5.0
+_LEAST_RACE_SECONDS, _MOST_RACE_SECONDS = 0.5, 5.0
+# Work that is under way at the end of the budget may go on for this long.
+_GRACE_SECONDS = 2.5
 
 
-def revalidate(session: Session, store: Store, everything: bool = False) -> Iterator[Outcome]:
-    """Verify and time this device's stale and unconfirmed entries, or all of them."""
-    backend = session.backend
-    due = [
-        e
-        for e in store.entries(backend.device, backend.environment)
-        if everything or not trusted(e, backend)
-    ]
+def due(store: Store, backend: Backend, everything: bool = False) -> list[Entry]:
+    """List the device's stale and unconfirmed entries, or all of them, in the order of tuning."""
+    stored = store.entries(backend.device, backend.environment)
+    found = {e.problem: e for e in stored if everything or not trusted(e, backend)}
+    # This puts a fused problem after its parts, whose winners it is raced against.
+    return [found[p] for p in order.ordered(dict.fromkeys(found, 1)) if p in found]
+
+
+def revalidate(
+    session: Session,
+    store: Store,
+    entries: Sequence[Entry],
+    end: float = inf,
+    interludes: Sequence[Interlude] = (),
+) -> Iterator[Outcome]:
+    """Verify and time each entry again, until the session's clock reaches `end`.
+
+    Each interlude runs once the entries of its tier are done.
+    """
+    backend, pauses = session.backend, list(interludes)
+    tiers = list(order.tiers([entry.problem for entry in entries]).values())
     # The verdicts do not say which problems a replay poses, so any of its size may be one.
-    replays = any(verdict.way is Strategy.REPLAY for verdict in store.verdicts(backend.device))
-    # A fused entry is raced against the winners of its parts, so those go first.
-    for index, entry in enumerate(sorted(due, key=lambda entry: bool(entry.problem.parts))):
-        session.done, problem = index / len(due), entry.problem
-        parts = [store.entry(backend.device, part, backend.environment) for part in problem.parts]
-        replayed = replays and entry.config != STOCK and order.tier(problem) < order.Tier.PROMPT
-        judge = Judge(session, problem, parts, replayed=replayed)
-        try:
-            inputs.check_fits(problem, backend)
-            finalists = _finalists(session, store, entry)
+    verdicts = store.verdicts(backend.device, backend.environment)
+    replays = any(verdict.way is Strategy.REPLAY for verdict in verdicts)
+    for index in range(len(entries) + 1):
+        while pauses and all(tier > pauses[0].after for tier in tiers[index:]):
+            session.release()
             with session.device():
-                stock_us, limit = session.prepare(problem)
-                outcome = judge.decide(finalists, stock_us, limit, _RACE_SECONDS)
-        except HolderStoppedError:
-            raise
-        except (AutotuneError, Failure) as error:
-            yield Outcome.failure(problem, f"left as it was: {error}")
-            continue
-        outcome = judge.close(outcome, trusted(entry, backend))
-        outcome.save(store)
-        yield outcome
+                pauses.pop(0).run(end - session.clock())
+        if index < len(entries):
+            session.done = index / len(entries)
+            yield _confirm(session, store, entries[index], replays, end - session.clock())
+
+
+def _confirm(session: Session, store: Store, entry: Entry, replays: bool, left: float) -> Outcome:
+    """Race one entry within `left` seconds, and store the result."""
+    backend, problem = session.backend, entry.problem
+    if left <= 0:
+        return Outcome(problem, Reason.UNREACHED)
+    parts = [store.entry(backend.device, part, backend.environment) for part in problem.parts]
+    replayed = replays and entry.config != STOCK and order.tier(problem) < order.Tier.PROMPT
+    judge = Judge(session, problem, parts, replayed=replayed)
+    seconds = min(max(left / 4, _LEAST_RACE_SECONDS), _MOST_RACE_SECONDS)
+    try:
+        inputs.check_fits(problem, backend)
+        finalists = _finalists(session, store, entry)
+        with session.device(left + _GRACE_SECONDS):
+            outcome = judge.decide(finalists, *session.prepare(problem), seconds)
+    except OutOfTime:
+        outcome = Outcome(problem, Reason.HURRIED)
+    except HolderStoppedError:
+        raise
+    except (AutotuneError, Failure) as error:
+        return Outcome.failure(problem, f"left as it was: {error}")
+    outcome = judge.close(outcome, trusted(entry, backend))
+    outcome.save(store)
+    return outcome
 
 
 def why_illegal(session: Session, problem: Problem, config: Config) -> str | None:

@@ -12,7 +12,7 @@ from autotune.results import STOCK, Strategy, Verdict
 from autotune.search import order, tuner
 from autotune.search.order import Tier
 from autotune.search.outcome import Reason
-from autotune.search.revalidation import revalidate
+from autotune.search.revalidation import due, revalidate
 from autotune.search.tuner import Interlude
 from autotune.store.database import open_store
 from tests.search.faults import REAL
@@ -106,5 +106,5 @@ def test_revalidating_judges_a_step_s_winners_as_the_verdicts_run_them(way):
     with VirtualSession(harness, device) as session, open_store() as store:
         rates = (Strategy.STOCK, 1.0), (Strategy.REPLAY, 2.0)
         store.put_verdict(Verdict(backend.device, backend.environment, "a", "a", 1, 1, way, rates))
-        list(revalidate(session, store, everything=True))
+        list(revalidate(session, store, due(store, backend, everything=True)))
     assert (device.replayed[ONE], device.replayed[ONE.at(32)]) == (way is Strategy.REPLAY, False)

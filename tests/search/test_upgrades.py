@@ -30,7 +30,7 @@ def revalidate(made, *winners):
     with Session(made) as session, open_store() as store:
         for winner in winners:
             store.put_entry(winner)
-        return list(revalidation.revalidate(session, store))
+        return list(revalidation.revalidate(session, store, revalidation.due(store, made.backend)))
 
 
 def test_only_verified_entries_of_this_device_and_software_are_confirmed():
