@@ -1,12 +1,11 @@
 """A recording is tuned in order of the time that its problems took."""
 
-from autotune.store.recording import write_recording
-
 from autotune import backends
 from autotune.ops.matmul.problem import Matmul
 from autotune.search.effort import Effort
 from autotune.search.schedule import Schedule
 from autotune.store.database import open_store
+from autotune.store.documents import write_recording
 from tests.models.commands import data
 
 # As in Whisper: an encoder, and a decoder whose attention is a new product at each length.
