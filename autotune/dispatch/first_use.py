@@ -68,7 +68,7 @@ def _check(problem: Problem, plan: Plan, backend: Backend) -> None:
     thread_exit.note()
     try:
         with mx.stream(mx.Device(backend.target)):
-            operands = operation.inputs(problem, 0, None)
+            operands = operation.signature.random(problem, 0)
             # One at a time, since each is drawn in float32 before it is narrowed.
             for array in operands.arrays:
                 mx.eval(array)
