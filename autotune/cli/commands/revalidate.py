@@ -95,7 +95,7 @@ def _plan(store: "Store", raced: Sequence[Verdict]) -> "ModelPlan | None":
     ms = sorted({verdict.batch * verdict.tokens for verdict in raced})
     longest = max(verdict.context for verdict in raced)
     context = longest + GENERATED if longest > SHORT_CONTEXT else None
-    for name in dict.fromkeys(map(_name, raced)):
+    for name in dict.fromkeys(verdict.given_name for verdict in raced):
         with suppress(AutotuneError):
             # Nothing is downloaded on the word of a verdict, which may have been imported.
             for dtype, packing in ((None, None), *formats) if models.locate(name) else ():
@@ -106,18 +106,13 @@ def _plan(store: "Store", raced: Sequence[Verdict]) -> "ModelPlan | None":
     return None
 
 
-def _name(verdict: Verdict) -> str:
-    """Give what the user called the model, without the details that its label adds."""
-    return re.sub(r" \(\w+(, [\w-]+)?\)$", "", verdict.name)
-
-
 def _kv_bits(raced: Sequence[Verdict]) -> int | None:
     found = (re.search(r"/kv(\d)$", verdict.model) for verdict in raced)
     return next((int(match[1]) for match in found if match), None)
 
 
 def _not_found(raced: Sequence[Verdict]) -> str:
-    words = ["mlx-autotune", "tune", "--model", _name(raced[0])]
+    words = ["mlx-autotune", "tune", "--model", raced[0].given_name]
     words += ["--kv-bits", str(bits)] if (bits := _kv_bits(raced)) else []
     return (
         f"{raced[0].name} was not raced: no such model is here now, in the format that was tuned. "
