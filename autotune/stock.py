@@ -1,4 +1,4 @@
-"""MLX's own functions, kept from before any patching.
+"""Keeps MLX's own functions from before any patching.
 
 They are the baseline, the fallback, and what rewrites call. Code in this package multiplies
 through them and never with `@`, which `patch()` may have replaced.

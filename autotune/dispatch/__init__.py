@@ -1,4 +1,4 @@
-"""The dispatcher and its table, the `tuned_` functions, transform rules and `explain`."""
+"""Takes a call of any operation to its winner, through the table of stored entries."""
 
 from autotune.dispatch.state import Dispatcher
 

@@ -1,4 +1,4 @@
-"""What would run a call, and why."""
+"""Says what would run a call, and why."""
 
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""What MLX is doing with the current call. It has no interface for that, so these are probes."""
+"""Finds out how MLX is tracing the current call, for which it has no interface."""
 
 import io
 import threading

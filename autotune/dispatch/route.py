@@ -177,7 +177,7 @@ def _launch(
         return posed if posed[0].key == key else None
 
     launch = transforms.flat(problem, plan) if plan else operations.of(problem).stock_call(problem)
-    guarded = transforms.Guarded(launch, table.backend.target, pose, _pullback)
+    guarded = transforms.Guarded(launch, table.backend.target, pose, _pullback, function.form)
 
     def run(arrays: Arrays, transformed: bool) -> Any:
         if not (plan or transformed) or not (outputs := guarded.outputs(arrays, transformed)):
@@ -188,7 +188,7 @@ def _launch(
             route.tally.fallback += 1
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    if function.traced:
+    if function.form is None:
         _trace(route, run)
     else:
         route.run = lambda *arrays: run(arrays, probes.is_traced(*arrays))

@@ -1,4 +1,4 @@
-"""This device's winners, read once from the local database."""
+"""Reads this device's entries from the local database, and judges which of them may run."""
 
 import os
 import warnings

@@ -23,7 +23,6 @@ T = TypeVar("T")
 Pullback = Callable[[Problem, Sequence[mx.array], mx.array], mx.array | None]
 Kinds = tuple[tuple[Any, Any], ...]
 
-# The layers of one step give a few lengths of cache at most.
 _MOST_CHECKED = 8
 _serials = count()
 _bare = ContextVar("bare", default=False)
@@ -41,11 +40,13 @@ class Guarded:
         target: mx.DeviceType,
         pose: Callable[..., Posed | None],
         pullback: Pullback | None = None,
+        form: Callable[[Arrays], object] | None = None,
     ) -> None:
         self._launch, self._target, self._pose = launch, target, pose
+        self._form = form or kinds
         self._with_rules = lru_cache(_MOST_CHECKED)(partial(_with_rules, launch, pullback))
-        # Reading takes longer than a small kernel, so the latest calls that passed are noted.
-        self._checked: deque[tuple[Kinds, Problem]] = deque(maxlen=_MOST_CHECKED)
+        # Reading takes longer than a small kernel, so the forms of calls that passed are noted.
+        self._checked: deque[tuple[object, Problem]] = deque(maxlen=_MOST_CHECKED)
 
     def outputs(self, arrays: Arrays, transformed: bool) -> Sequence[mx.array]:
         """`transformed` says that a compile, grad or vmap may see the call, so it needs rules."""
@@ -58,7 +59,7 @@ class Guarded:
         return () if probes.is_shapeless() else self._with_rules(problem)(*operands)
 
     def _read(self, arrays: Arrays) -> Posed | None:
-        given, present = kinds(arrays), [array for array in arrays if array is not None]
+        given, present = self._form(arrays), [array for array in arrays if array is not None]
         for checked, problem in self._checked.copy():
             if checked == given:
                 return problem, present

@@ -52,7 +52,8 @@ class Function:
         ops: The `op` of the winners for which `patch()` replaces it; empty for any.
         is_view: For a weight that may be a transposed view. The last setting says whether it is
             one, and where that is None, this is asked with the weight and its layer or None.
-        traced: False if shapes change at every step, so that a trace for each would not pay.
+        form: For shapes that change at every step, where a trace for each would not pay. It takes
+            the arrays, and gives the same value only for calls that `read` would treat alike.
     """
 
     name: str
@@ -60,7 +61,7 @@ class Function:
     read: Callable[..., Posed]
     ops: tuple[str, ...] = ()
     is_view: Callable[[Any, object], bool | None] | None = None
-    traced: bool = True
+    form: Callable[[Arrays], object] | None = None
 
 
 def unknown_layout(weight: Any, layer: object) -> None:

@@ -1,1 +1,1 @@
-"""Hooks in MLX and its layers, recording, and the start-up hook of `run`."""
+"""Puts dispatch in the place of MLX's functions, records calls, and serves `run` in a program."""

@@ -1,4 +1,4 @@
-"""What happens inside a program under `mlx-autotune run`, from its import of MLX to its exit."""
+"""Patches, records and reports inside a program under `mlx-autotune run`, once it imports MLX."""
 
 import json
 import os

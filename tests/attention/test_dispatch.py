@@ -14,6 +14,7 @@ from autotune.dispatch import dispatcher
 from autotune.dispatch.attention import bare_plan
 from autotune.families import registry
 from autotune.families.family import Family
+from autotune.ops.attention import calls
 from autotune.ops.attention import stock as stock_attention
 from autotune.ops.attention.operands import random_operands
 from autotune.ops.attention.problem import Attention
@@ -92,7 +93,7 @@ def test_mixed_dtypes_are_promoted_and_a_scale_may_be_an_array(force):
             same_as_stock(q, k, v, scale=scale)
 
 
-def test_a_growing_cache_keeps_nothing_for_each_length(force):
+def test_a_growing_cache_keeps_nothing_for_each_length(force, monkeypatch):
     force(FOUR)
     q, k, v = arrays(2, 1024)
 
@@ -104,7 +105,9 @@ def test_a_growing_cache_keeps_nothing_for_each_length(force):
         return routes, len(dispatcher.counts()), mx.get_active_memory()
 
     with counting(400):
-        assert grow(range(600, 610)) == grow(range(610, 1000))
+        first = grow(range(600, 610))
+        monkeypatch.setattr(calls, "read", None)
+        assert grow(range(610, 1000)) == first
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Reads a call as an `Attention`, or says why no kernel may be given its arrays."""
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -7,9 +8,9 @@ import mlx.core as mx
 from autotune.errors import AutotuneError
 from autotune.ops.arrays import NOT_ARRAYS
 from autotune.ops.attention.operands import SIGNATURE, Cache, Operands
-from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.problem import MOST_ROWS, Attention
 from autotune.ops.formats import DTYPE_NAMES, packing_from_record, promoted
-from autotune.ops.operation import Bound, Function, Posed
+from autotune.ops.operation import Arrays, Bound, Function, Posed
 from autotune.ops.problem import LARGEST_SIZE
 
 
@@ -104,14 +105,34 @@ def read_quantized(queries: Any, *given: Any) -> Posed:
     return read(operands), operands.arrays
 
 
+def _form(parts: int, arrays: Arrays) -> object:
+    """Give every shape and dtype, but for the number of keys. The cache is in `parts` arrays."""
+    slots = arrays[1].shape[2]
+    form: list[object] = [min(slots, MOST_ROWS), (slots - 1).bit_length()]
+    for index, array in enumerate(arrays):
+        if isinstance(array, mx.array):
+            shape: list[int | None] = list(array.shape)
+            # Keys lie along the third axis of the cache, and the last of the mask that follows it.
+            axis = 2 if index <= parts else len(shape) - 1
+            if 0 < index <= parts + 1 and 0 <= axis < len(shape) and shape[axis] == slots:
+                shape[axis] = None
+            form += shape, array.dtype
+        else:
+            form += type(array), None
+    return form
+
+
 ATTENTION = Function(
-    "mlx.core.fast.scaled_dot_product_attention", bind_attention, read_attention, traced=False
+    "mlx.core.fast.scaled_dot_product_attention",
+    bind_attention,
+    read_attention,
+    form=partial(_form, 2),
 )
 QUANTIZED = Function(
     "mlx_lm.models.base.quantized_scaled_dot_product_attention",
     bind_quantized,
     read_quantized,
-    traced=False,
+    form=partial(_form, 6),
 )
 
 
