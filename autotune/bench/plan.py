@@ -63,6 +63,8 @@ class ModelPlan:
             name, built, as_named = type(model).__module__.rpartition(".")[2], model, False
         weights, notes = built.parameters(), list[str]()
         try:
+            if kv_bits and (reason := caches.why_unquantizable(built, kv_bits)):
+                kv_bits, notes = None, [f"--kv-bits is left out: {reason}"]
             trace = model_problems.trace(built, ms, context, kv_bits)
             jobs = _fitted(built, _jobs(ms, context, kv_bits), context, notes.append)
         finally:

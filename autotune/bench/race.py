@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -13,7 +13,7 @@ from autotune.bench import buffer_limits, loading, sampling
 from autotune.bench.jobs import Job
 from autotune.bench.loading import ModelSpec
 from autotune.bench.plan import ModelPlan, combined
-from autotune.bench.racer import Racer, RacerProcess
+from autotune.bench.racer import Racer, RacerProcess, Timings
 from autotune.errors import AutotuneError
 from autotune.lm import verdicts
 from autotune.measure import statistics
@@ -30,10 +30,8 @@ from autotune.store.database import Store
 from autotune.workloads import Workload
 from autotune.workloads.models import Note
 
-# What one model's races may take of a pause in the search, loading included.
-_PAUSE_SECONDS = 25.0
-# Of the budget, at most this is held back for racing decoding.
-_RESERVED_SHARE = 1 / 3
+# One model's races pause the search for this long, or for this share of the time if that is less.
+_PAUSE_SECONDS, _PAUSE_SHARE = 25.0, 1 / 3
 # However quick its steps are, a job warms up and samples for this long.
 _LEAST_SECONDS = 1.5
 
@@ -83,7 +81,9 @@ class Races:
         self._named = set(map(order.weights_of, named))
         self._weights = [set(map(order.weights_of, plan.trace.calls)) for plan in self._plans]
         self._tests: list[Callable[[Problem], bool]] = []
-        self._noted, self._limits_tried = set[str](), set[str]()
+        self._noted: set[str] = set()
+        # The races that this run does not repeat, by model and job. None is the race of limits.
+        self._tried: set[tuple[str, Job | None]] = set()
         self._child, self._here = RacerProcess(), RacerProcess(apart=False)
 
     def interludes(self, budget: float) -> list[Interlude]:
@@ -91,7 +91,7 @@ class Races:
         if not self._plans:
             return []
         last = max(order.tier_of_step(job.m) for plan in self._plans for job in plan.jobs)
-        reserved = min(budget * _RESERVED_SHARE, _PAUSE_SECONDS * len(self._plans))
+        reserved = min(budget * _PAUSE_SHARE, _PAUSE_SECONDS * len(self._plans))
         tiers = sorted({Tier.ONE_TOKEN, last, Tier.LONGEST_PROMPT, Tier.PROMPT})
         first = min(order.tier_of_step(job.m) for plan in self._plans for job in plan.jobs)
         if self._session.backend.name != "cpu" and any(map(self._unraced, self._plans)):
@@ -136,40 +136,48 @@ class Races:
         if not (jobs and self._store.path and self._entries(plan)):
             return
         racer, backend, loaded = self._racer(plan), self._session.backend, False
-        soon = min(deadline, time.monotonic() + _PAUSE_SECONDS)
-        try:
+        now = time.monotonic()
+        soon = now + min(_PAUSE_SECONDS, (deadline - now) * _PAUSE_SHARE)
+        with ExitStack() as stack:
+            stack.callback(racer.release)
             for job in jobs:
                 urgent = finished is Tier.PROMPT or job == plan.jobs[0]
-                if time.monotonic() + self._seconds(plan, job) > (deadline if urgent else soon):
+                late = time.monotonic() + self._seconds(plan, job) > (deadline if urgent else soon)
+                if late or (plan.name, job) in self._tried:
                     continue
                 self._session.say(f"racing {plan.name}, {job}")
                 if not loaded:
                     room, loaded = backend.limits.memory_bytes * loading.WEIGHTS_SHARE, True
                     setting = plan.model, room, self._store.path, backend
                     self._tell(*racer.call(deadline, Racer.load, *setting))
-                samples, refusal = racer.call(deadline, Racer.race, job, deadline)
-                if refusal:
-                    self._tell(f"{plan.name} is not replayed: {refusal}")
-                verdict = decide(plan.fingerprint, plan.label, job, samples)
-                earlier = plan.verdicts(self._verdicts()).get(job)
-                if earlier and earlier.way is verdict.way:
-                    verdict = replace(verdict, limits=earlier.limits)
-                self._store.put_verdict(verdict)
-        finally:
-            if loaded:
-                racer.release()
+                try:
+                    self._keep(plan, job, racer.call(deadline, Racer.race, job, deadline))
+                except AutotuneError as error:
+                    # One job that fails, as for want of memory, must not cost the others.
+                    self._tried.add((plan.name, job))
+                    self._tell(f"the race of {plan.name} for {job} ended early: {error}")
+                    loaded = False
+
+    def _keep(self, plan: ModelPlan, job: Job, timings: Timings) -> None:
+        """Store the verdict. It inherits the limits that were raced with the same strategy."""
+        if timings.refusal:
+            self._tell(f"{plan.name} is not replayed: {timings.refusal}")
+        verdict = decide(plan.fingerprint, plan.label, job, timings.samples)
+        if (earlier := plan.verdicts(self._verdicts()).get(job)) and earlier.way is verdict.way:
+            verdict = replace(verdict, limits=earlier.limits)
+        self._store.put_verdict(verdict)
 
     def _race_limits(self, plan: ModelPlan, finished: Tier, deadline: float) -> None:
         # The check of a prompt's memory needs kernels that MLX has compiled by this tier.
         if (
             finished < Tier.LONGEST_PROMPT
-            or plan.name in self._limits_tried
+            or (plan.name, None) in self._tried
             or not self._store.path
         ):
             return
         verdict = buffer_limits.unraced(plan, self._verdicts())
         if verdict and time.monotonic() + buffer_limits.LEAST_SECONDS < deadline:
-            self._limits_tried.add(plan.name)
+            self._tried.add((plan.name, None))
             self._session.say(f"racing {plan.name}, MLX's limits on a command buffer")
             result = buffer_limits.race(self._session.backend, plan, self._store.path, deadline)
             self._store.put_verdict(replace(verdict, limits=result.limits))

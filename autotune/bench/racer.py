@@ -113,7 +113,7 @@ class RacerProcess:
     def __init__(self, variables: Mapping[str, int] | None = None, apart: bool = True) -> None:
         settings = {name: str(value) for name, value in (variables or {}).items()}
         self._child = ChildProcess(_in_child, settings) if apart else None
-        self._racer = Racer()
+        self._racer, self._used = Racer(), False
 
     def start(self) -> None:
         """Launch the child without waiting for it."""
@@ -129,6 +129,7 @@ class RacerProcess:
         **keywords: Arguments.kwargs,
     ) -> Result:
         """Run a method of the racer. A child is killed soon after the `time.monotonic` deadline."""
+        self._used = True
         if not self._child:
             return method(self._racer, *arguments, **keywords)
         self._child.wait_until_ready()
@@ -141,8 +142,9 @@ class RacerProcess:
 
     def release(self) -> None:
         """Free the model's memory, and keep the child for the next race."""
-        if not self._child or self._child.running:
+        if self._used and (not self._child or self._child.running):
             self.call(math.inf, Racer.release)
+        self._used = False
 
     def stop(self) -> None:
         if self._child:

@@ -16,6 +16,7 @@ from autotune.bench.loading import LoadedModel, filled_cache
 from autotune.bench.sampling import Forced
 from autotune.dispatch import dispatcher
 from autotune.dispatch.state import Tally
+from autotune.errors import AutotuneError
 from autotune.lm.problems import problems
 from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.measure import statistics
@@ -46,12 +47,15 @@ def run(
     note: Callable[[str], None],
 ) -> Iterator[Record]:
     """Yield a record for each job and each chosen strategy, of which stock must be one."""
+    kv_bits = next((job.kv_bits for job in jobs), None)
+    if kv_bits and (reason := caches.why_unquantizable(loaded.model, kv_bits)):
+        raise AutotuneError(reason)
     with sampling.measuring(loaded):
         progress(f"filling the cache with {SHORT_CONTEXT} tokens", 0)
         with sampling.running(loaded.model, None):
             # Text is worth comparing after a real prompt, and only with real weights.
             cache = filled_cache(loaded, SHORT_CONTEXT) if loaded.real else filled_cache(loaded)
-        if any(job.kv_bits for job in jobs) and (reason := caches.why_partly_quantized(cache)):
+        if kv_bits and (reason := caches.why_partly_quantized(cache)):
             note(reason)
         for index, job in enumerate(jobs):
             progress(f"timing {job.name}", index / len(jobs))

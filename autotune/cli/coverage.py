@@ -60,7 +60,7 @@ def print_summary(
         print(f"Left to do: {left}. The same command carries on.")
     else:
         print("Nothing is left to do.")
-    print(f"To use the results:\n  {shlex.join(_run_command(store, selection, train))}")
+    print(f"To use the results:\n  {shlex.join(_run_command(store, selection, plans, train))}")
 
 
 def _print_rates(found: Mapping[Job, Verdict], verbose: bool) -> None:
@@ -78,7 +78,9 @@ def _print_rates(found: Mapping[Job, Verdict], verbose: bool) -> None:
     output.print_table([*headers, "will run as"], rows, right=range(1, len(headers)))
 
 
-def _run_command(store: "Store", selection: Selection, train: bool) -> list[str]:
+def _run_command(
+    store: "Store", selection: Selection, plans: Sequence[ModelPlan], train: bool
+) -> list[str]:
     spec, words = selection.specs()[0], ["mlx-autotune", "run"]
     if store.path and store.path != locations.default_database():
         words += ["--db", str(store.path)]
@@ -86,7 +88,8 @@ def _run_command(store: "Store", selection: Selection, train: bool) -> list[str]
     words += ["--model", "CONVERTED_MODEL" if spec.converted else spec.name]
     if train:
         return [*words, "--train", "--data", "YOUR_DATA"]
-    given = {"--adapter-path": spec.adapter, "--kv-bits": selection.usage.kv_bits}
+    kv_bits = max((job.kv_bits or 0 for plan in plans[:1] for job in plan.jobs), default=0)
+    given = {"--adapter-path": spec.adapter, "--kv-bits": kv_bits}
     words += [word for name, value in given.items() if value for word in (name, str(value))]
     return [*words, "--prompt", "Hello"]
 

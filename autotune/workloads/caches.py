@@ -44,6 +44,15 @@ def quantized(cache: Cache, kv_bits: int | None) -> Cache:
     return layers
 
 
+def why_unquantizable(model: Any, kv_bits: int) -> str | None:
+    """Say why mlx-lm cannot run this model over a quantized cache, as with attention sinks."""
+    try:
+        model(mx.zeros((1, 1), mx.int32), cache=quantized(empty(model), kv_bits))
+    except Exception as error:  # An architecture's code may raise anything.
+        return f"mlx-lm cannot run this model over a quantized cache ({error})"
+    return None
+
+
 def why_partly_quantized(cache: Cache) -> str | None:
     """Say how many layers hold keys that `quantized` leaves as they are, if any do."""
     if left := len(list(_growing(quantized(copy.deepcopy(cache), 8)))):

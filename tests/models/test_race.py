@@ -128,6 +128,16 @@ def test_a_quantized_cache_is_tuned_and_raced_beside_the_plain_one(tmp_path):
     assert "--kv-bits leaves out 1 " in plan.notes[0]
 
 
+def test_a_cache_that_mlx_lm_cannot_quantize_is_left_out_with_a_note(tmp_path):
+    # Its heads are smaller than a group.
+    plan = planned(tmp_path, [1], kv_bits=4)
+    assert not any(job.kv_bits for job in plan.jobs) and "--kv-bits is left out" in plan.notes[0]
+    assert (
+        "over a quantized cache"
+        in here("bench", "--model", plan.name, "--kv-bits=4", status=2).stderr
+    )
+
+
 def test_decoding_is_raced_first_and_again_only_after_an_entry_that_it_uses(tmp_path, db, scripted):
     plan = planned(tmp_path, context=1536)
     pause(db, plan, Tier.ONE_TOKEN)
@@ -159,6 +169,26 @@ def test_slow_races_but_the_first_wait_for_the_end(tmp_path, db, monkeypatch, sc
     assert scripted == [Job("decode")]
     pause(db, plan, Tier.PROMPT)
     assert scripted == list(plan.jobs)
+
+
+def test_a_race_that_fails_is_noted_once_and_costs_no_other(tmp_path, db, monkeypatch, scripted):
+    plan, call, notes, loads = planned(tmp_path, context=1536), RacerProcess.call, [], []
+
+    def failing(process, deadline, method, *arguments):
+        loads.append(method is Racer.load)
+        timings = call(process, deadline, method, *arguments)
+        if arguments[:1] == plan.jobs[1:2]:
+            raise AutotuneError("out of memory")
+        return timings
+
+    monkeypatch.setattr(RacerProcess, "call", failing)
+    winners.store(db, won(HEAD))
+    with Session(harness.for_backend()) as session, open_store(db) as store:
+        for each in race.Races(session, store, {}, [plan], notes.append).interludes(600)[1:]:
+            each.run(600)
+        assert len(store.verdicts()) == len(plan.jobs) - 1
+    assert scripted == list(plan.jobs) and sum(loads) == 2
+    assert len(notes) == 1 and "decode after 1,024 ended early: out of memory" in notes[0]
 
 
 def stuck(self):
