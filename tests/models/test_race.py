@@ -119,8 +119,9 @@ def test_a_sliding_window_takes_no_more_memory_in_a_long_race(tmp_path):
 
 def test_a_quantized_cache_is_tuned_and_raced_beside_the_plain_one(tmp_path):
     plan = planned(tmp_path, [1, 4], 1536, 8, head_dim=64, **SLIDING)
-    formats = {p.quantization for p in plan.trace.calls if isinstance(p, Attention)}
-    assert {packing and packing.bits for packing in formats} == {None, 8}
+    for problems in (plan.trace.calls, plan.trace.replayed):
+        formats = {p.quantization for p in problems if isinstance(p, Attention)}
+        assert {packing and packing.bits for packing in formats} == {None, 8}
     assert {(job.name, job.kv_bits) for job in plan.jobs} == {
         *((name, bits) for name in ("decode", "verify") for bits in (None, 8)),
         ("batch", None),

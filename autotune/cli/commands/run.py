@@ -57,7 +57,6 @@ def run(
     if database and not is_url(database):
         # The program may change its folder.
         os.environ["MLX_AUTOTUNE_DB"] = str(locations.expand(database).absolute())
-    os.environ.update(buffer_limits.for_command(command))
     files = []
     if service is not None:
         from autotune.service import follower
@@ -74,7 +73,9 @@ def run(
         # Python ignores these two, and an ignored signal stays ignored across an exec.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        os.execve(program, words, under_run.environment(settings))
+        os.execve(
+            program, words, under_run.environment(settings) | buffer_limits.for_command(words)
+        )
     except OSError as error:
         raise AutotuneError(f"cannot run {command[0]}: {error.strerror}") from None
 
@@ -86,7 +87,7 @@ def _run_and_tune(
     with tempfile.TemporaryDirectory(prefix="mlx-autotune-") as folder:
         file = recording.begin(Path(folder) / "calls.json")
         settings = replace(settings, recordings=(*settings.recordings, str(file)))
-        env = under_run.environment(settings)
+        env = under_run.environment(settings) | buffer_limits.for_command(words)
         status, received = _wait_for(words, executable=program, env=env, close_fds=False)
         if recording.read(file) and not received & _ENDING:
             tune = ["-m", "autotune", "tune", f"--workload={file}", f"--budget={effort.budget}"]
