@@ -29,7 +29,8 @@ def for_backend(backend: Backend) -> Link:
 
     def select(x: mx.array, outputs: Sequence[mx.array]) -> mx.array:
         for y in outputs:
-            x = mx.where(keep[:1], x, y[(slice(1),) * y.ndim])
+            # An output may have more axes or a wider dtype, which x must not take on.
+            x = mx.where(keep[:1], x, y[(slice(1),) * y.ndim].reshape(1).astype(x.dtype))
         return x
 
     return select

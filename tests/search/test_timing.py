@@ -31,6 +31,12 @@ def test_weights_rotate_past_the_cache_and_each_call_takes_the_last_link():
     assert all(mx.array_equal(x, held.operands.x) for x, _ in seen)
 
 
+def test_a_link_keeps_the_shape_and_dtype_of_x_whatever_the_outputs():
+    x, outputs = mx.ones((6, 2), mx.float16), [mx.ones((6, 1, 2, 4)), mx.ones(3, mx.uint32)]
+    linked = dependency.for_backend(backends.current())(x, outputs)
+    assert (linked.shape, linked.dtype) == (x.shape, x.dtype)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_compiled_link_returns_x_and_needs_every_output(count):
     link, x = dependency.for_backend(backends.current()), mx.arange(393).reshape(3, 131) / 7
