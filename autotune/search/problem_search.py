@@ -46,7 +46,7 @@ class ProblemSearch:
         self, session: Session, turn: Turn, on_trial: Callable[[Trial], None] | None
     ) -> None:
         self._session, self._turn, self._problem = session, turn, turn.problem
-        earlier = list(filter(self._still_holds, turn.trials))
+        self._earlier = earlier = list(filter(self._still_holds, turn.trials))
         self.judge = Judge(session, turn.problem, turn.parts, on_trial, earlier, turn.replayed)
         self.kept = trusted(turn.stored, session.backend)
         self._study = hints.study_of(session.harness, turn.problem, turn.hints)
@@ -259,7 +259,11 @@ class ProblemSearch:
 
     def _finalists(self, limit: float) -> list[Config]:
         """List the fastest few configs. After a long search the close ones are timed again."""
-        ranking = [pair for pair in self._study.ranking()[:_FINALISTS] if pair[1] < _LOSING]
+        # A trial is no surer than stock's own time was steady, so noise raises the bar for a loser.
+        trials = (*self._earlier, *self.judge.trials)
+        stock = [self._prepared[0], *(trial.stock_us for trial in trials if trial.stock_us)]
+        losing = _LOSING * max(stock) / min(stock)
+        ranking = [pair for pair in self._study.ranking()[:_FINALISTS] if pair[1] < losing]
         configs = [config for config, _ in ranking]
         clocked = dependency.has_clock(self._session.backend)
         count, behind = _RANKED_BY_A_CLOCK if clocked else _RANKED

@@ -159,7 +159,7 @@ def test_tune_from_python_with_the_real_timer():
 
 @pytest.mark.parametrize(
     ("problems", "options", "cause"),
-    [(["4x0"], {}, "MxNxK"), (7, {}, "must be a list"), (["1x2x3"], {"budget": -1}, "budget")],
+    [(["4x0"], {}, "MxNxK"), (7, {}, "a path or a list"), (["1x2x3"], {"budget": -1}, "budget")],
 )
 def test_tune_names_bad_input(db, problems, options, cause):
     with pytest.raises(AutotuneError, match=cause):
