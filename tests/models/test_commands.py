@@ -74,7 +74,8 @@ def test_attention_and_experts_are_listed_and_can_be_named(tmp_path):
     }
     (tmp_path / "all.json").write_text(json.dumps(listed))
     again = here("tune", "--workload", tmp_path / "all.json", "--dry-run", "--json")
-    assert json.loads(again.stdout) == listed and not again.stderr
+    # A workload is ordered by the time to be saved, and a model by its steps.
+    assert sorted(json.loads(again.stdout), key=str) == sorted(listed, key=str) and not again.stderr
     word = "attention:heads=4,kv_heads=2,head_size=64,keys=900"
     [named] = data("tune", word, "--dtype=fp16", "--m=7", "--dry-run")
     assert (named["keys"], named["dtype"]) == (900, "float16")
