@@ -23,6 +23,8 @@ A barrier that some threads skip, or that lacks `mem_threadgroup` where it is ne
 `SimulatorWarning`. `UNAVAILABLE` is None where the simulator can run, and otherwise the reason.
 """
 
+import mlx.core  # noqa: F401 (on a simulated Mac, this import needs the modules below whole)
+
 from tests.metalsim.errors import SimulatorError, SimulatorWarning
 from tests.metalsim.kernel import evaluated, launcher, metal_kernel
 from tests.metalsim.toolchain import UNAVAILABLE

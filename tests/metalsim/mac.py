@@ -5,19 +5,24 @@ import platform
 import random
 import zlib
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from tests.metalsim import metal_kernel
+from tests.metalsim.kernel import metal_kernel
 
 # A base M1. The matrix units came with generation 17.
 _ARCHITECTURE, _NAX_GENERATION = "applegpu_g13g", 17
 
 
-class _Native(partial):
+class _Native:
     """A function that the product takes for MLX's own, and not for a program's hook."""
 
     __module__ = "nanobind"
+
+    def __init__(self, function):
+        self._function = function
+
+    def __call__(self, *arguments, **keywords):
+        return self._function(*arguments, **keywords)
 
 
 def environment(folder, gigabytes=8, architecture=_ARCHITECTURE):
