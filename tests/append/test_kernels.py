@@ -127,3 +127,10 @@ def test_the_selfcheck_runs_every_example_on_metal(metal_backend):  # noqa: F811
     with Session(Harness(metal_backend, (family_of(metal_backend),))) as session:
         checks = [(c.family, c.problem, c.result) for c in selfcheck.run(session)]
     assert checks == [("metal_append", str(problem), "ok") for problem in OPERATION.examples]
+
+
+@pytest.mark.metal
+@pytest.mark.parametrize("splits", [6, 88])
+def test_metal_splits_between_the_powers_of_two(metal_backend, splits):  # noqa: F811
+    problem = Append(2, 1, 32, 1500, dims=32)
+    check(problem, plan(problem, metal_backend, splits=splits, key_tiles=2))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
+from autotune.backends.launch import collecting
 from autotune.ops.accuracy import misaligned
 from autotune.ops.attention.operands import Operands, random_operands, unflatten
 from autotune.ops.attention.problem import Attention
@@ -167,3 +168,13 @@ def test_a_nan_query_spoils_its_own_row_only(backend):
     call.queries[1, 2, 0, 3] = mx.nan
     [found] = cases.plan(PLAIN, backend, splits=4)(call)
     assert mx.isnan(found).sum() == mx.isnan(found[1, 2, 0]).sum() == 64
+
+
+@pytest.mark.metal
+@pytest.mark.parametrize("splits", [6, 88])
+def test_metal_splits_between_the_powers_of_two(metal_backend, splits):  # noqa: F811
+    problem = Attention(2, 1, 32, 1500, 2, causal=True, sinks=True)
+    plan = cases.plan(problem, metal_backend, splits=splits, key_tiles=2)
+    with collecting() as launches:
+        cases.check(problem, plan)
+    assert launches[0][0].grid[1] == splits

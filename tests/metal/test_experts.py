@@ -22,6 +22,7 @@ DEEP = [
     ExpertProduct(3, 40, 264, 2, "float16"),
     ExpertProduct(9, 70, 192, 3, quantization=Q4, sorted=True),
     ExpertProduct(70, 70, 192, 2, quantization=Q4, sorted=True),
+    ExpertProduct(40, 40, 200, 2, "float16", sorted=True),
 ]
 
 

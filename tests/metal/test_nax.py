@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from autotune.families import legality, registry
-from autotune.families.metal import nax
-from autotune.ops.matmul.problem import Matmul
+from autotune.families.metal import direct_gemm, nax, tiled_gemm
+from autotune.ops.formats import Quantization
+from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from tests.metal.device import described, launch_on
-from tests.metal.sampling import NO_NAX
+from tests.metal.sampling import NO_NAX, check
 from tests.metalsim_checks.harness import OTHER_LANE_LAYOUT
 
 pytestmark = pytest.mark.metal
@@ -91,3 +92,46 @@ def test_the_probe_refuses_a_device_that_differs(before, after, words, backend):
     (reason,) = refusals(replace(backend, launcher=launcher))
     assert words in reason
     assert len(launches) == 1
+
+
+SWIGLU = {"n": 42, "group": (21, 21), "epilogue": Epilogue(True, "swiglu")}
+Q4, Q3 = {"quantization": Quantization(4, 64)}, {"quantization": Quantization(3, 32)}
+
+
+def direct(bm, vector, simdgroups, split):
+    return "nax_gemm_direct", direct_gemm.point(bm, 16, vector, simdgroups, split)
+
+
+def tiled(*tile, prefetch=0, partitions=1):
+    point = tiled_gemm.point(tile, swizzle=0, prefetch=prefetch, partitions=partitions)
+    return "nax_gemm", point
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+@pytest.mark.skipif(bool(NO_NAX), reason=str(NO_NAX))
+@pytest.mark.parametrize(
+    ("point", "changes"),
+    [
+        (direct(16, 16, 8, 8), {"m": 5, **Q4}),
+        (direct(32, 8, 2, 1), SWIGLU),
+        (tiled(32, 64, 256, 2, 2), {"n": 70, **Q4}),
+        (tiled(32, 32, 48, 2, 1, prefetch=1, partitions=2), {"k": 200}),
+        slow(direct(16, 32, 4, 2), {"m": 16, **Q3}),
+        slow(direct(16, 16, 4, 4), {"m": 3, **SWIGLU, **Q4}),
+        slow(direct(64, 4, 1, 1), {"m": 70, "k": 147, "dtype": "float16"}),
+        slow(direct(16, 8, 4, 2), {"group": (19, 2, 16), "epilogue": Epilogue(True, "relu")}),
+        *(slow(direct(16, 8, 2, 2), {"n": 40, "layout": a, "batch": 2}) for a in LAYOUTS),
+        *(slow(tiled(32, 32, 48, 2, 1), {"m": 32, "n": 40, "layout": a}) for a in LAYOUTS),
+        slow(tiled(32, 32, 256, 2, 1, prefetch=1, partitions=2), Q3),
+        slow(tiled(32, 32, 256, 2, 1), SWIGLU | Q4),
+        slow(tiled(32, 64, 256, 2, 2), {"n": 128, "layout": "nn", **Q4}),
+        slow(tiled(32, 128, 128, 2, 4), {"n": 136}),
+    ],
+    ids=str,
+)
+def test_narrow_tiles_and_deep_panels(point, changes, backend):
+    name, params = point
+    check(name, replace(Matmul(21, 37, 576), **changes), params, backend)

@@ -3,15 +3,22 @@
 import pickle
 import shutil
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 import pytest
 
+from autotune.backends.launch import collecting, dry_run
 from autotune.families import legality, registry
 from autotune.families.metal import mlx_steel, tiled_gemm
+from autotune.ops import registry as operations
+from autotune.ops.append.problem import Append
+from autotune.ops.attention.problem import Attention
+from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.formats import ITEM_BYTES, Quantization
 from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
 from autotune.ops.matmul.regions import classify
+from autotune.ops.router.problem import Router
 from autotune.results import Config
 from tests.metal.device import described
 from tests.metal.sampling import FAMILIES, typical
@@ -151,3 +158,43 @@ def test_mlx_steel_drops_out_when_its_headers_change(loader_header):
     assert mlx_steel.header_text() != borrowed
     loader_header.unlink()
     assert "without readable steel headers" in family.why_unsupported(problem, BACKEND)
+
+
+def test_the_m5_spaces_span_other_libraries_tiles():
+    dense, packed = Matmul(512, 4096, 4096), Matmul(512, 4096, 4096, quantization=Quantization())
+    assert admits("nax_gemm", dense, (32, 64, 48, 1, 2))
+    for problem, tile in product((dense, packed), [(64, 32, 256, 4, 1), (64, 64, 256, 2, 2)]):
+        assert admits("nax_gemm", problem, tile)
+    for problem in (dense.at(8), packed.at(8)):
+        assert any(
+            (p["bn"], p["split"]) == (16, 8) for p in legal_seeds("nax_gemm_direct", problem)
+        )
+
+
+REAL_SIZES = (
+    Attention(32, 8, 128, 32768),
+    Attention(16, 1, 576, 4096, value_size=512, mask="additive"),
+    Attention(16, 2, 512, 4096),
+    Append(16, 2, 512, 4096, dims=128),
+    Router(tokens=1, experts=128, top_k=8, k=2048, norm=1e-6),
+    ExpertProduct(4096, 768, 2048, 128, quantization=Quantization(), sorted=True),
+)
+
+
+@pytest.mark.parametrize("operation", operations.every().values(), ids=lambda each: each.name)
+def test_first_guesses_use_at_most_256_threads(operation):
+    """A Mac may refuse a larger threadgroup to a kernel that needs many registers."""
+    real = [problem for problem in REAL_SIZES if problem.operation == operation.name]
+    dry = replace(BACKEND, launcher=dry_run)
+    for problem in (*operation.examples, *real):
+        operands = operation.inputs(problem, 0, None)
+        with collecting() as launches:
+            for family in registry.serving("metal", operation.name).values():
+                if legality.why_unsupported(family, problem, BACKEND):
+                    continue
+                for params in (
+                    family.first_guesses(problem.compiled, BACKEND) if family.space else [{}]
+                ):
+                    if not legality.why_illegal(family, problem, params, BACKEND):
+                        family.plan(problem.compiled, params, dry)(operands)
+        assert max(launch.kernel.threads for launch, _ in launches) <= 256, problem

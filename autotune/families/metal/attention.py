@@ -16,8 +16,10 @@ from autotune.ops.append.operands import Operands, attending, heads_first, outpu
 from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
 from autotune.ops.formats import ITEM_BYTES
+from autotune.ops.problem import cdiv
 
-_SPLITS = (1, 4, 8, 16, 32, 64, 128)
+# A chip's cores are seldom a power of two, and nor then are the splits that fill them evenly.
+_SPLITS = (1, 4, 6, 8, 12, 16, 24, 32, 48, 64, 88, 96, 128)
 # A kernel that needs many registers is allowed fewer threads than the chip's limit.
 _MOST_THREADS = 512
 # Simdgroups for each core that are enough to hide the latency of memory.
@@ -55,9 +57,11 @@ def why_illegal(
 def first_guesses(problem: Attention, backend: Backend) -> Iterator[Params]:
     """Yield the tallest tiles, which read the cache least, with splits that fill the chip."""
     wanted = _SATURATING * (backend.device.cores or _TYPICAL_CORES)
+    # A thread sums a column of each chunk, and every pipeline can have 256 threads.
+    chunks = cdiv(problem.value_size, 256)
     for row_tiles in (8, 4, 2, 1):
         for key_tiles in (2, 1, 4):
-            point = {"row_tiles": row_tiles, "key_tiles": key_tiles, "chunks": 1}
+            point = {"row_tiles": row_tiles, "key_tiles": key_tiles, "chunks": chunks}
             tiling = Tiling(problem, point)
             busy = tiling.teams(1, problem.rows) * tiling.simdgroups
             points = ({**point, "splits": splits} for splits in _SPLITS)

@@ -109,8 +109,7 @@ def _product_illegal(problem: Router, params: Params, backend: Backend) -> str |
 
 
 def _product_guesses(problem: Router, backend: Backend) -> list[Params]:
-    # One core does all the work, so it should have as many loads in flight as it can.
-    return [{"outputs": 4, "simdgroups": count} for count in (32, 16, 8)]
+    return [{"outputs": outputs, "simdgroups": _MOST_SIMDGROUPS} for outputs in (4, 2)]
 
 
 def _product_plan(problem: Router, params: Params, backend: Backend) -> Plan:
