@@ -1,13 +1,18 @@
 """Identifying a Mac, with MLX's answers and ioreg's output mocked."""
 
 import pickle
+import plistlib
 import subprocess
+from collections import deque
 
 import mlx.core as mx
 import pytest
 
-from autotune.backends import metal
+from autotune.backends import chips, cpu, metal
 from autotune.backends.device import Device
+from autotune.dispatch import explanation, probes, thread_exit
+from autotune.dispatch.table import Choice
+from autotune.ops import registry as operations
 
 pytestmark = pytest.mark.metal
 
@@ -71,3 +76,35 @@ def test_a_larger_chip_has_a_larger_cache(monkeypatch):
     tiers = ("", " Pro", " Max", " Ultra")
     sizes = [detect(monkeypatch, f"Apple M2{tier}").limits.cache_bytes for tier in tiers]
     assert sizes == sorted(set(sizes))
+
+
+def test_an_update_that_keeps_the_version_changes_the_system_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(metal, "_VERSIONS", path := tmp_path / "SystemVersion.plist")
+    for build in ("25C56", "25C57"):
+        path.write_bytes(plistlib.dumps({"ProductBuildVersion": build, "ProductVersion": "26.2"}))
+        assert build in metal.system_build.__wrapped__()
+
+
+def test_a_mac_without_metal_multiplies_with_accelerate(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    assert cpu.detect().environment.blas == "Accelerate"
+
+
+@pytest.mark.parametrize("name", ["matmul", "attention"])
+def test_an_explanation_names_stocks_kernel_on_the_mac_itself(name, monkeypatch):
+    backend, chip = detect(monkeypatch), chips.named("M4 Pro")
+    for problem in operations.every()[name].examples:
+        own = explanation.describe(problem, Choice("untuned"), backend)
+        assert own.stock_route
+        assert own == explanation.describe(problem, Choice("untuned"), backend, chip)
+
+
+def test_a_system_that_lists_no_threads_waits_for_one_that_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(thread_exit, "_TASKS", tmp_path / "absent")
+    monkeypatch.setattr(thread_exit, "_compiling", deque())
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    thread_exit._wait()
+    assert not waits
+    probes.on_a_new_thread(thread_exit.note)
+    thread_exit._wait()
+    assert len(waits) == 1

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from autotune.results import Strategy
+from autotune.store import snapshot
 from tests.metalsim import UNAVAILABLE, mac
 
 pytest.importorskip("mlx_lm")
@@ -76,7 +78,7 @@ def test_mlx_lm_runs_its_own_metal_kernels(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_dense_model_is_tuned_replayed_and_raced(tmp_path):
+def test_a_dense_model_is_tuned_replayed_and_raced(tmp_path, db):
     from tests.lm.architectures import CONFIGS
 
     env, changes = mac.environment(tmp_path), {"num_hidden_layers": 1}
@@ -95,4 +97,6 @@ def test_a_dense_model_is_tuned_replayed_and_raced(tmp_path):
         assert_same_logits(found, wanted, 0.01)
     assert any((tmp_path / "cache" / "proved").iterdir())
 
-    assert "replay" in output(*COMMAND, "tune", "--trials=1", *model, env=env)
+    output(*tune, *model, env=env)
+    raced = [dict(verdict.rates).keys() for verdict in snapshot.read_verdicts(db, None)]
+    assert raced and all(strategies == set(Strategy) for strategies in raced)
