@@ -2,6 +2,7 @@
 
 from autotune import startup as _startup  # noqa: F401 (first, for Ctrl-C during the rest)
 from autotune import stock as _stock  # noqa: F401 (for its advice when MLX is missing)
+from autotune.compiler.function import compile
 from autotune.dispatch import dispatcher as _dispatcher
 from autotune.dispatch.explanation import explain
 from autotune.dispatch.tuned import (
@@ -28,6 +29,7 @@ reload, stats = _dispatcher.reload, _dispatcher.stats
 __all__ = [
     "AutotuneError",
     "classify",
+    "compile",
     "explain",
     "extended_matmul",
     "fuse",

@@ -29,14 +29,8 @@ compile = mx.compile
 export_function = mx.export_function
 rms_norm = mx.fast.rms_norm
 rope = mx.fast.rope
+metal_kernel = mx.fast.metal_kernel
 attention = mx.fast.scaled_dot_product_attention
 gather_mm = mx.gather_mm
 gather_qmm = mx.gather_qmm
 matmul_operator = mx.array.__matmul__
-ELEMENTWISE = {
-    place: getattr(*place)
-    for place in (
-        *((mx.array, name) for name in ("__add__", "__mul__", "__truediv__")),
-        *((mx, name) for name in ("add", "multiply", "maximum")),
-    )
-}

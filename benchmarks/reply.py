@@ -1,10 +1,10 @@
-"""One whole reply, stock and patched: its rate, what tracing took of it, and its peak memory.
+"""One whole reply, stock and patched: its rate, what its captures took, and its peak memory.
 
     mlx-autotune tune --model benchmarks/llama-3-8b --bits 4
     python benchmarks/reply.py benchmarks/llama-3-8b 2000
 
-Nothing is warmed up, so each rate includes what a program's first reply pays. A trace's time is
-that of the whole step that made it, with its check.
+Nothing is warmed up, so each rate includes what a program's first reply pays. A capture's time is
+that of the whole step that made it, with its check. Later ones only resize the first.
 """
 
 import sys
@@ -22,14 +22,14 @@ from autotune.results import Strategy
 
 
 def reply(loaded, way, tokens):
-    """Its seconds, those of its steps that traced or were checked, their count, and its peak."""
-    cache, tracing, step = loading.filled_cache(loaded), [], replayer.Replayer.step
+    """Give its seconds, those of each step that made a graph, and its peak memory."""
+    cache, captures, step = loading.filled_cache(loaded), [], replayer.Replayer.step
 
     def timed(self, *arguments):
-        began, known = time.perf_counter(), len(self.traces)
+        began, known = time.perf_counter(), len(self.programs)
         found = step(self, *arguments)
-        if len(self.traces) > known:
-            tracing.append(time.perf_counter() - began)
+        if len(self.programs) > known:
+            captures.append(time.perf_counter() - began)
         return found
 
     mx.reset_peak_memory()
@@ -43,15 +43,17 @@ def reply(loaded, way, tokens):
             generators.finish()
     finally:
         replayer.Replayer.step = step
-    return time.perf_counter() - began, sum(tracing), len(tracing), mx.get_peak_memory()
+    return time.perf_counter() - began, captures, mx.get_peak_memory()
 
 
 def main(name, tokens="2000"):
     loaded, count = loading.load(loading.ModelSpec(name, packing=Quantization())), int(tokens)
     with sampling.measuring(loaded):
         for way in (Strategy.STOCK, None):
-            seconds, tracing, traces, peak = reply(loaded, way, count)
-            cost = f"{traces} traces in {1e3 * tracing:.0f} ms ({tracing / seconds:.1%})"
+            seconds, captures, peak = reply(loaded, way, count)
+            cost = "captures: " + ", ".join(
+                f"{1e3 * t:.0f} ms ({t / seconds:.1%})" for t in captures
+            )
             rate = f"{count / seconds:.0f} tokens/s"
             print(f"{sampling.TITLES[way]}: {rate}, {cost}, peak {peak / 1e9:.3f} GB", flush=True)
 

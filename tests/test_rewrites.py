@@ -8,7 +8,6 @@ import pytest
 from autotune import stock
 from autotune.backends import cpu
 from autotune.backends.device import Device
-from autotune.compiler import graph
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Operands, Weight, random_operands
@@ -126,10 +125,14 @@ def test_on_cuda_a_weight_is_converted_only_once_x_is_known(name, monkeypatch):
 
 def sizes_made_before_x(plan, operands):
     mx.eval(operands.arrays)
-    _, reached = graph.nodes(lambda x: plan(operands._replace(x=x)), [operands.x])
-    for node in reached:
-        reached += [source for source in node.inputs if source not in reached]
-    return [prod(node.shape) for node in reached if node.fixed and node.inputs]
+    mx.export_function((events := []).append, lambda x: plan(operands._replace(x=x)), operands.x)
+    waiting, sizes = {events[0]["inputs"][0][0]}, []
+    for event in (event for event in events if event["type"] == "primitive"):
+        if waiting.isdisjoint(name for name, *_ in event["inputs"]):
+            sizes += [prod(shape) for _, shape, _ in event["outputs"] if event["inputs"]]
+        else:
+            waiting.update(name for name, *_ in event["outputs"])
+    return sizes
 
 
 def test_leading_dimensions_fold_into_m():

@@ -4,10 +4,10 @@ import pytest
 
 from autotune import backends
 from autotune.families import registry
-from autotune.lm import selfcheck as replayed_step
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
 from autotune.search import selfcheck
+from autotune.search import step_check as replayed_step
 
 pytestmark = pytest.mark.gpu
 

@@ -107,14 +107,14 @@ class Run:
 @contextmanager
 def running(model: Any, strategy: Forced) -> Iterator[None]:
     """Run the model with this strategy inside the block, and then patch MLX as it was."""
-    earlier = hooks.patcher.patched
-    hooks.patcher.set_patched(strategy is not Strategy.STOCK)
+    earlier = hooks.demand.patched
+    hooks.set_patched(strategy is not Strategy.STOCK)
     try:
         # Stock is forced too, since `run` and `record` keep MLX hooked by themselves.
         with forced(model, strategy) if strategy else nullcontext():
             yield
     finally:
-        hooks.patcher.set_patched(earlier)
+        hooks.set_patched(earlier)
 
 
 @contextmanager

@@ -1,174 +1,176 @@
-"""A function's dataflow, as MLX exports it, with each intercepted call placed in it."""
+"""A function's dataflow: the one form in which it is captured, changed and run."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
 from operator import attrgetter
-from typing import Any
-from weakref import finalize
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from autotune.backends import export
 from autotune.backends.backend import Shape
-from autotune.compiler.intercept import ELEMENTWISE, SUM, VIEW, Invocation, intercepting
+from autotune.errors import Fallback
 
-INPUT, CONSTANT = "input", "constant"
-
-# Whether the function that is running has been called only for its graph.
-reading = ContextVar("reading", default=False)
-_is_fixed = attrgetter("fixed")
+INPUT, CONSTANT, ITEM, LAUNCH = "input", "constant", "item", "launch"
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One array of the graph.
+    """One array of a graph, and how it is made. It is never changed.
+
+    A call with several results is a node with no dtype, whose `shape` lists the shape and dtype
+    of each. Each result is an `ITEM` of it.
 
     Attributes:
-        kind: MLX's name for its primitive, an intercepted function's name, or one of the two above.
-        fixed: Whether it depends on no input, as a weight does.
-        array: The value of a `CONSTANT`.
-        site: The first intercepted call that returned it.
-        readers: The nodes that the outputs need, and that read this one. None stands for an output.
+        kind: MLX's name for its primitive, a composite call's name, or one of the four above.
+        arguments: A primitive's settings, a composite's `Call`, a constant's array, an item's
+            index, or the winner of a launch.
     """
 
     kind: str
     shape: Shape
-    dtype: mx.Dtype
+    dtype: Any
     inputs: tuple["Node", ...] = ()
-    arguments: Any = None
-    fixed: bool = False
-    array: mx.array | None = None
-    site: "Site | None" = None
-    readers: list["Node | None"] = field(default_factory=list)
+    arguments: Any = ()
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def results(self) -> Sequence[Any]:
+        """The shape and dtype of each of its results."""
+        return self.shape if self.dtype is None else [(self.shape, self.dtype)]
+
+    def with_inputs(self, inputs: tuple["Node", ...]) -> "Node":
+        if inputs == self.inputs:
+            return self
+        return Node(self.kind, self.shape, self.dtype, inputs, self.arguments)
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """Give a composite call's argument, with nodes in the place of its arrays."""
+        return _filled(self.arguments.named.get(name, default), self.inputs)
 
 
-@dataclass(eq=False, slots=True)
-class Site:
-    """An intercepted call.
+class Operand(NamedTuple):
+    """Stands for one of a node's inputs among the arguments of its `Call`."""
+
+    position: int
+
+
+class Call(NamedTuple):
+    """A function that is one node, whatever MLX makes of it on this device.
 
     Attributes:
-        index: How many came before it.
-        fixed: Those of its operands that depend on no input, as arrays.
-        settings: Its arguments that are not arrays.
-        call: As it was made. Its arrays are those of the export, and only hold their places.
+        named: Its arguments by name, with an `Operand` for each array.
+        positional: How many of those were given by position.
     """
 
-    index: int
-    function: str
-    operands: dict[str, Node]
-    fixed: dict[str, mx.array]
-    settings: dict[str, Any]
-    result: Node | None
-    call: Invocation
+    function: Callable[..., Any]
+    named: dict[str, Any]
+    positional: int = 0
+
+    def run(self, arrays: Sequence[mx.array]) -> Any:
+        # Handles of its own, since the function may change an argument in place.
+        handles = [array.__copy__() for array in arrays]
+        given = [(name, _filled(value, handles)) for name, value in self.named.items()]
+        first, rest = given[: self.positional], given[self.positional :]
+        return self.function(*(value for _, value in first), **dict(rest))
+
+    def has_only(self, *names: str) -> bool:
+        """Say whether every other argument, such as one that a later MLX adds, is None."""
+        return all(value is None or name in names for name, value in self.named.items())
 
 
-@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+def _filled(value: Any, inputs: Sequence[Any]) -> Any:
+    if type(value) is Operand:
+        return inputs[value.position]
+    if type(value) in (list, tuple):
+        return type(value)([_filled(each, inputs) for each in value])
+    return value
+
+
+def constant(array: mx.array) -> Node:
+    return Node(CONSTANT, array.shape, array.dtype, (), array)
+
+
+def call(kind: str, function: Callable[..., Any], like: Any, **named: Any) -> Node:
+    """Make a composite node with the shape and dtype of `like`, from nodes and settings."""
+    inputs = tuple(value for value in named.values() if type(value) is Node)
+    given = {n: Operand(inputs.index(v)) if type(v) is Node else v for n, v in named.items()}
+    return Node(kind, like.shape, like.dtype, inputs, Call(function, given))
+
+
+Sources = Callable[[Node], Sequence[Node]]
+_inputs: Sources = attrgetter("inputs")
+
+
+def ordered(outputs: Iterable[Node], sources: Sources = _inputs) -> list[Node]:
+    """List the outputs and all that they need, each node after its sources."""
+    found: dict[Node, None] = {}
+    entered: set[Node] = set()
+    # A graph is too deep for recursion. None marks that the node below it is complete.
+    waiting: list[Any] = [*outputs][::-1]
+    while waiting:
+        if (node := waiting.pop()) is None:
+            found[waiting.pop()] = None
+        elif node not in entered:
+            entered.add(node)
+            waiting += node, None, *sources(node)[::-1]
+        elif node not in found:
+            raise Fallback("two of its launches would each wait for the other")
+    return list(found)
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
-    """`found` keeps what `rule.once` has worked out."""
+    """The outputs of a function, as nodes over its inputs.
 
-    inputs: list[Node]
-    outputs: list[Node]
-    sites: list[Site]
-    found: dict[object, Any] = field(default_factory=dict)
+    Attributes:
+        memo: What several rules ask of one graph, by the function that works it out.
+    """
 
-    def results(self, *functions: str) -> list[Node]:
-        """What calls of these functions gave, where the outputs need it, in order."""
-        found = (site.result for site in self.sites if site.function in functions)
-        return [node for node in dict.fromkeys(found) if node and node.readers]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    memo: dict[object, Any] = field(default_factory=dict)
 
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that the outputs need, in an order in which they can be made."""
+        given = set(self.inputs)
+        found = ordered(self.outputs, lambda node: () if node in given else node.inputs)
+        return [node for node in found if node not in given]
 
-def trace(function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> Graph:
-    """Nothing is evaluated. Each call's arrays are exported as outputs, which gives their names."""
-    calls: list[tuple[Invocation, dict[str, mx.array], bool]] = []
-    noted: list[mx.array] = []
+    @cached_property
+    def readers(self) -> dict[Node, list[Any]]:
+        """The nodes that read each node. None stands for an output."""
+        found: dict[Node, list[Any]] = {node: [] for node in (*self.inputs, *self.nodes)}
+        for node in self.nodes:
+            for source in node.inputs:
+                found[source].append(node)
+        for node in self.outputs:
+            found[node].append(None)
+        return found
 
-    def note(call: Invocation) -> mx.array:
-        result = call.stock()
-        # A copy is a second handle on one array: `*=` would point the first at another.
-        arrays = {n: a.__copy__() for n, a in call.arguments.items() if isinstance(a, mx.array)}
-        noted.extend(arrays.values())
-        if single := isinstance(result, mx.array):
-            noted.append(result.__copy__())
-        calls.append((call, arrays, single))
-        return result
+    def of_kind(self, *kinds: str) -> list[Node]:
+        return [node for node in self.nodes if node.kind in kinds]
 
-    def exported(*arrays: mx.array) -> list[mx.array]:
-        token = reading.set(True)
-        try:
-            with intercepting(note):
-                outputs = function(*arrays)
-        finally:
-            reading.reset(token)
-        return [*noted, *outputs]
+    def rewrite(
+        self,
+        make: Callable[[Node, tuple[Node, ...]], Node],
+        sources: Sources | None = None,
+        inputs: Sequence[Node] | None = None,
+    ) -> "Graph":
+        """Make the graph anew, node by node.
 
-    given, returned = nodes(exported, inputs)
-    rest = iter(returned)
-    sites = [_site(index, *call, rest) for index, call in enumerate(calls)]
-    graph = Graph(given, list(rest), sites)
-    finalize(graph, _unlink, [*returned, *_find_readers(graph.outputs)]).atexit = False
-    return graph
-
-
-def _site(
-    index: int, call: Invocation, arrays: dict[str, mx.array], single: bool, nodes: Iterator[Node]
-) -> Site:
-    """It takes the nodes of the call's arrays, and then that of a `single` result."""
-    operands, fixed, settings = {}, {}, call.arguments.copy()
-    for name, array in arrays.items():
-        operands[name] = operand = next(nodes)
-        del settings[name]
-        if operand.fixed:
-            fixed[name] = array
-    node = next(nodes) if single else None
-    site = Site(index, call.function, operands, fixed, settings, node, call)
-    if node and node.site is None and node not in operands.values():
-        node.site = site
-        # What a call is made of differs between back ends, so rules see it as one node.
-        if call.function not in (ELEMENTWISE, SUM, VIEW):
-            node.kind, node.inputs = call.function, tuple(operands.values())
-    return site
-
-
-def nodes(
-    function: Callable[..., Sequence[mx.array]], arrays: Sequence[mx.array]
-) -> tuple[list[Node], list[Node]]:
-    """The inputs and the outputs. MLX lists those and the constants before any primitive."""
-    by_name: dict[str, Node] = {}
-    names: dict[str, list[str]] = {}
-
-    def take(event: export.Event) -> None:
-        if (kind := event["type"]) == "primitive":
-            inputs = tuple([by_name[each[0]] for each in event["inputs"]])
-            fixed = all(map(_is_fixed, inputs))
-            for name, shape, dtype in event["outputs"]:
-                by_name[name] = Node(event["name"], shape, dtype, inputs, event["arguments"], fixed)
-        elif kind == "constants":
-            for name, array in event[kind]:
-                by_name[name] = Node(CONSTANT, array.shape, array.dtype, (), None, True, array)
-        elif kind in ("inputs", "outputs"):
-            names[kind] = [each[0] for each in event[kind]]
-            if kind == "inputs":
-                by_name.update({name: Node(INPUT, *form) for name, *form in event[kind]})
-
-    export.stream(take, function, arrays)
-    return [by_name[n] for n in names["inputs"]], [by_name[n] for n in names["outputs"]]
-
-
-def _find_readers(outputs: Sequence[Node]) -> list[Node]:
-    """Gives the nodes that have any."""
-    reached = list(dict.fromkeys(outputs))
-    for node in outputs:
-        node.readers.append(None)
-    for node in reached:
-        for source in node.inputs:
-            if not source.readers:
-                reached.append(source)
-            source.readers.append(node)
-    return reached
-
-
-def _unlink(nodes: Sequence[Node]) -> None:
-    """Their cycles would hold a dropped model's weights until the next full collection."""
-    for node in nodes:
-        node.site, node.readers = None, []
+        Args:
+            make: Gives a node's replacement, from the node and those of its sources.
+            sources: What each node is now made from, if not from its own inputs.
+            inputs: The nodes that take the place of the graph's inputs.
+        """
+        new = dict(zip(self.inputs, inputs or self.inputs, strict=True))
+        for node in ordered(self.outputs, sources) if sources else self.nodes:
+            if node not in new:
+                new[node] = make(node, tuple([new[each] for each in (sources or _inputs)(node)]))
+        return Graph(inputs or self.inputs, [new[node] for node in self.outputs])

@@ -4,6 +4,7 @@ import io
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 # As they were before any patching.
 grad, vjp = mx.grad, mx.vjp
+# Whether the compiler is capturing this call. It wants MLX's own operations, and adds the winners.
+capturing = ContextVar("capturing", default=False)
 
 
 @cache
@@ -45,6 +48,14 @@ _ran_inline = stock.compile(_inline, shapeless=True)
 def is_traced(*arrays: mx.array) -> bool:
     """Whether a compile, grad or vmap may be watching any of these arrays."""
     return bool(_ran_inline(scalar(), *arrays))
+
+
+def is_evaluated(array: mx.array) -> bool:
+    try:
+        mx.get_array_buffer_size(array)
+    except ValueError:
+        return False
+    return True
 
 
 def graph_text(array: mx.array) -> str:

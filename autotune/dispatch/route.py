@@ -69,6 +69,8 @@ def server(function: Function) -> Callable[..., Any]:
     odd = Route(dispatcher.tally(ODD_ARGUMENTS))
 
     def serve(bound: Any, route: Route | None = None, layer: object = None) -> Any:
+        if probes.capturing.get():
+            return None
         try:
             arrays, key = bound
             route = route or routes.get(key)

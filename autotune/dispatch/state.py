@@ -44,7 +44,7 @@ class Dispatcher:
         steps: Model steps, under `REPLAYED` or under the reason why they were not.
         verdicts: Those that a model's steps have followed.
         counting: Whether every call is hooked, winner or not, for `run` or a recording.
-        recording: Whether the counts go into a recording, and so must be exact.
+        recording: Whether the counts go into a recording, which must list every step's problems.
         fusing: Whether `run --fuse` asks for every model to be replayed.
     """
 
@@ -115,14 +115,12 @@ class Dispatcher:
             self._range_tallies.clear()
 
     def plan(self, problem: Problem) -> Call | None:
-        """The winner's bare plan, for a trace that no transform will see. It counts as one call."""
+        """Give the winner's bare plan, for a graph that no transform will see."""
         with self.lock:
-            known, tally = self.active_table(), self.tally(problem)
+            known = self.active_table()
             plan = known.plan(problem)
         if not (plan and known.backend and mx.default_device().type == known.backend.target):
-            tally.fallback += 1
             return None
-        tally.tuned += 1
         return transforms.flat(problem, plan)
 
     def tally(self, counted: Problem | str) -> Tally:

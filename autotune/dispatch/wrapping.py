@@ -87,8 +87,7 @@ def wrapper(function: Function, own: F) -> F:
         keywords=", ".join(f"{p.name}={p.name}" for p in by_name),
     )
     scope = {"bind": bind, "serve": serve, "own": own, "detour": detour, "MISFITS": route.MISFITS}
-    # A replay tells our hooks from a user's by the name in their globals.
-    scope |= {"routes": dispatcher.routes[function], "__name__": __name__}
+    scope["routes"] = dispatcher.routes[function]
     exec(compile(source, f"<dispatch of {function.name}>", "exec"), scope)
     return cast(F, scope["call"])
 

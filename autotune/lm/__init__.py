@@ -1,1 +1,1 @@
-"""Traces a model's decode step once, and replays it."""
+"""Replays a language model's steps: front ends, cache adapters, guards and verdicts."""

@@ -7,18 +7,21 @@ the cache's counters become. The arithmetic follows that of the cache's own `upd
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache as memoized
-from operator import attrgetter
+from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from autotune.lm.refusal import Refusal
+from autotune.errors import Fallback
 from autotune.ops.attention.problem import key_range
 
 _REORDERING = "its rotating cache was about to be reordered"
 _PADDED = "its batch was still being padded"
-# Each new capacity is a new trace, so a long cache grows by up to this share of its length.
+# Each new capacity is a new graph, so a long cache grows by up to this share of its length.
 _GROWTH_SHARE = 32
+# The slots by which mlx-lm itself grows a buffer.
+LEAST_GROWTH = 256
 
 
 class Move(NamedTuple):
@@ -43,14 +46,14 @@ class Move(NamedTuple):
     arrange: Callable[[mx.array], mx.array] | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Adapter:
     """One kind of cache.
 
     Attributes:
         kind: Its class.
         move: Takes a cache, its capacity, the step's tokens, and the slots by which to grow.
-        state: Reads whatever `move` does. Caches that agree on it share their offsets and masks.
+        counters: The attributes that `move` reads. The first counts the tokens so far.
         settings: The attributes that never change, which a model may read.
         batched: Whether it has an offset and a left padding for each sequence, on the device.
         parts: The arrays that make up its keys, and as many its values.
@@ -58,46 +61,67 @@ class Adapter:
 
     kind: type
     move: Callable[[Any, int, int, int], Move]
-    state: Callable[[Any], object]
+    counters: tuple[str, ...]
     settings: tuple[str, ...] = ()
     batched: bool = False
     parts: int = 1
 
+    @cached_property
+    def state(self) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+        """Reads the counters and then the settings from a cache's attributes."""
+        return itemgetter(self.counters[0], *self.counters, *self.settings)
 
-def _roomy(capacity: int, length: int, granule: int, most: int | None = None) -> int:
-    """One of few capacities, so that other prompts and batches find the same trace."""
-    while granule * 2 * _GROWTH_SHARE <= length:
-        granule *= 2
-    if length > capacity or capacity != _rounded(capacity, granule):
-        capacity = _rounded(length, granule)
+    @cached_property
+    def lent(self) -> tuple[str, ...]:
+        """The attributes that hold arrays."""
+        return ("keys", "values", "offset", "left_padding")[: 4 if self.batched else 2]
+
+    @cached_property
+    def attributes(self) -> frozenset[str]:
+        return frozenset((*self.counters, *self.settings, *self.lent))
+
+    @property
+    def ring(self) -> bool:
+        return "max_size" in self.settings
+
+
+def _roomy(capacity: int, length: int, growth: int, most: int | None = None) -> int:
+    """Choose one of few capacities, so that other prompts and batches find the same graph.
+
+    With no `growth`, keep any that is enough.
+    """
+    while 0 < growth * 2 * _GROWTH_SHARE <= length:
+        growth *= 2
+    if length > capacity or (growth and capacity != _rounded(capacity, growth)):
+        capacity = _rounded(length, growth or LEAST_GROWTH)
     return min(capacity, most) if most else capacity
 
 
-def _rounded(length: int, granule: int) -> int:
-    """Granules count from the start of the range that shares a winner, and stop at its end."""
+def _rounded(length: int, growth: int) -> int:
+    """Round up, counting from the start of the range that shares a winner, to its end at most."""
     least, most = key_range(length)
-    return min(length + (least - 1 - length) % granule, most)
+    return min(length + (least - 1 - length) % growth, most)
 
 
-def _plain(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
+def _plain(cache: Any, capacity: int, tokens: int, growth: int) -> Move:
     end = cache.offset + tokens
-    return Move(cache.offset, end, _roomy(capacity, end, granule), {"offset": end})
+    return Move(cache.offset, end, _roomy(capacity, end, growth), {"offset": end})
 
 
-def _batch(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
-    if getattr(cache, "_right_padding", None) is not None:
-        raise Refusal(_PADDED, lasting=False)
+def _batch(cache: Any, capacity: int, tokens: int, growth: int) -> Move:
+    if cache._right_padding is not None:
+        raise Fallback(_PADDED, lasting=False)
     end = cache._idx + tokens
-    return Move(cache._idx, end, _roomy(capacity, end, granule), {"_idx": end})
+    return Move(cache._idx, end, _roomy(capacity, end, growth), {"_idx": end})
 
 
-def _rotating(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
+def _rotating(cache: Any, capacity: int, tokens: int, growth: int) -> Move:
     size, offset, index = cache.max_size, cache.offset, cache._idx
     end = offset + tokens
     if end <= size and index == offset and capacity <= size:
-        return Move(offset, end, _roomy(capacity, end, granule, size), {"offset": end, "_idx": end})
+        return Move(offset, end, _roomy(capacity, end, growth, size), {"offset": end, "_idx": end})
     if offset < size or capacity < size:
-        raise Refusal(_REORDERING, lasting=False)
+        raise Fallback(_REORDERING, lasting=False)
     if tokens > 1:
         length = size - 1 + tokens
 
@@ -112,51 +136,49 @@ def _rotating(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
     return Move(row, size, size, counters, oldest, arrange=cut)
 
 
-def _batch_rotating(cache: Any, capacity: int, tokens: int, granule: int) -> Move:
-    if getattr(cache, "_lengths", None) is not None:
-        raise Refusal(_PADDED, lasting=False)
+def _batch_rotating(cache: Any, capacity: int, tokens: int, growth: int) -> Move:
+    if cache._lengths is not None:
+        raise Fallback(_PADDED, lasting=False)
     size, offset, index = cache.max_size, cache._offset, cache._idx
     end = offset + tokens
     if end <= size and index == offset and capacity <= size and not cache.rotated:
         counters = {"_offset": end, "_idx": end}
-        return Move(offset, end, _roomy(capacity, end, granule, size), counters)
+        return Move(offset, end, _roomy(capacity, end, growth, size), counters)
     full = capacity == size if cache.rotated else index == capacity >= size
     if tokens > 1 or offset < size or not full:
-        raise Refusal(_REORDERING, lasting=False)
+        raise Fallback(_REORDERING, lasting=False)
     row, excess = index if index < size else 0, capacity - size
     counters = {"_offset": end, "_idx": row + 1, "rotated": True}
     cut = (lambda buffer: buffer[..., excess:, :]) if excess else None
     return Move(row, size, size, counters, (row + 1) % size, -excess - 1, cut)
 
 
-def resized(buffer: mx.array, capacity: int, filling: float = 0) -> mx.array:
+def resized(buffer: mx.array, capacity: int) -> mx.array:
     batch, heads, slots, width = buffer.shape
     if slots >= capacity:
         return buffer[..., :capacity, :]
-    spare = mx.broadcast_to(
-        mx.array(filling, buffer.dtype), (batch, heads, capacity - slots, width)
-    )
+    spare = mx.broadcast_to(mx.array(0, buffer.dtype), (batch, heads, capacity - slots, width))
     return mx.concatenate([buffer, spare], axis=2)
 
 
 @memoized
 def adapters() -> dict[type, Adapter]:
-    """By exact class, since a subclass may do anything."""
+    """Give the adapters by exact class, since a subclass may do anything."""
     from mlx_lm.models import cache
 
-    def adapter(name: str, move: Any, state: str, settings: str = "", **rest: Any) -> Adapter:
-        reader = attrgetter(*state.split(), *settings.split())
-        return Adapter(getattr(cache, name, type), move, reader, tuple(settings.split()), **rest)
+    def adapter(name: str, move: Any, counters: str, settings: str = "", **rest: Any) -> Adapter:
+        names = tuple(counters.split()), tuple(settings.split())
+        return Adapter(getattr(cache, name, type), move, *names, **rest)
 
     known = (
         adapter("KVCache", _plain, "offset"),
         adapter("QuantizedKVCache", _plain, "offset", "bits group_size", parts=3),
         adapter("RotatingKVCache", _rotating, "offset _idx", "max_size keep"),
-        adapter("BatchKVCache", _batch, "_idx", batched=True),
+        adapter("BatchKVCache", _batch, "_idx _right_padding", batched=True),
         adapter(
             "BatchRotatingKVCache",
             _batch_rotating,
-            "_offset _idx rotated",
+            "_offset _idx rotated _lengths",
             "max_size",
             batched=True,
         ),

@@ -1,52 +1,49 @@
 """Turns a model's list of caches into a step's input arrays, and puts its outputs back.
 
-Every step runs this, so it reads a few attributes of each layer and makes a few scalars for all.
-The inputs are the tokens, then each group's arrays, then the arrays of each state-space cache.
+The arrays are, for each group, its scalars, a batch's positions and its buffers; then those of
+each state-space cache.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import cache as memoized
+from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from autotune.lm import pages
-from autotune.lm.adapters import Adapter, Move, adapters
-from autotune.lm.groups import Group
-from autotune.lm.refusal import Refusal
+from autotune.errors import Fallback
+from autotune.lm import loans
+from autotune.lm.adapters import LEAST_GROWTH, Adapter, Move, adapters
+from autotune.lm.loans import Group
 
-EMPTY = "its cache was still empty"
-DISAGREE = "its layers' caches differ in their offsets or padding"
-# mlx-lm's own growth, and the most spare slots that are worth reading past a mask.
-_LEAST_GRANULE, _MOST_GRANULE = 256, 2048
+KEYS, STATE = "keys", "state"
+# The most spare slots that are worth reading past a mask.
+_MOST_GROWTH = 2048
 # Spare slots beyond mlx-lm's own may take this share of the memory that the weights do.
 _SPARE_SHARE = 0.035
+_STATE_ATTRIBUTES = frozenset({"cache", "left_padding", "lengths"})
 
 
 class GroupLayout(NamedTuple):
-    """Caches of one kind in one state: their count, and their settings' values."""
+    """A group's kind of cache, its settings' values, and its places among the caches with keys."""
 
     adapter: Adapter
-    paged: bool
-    layers: int
     settings: tuple[int, ...]
+    members: tuple[int, ...]
 
 
 class Layout(NamedTuple):
-    """All that a trace assumes of the caches, but for the shapes of their arrays.
+    """All that a capture assumes of the caches, but for their capacity.
 
     Attributes:
-        places: For each entry of the list: the index of its group, `STATE`, None, or for a
-            `CacheList` a tuple of the same.
-        states: For each state-space cache, which of `state_of` are arrays and not None.
+        places: For each entry of the list, `KEYS`, `STATE`, None, or a tuple of the same.
+        states: For each state-space cache, the shape and dtype of each of `state_of`, or None.
     """
 
     places: tuple[Any, ...]
     groups: tuple[GroupLayout, ...]
-    states: tuple[tuple[bool, ...], ...]
-
-
-STATE = "state"
+    forms: str
+    states: tuple[tuple[Any, ...], ...]
 
 
 def on_gpu() -> bool:
@@ -57,121 +54,178 @@ def state_of(cache: Any) -> list[Any]:
     return [cache.left_padding, cache.lengths, *cache.cache]
 
 
-def set_state(cache: Any, present: Sequence[bool], arrays: Iterator[mx.array]) -> None:
-    cache.left_padding, cache.lengths, *held = (next(arrays) if p else None for p in present)
-    cache.cache[:] = held
+def set_state(cache: Any, arrays: Sequence[Any]) -> None:
+    cache.left_padding, cache.lengths, *cache.cache[:] = arrays
 
 
 @memoized
-def containers() -> tuple[type, type]:
-    """The classes of a state-space cache and of a nested list."""
+def containers() -> tuple[Any, Any]:
+    """Give the classes of a state-space cache and of a nested list."""
     from mlx_lm.models.cache import ArraysCache, CacheList
 
     return ArraysCache, CacheList
 
 
-class Caches:
-    """The caller's caches as one step finds them. Only `commit` changes them.
+def describe(entries: Sequence[Any]) -> tuple[int, int | None]:
+    """Give the tokens that the caches hold, and the bits of their keys if those are quantized."""
+    for cache in entries:
+        if adapter := adapters().get(type(cache)):
+            return getattr(cache, adapter.counters[0], 0), cache.bits if adapter.parts > 1 else None
+        if type(cache) is containers()[1]:
+            return describe(cache.caches)
+    return 0, None
 
-    With `paged`, the step appends to a page for each cache that is not quantized.
+
+def scalars(move: Move, first: int, offset: int) -> list[mx.array]:
+    """Give a group's numbers, with `first` for the first slot of its page.
+
+    They are scalars, which MLX takes from a pool. Any longer array is an allocation on CUDA.
+    """
+    bounds = move.shift, move.length, move.oldest, first, move.row - first
+    return [*map(mx.array, (*bounds, offset, move.capacity))]
+
+
+class Caches:
+    """The caller's caches as one step finds them. Only `commit` changes what they hold.
+
+    Attributes:
+        extras: The names of attributes that the program has added to any of them.
+        flushed_bytes: The size of the buffers to which this step has moved the rows of pages.
     """
 
-    __slots__ = ("_by_state", "_paged", "groups", "layout", "leaves", "states")
-
-    def __init__(self, entries: Sequence[Any], paged: bool = False) -> None:
-        self._paged = paged
-        self._by_state: dict[object, Group] = {}
+    def __init__(self, entries: Sequence[Any]) -> None:
+        self.layers: list[Any] = []
         self.states: list[Any] = []
-        self.leaves: list[Any] = []
+        self.extras: set[str] = set()
+        self.flushed_bytes = 0
         try:
             places = self._place(entries)
-            states = tuple(tuple([a is not None for a in state_of(c)]) for c in self.states)
-        except (AttributeError, TypeError, IndexError):
-            raise Refusal("its cache holds something that replay does not know") from None
-        if not self.leaves or not all(any(present[2:]) for present in states):
-            raise Refusal(EMPTY, lasting=False)
-        if len(set(map(id, self.leaves))) < len(self.leaves):
-            raise Refusal("its list of caches holds one of them twice")
-        self.groups = list(self._by_state.values())
-        self.layout = Layout(places, tuple(map(_layout_of, self.groups)), states)
-        # A model makes one mask for all layers of a kind, which must then hold the same keys.
-        if len({(g.adapter, g.settings) for g in self.layout.groups}) < len(self.groups):
-            raise Refusal(DISAGREE)
-
-    @property
-    def paged(self) -> bool:
-        return any(group.paged for group in self.groups)
+            states = tuple([tuple(map(_form, state_of(cache))) for cache in self.states])
+            if not (self.layers or states) or not all(any(forms[2:]) for forms in states):
+                raise Fallback(loans.EMPTY, lasting=False)
+            if len(set(map(id, self.states))) < len(self.states):
+                raise Fallback("its list of caches holds one of them twice")
+            self.loan, self._attributes = loans.borrow(self.layers)
+        except (AttributeError, LookupError, TypeError):
+            raise Fallback("its cache holds something that replay does not know") from None
+        self.groups = self.loan.groups
+        self.extras |= self.loan.extras
+        groups = (GroupLayout(g.adapter, g.settings, tuple(g.members)) for g in self.groups)
+        self.layout = Layout(places, tuple(groups), self.loan.forms, states)
 
     def _place(self, entries: Sequence[Any]) -> tuple[Any, ...]:
-        known, (state_kind, list_kind), by_state = adapters(), containers(), self._by_state
+        known, (state_kind, list_kind) = adapters(), containers()
         places: list[Any] = []
         for cache in entries:
-            kind = type(cache)
-            if adapter := known.get(kind):
-                held = cache.__dict__
-                if (page := held.get(pages.NAME)) and ("keys" in held or "values" in held):
-                    pages.flush(cache)
-                    page = None
-                if (keys := page.keys if page else cache.keys) is None:
-                    raise Refusal(EMPTY, lasting=False)
-                capacity, span = (
-                    (keys if adapter.parts == 1 else keys[0]).shape[2],
-                    page and page[3:],
-                )
-                if "update_and_fetch" in held:
-                    raise Refusal("its cache has a hook on update_and_fetch")
-                group = by_state.get(key := (kind, capacity, adapter.state(cache)))
-                if group is None:
-                    paged = self._paged and adapter.parts == 1
-                    group = by_state[key] = Group(len(by_state), adapter, paged, capacity, [], span)
-                elif group.span != span:
-                    # The program has looked at some layers only.
-                    group.flush()
-                    pages.flush(cache)
-                group.caches.append(cache)
-                self.leaves.append(cache)
-                places.append(group.index)
+            if (kind := type(cache)) in known:
+                self.layers.append(cache)
+                places.append(KEYS)
             elif kind is state_kind:
                 self.states.append(cache)
-                self.leaves.append(cache)
+                self.extras |= vars(cache).keys() - _STATE_ATTRIBUTES
                 places.append(STATE)
             elif kind is list_kind:
+                self.extras |= vars(cache).keys() - {"caches"}
                 places.append(self._place(cache.caches))
             elif cache is None:
                 places.append(None)
             else:
-                raise Refusal(f"replay does not know its kind of cache, {kind.__name__}")
+                raise Fallback(f"replay does not know its kind of cache, {kind.__name__}")
         return tuple(places)
 
-    def granule(self, weight_bytes: int) -> int:
-        """The slots by which buffers grow: as many as cost little memory beside the weights."""
+    def growth(self, weight_bytes: int) -> int:
+        """Give the slots by which buffers grow: as many as cost little beside the weights."""
         if not on_gpu():
-            # Its steps are long beside a trace, and every spare slot costs it arithmetic.
-            return _LEAST_GRANULE
-        each = sum(b.nbytes // max(g.capacity, 1) for g in self.groups for b in g.buffers())
-        extra = int(_SPARE_SHARE * weight_bytes) // max(each * _LEAST_GRANULE, 1)
-        return min((1 + extra) * _LEAST_GRANULE, _MOST_GRANULE)
+            # Its steps are long beside a capture, and every spare slot costs it arithmetic.
+            return LEAST_GROWTH
+        each = sum(b.nbytes // max(g.capacity, 1) for g in self.groups for b in g.buffers)
+        extra = int(_SPARE_SHARE * weight_bytes) // max(each * LEAST_GROWTH, 1)
+        return min((1 + extra) * LEAST_GROWTH, _MOST_GROWTH)
 
-    def moves(self, tokens: int, granule: int) -> list[Move]:
-        return [g.adapter.move(g.caches[0], g.capacity, tokens, granule) for g in self.groups]
+    def moves(self, tokens: int, growth: int) -> list[Move]:
+        """Work out each group's step. Arrays that the program holds must stay the caches' own."""
+        held, moves = self.loan.held, []
+        for group in self.groups:
+            first = self.layers[group.members[0]]
+            moves.append(
+                move := group.adapter.move(first, group.capacity, tokens, growth * (not held))
+            )
+            if held and (move.capacity != group.capacity or (group.adapter.ring and tokens > 1)):
+                raise Fallback(
+                    "the program holds an array that its cache is about to replace", False
+                )
+        return moves
 
-    def inputs(self, tokens: mx.array, moves: Sequence[Move], poison: float = 0) -> list[mx.array]:
-        """The step's arrays. With `poison`, copies whose spare slots hold that value."""
-        arrays = [tokens]
+    def placeholders(self, capacities: Sequence[int]) -> list[mx.array]:
+        """Give arrays like those of `inputs` without pages, which are never evaluated."""
+        arrays: list[mx.array] = []
+        for group, slots in zip(self.groups, capacities, strict=True):
+            arrays += scalars(Move(0, 0, slots, {}), 0, 0)
+            arrays += [mx.zeros_like(array) for array in group.positions[:2]]
+            arrays += [mx.zeros((*b.shape[:2], slots, b.shape[3]), b.dtype) for b in group.buffers]
+        return arrays + [mx.zeros_like(array) for array in self.state_arrays()]
+
+    def state_arrays(self) -> list[mx.array]:
+        return [array for cache in self.states for array in state_of(cache) if array is not None]
+
+    def offset(self, group: Group) -> int:
+        """Give the position of a step's first token. A batch has those on the device."""
+        return self._attributes[group.members[0]].get("offset", 0)
+
+    def inputs(
+        self, moves: Sequence[Move], tokens: int, paged: bool, fresh: bool = False
+    ) -> tuple[list[mx.array], list[mx.array]]:
+        """Give the step's arrays and its pages. With `fresh`, the pages are empty."""
+        arrays: list[mx.array] = []
+        pages: list[mx.array] = []
+        self._fitted: list[tuple[int, list[mx.array]] | None] = []
         for group, move in zip(self.groups, moves, strict=True):
-            arrays += group.inputs(move, tokens.shape[1], poison)
+            paging = paged and group.adapter.parts == 1
+            if group.span and paging and not fresh and group.continues(move, tokens):
+                first, buffers = group.span[0], group.buffers
+            else:
+                self.flushed_bytes += group.flush()
+                first, buffers = move.row, group.fit(move, paging)
+            arrays += scalars(move, first, self.offset(group))
+            arrays += group.advanced or group.positions[:2]
+            arrays += buffers
+            pages += (group.pages or group.blank_pages()) if paging else ()
+            self._fitted.append((first, buffers) if paging else None)
+        return arrays + self.state_arrays(), pages
+
+    def commit(
+        self, moves: Sequence[Move], tokens: int, outputs: Iterator[mx.array], kept: Sequence[bool]
+    ) -> None:
+        """Leave the caches as the model's own code would have.
+
+        This drops the hold on old buffers, which lets MLX write to those in place.
+
+        Args:
+            kept: For each array of a state, whether the model's code changes it in place.
+        """
+        for group, move, paging in zip(self.groups, moves, self._fitted, strict=True):
+            group.advanced = list(islice(outputs, len(group.positions[:2])))
+            if paging:
+                group.pages = list(islice(outputs, len(group.members)))
+                group.span, group.buffers = (paging[0], move.row + tokens), paging[1]
+            elif self.loan.held:
+                for handle in group.buffers:
+                    handle[...] = next(outputs)
+            else:
+                group.buffers = list(islice(outputs, len(group.buffers)))
+            group.capacity, group.clean_from = move.capacity, max(group.clean_from, move.length)
+            for index in group.members:
+                self._attributes[index].update(move.counters)
+        in_place = iter(kept)
         for cache in self.states:
-            arrays += [array for array in state_of(cache) if array is not None]
-        return arrays
-
-    def commit(self, moves: Sequence[Move], tokens: int, outputs: Iterator[mx.array]) -> None:
-        """Leave the caches as the model's own code would have."""
-        for group, move in zip(self.groups, moves, strict=True):
-            group.commit(move, tokens, outputs)
-        for cache, present in zip(self.states, self.layout.states, strict=True):
-            set_state(cache, present, outputs)
+            arrays = state_of(cache)
+            for index, handle in enumerate(arrays):
+                if handle is not None and next(in_place):
+                    handle[...] = next(outputs)
+                elif handle is not None:
+                    arrays[index] = next(outputs)
+            set_state(cache, arrays)
 
 
-def _layout_of(group: Group) -> GroupLayout:
-    settings = tuple([getattr(group.caches[0], name) for name in group.adapter.settings])
-    return GroupLayout(group.adapter, group.paged, len(group.caches), settings)
+def _form(array: Any) -> Any:
+    return None if array is None else (array.shape, array.dtype)

@@ -1,34 +1,36 @@
-"""The hook on the calls of mlx-lm's models, and the switches for the way in which they run."""
+"""The hook on the calls of mlx-lm's models, and the switches for the strategy by which they run."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 from weakref import finalize
 
 import mlx.core as mx
 
-from autotune.dispatch import dispatcher, table
-from autotune.errors import AutotuneError
-from autotune.lm import provenance, watch
-from autotune.lm.refusal import Refusal
+from autotune.dispatch import dispatcher, probes, table
+from autotune.errors import AutotuneError, Fallback
+from autotune.lm import loans, provenance
+from autotune.lm.guards import Guards, Reads
 from autotune.lm.runner import Runner
+from autotune.lm.shadow import Shadow
+from autotune.lm.step import RANDOM, Call, capture_step
 from autotune.patching import hooks
+from autotune.patching.patcher import Maker, Place, bracket, patcher
 from autotune.results import Strategy
 
 Model = TypeVar("Model")
 
 # The most tokens of each sequence in a step. Longer calls keep the device busy by themselves.
 MOST_TOKENS = 16
-_OTHER_ARGUMENTS = "it was given more than tokens and a cache"
 
 # By the id of each model that lives. A module is a dictionary, and cannot be a key.
 _runners: dict[int, Runner] = {}
 _keepers: list[None] = []
 # A model may wrap another, and then only the outer one's call is a step.
-inside = ContextVar("inside", default=False)
+_inside: ContextVar[bool] = ContextVar("inside", default=False)
 
 
 def fuse(model: Model) -> Model:
@@ -46,22 +48,31 @@ def fuse(model: Model) -> Model:
     found = [module for module in model.modules() if _is_model(type(module))]
     for module in found:
         _runner(module).fused = True
-    try:
-        modules = found[0].modules() if found else [model]
-        provenance.inspect(modules, provenance.namespaces(map(type, modules)))
-        if not found:
-            raise Refusal(f"{type(model).__name__} is not a whole mlx-lm model")
-    except Refusal as refusal:
-        table.warn(f"this model stays unfused: {refusal.reason}")
+    other = f"{type(model).__name__} is not a whole mlx-lm model"
+    if reason := _why_never(found[0]) if found else other:
+        table.warn(f"this model stays unfused: {reason}")
     hooks.patch()
     return model
 
 
+def _why_never(model: Any) -> str | None:
+    """Capture a call with no cache, to learn whether it runs the user's code or draws at random."""
+    shadow, reads = Shadow(model), Reads()
+    call = Call(type(model).__call__, (mx.zeros((1, 1), mx.int32),), {}, None)
+    try:
+        capture_step(call, shadow, reads, None)
+        found = Guards(model, shadow, reads, ()).unguarded
+    except Fallback as fallback:
+        found = fallback
+    reason = found.reason if found else ""
+    return reason if reason == RANDOM or reason.endswith(provenance.WOULD_SKIP) else None
+
+
 @contextmanager
-def forced(model: Any, way: Strategy) -> Iterator[None]:
-    """While MLX is patched, the model runs this way, whatever its verdict."""
+def forced(model: Any, strategy: Strategy) -> Iterator[None]:
+    """While MLX is patched, run the model by this strategy, whatever its verdict."""
     runner = _runner(model)
-    earlier, runner.forced = runner.forced, way
+    earlier, runner.forced = runner.forced, strategy
     try:
         hooks.refresh()
         yield
@@ -71,7 +82,7 @@ def forced(model: Any, way: Strategy) -> Iterator[None]:
 
 @contextmanager
 def keeping_traces() -> Iterator[None]:
-    """Traces outlive `unpatch()`. No weight may be written meanwhile: nothing would see it."""
+    """Let captures outlive `unpatch()`, as a race needs."""
     _keepers.append(None)
     try:
         yield
@@ -81,8 +92,8 @@ def keeping_traces() -> Iterator[None]:
 
 
 def refusal(model: Any) -> str | None:
-    """Why the model's latest step was not replayed."""
-    return _runner(model).refusal if _is_model(type(model)) else "it is not an mlx-lm model"
+    """Say why the model's latest step was not replayed."""
+    return _runner(model).reason if _is_model(type(model)) else "it is not an mlx-lm model"
 
 
 def _runner(model: Any) -> Runner:
@@ -101,42 +112,39 @@ def _is_model_class(kind: type) -> bool:
 
 
 def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
-    """In place of a model's `__call__`."""
-    parameters = inspect.signature(own).parameters
-    second_is_cache = list(parameters)[2:3] == ["cache"]
-    optional = {name for name, parameter in parameters.items() if parameter.default is None}
+    """Make the hook for a model's `__call__`."""
+    names = list(inspect.signature(own).parameters)[1:]
+    place = names.index("cache") if "cache" in names else len(names)
+
+    def call(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        runner, rest, others = _runner(model), arguments, dict(keywords)
+        where: Any = "cache" if len(arguments) <= place else place
+        if where == place:
+            cache, rest = arguments[place], arguments[:place] + arguments[place + 1 :]
+        else:
+            cache = others.pop(where, None)
+        if isinstance(cache, list | tuple) and rest and _is_short(rest[0]):
+            return runner.step(model, Call(own, rest, others, cache, where))
+        runner.review()
+        work = partial(own, model, *arguments, **keywords)
+        return hooks.unhooked(work) if runner.forced is Strategy.STOCK else work()
 
     @wraps(own)
     def hook(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if inside.get():
+        if _inside.get() or probes.capturing.get():
             return own(model, *arguments, **keywords)
-        runner, token = _runner(model), inside.set(True)
-        try:
-            tokens, rest = arguments[0] if arguments else None, dict(keywords)
-            by_place = second_is_cache and len(arguments) == 2 and "cache" not in rest
-            cache = arguments[1] if by_place else rest.pop("cache", None)
-            if not (isinstance(cache, list | tuple) and _is_short(tokens)):
-                runner.review(model)
-            elif len(arguments) > 1 + by_place or not _all_default(rest, optional):
-                runner.note(_OTHER_ARGUMENTS)
-            else:
-                return runner.step(model, own, tokens, cache)
-            with hooks.suspended() if runner.forced is Strategy.STOCK else nullcontext():
-                return own(model, *arguments, **keywords)
-        finally:
-            inside.reset(token)
+        return bracket(_enter, partial(call, model, arguments, keywords), _leave)
 
     return hook
+
+
+_enter, _leave = partial(_inside.set, True), partial(_inside.set, False)
 
 
 def _is_short(tokens: Any) -> bool:
     if not (isinstance(tokens, mx.array) and tokens.ndim == 2):
         return False
     return tokens.size > 0 and tokens.shape[1] <= MOST_TOKENS
-
-
-def _all_default(keywords: dict[str, Any], optional: set[str]) -> bool:
-    return all(value is None and name in optional for name, value in keywords.items())
 
 
 def _model_classes(kind: Any) -> Iterator[type]:
@@ -147,7 +155,7 @@ def _model_classes(kind: Any) -> Iterator[type]:
 
 
 def _noticing_models(own: Callable[..., None]) -> Callable[..., None]:
-    """In place of `nn.Module.__init__`, since mlx-lm imports an architecture as it loads one."""
+    """Make the hook for `nn.Module.__init__`: mlx-lm imports an architecture as it loads one."""
 
     @wraps(own)
     def hook(module: Any) -> None:
@@ -165,21 +173,18 @@ def _has_work() -> bool:
     return bool(known.verdicts) or known.has_winners()
 
 
-def _wanted(active: bool) -> dict[hooks.Place, hooks.Maker]:
+def _refresh(active: bool) -> None:
+    wanted: dict[Place, Maker] = {}
+    if active and _has_work():
+        from mlx.nn import Module
+
+        wanted[Module, "__init__"] = _noticing_models
+        wanted |= {(kind, "__call__"): _stepping for kind in _model_classes(Module)}
+    patcher.request("models", wanted)
     if not active:
+        loans.give_all_back()
         if not _keepers:
             _forget()
-        return {}
-    if not _has_work():
-        return {}
-    from mlx.nn import Module
-
-    wanted: dict[hooks.Place, hooks.Maker] = {(Module, "__init__"): _noticing_models}
-    wanted |= {(kind, "__call__"): _stepping for kind in _model_classes(Module)}
-    if watch.is_watching():
-        wanted |= {(mx.array, name): watch.noting_writes for name in watch.IN_PLACE}
-        wanted |= {(Module, name): watch.noting_stores for name in watch.STORES}
-    return wanted
 
 
 def _forget() -> None:
@@ -187,5 +192,5 @@ def _forget() -> None:
         runner.forget()
 
 
-hooks.patcher.extensions.append(_wanted)
+hooks.extensions.append(_refresh)
 dispatcher.listeners.append(_forget)

@@ -1,79 +1,47 @@
-"""What a replayed step asks of dispatch: its fused products, and attention over whole buffers."""
+"""Lists the problems that a replayed step poses: its fusions, and attention over whole buffers."""
 
-import weakref
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from autotune import backends
-from autotune import compiler as fusion
-from autotune.compiler import graph
-from autotune.dispatch import dispatcher
-from autotune.families import registry
-from autotune.lm import model_hook, tracing
+from autotune.compiler import gc_pause
+from autotune.compiler.passes import fusing, layouts
+from autotune.compiler.passes.fusing import Fused
+from autotune.errors import Fallback
+from autotune.lm import program
 from autotune.lm.caches import Caches
-from autotune.lm.watch import Watch
-from autotune.ops.append.problem import Append
+from autotune.lm.guards import Reads
+from autotune.lm.shadow import Shadow
+from autotune.lm.step import Call, capture_step
 from autotune.ops.problem import Problem
-from autotune.patching import hooks, recording
-
-Memos = dict[object, dict[str, Any]]
 
 
-def problems(
-    model: Any, tokens: mx.array, cache: Sequence[Any], memos: Memos | None = None
-) -> Counter[Problem]:
-    """The calls of each problem in one step, or none if the model does not replay.
+def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Problem]:
+    """Give the calls of each problem in one step, or none if the model does not replay."""
+    found = listed(model, Call(type(model).__call__, (tokens,), {}, cache))
+    return found.tuned + found.missed if found else Counter()
 
-    Nothing is evaluated, and the cache is left as it is. `memos` spares later calls for the
-    same model the analysis of a step of the same size.
-    """
-    memos = {} if memos is None else memos
-    token = model_hook.inside.set(True)
+
+def listed(model: Any, call: Call) -> Fused | None:
+    """Fuse a step without running it. No weight is evaluated, and the cache is left as it is."""
     try:
-        watch = Watch(model, [])
-        if registry.serving(
-            (dispatcher.current_table().backend or backends.current()).name, Append.operation
-        ):
-            found = _asked(model, watch, tokens, cache, memos, paged=True)
-            if any(problem.operation == Append.operation for problem in found):
-                return found
-        return _asked(model, watch, tokens, cache, memos, paged=False)
-    finally:
-        model_hook.inside.reset(token)
+        caches = Caches(call.cache)
+        try:
+            return gc_pause.during(partial(_fused, model, call, caches))
+        finally:
+            caches.loan.give_back()
+    except Fallback:
+        return None
 
 
-def _asked(
-    model: Any, watch: Watch, tokens: mx.array, cache: Sequence[Any], memos: Memos, paged: bool
-) -> Counter[Problem]:
-    try:
-        caches = Caches(cache, paged)
-        moves = caches.moves(tokens.shape[1], caches.granule(watch.weight_bytes))
-        inputs = caches.inputs(tokens, moves)
-        step = tracing.Step(weakref.ref(model), type(model).__call__, watch, caches.layout)
-        readings: Counter[Problem] = Counter()
-
-        def metered(*arrays: mx.array) -> list[mx.array]:
-            since = recording.meter()
-            outputs = step(*arrays)
-            if graph.reading.get():
-                readings.update(recording.problems(since()))
-            return outputs
-
-        lowered = fusion.lowered(metered, inputs, memos.setdefault((tokens.shape, paged), {}))
-
-        def unused(*arrays: mx.array) -> list[mx.array]:
-            """With no outputs to reach, MLX has no graph to simplify."""
-            lowered(*arrays)
-            return []
-
-        with hooks.counting():
-            read = recording.meter()
-            # On placeholders, so that a model that asks for a value raises and computes nothing.
-            tracing.compiled(unused)(*inputs)
-        # Fusion runs the step first just to read it.
-        return recording.problems(read()) - readings
-    except Exception:  # A refusal, or whatever a model's code raises at a stand-in.
-        return Counter()
+def _fused(model: Any, call: Call, caches: Caches) -> Fused:
+    shadow = Shadow(model)
+    growth = caches.growth(shadow.bytes)
+    like = caches.placeholders([m.capacity for m in caches.moves(call.tokens.shape[1], growth)])
+    step = capture_step(call, shadow, Reads(), caches.layout, like)
+    graph = layouts.mark(step.graph, [*call.arrays(), *like, *(s.array for s in step.slots)])
+    paged = program.with_pages(graph, caches.layout)
+    return fusing.fuse(paged or graph, program.rules_for(paged is not None))

@@ -1,55 +1,51 @@
-"""Chooses the way in which each step of one model is run, and runs it."""
+"""Chooses the strategy by which each step of one model is run, and runs it."""
 
 import threading
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import Any
 
-import mlx.core as mx
-
+from autotune.compiler.passes.fusing import Fused
 from autotune.dispatch import dispatcher
 from autotune.dispatch.state import REPLAYED
-from autotune.lm import caches, verdicts
-from autotune.lm.refusal import Refusal
-from autotune.lm.replayer import Allowance, Replayer, Terms, own_step
-from autotune.patching import hooks, recording
+from autotune.errors import Fallback
+from autotune.lm import caches, problems, verdicts
+from autotune.lm.replayer import CHANGED, FIRST, Budget, Limits, Replayer
+from autotune.lm.step import Call
+from autotune.patching import hooks
 from autotune.results import Strategy
 
-_FIRST = "it was the first step of its size"
-_NO_WINNER = "no winner fits it; `tune --model` finds them, and `--fuse` replays without"
-_RECORDING = "its calls were being recorded"
+NO_WINNER = "no winner fits it; `tune --model` finds them, and `--fuse` replays without"
 _BY_VERDICT = {
     Strategy.STOCK: "stock MLX won this model's race",
     Strategy.TUNED: "tuned calls won this model's race",
 }
-# A size is traced once it comes twice in this many steps, which the tail of a prompt does not.
+# A size is captured once it comes twice in this many steps, which the tail of a prompt does not.
 _RECENT = 8
-# A refusal takes some tens of microseconds to find, so one that will last is not asked again soon.
+# A fallback takes a fraction of a step to find, so one that will last is not looked for again soon.
 _REST = 64
 # A fingerprint takes as long as a step, and an old one can only cost speed.
 _FINGERPRINT_STEPS = 256
-# A race is run on a short cache. On a GPU, attention under a mask falls behind on a long one.
-_RACED_SLOTS = 2048
+# On a GPU, attention under a mask falls behind on a longer cache than this, unless a race says not.
+_MASKED_SLOTS = 2048
 
 
 @dataclass(slots=True)
 class _Choice:
-    """For one size of step.
+    """How to run the steps of one size, over caches of one kind and length.
 
     Attributes:
-        way: How the model's own code is run, when it is.
+        strategy: How the model's own code is run, when it is.
         reason: Why it is, or None if the step should be replayed.
         longest_masked: The most slots for which replay pays without a winner for attention.
-        last: The count of the model's steps at the latest of this size.
-        resting: The refusal that stands, and the count at which to try again.
+        resting: The fallback that stands, and the count of steps at which to try again.
         asked: Whether replay was asked for, so that nothing is decided anew when the model changes.
     """
 
-    way: Strategy
+    strategy: Strategy
     reason: str | None = None
     longest_masked: float = inf
-    last: float = -inf
     resting: tuple[str, int] = ("", 0)
     asked: bool = False
 
@@ -59,127 +55,140 @@ class Runner:
 
     Attributes:
         fused: Whether `fuse` has asked for replay.
-        forced: The way that a race has asked for.
-        refusal: Why the latest step was not replayed.
+        forced: The strategy that a race has asked for.
+        reason: Why the latest step was not replayed.
     """
 
     def __init__(self) -> None:
         self.fused = False
         self.forced: Strategy | None = None
-        self.refusal: str | None = None
-        self.replayer: Replayer | None = None
-        self._choices: dict[object, _Choice] = {}
-        # With the count of steps up to which it is trusted.
-        self._fingerprint = "", 0
-        self._allowance = Allowance()
+        self.reason: str | None = None
+        self._budget = Budget()
         self._steps = 0
         self._lock = threading.RLock()
+        self.forget()
 
     def forget(self) -> None:
-        self.replayer, self._choices, self._fingerprint = None, {}, ("", 0)
+        self.replayer = Replayer(self._budget)
+        self._choices: dict[object, _Choice] = {}
+        # By size: the count of steps at the latest one.
+        self._latest: dict[object, int] = {}
+        self._listings: dict[object, Fused | None] = {}
+        # With the count of steps up to which it is trusted.
+        self._fingerprint = "", 0
 
-    def review(self, model: Any) -> None:
-        """Before any call but a step. Without a watch, the model may have become another."""
-        if (replayer := self.replayer) is None:
-            self._choices = {}
-        elif not replayer.watch.holds(model):
-            self.forget()
+    def review(self) -> None:
+        """Before any call but a step, drop what was decided for a model that has become another."""
+        with self._lock:
+            if not self.replayer.holds():
+                self.forget()
+            elif not self.replayer.programs:
+                self._choices = {}
 
-    def step(
-        self, model: Any, forward: Callable[..., Any], tokens: mx.array, cache: Sequence[Any]
-    ) -> Any:
+    def step(self, model: Any, call: Call) -> Any:
         self._steps += 1
-        self._allowance.earn()
+        self._budget.earn()
+        size = call.tokens.shape, call.tokens.dtype
+        recent = self._steps - self._latest.get(size, -_RECENT) <= _RECENT
+        self._latest[size] = self._steps
+        if (choice := self._choice(model, call, size)) is None:
+            return self._probe(model, call, size)
+        reason = choice.reason or (choice.resting[0] if self._steps < choice.resting[1] else None)
+        if reason is None:
+            try:
+                result = self._replay(model, call, choice, recent)
+            except Fallback as fallback:
+                reason = fallback.reason
+                choice.resting = reason, self._steps + _REST * fallback.lasting
+            else:
+                self.note(None)
+                return result
+        self.note(reason)
+        if choice.strategy is Strategy.TUNED or not self._count_for_recording(model, call, size):
+            return call.run(model)
+        return hooks.unhooked(partial(call.run, model))
+
+    def note(self, reason: str | None) -> None:
+        self.reason = reason
+        dispatcher.steps[reason or REPLAYED] += 1
+
+    def _replay(self, model: Any, call: Call, choice: _Choice, recent: bool) -> Any:
+        limits = Limits(recent or choice.asked, choice.longest_masked)
+        with self._lock:
+            try:
+                return self.replayer.step(model, call, limits)
+            except Fallback as fallback:
+                if fallback.reason != CHANGED:
+                    raise
+                self._choices, self._listings, self._fingerprint = {}, {}, ("", 0)
+                if not choice.asked:
+                    raise
+            return self.replayer.step(model, call, limits)
+
+    def _count_for_recording(self, model: Any, call: Call, size: object) -> bool:
+        """Count what a step that is left to MLX would pose, or say that only hooks can."""
+        if not dispatcher.recording:
+            return True
+        if (key := _key(call, size)) not in self._listings:
+            self._listings[key] = problems.listed(model, call)
+        if listing := self._listings[key]:
+            listing.count(launched=False)
+        return listing is not None
+
+    def _choice(self, model: Any, call: Call, size: object) -> _Choice | None:
         asked = self.forced is Strategy.REPLAY or (
             not self.forced and (self.fused or dispatcher.fusing)
         )
         if asked and not dispatcher.current_table().disabled:
-            choice = _Choice(_unraced_way(tokens), last=self._steps, asked=True)
-        elif self.forced:
-            choice = _Choice(self.forced, f"it was run the {self.forced} way on request")
-        elif dispatcher.recording:
-            choice = _Choice(Strategy.TUNED, _RECORDING)
-        elif (found := self._choices.get(size := (tokens.shape, tokens.dtype))) is not None:
-            choice = found
-        elif (found := self._by_verdict(model, tokens)) is not None:
-            choice = self._choices[size] = found
-        else:
-            return self._probe(model, forward, tokens, cache)
+            return _Choice(_unraced(call), asked=True)
+        if self.forced:
+            return _Choice(self.forced, f"it was run as {self.forced} on request")
+        if (choice := self._choices.get(key := _key(call, size))) is None:
+            choice = self._by_verdict(model, call) or self._choices.get(size)
+            if choice:
+                self._choices[key] = choice
+        return choice
 
-        reason = choice.reason or (choice.resting[0] if self._steps < choice.resting[1] else None)
-        if reason is None:
-            recent, choice.last = self._steps - choice.last <= _RECENT, self._steps
-            try:
-                logits, reason = self._replay(model, forward, tokens, cache, choice, recent)
-            except Refusal as refusal:
-                reason = refusal.reason
-                choice.resting = reason, self._steps + _REST * refusal.lasting
-            else:
-                self.note(reason)
-                return logits
-        self.note(reason)
-        return own_step(choice.way, forward, model, tokens, cache)
-
-    def note(self, reason: str | None) -> None:
-        self.refusal = reason
-        dispatcher.steps[reason or REPLAYED] += 1
-
-    def _replay(
-        self,
-        model: Any,
-        forward: Callable[..., Any],
-        tokens: mx.array,
-        cache: Sequence[Any],
-        choice: _Choice,
-        recent: bool,
-    ) -> tuple[mx.array, str | None]:
-        with self._lock:
-            if (replayer := self.replayer) and not replayer.watch.glance(model):
-                self.forget()
-                if not choice.asked:
-                    raise Refusal("the model had just changed", lasting=False)
-            if (replayer := self.replayer) is None:
-                if not recent:
-                    raise Refusal(_FIRST, lasting=False)
-                replayer = self.replayer = Replayer(model, forward, self._allowance)
-                # The watch needs its hooks on the methods that write to an array.
-                hooks.refresh()
-            return replayer.step(
-                model, tokens, cache, Terms(choice.way, recent, choice.longest_masked)
-            )
-
-    def _by_verdict(self, model: Any, tokens: mx.array) -> _Choice | None:
+    def _by_verdict(self, model: Any, call: Call) -> _Choice | None:
         if not (known := dispatcher.current_table().verdicts):
             return None
         if self._steps > self._fingerprint[1]:
             self._fingerprint = verdicts.fingerprint(model), self._steps + _FINGERPRINT_STEPS
-        if not (verdict := verdicts.nearest(known, self._fingerprint[0], *tokens.shape)):
+        context, bits = caches.describe(call.cache)
+        name = verdicts.with_cache(self._fingerprint[0], bits)
+        batch, tokens = call.tokens.shape
+        if not (verdict := verdicts.nearest(known, name, batch, tokens, context)):
             return None
+        dispatcher.verdicts.add(verdict)
         dispatcher.verdicts.add(verdict)
         if verdict.way is not Strategy.REPLAY:
             return _Choice(verdict.way, _BY_VERDICT[verdict.way])
-        return _Choice(verdicts.runner_up(verdict), longest_masked=_longest_masked(_RACED_SLOTS))
+        slots = _on_a_gpu(max(_MASKED_SLOTS, 2 * verdict.context))
+        return _Choice(verdicts.runner_up(verdict), longest_masked=slots)
 
-    def _probe(
-        self, model: Any, forward: Callable[..., Any], tokens: mx.array, cache: Sequence[Any]
-    ) -> Any:
-        """With no verdict, one step of tuned calls shows whether any winner fits."""
-        read = recording.meter()
-        logits = forward(model, tokens, cache=cache)
-        if fits := recording.totals(read())[0]:
-            slots = _longest_masked(_RACED_SLOTS if tokens.size > 1 else 0)
-            choice = _Choice(_unraced_way(tokens), longest_masked=slots, last=self._steps)
+    def _probe(self, model: Any, call: Call, size: object) -> Any:
+        """With no verdict, run one step as tuned calls, which shows whether any winner fits."""
+        read = dispatcher.meter()
+        result = call.run(model)
+        posed = (counted for counted in read() if not isinstance(counted, str))
+        if fits := dispatcher.current_table().has_winners(posed):
+            slots = _on_a_gpu(_MASKED_SLOTS if call.tokens.size > 1 else 0)
+            self._choices[size] = _Choice(_unraced(call), longest_masked=slots)
         else:
-            choice = _Choice(Strategy.STOCK, _NO_WINNER)
-        self._choices[tokens.shape, tokens.dtype] = choice
-        self.note(_FIRST if fits else _NO_WINNER)
-        return logits
+            self._choices[size] = _Choice(Strategy.STOCK, NO_WINNER)
+        self.note(FIRST if fits else NO_WINNER)
+        return result
 
 
-def _unraced_way(tokens: mx.array) -> Strategy:
+def _key(call: Call, size: object) -> object:
+    context, bits = caches.describe(call.cache)
+    return size, context.bit_length(), bits
+
+
+def _unraced(call: Call) -> Strategy:
     """A GPU's step of one token waits on the host, so hooks cost it more than kernels gain."""
-    return Strategy.STOCK if tokens.size == 1 and caches.on_gpu() else Strategy.TUNED
+    return Strategy.STOCK if call.tokens.size == 1 and caches.on_gpu() else Strategy.TUNED
 
 
-def _longest_masked(slots: int) -> float:
+def _on_a_gpu(slots: int) -> float:
     return slots if caches.on_gpu() else inf

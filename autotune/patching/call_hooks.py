@@ -11,8 +11,8 @@ from autotune import stock
 from autotune.dispatch import dispatcher
 from autotune.dispatch.wrapping import dispatching
 from autotune.ops import registry as operations
-from autotune.patching import layers, places
-from autotune.patching.places import Function, Maker, Place
+from autotune.patching import layers
+from autotune.patching.patcher import Function, Maker, Place, is_native
 
 _NEVER_TUNED = ("qqmm", "gather_qqmm", "block_masked_mm", "segmented_mm")
 
@@ -28,7 +28,7 @@ def for_calls() -> dict[Place, Maker]:
     }
     for name in _NEVER_TUNED if hooks else ():
         if hasattr(mx, name):
-            hooks[mx, name] = partial(places.counted, f"mx.{name} is never tuned")
+            hooks[mx, name] = partial(_counted, f"mx.{name} is never tuned")
     if table is None:
         hooks |= {(mx, name): _differentiating for name in ("grad", "value_and_grad", "vjp")}
     return hooks
@@ -48,9 +48,27 @@ def _declared() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
             owner: Any = sys.modules.get(path)
             if path.startswith("mlx.core"):
                 owner = mx if path == "mlx.core" else getattr(mx, path.removeprefix("mlx.core."))
-                make = places.instead_of_native(function.name.replace("mlx.core", "mx"), make)
+                make = _instead_of_native(function.name.replace("mlx.core", "mx"), make)
             if hasattr(owner, name):
                 yield function.ops or operation.ops or (operation.name,), (owner, name), make
+
+
+def _counted(reason: str, own: Function) -> Function:
+    """Wrap `own` so that each call is counted as left to MLX."""
+    tally = dispatcher.tally(reason)
+
+    @wraps(own)
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        tally.fallback += 1
+        return own(*arguments, **keywords)
+
+    return hook
+
+
+def _instead_of_native(name: str, make: Maker) -> Maker:
+    """Use `make`, but not over a program's own function, which a winner would skip."""
+    theirs = partial(_counted, f"the program has replaced {name} with a function of its own")
+    return lambda own: make(own) if is_native(own) else theirs(own)
 
 
 def _export(own: Function) -> Function:

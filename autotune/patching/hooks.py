@@ -1,96 +1,50 @@
-"""Puts our hooks in the place of MLX's functions, and takes them out again."""
+"""Decides which of our hooks are in place: `patch`, `unpatch`, and the counting of calls."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
 
 from autotune.dispatch import dispatcher
 from autotune.patching import call_hooks
-from autotune.patching.places import Function, Maker, Place
+from autotune.patching.patcher import patcher
 
-# Told at each refresh whether anything is patched, it gives more places to hook.
-Extension = Callable[[bool], dict[Place, Maker]]
+T = TypeVar("T")
 
-
-class Patcher:
-    """What is hooked, and who has asked for it. As a context manager it is `suspended`."""
-
-    def __init__(self) -> None:
-        self.extensions: list[Extension] = []
-        self.patched = False
-        self._counters = self._recorders = self._suspensions = 0
-        # For each place that is hooked: what was there, and the hook.
-        self._installed: dict[Place, tuple[Function, Function]] = {}
-        self._per_call: list[tuple[object, str, Function, Function]] = []
-
-    def set_patched(self, patched: bool) -> None:
-        with dispatcher.lock:
-            self.patched = patched
-            self.refresh()
-
-    def add_counters(self, change: int, recording: bool) -> None:
-        """Calls are counted while anyone has added a counter, and not taken it away."""
-        with dispatcher.lock:
-            self._counters += change
-            self._recorders += change * recording
-            dispatcher.counting, dispatcher.recording = self._counters > 0, self._recorders > 0
-            dispatcher.forget_routes()
-            self.refresh()
-
-    def refresh(self) -> None:
-        """Hook what should be hooked now, and nothing else."""
-        with dispatcher.lock:
-            active = self.patched or self._counters > 0
-            per_call = call_hooks.for_calls() if active else {}
-            makers = per_call | (call_hooks.for_exports() if active else {})
-            for extension in self.extensions:
-                makers |= extension(active)
-            if self._suspensions:
-                self._resume()
-            self._install(makers)
-            self._per_call = [(*p, *self._installed[p]) for p in per_call if p in self._installed]
-            if self._suspensions:
-                self._suspend()
-
-    def _install(self, makers: dict[Place, Maker]) -> None:
-        for place, (own, hook) in self._installed.copy().items():
-            present = getattr(*place)
-            if present is hook and place not in makers:
-                setattr(*place, own)
-            # Whoever has wrapped our hook since would lose their own, so that place stays ours.
-            if getattr(*place) is own:
-                del self._installed[place]
-        for place in makers.keys() - self._installed.keys():
-            own = getattr(*place)
-            if (hook := makers[place](own)) is not own:
-                self._installed[place] = own, hook
-                setattr(*place, hook)
-
-    def __enter__(self) -> None:
-        with dispatcher.lock:
-            self._suspensions += 1
-            if self._suspensions == 1:
-                self._suspend()
-
-    def __exit__(self, *error: object) -> None:
-        with dispatcher.lock:
-            self._suspensions -= 1
-            if self._suspensions == 0:
-                self._resume()
-
-    def _suspend(self) -> None:
-        for owner, name, own, hook in self._per_call:
-            if getattr(owner, name) is hook:
-                setattr(owner, name, own)
-
-    def _resume(self) -> None:
-        for owner, name, own, hook in self._per_call:
-            if getattr(owner, name) is own:
-                setattr(owner, name, hook)
+# The patcher's name for the hooks that send single calls to their winners.
+PER_CALL = "calls"
+# Each is told at every refresh whether anything is patched, and asks for hooks of its own.
+extensions: list[Callable[[bool], None]] = []
 
 
-patcher = Patcher()
-refresh = patcher.refresh
+@dataclass(slots=True)
+class _Demand:
+    """Who wants MLX patched: the program itself, and so many counters, of which some record."""
+
+    patched: bool = False
+    counters: int = 0
+    recorders: int = 0
+
+
+demand = _Demand()
+
+
+def refresh() -> None:
+    """Hook what should be hooked now, and nothing else."""
+    with dispatcher.lock:
+        active = demand.patched or demand.counters > 0
+        patcher.request(PER_CALL, call_hooks.for_calls() if active else {})
+        patcher.request("exports", call_hooks.for_exports() if active else {})
+        for extension in extensions:
+            extension(active)
+
+
 dispatcher.listeners.append(refresh)
+
+
+def set_patched(patched: bool) -> None:
+    demand.patched = patched
+    refresh()
 
 
 def patch() -> None:
@@ -98,28 +52,34 @@ def patch() -> None:
 
     Only operations that have a winner on this device are replaced. `reload()` decides afresh.
     """
-    patcher.set_patched(True)
+    set_patched(True)
 
 
 def unpatch() -> None:
     """Give MLX its own functions back. Functions that are already compiled keep their choice."""
-    patcher.set_patched(False)
+    set_patched(False)
 
 
-def suspended() -> AbstractContextManager[None]:
-    """Within this, MLX's own functions are back, on all threads. It takes microseconds."""
-    return patcher
+def unhooked(work: Callable[[], T]) -> T:
+    """Run `work` with MLX's own functions back, on all threads. That takes microseconds."""
+    return patcher.call(work, PER_CALL)
+
+
+def add_counters(change: int, recording: bool) -> None:
+    """Count every call, winner or not, for as long as anyone's counter has not been taken away."""
+    with dispatcher.lock:
+        demand.counters += change
+        demand.recorders += change * recording
+        dispatcher.counting, dispatcher.recording = demand.counters > 0, demand.recorders > 0
+        dispatcher.forget_routes()
+        refresh()
 
 
 @contextmanager
 def counting(recording: bool = True) -> Iterator[None]:
-    """Within this, every call is hooked, with or without a winner, so that it is counted.
-
-    Args:
-        recording: Whether the counts must be exact, so that no model step may be replayed.
-    """
-    patcher.add_counters(1, recording)
+    """Count every call in this block, and for a `recording` the problems of every model step."""
+    add_counters(1, recording)
     try:
         yield
     finally:
-        patcher.add_counters(-1, recording)
+        add_counters(-1, recording)

@@ -19,7 +19,7 @@ from autotune.ops.matmul.regions import LARGEST_EXACT_M
 from autotune.ops.operation import Bound, Function, unknown_layout
 from autotune.patching import layouts
 from autotune.patching.layouts import noted
-from autotune.patching.places import Maker, Place, is_native
+from autotune.patching.patcher import Maker, Place, is_native
 
 Method = Callable[..., mx.array]
 

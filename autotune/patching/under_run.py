@@ -55,7 +55,7 @@ def attach() -> None:
 def _begin() -> None:
     settings = Settings(**json.loads(os.environ.get(_VARIABLE, "{}")))
     dispatcher.fusing = settings.fuse
-    hooks.patcher.add_counters(1, recording=bool(settings.recordings))
+    hooks.add_counters(1, recording=bool(settings.recordings))
     watch = _Watch(settings)
     watch.start(forked=False)
     os.register_at_fork(after_in_child=partial(watch.start, forked=True))

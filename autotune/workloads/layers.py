@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 
 from autotune.ops.problem import Problem
 from autotune.patching import recording
+from autotune.patching.patcher import patcher
 
 # Each living layer's kind by its `id`, and a number for each kind.
 _kinds: dict[int, int] = {}
@@ -51,12 +52,12 @@ def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
 
         return call
 
-    with ExitStack() as stack:
-        for owner in {type(layer) for layer in getattr(model, "layers", ())}:
-            if own := vars(owner).get("__call__"):
-                stack.callback(setattr, owner, "__call__", own)
-                owner.__call__ = hook(own)
+    kinds = {type(layer) for layer in getattr(model, "layers", ())}
+    try:
+        patcher.request("layers", {(k, "__call__"): hook for k in kinds if "__call__" in vars(k)})
         yield skipped
+    finally:
+        patcher.request("layers", {})
 
 
 @contextmanager

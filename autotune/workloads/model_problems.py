@@ -113,13 +113,11 @@ def _replays(model: Any, chosen: list[Step], plain: Calls) -> Calls:
 
 
 def _replayed(model: Any, chosen: list[Step], empty: caches.Cache) -> Calls:
-    found, memos = {}, dict[int | None, replayed.Memos]()
+    found = {}
     for step, cache in _after_a_prompt(model, chosen, empty):
         # One step brings a sliding window's buffer to the size that it will keep.
         _calls(model, step, cache)
-        found[step] = replayed.problems(
-            model, _tokens(step), cache, memos.setdefault(step.kv_bits, {})
-        )
+        found[step] = replayed.problems(model, _tokens(step), cache)
     return found
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
+from autotune.dispatch.attention import bare_plan
 from mlx_lm.models import base, cache
 
 import autotune
 from autotune import backends, stock, tuned_attention
 from autotune.dispatch import dispatcher
-from autotune.dispatch.attention import bare_plan
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.ops.attention import calls

@@ -5,13 +5,14 @@ from collections import Counter
 import mlx.core as mx
 
 from autotune import backends
-from autotune import compiler as fusion
+from autotune.compiler import capture, check, executor
+from autotune.compiler.passes import fusing, layouts
+from autotune.compiler.passes.simplify import simplify
 from autotune.dispatch import dispatcher
 from autotune.families import legality, registry
 from autotune.families.family import Family
 from autotune.ops import registry as operations
 from autotune.ops.matmul.problem import FEATURES
-from autotune.patching import recording
 from tests import winners
 
 
@@ -34,7 +35,7 @@ STOCK_LIKE = [
         operation=name,
         features=FEATURES,
     )
-    for name in ("matmul", "rope", "post_norm")
+    for name in ("matmul", "rope", "post_norm", "attention")
 ]
 
 
@@ -43,14 +44,16 @@ def add_stock_like_families(monkeypatch):
         monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
 
 
+def graph_of(step, inputs):
+    return layouts.mark(simplify(capture.capture(step, inputs)), inputs)
+
+
 def run(step, inputs):
-    """The lowered step's outputs, its tuned problems and those that it asked for in vain."""
-    read = recording.meter()
-    outputs = mx.compile(fusion.lowered(step, inputs, {}))(*inputs)
-    counts = read()
-    tuned = Counter({problem: tally.tuned for problem, tally in counts.items()})
-    missed = Counter({p: tally.fallback for p, tally in counts.items() if not isinstance(p, str)})
-    return outputs, +tuned, +missed
+    """The fused step's outputs, its tuned problems and those that it asked for in vain."""
+    record = check.Record()
+    fused = check.fuse(graph_of(step, inputs), fusing.general_rules(), lambda: inputs, record)
+    assert not record.failed
+    return executor.build(fused.graph, inputs), fused.tuned, fused.missed
 
 
 def force(db, problems, backend=None):
@@ -109,6 +112,8 @@ def summary(problems):
     """The count of each kind of launch, without sizes or dtypes."""
     told = Counter()
     for problem, count in problems.items():
+        if problem.operation == "attention":
+            continue
         if problem.operation == "rope":
             words = ["norm" * bool(problem.norm), "rope"]
         elif problem.operation == "post_norm":

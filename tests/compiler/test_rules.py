@@ -5,9 +5,8 @@ import io
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx.core import matmul
 
-import autotune
-from autotune import compiler as fusion
 from autotune.ops.formats import Quantization
 from tests.compiler import steps
 from tests.compiler.steps import fused, of_model, summary
@@ -160,35 +159,42 @@ def test_with_no_fused_winner_the_parts_run_tuned(db, tmp_path):
     assert mx.allclose(logits, step(*inputs)[0], atol=10 * ROUNDING)
 
 
-def test_a_step_that_changes_its_calls_runs_unfused(db, parts):
-    a, b, *_ = parts
-    runs = []
-
-    def step(x):
-        runs.append(x)
-        # No step with `abs` is rebuilt from its graph.
-        return [abs(a(x) + x if len(runs) % 2 else b(x) * 0 + x + a(x))]
-
-    x = mx.ones((2, 64))
-    steps.force(db, steps.run(step, [x])[2])
-    runs.clear()
-    [y] = fusion.lowered(step, [x], {})(x)
-    assert mx.allclose(y, abs(a(x) + x), atol=ROUNDING)
-    assert f"{fusion.UNFUSED}: its calls differ from run to run" in autotune.stats()["untuned"]
+SPELLINGS = {
+    "operator": lambda x, w, r: nn.silu(x @ w.T) + r,
+    "einsum": lambda x, w, r: nn.silu(mx.einsum("btk,nk->btn", x, w)) + r,
+    "bound early": lambda x, w, r: nn.silu(matmul(x, w.swapaxes(0, 1))) + r,
+    "tensordot": lambda x, w, r: nn.silu(mx.tensordot(x, w, [[2], [1]])) + r,
+    "flattened": lambda x, w, r: r + nn.silu((x.reshape(2, 64) @ w.T).reshape(1, 2, 32)),
+    "in place": lambda x, w, r: nn.silu(x @ w.T).__iadd__(r),
+}
 
 
-def test_a_step_whose_calls_follow_its_shapes_is_analysed_again(db, parts):
-    a, memo = parts[0], {}
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_product_is_found_however_it_is_spelled(db, name):
+    inputs = [mx.random.normal(shape) for shape in ((1, 2, 64), (32, 64), (1, 2, 32))]
+    tuned = fused(db, lambda *arrays: [SPELLINGS[name](*arrays)], inputs, tolerance=ROUNDING)
+    assert summary(tuned) == {"1w silu residual": 1}
+    assert [problem.layout for problem in tuned] == ["nt"]
 
-    def step(x, buffer):
-        return [a(x) + x, buffer + 1 if buffer.size > 2 else buffer]
 
-    x = mx.ones((2, 64))
-    fused(db, step, [x, mx.ones(2)], tolerance=ROUNDING)
-    for inputs in ([x, mx.ones(2)], [x, mx.ones(3)]):
-        before = autotune.stats()["tuned"]
-        y, _ = mx.compile(fusion.lowered(step, inputs, memo))(*inputs)
-        assert mx.allclose(y, a(x) + x, atol=ROUNDING) and autotune.stats()["tuned"] > before
+@pytest.mark.parametrize("quantized", [False, True])
+def test_mixed_dtypes_pose_the_problem_that_mlx_promotes_them_to(db, quantized):
+    layer = nn.Linear(64, 32)
+    layer.set_dtype(mx.bfloat16)
+    layer = layer.to_quantized() if quantized else layer
+    mx.eval(layer.parameters())
+    [problem] = fused(db, lambda x: [layer(x)], [mx.ones((2, 64))], tolerance=ROUNDING)
+    assert (problem.dtype, problem.layout, problem.epilogue.bias) == ("float32", "nt", True)
+
+
+def test_two_rotations_in_a_row_do_not_share_a_launch(db):
+    def rotated(x, offset):
+        heads = x.reshape(1, 2, 2, 32).transpose(0, 2, 1, 3)
+        heads = mx.fast.rope(heads, 32, traditional=False, base=1e4, scale=1.0, offset=offset)
+        return mx.tanh(heads.transpose(0, 2, 1, 3).reshape(1, 2, 64))
+
+    inputs = [mx.random.normal((1, 2, 64)), mx.array(3)]
+    assert not fused(db, lambda x, offset: [rotated(rotated(x, offset), offset)], inputs)
 
 
 @pytest.mark.parametrize(("length", "transposes"), [(1, 0), (3, 1)])
@@ -224,9 +230,5 @@ def test_a_fused_step_on_metal(db, tmp_path, backend):  # noqa: F811
 
 
 @pytest.mark.parametrize("where", cards.WHERE)
-def test_a_fused_step_on_cuda(db, tmp_path, where, request):
-    if where == "emulator":
-        # It needs its inputs' values, which a trace does not have.
-        mx.disable_compile()
-        request.addfinalizer(mx.enable_compile)
+def test_a_fused_step_on_cuda(db, tmp_path, where):
     check_on_kernels(db, tmp_path, cards.running(where))

@@ -12,8 +12,8 @@ from mlx_lm.models import deepseek_v3, gpt_oss, mixtral, nemotron_h, qwen3_moe
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from autotune import backends
-from autotune import compiler as fusion
-from autotune.backends import export
+from autotune.compiler import executor
+from autotune.compiler.passes import fusing
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.ops.experts.problem import FEATURES
@@ -128,9 +128,10 @@ def test_a_block_with_its_norm_is_three_launches_and_no_view(db, name):
     x = [inputs()[0].astype(mx.bfloat16)]
     steps.force(db, [], card)
     steps.force(db, steps.run(step, x)[2], card)
-    lowered = fusion.lowered(step, x, {})
+    graph = fusing.fuse(steps.graph_of(step, x), fusing.general_rules()).graph
     launches.clear()
-    nodes = Counter(e["name"] for e in export.events(lowered, x) if e["type"] == "primitive")
+    mx.export_function((events := []).append, lambda *given: executor.build(graph, given), *x)
+    nodes = Counter(event["name"] for event in events if event["type"] == "primitive")
     assert launches == ["router_product", "gather_skinny", "gather_combine"]
     # The rest are this launcher's zeros.
     del nodes["Broadcast"], nodes["Full"]
@@ -262,9 +263,5 @@ def test_a_fused_block_on_metal(db, backend, name):  # noqa: F811
 
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.parametrize("where", cards.WHERE)
-def test_a_fused_block_on_cuda(db, where, name, request):
-    if where == "emulator":
-        # It needs its inputs' values, which a trace does not have.
-        mx.disable_compile()
-        request.addfinalizer(mx.enable_compile)
+def test_a_fused_block_on_cuda(db, where, name):
     check_on_kernels(db, cards.running(where), name)

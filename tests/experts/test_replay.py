@@ -18,9 +18,7 @@ WIDE = {"qk_nope_head_dim": 32, "v_head_dim": 32}
 
 @pytest.mark.skipif(mx.cuda.is_available(), reason="stock would compile for minutes on a GPU")
 @pytest.mark.parametrize("name", ["qwen3_moe", "glm4_moe_lite"])
-def test_a_step_in_the_emulator_is_stocks(db, name, monkeypatch, request):
-    mx.disable_compile()
-    request.addfinalizer(mx.enable_compile)
+def test_a_step_in_the_emulator_is_stocks(db, name, monkeypatch):
     run_uncompiled(monkeypatch)
     model, device = build(name, mx.float16, bits=8, **WIDE), cards.running("emulator")
     for gate in (layer for layer in model.modules() if "e_score_correction_bias" in layer):

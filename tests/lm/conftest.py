@@ -1,25 +1,16 @@
-import ctypes
 from dataclasses import replace
-from pathlib import Path
 
-import mlx.core as mx
 import pytest
 
 import autotune
 from autotune import backends
 from autotune.dispatch import dispatcher
 from autotune.families import registry
-from autotune.lm import caches, groups
+from autotune.lm import cache_passes, caches, loans
 from autotune.ops.append.operation import stock_call
 from autotune.ops.append.problem import Append
 from tests.compiler import steps
-
-_NO_FUSE, _ENABLED = 2, 3
-
-
-def _set_compile_mode(mode):
-    for path in (Path(mx.__file__).parent / "lib").glob("libmlx.*"):
-        ctypes.CDLL(str(path))._ZN3mlx4core16set_compile_modeENS0_11CompileModeE(mode)
+from tests.compiler.joining import ENABLED, NO_FUSE, set_compile_mode
 
 
 @pytest.fixture(autouse=True)
@@ -30,18 +21,18 @@ def pristine(db, monkeypatch):
     process, and those that ask for `joining`, go through that too.
     """
     dispatcher.use(db)
-    # The choice of a way is then the same on every machine.
+    # The choice of a strategy is then the same on every machine.
     monkeypatch.setattr(caches, "on_gpu", lambda: False)
-    _set_compile_mode(_NO_FUSE)
+    set_compile_mode(NO_FUSE)
     yield
-    _set_compile_mode(_ENABLED)
+    set_compile_mode(ENABLED)
     autotune.unpatch()
     dispatcher.use(db.with_name("absent.db"))
 
 
 @pytest.fixture
 def joining(pristine):
-    _set_compile_mode(_ENABLED)
+    set_compile_mode(ENABLED)
 
 
 @pytest.fixture
@@ -60,7 +51,8 @@ def paged(pristine, db, monkeypatch):
         return stock_call(problem)
 
     monkeypatch.setattr(dispatcher, "plan", appending)
-    monkeypatch.setattr(groups, "PAGE_ROWS", 16)
+    for module in (loans, cache_passes):
+        monkeypatch.setattr(module, "PAGE_ROWS", 16)
     return asked
 
 

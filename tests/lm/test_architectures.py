@@ -1,16 +1,18 @@
 """Popular architectures replay with stock's logits and caches, or say why not."""
 
-import importlib
-import pkgutil
-
 import mlx.core as mx
-import mlx_lm.models
 import pytest
-from mlx_lm.models.cache import can_trim_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 
-from autotune.lm import provenance
+import autotune
+from autotune.compiler import executor
+from autotune.compiler.capture import NEEDS_VALUES, capture
+from autotune.compiler.passes.simplify import simplify
+from autotune.lm import model_hook
+from autotune.lm.rehearsal import COUNTS_KEYS
+from tests.lm import every_architecture
 from tests.lm.architectures import CONFIGS, WINDOW, build
-from tests.lm.twins import REPLAYED, Twins, merged
+from tests.lm.twins import REPLAYED, Twins, merged, tokens
 
 REFUSED = {"llama4": "replay does not know its kind of cache, ChunkedKVCache"}
 REPLAYING = sorted(CONFIGS.keys() - REFUSED.keys())
@@ -52,17 +54,28 @@ def test_a_step_replays_with_its_elementwise_operations_joined(joining):
     assert [twins.step(), twins.step()] == [REPLAYED] * 2
 
 
+# Two need Metal, and the last a checkpoint's own manifest.
+UNBUILT = ("bitnet", "muse_spark", "prism_hadamard_qwen35")
+NEVER = {
+    **dict.fromkeys(("afm7", "phi3small"), COUNTS_KEYS),
+    **dict.fromkeys(("dbrx", "gpt_bigcode"), NEEDS_VALUES),
+    **REFUSED,
+    "deepseek_v41": "replay does not know its kind of cache, LayerCache",
+}
+
+
 @pytest.mark.slow
-def test_none_of_mlx_lms_own_code_is_taken_for_a_hook():
-    found, looked_at = [], 0
-    for entry in pkgutil.iter_modules(mlx_lm.models.__path__, "mlx_lm.models."):
-        try:
-            module = importlib.import_module(entry.name)
-        except (ImportError, SystemExit):
-            continue
-        kinds = [v for v in vars(module).values() if isinstance(v, type) and issubclass(v, dict)]
-        for home, space in provenance.namespaces(kinds).items():
-            found += [f"{home}.{name}" for name, v in space.items() if provenance.is_foreign(v)]
-        looked_at += 1
-    assert looked_at > 100
-    assert not found
+@pytest.mark.parametrize("name", [n for n in every_architecture.names() if n not in UNBUILT])
+def test_every_architecture_is_lowered_exactly_and_replays_or_says_why_not(name):
+    model, given = every_architecture.build(name), tokens(3)
+    if name not in ("dbrx", "deepseek_v41"):
+        graph = simplify(capture(lambda x: [model(x)], [given]))
+        [found], wanted = executor.build(graph, [given]), model(given)
+        assert mx.allclose(found, wanted, rtol=1e-4, atol=1e-4)
+    if name in NEVER:
+        cache = make_prompt_cache(autotune.fuse(model))
+        for count in (3, 1):
+            model(tokens(count), cache=cache)
+        assert model_hook.refusal(model) == NEVER[name]
+    else:
+        Twins(model, prompt=3, tolerance=1e-3).replays(1, 1, 3)

@@ -2,9 +2,11 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import (
     KVCache,
     QuantizedKVCache,
@@ -16,10 +18,10 @@ from mlx_lm.models.cache import (
 )
 
 from autotune.lm.adapters import adapters
-from autotune.lm.caches import DISAGREE
+from autotune.lm.loans import DISAGREE
 from autotune.ops.attention.problem import key_range
 from tests.lm.architectures import build
-from tests.lm.twins import REPLAYED, Twins, close, merged, tokens, traces
+from tests.lm.twins import REPLAYED, Twins, close, merged, tokens, traces, trusting
 
 pytestmark = pytest.mark.usefixtures("either_write")
 
@@ -129,15 +131,69 @@ def test_a_cache_is_quantized_on_the_way():
     twins.replays(1, 1, 2)
 
 
-def test_buffers_that_someone_else_holds_do_not_change():
-    twins = Twins(build("llama"))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("hold", [lambda cache: cache.values, vars, copy.copy])
+def test_what_the_program_holds_stays_what_stock_would_have_left(kind, hold):
+    twins = Twins(build("llama"), pair(kind), prompt=2, tolerance=1e-3)
+    twins.step()
+    held = [hold(cache[0]) for cache in (twins.ours, twins.theirs)]
     twins.replays(1, 1)
-    held, values = twins.ours[0].keys, twins.ours[0].keys.tolist()
-    fork, wanted = copy.deepcopy(twins.ours), copy.deepcopy(twins.theirs)
+    values = [vars(each) if hold is copy.copy else each for each in held]
+    ours, theirs = (tree_flatten(v["values"] if isinstance(v, dict) else v)[-1][1] for v in values)
+    close(ours[:, :, :5], theirs[:, :, :5], 1e-3)
+    for array in (ours, theirs):
+        array[:, :, :2] = 3
     twins.replays(1, 1)
-    assert held.tolist() == values
-    given = tokens(1)
-    close(twins.model(given, cache=fork), twins.stock(given, wanted))
+    for count in (3, 1, 1, 1, 1, 1, 1):
+        twins.step(count)
+
+
+def test_a_held_state_changes_as_it_does_in_stock():
+    model = build("qwen3_next")
+    twins = Twins(model, merged(model, [2, 5]), prompt=0)
+    twins.both(lambda cache: setattr(cache[0], "left_padding", mx.array([1, 0])))
+    held = [[c[0].left_padding, c[0].cache, c[0][0]] for c in (twins.ours, twins.theirs)]
+    twins.replays(1, 1, batch=2)
+    for (_, ours), (_, theirs) in zip(*map(tree_flatten, held), strict=True):
+        close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gemma3", "quantized"])
+@pytest.mark.parametrize("junk", [float("nan"), float("inf"), 6e4])
+def test_spare_and_trimmed_slots_do_not_matter(name, junk):
+    cache = pair(name) if name in KINDS else None
+    twins = Twins(build("llama" if cache else name), cache, prompt=2, tolerance=1e-3)
+    twins.replays(1)
+    for layer in twins.ours:
+        for _, buffer in tree_flatten([layer.keys, layer.values]):
+            if buffer.dtype != mx.uint32:
+                buffer[:, :, 3:] = junk
+        del buffer
+    twins.replays(1)
+    if name != "deepseek_v3":
+        bad = mx.full((1, 3, 64), junk) * mx.arange(64)
+        twins.model(tokens(3), cache=twins.ours, input_embeddings=bad)
+        assert trim_prompt_cache(twins.ours, 3) == 3
+    twins.replays(1, 1)
+
+
+def test_one_layers_offsets_are_changed_in_place():
+    model = build("llama")
+    twins = Twins(model, merged(model, [2, 5]), prompt=0)
+    twins.replays(1, 1, batch=2)
+    twins.both(lambda cache: cache[1].offset.__iadd__(3) is None)
+    assert twins.step(batch=2) == DISAGREE
+
+
+def test_a_release_whose_cache_moves_otherwise_is_not_replayed(monkeypatch):
+    known = adapters()[KVCache]
+
+    def move(*given):
+        return known.move(*given)._replace(row=0)
+
+    trusting(monkeypatch, move)
+    monkeypatch.setitem(adapters(), KVCache, replace(known, move=move))
+    assert "KVCache is not the one that replay knows" in Twins(build("llama")).step()
 
 
 @pytest.mark.parametrize("either_write", ["in place"], indirect=True)
@@ -162,11 +218,11 @@ def test_steps_write_in_place_and_the_check_holds_no_second_cache():
     assert max(extra[1:]) < 1 / 32
 
 
-@pytest.mark.parametrize("granule", [256, 1280, 2048])
-def test_buffers_grow_by_a_granule_at_most_and_stay_in_their_winners_range(granule):
+@pytest.mark.parametrize("growth", [256, 1280, 2048])
+def test_buffers_grow_by_a_growth_at_most_and_stay_in_their_winners_range(growth):
     cache, capacity = KVCache(), 256
     for offset in range(0, 5000, 7):
         cache.offset = offset
-        capacity = adapters()[KVCache].move(cache, capacity, 1, granule).capacity
-        assert 0 < capacity - offset <= granule
+        capacity = adapters()[KVCache].move(cache, capacity, 1, growth).capacity
+        assert 0 < capacity - offset <= growth
         assert key_range(capacity) == key_range(offset + 1)

@@ -3,11 +3,11 @@
 import mlx.core as mx
 import pytest
 
-from autotune import compiler as fusion
-from autotune.lm import attending, tracing
+from autotune.compiler import executor
 from autotune.lm.problems import problems
 from autotune.patching import recording
 from tests.compiler import steps
+from tests.compiler.joining import NO_FUSE, set_compile_mode
 from tests.cuda import cards
 from tests.lm.architectures import WINDOW, build
 from tests.lm.twins import Twins, merged, tokens
@@ -17,24 +17,8 @@ pytestmark = pytest.mark.slow
 
 
 def run_uncompiled(monkeypatch):
-    """A simulator needs its inputs' values, so each step runs the function that a trace records."""
-    analyse, attend, reshape = fusion._analyse, attending.Attending.attend, mx.array.reshape
-
-    def unseen(*arguments):
-        """Fusion would take the simulator's own reshapes for the model's."""
-        with monkeypatch.context() as patches:
-            patches.setattr(mx.array, "reshape", reshape)
-            return attend(*arguments)
-
-    def without_attention(*arguments):
-        with monkeypatch.context() as patches:
-            patches.setattr(attending, "bare_plan", lambda call: None)
-            return analyse(*arguments)
-
-    monkeypatch.setattr(fusion, "_analyse", without_attention)
-    monkeypatch.setattr(attending.Attending, "attend", unseen)
-    monkeypatch.setattr(tracing, "compiled", lambda function: function)
-    monkeypatch.setattr(tracing, "is_traced", lambda *arrays: False)
+    """The CUDA emulator needs its inputs' values, so each step is built from its graph anew."""
+    monkeypatch.setattr(executor, "compiled", lambda graph: lambda *a: executor.build(graph, a))
 
 
 def check_a_batch_whose_window_wraps(db, backend):  # noqa: F811
@@ -52,16 +36,13 @@ def check_a_batch_whose_window_wraps(db, backend):  # noqa: F811
 
 
 @pytest.mark.metal
-def test_on_metal(db, backend, monkeypatch):  # noqa: F811
-    if not mx.metal.is_available():
-        run_uncompiled(monkeypatch)
+def test_on_metal(db, backend):  # noqa: F811
+    set_compile_mode(NO_FUSE)
     check_a_batch_whose_window_wraps(db, backend)
 
 
 @pytest.mark.parametrize("where", cards.WHERE)
-def test_on_cuda(db, where, monkeypatch, request):
+def test_on_cuda(db, where, monkeypatch):
     if where == "emulator":
-        mx.disable_compile()
-        request.addfinalizer(mx.enable_compile)
         run_uncompiled(monkeypatch)
     check_a_batch_whose_window_wraps(db, cards.running(where))

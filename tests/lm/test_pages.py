@@ -10,13 +10,22 @@ import pytest
 from mlx_lm.models.cache import KVCache, RotatingKVCache, trim_prompt_cache
 
 import autotune
-from autotune.compiler import rebuilding
 from autotune.dispatch import dispatcher
 from autotune.dispatch.probes import graph_text
-from autotune.lm import adapters, pacing, pages, tracing
+from autotune.lm import adapters, program, replayer
 from autotune.lm.problems import problems
 from tests.lm.architectures import WINDOW, build
-from tests.lm.twins import Twins, close, merged, same_caches, tokens, traces
+from tests.lm.twins import (
+    Twins,
+    close,
+    has_page,
+    merged,
+    on_loan,
+    same_caches,
+    tokens,
+    traces,
+    trusting,
+)
 
 pytestmark = pytest.mark.usefixtures("paged")
 
@@ -29,10 +38,6 @@ FUSED = {
     "qwen3_5": (None, False, False),
     "nemotron_h": (None, False, False),
 }
-
-
-def has_page(cache):
-    return pages.NAME in vars(cache)
 
 
 def paged_twins(**how):
@@ -70,9 +75,14 @@ def test_a_model_lists_the_launch_that_appends_in_place_of_its_parts():
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_the_models_python_runs_once_however_the_buffers_grow(name, monkeypatch):
-    runs, run = [], tracing.Step.__call__
-    monkeypatch.setattr(tracing.Step, "__call__", lambda *a: runs.append(1) or run(*a))
-    monkeypatch.setattr(adapters, "_roomy", lambda _, length, *rest: length + -length % 4)
+    runs, run = [], replayer.capture_step
+    monkeypatch.setattr(replayer, "capture_step", lambda *a: runs.append(1) or run(*a))
+
+    def roomy(capacity, length, growth, most=99):
+        return min(length + -length % 4, most)
+
+    monkeypatch.setattr(adapters, "_roomy", roomy)
+    trusting(monkeypatch, roomy)
     twins = Twins(build(name), prompt=1)
     twins.replays(*[1] * 6)
     assert len(traces(twins.model)) > len(runs) == 1
@@ -107,7 +117,16 @@ def test_pages_fill_while_the_program_trims_and_looks_at_some_layers(kind):
             assert chance.choice(twins.ours).nbytes
 
 
-@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy])
+def _pickled(cache):
+    return pickle.loads(pickle.dumps(cache))
+
+
+def _through_vars(cache):
+    vars(twin := KVCache()).update(copy.deepcopy(vars(cache)))
+    return twin
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, _pickled, _through_vars])
 def test_a_copy_is_an_ordinary_cache(clone):
     twins = paged_twins()
     copies = [clone(layer) for layer in twins.ours]
@@ -133,12 +152,24 @@ def test_what_the_program_writes_counts(change):
     twins.replays(1, 1)
 
 
-def test_a_handle_from_before_the_page_is_not_the_caches():
+def test_a_handle_that_was_let_go_is_paged_again():
     twins = paged_twins()
-    old = twins.ours[0].keys
-    twins.replays(1, 1)
-    old[:] = 0
+    held = twins.ours[0].keys
     twins.replays(1)
+    assert not has_page(twins.ours[0]) and twins.ours[0].keys is held
+    del held
+    twins.replays(1)
+    assert has_page(twins.ours[0])
+
+
+def test_a_cache_that_is_emptied_frees_its_memory():
+    twins = paged_twins(prompt=1000)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    for layer in twins.ours:
+        layer.keys = layer.values = None
+    mx.synchronize()
+    assert before - mx.get_active_memory() >= 4 * 1000 * 32 * 4
 
 
 def test_a_paged_cache_outlives_unpatch():
@@ -154,34 +185,42 @@ def test_buffers_that_one_thread_has_read_can_be_used_on_another():
     same_caches(copies, twins.theirs)
 
 
-def test_the_class_gains_no_attribute_that_a_program_can_see():
-    paged_twins()
-    assert not hasattr(KVCache, "keys") and not hasattr(object.__new__(KVCache), "values")
+def test_the_classes_have_hooks_only_while_a_cache_is_on_loan():
+    autotune.unpatch()
+    own = dict(vars(KVCache)).keys() - {"__slotnames__"}
+    twins = paged_twins()
+    assert not hasattr(KVCache, "keys") and "__getattribute__" in vars(KVCache)
+    assert twins.ours[0].keys is not None
+    assert vars(KVCache).keys() - {"__slotnames__"} == own
 
 
-@pytest.mark.parametrize("rebuilt", [True, False])
-def test_a_step_that_checks_a_draft_starts_on_its_first_layers(monkeypatch, rebuilt):
-    monkeypatch.setattr(pacing, "_launches_graphs", lambda: True)
-    if not rebuilt:
-        monkeypatch.setattr(rebuilding, "whole", lambda *_: None)
+@pytest.fixture
+def early(monkeypatch):
+    monkeypatch.setattr(program, "starts_early", lambda tokens: tokens > 1)
+
+
+@pytest.mark.parametrize("with_pages", [True, False])
+def test_a_step_that_checks_a_draft_starts_on_its_first_layers(monkeypatch, early, with_pages):
+    if not with_pages:
+        monkeypatch.setattr(program, "with_pages", lambda *_: None)
     twins = Twins(build("llama", num_hidden_layers=8))
     twins.replays(1, 3, 3)
-    assert any(trace.sections for trace in traces(twins.model)) == rebuilt
+    assert any(each.started for each in traces(twins.model)) == with_pages
     for count, started in ((1, [0]), (3, [3, 4, 5])):
         logits = twins.model(tokens(count), cache=twins.ours)
-        rows = [vars(layer)[pages.NAME].rows for layer in twins.ours]
+        [group] = on_loan(twins.ours[0]).groups
+        rows = group.pages or group.buffers[1::2]
         assert sum("label" not in graph_text(page) for page in rows) in started
         assert "label" in graph_text(rows[-1])
         mx.eval(logits)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_a_step_in_sections_is_right_across_a_flush_and_a_trim(monkeypatch, name):
-    monkeypatch.setattr(pacing, "_launches_graphs", lambda: True)
-    monkeypatch.setattr(pacing, "_LEAST_LAYERS", 1)
-    twins = Twins(build(name, num_hidden_layers=3), prompt=1)
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3_5"])
+def test_a_step_in_sections_is_right_across_a_flush_and_a_trim(monkeypatch, early, name):
+    monkeypatch.setattr(program, "LEAST_LAYERS", 1)
+    twins = Twins(build(name, num_hidden_layers=4), prompt=1)
     twins.replays(*[12] * 7)
     for cache in (twins.ours, twins.theirs):
         trim_prompt_cache(cache, 5)
     twins.replays(12, 12)
-    assert any(trace.sections for trace in traces(twins.model))
+    assert any(each.started for each in traces(twins.model))

@@ -3,11 +3,12 @@
 import pytest
 
 from autotune import backends
-from autotune.lm import runner, selfcheck
-from autotune.lm.refusal import Refusal
+from autotune.errors import Fallback
+from autotune.lm import runner
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
 from autotune.ops.accuracy import WrongResult
+from autotune.search import step_check as selfcheck
 
 
 def compare():
@@ -22,8 +23,7 @@ def test_a_wrong_replay_fails_it_even_if_replay_does_not_notice(monkeypatch):
     replay = runner.Replayer.step
 
     def doubled(*arguments):
-        logits, reason = replay(*arguments)
-        return 2 * logits, reason
+        return 2 * replay(*arguments)
 
     monkeypatch.setattr(runner.Replayer, "step", doubled)
     with pytest.raises(WrongResult):
@@ -32,7 +32,7 @@ def test_a_wrong_replay_fails_it_even_if_replay_does_not_notice(monkeypatch):
 
 def test_a_step_that_is_not_replayed_fails_it(monkeypatch):
     def refuse(*arguments):
-        raise Refusal("this MLX differs")
+        raise Fallback("this MLX differs")
 
     monkeypatch.setattr(runner.Replayer, "step", refuse)
     with pytest.raises(RuntimeError, match="not replayed: this MLX differs"):

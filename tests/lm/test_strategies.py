@@ -15,8 +15,8 @@ from autotune.bench import race
 from autotune.bench.jobs import Job
 from autotune.dispatch import dispatcher
 from autotune.lm import caches, model_hook, runner, verdicts
-from autotune.lm.attending import NO_WINNER
 from autotune.lm.problems import problems
+from autotune.lm.replayer import NO_ATTENTION
 from autotune.ops.matmul.problem import Matmul
 from autotune.patching import hooks, recording
 from autotune.results import Strategy
@@ -102,7 +102,7 @@ def test_a_model_that_no_winner_fits_runs_on_mlxs_own_functions(db, monkeypatch)
     twins = Twins(build("llama"), fuse=False)
     assert calls(twins)[1] > 0
     assert calls(twins) == (0, 0)
-    assert list(twins.outcomes) == [runner._NO_WINNER]
+    assert list(twins.outcomes) == [runner.NO_WINNER]
     assert nn.Linear.__call__ is not STOCK_LINEAR
 
 
@@ -110,7 +110,7 @@ def test_on_a_gpu_one_token_is_not_replayed_under_a_mask_without_a_verdict(db, m
     monkeypatch.setattr(caches, "on_gpu", lambda: True)
     with_winners(db, monkeypatch, model := build("llama"), (1, 4))
     twins = Twins(model, fuse=False)
-    assert [twins.step(), twins.step()] == [FIRST, NO_WINNER]
+    assert [twins.step(), twins.step()] == [FIRST, NO_ATTENTION]
     assert calls(twins) == (0, 0)
     assert [twins.step(4), twins.step(4)] == [FIRST, REPLAYED]
 

@@ -2,13 +2,15 @@
 
 import copy
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
+from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 import autotune
-from autotune.lm import model_hook
+from autotune.compiler import capture
+from autotune.lm import loans, model_hook
 from autotune.results import Strategy
 
 REPLAYED = None
@@ -38,15 +40,35 @@ def same_caches(found, wanted, tolerance=1e-4):
         assert vars(ours).keys() == vars(theirs).keys()
         for name in vars(ours).keys() - {"keys", "values"}:
             _same(getattr(ours, name), getattr(theirs, name), tolerance)
-        if not isinstance(ours, ArraysCache):
+        if hasattr(ours, "keys_and_values"):
             _same(ours.keys_and_values(), theirs.keys_and_values(), tolerance)
 
 
 def _seen(cache):
-    """What a program would find in the cache, which itself keeps any page."""
-    twin = object.__new__(type(cache))
-    vars(twin).update(vars(cache))
-    return copy.copy(twin)
+    """What a program would find in the cache, which itself stays on loan."""
+    if (loan := on_loan(cache)) is None:
+        return cache
+    twin, second = object.__new__(type(cache)), copy.copy(loan)
+    _attributes(twin).update(_attributes(cache), **{loans._NAME: second})
+    second._caches = [(lambda: twin) if each() is cache else lambda: None for each in loan._caches]
+    second.groups = [
+        replace(g, buffers=[*map(copy.copy, g.buffers)], positions=[*map(copy.copy, g.positions)])
+        for g in loan.groups
+    ]
+    return twin
+
+
+def _attributes(cache):
+    return object.__getattribute__(cache, "__dict__")
+
+
+def on_loan(cache):
+    return _attributes(cache).get(loans._NAME)
+
+
+def has_page(cache):
+    loan = on_loan(cache)
+    return bool(loan) and any(group.pages for group in loan.groups)
 
 
 def _same(ours, theirs, tolerance):
@@ -86,7 +108,8 @@ class Twins:
         return outcome
 
     def replays(self, *counts, batch=1):
-        assert [self.step(count, batch) for count in counts] == [REPLAYED] * len(counts)
+        outcomes = [self.step(count, batch) for count in counts]
+        assert outcomes == [REPLAYED] * len(counts), outcomes
 
     def both(self, change):
         """Changes both lists of caches, in place or by returning another."""
@@ -104,5 +127,10 @@ def merged(model, lengths, make=make_prompt_cache):
 
 
 def traces(model):
-    replayer = model_hook._runner(model).replayer
-    return list(replayer.traces.values()) if replayer else []
+    return [program for _, program in model_hook._runner(model).replayer.programs.values()]
+
+
+def trusting(monkeypatch, function):
+    """Lets a planted fault run in a capture, as if it were our own code."""
+    is_ours = capture.is_ours
+    monkeypatch.setattr(capture, "is_ours", lambda code: code is function.__code__ or is_ours(code))

@@ -66,6 +66,17 @@ def change_timer(harness):
     )
 
 
+def change_provenance(provenance):
+    """On a Mac a kernel's call is MLX's C++, so the simulator's Python is no part of a step."""
+    own, here = provenance.is_beside_the_step, str(Path(__file__).parent)
+
+    def is_beside_the_step(frame):
+        files = (each.f_code.co_filename for each in provenance._stack(frame))
+        return any(file.startswith(here) for file in files) or own(frame)
+
+    provenance.is_beside_the_step = is_beside_the_step
+
+
 def made_up_timer(inputs, contender):
     """Metal kernels take 40 to 60 us, each config always the same, and all else 100 us."""
     config = contender.config

@@ -321,7 +321,7 @@ def test_a_loaded_model_is_raced_in_place_and_left_as_it_was(tmp_path, db, monke
     mx.eval(before := model(tokens))
     autotune.patch()
     assert autotune.tune(model)[0]["op"]
-    assert hooks.patcher.patched and mx.allclose(model(tokens), before, atol=1e-5)
+    assert hooks.demand.patched and mx.allclose(model(tokens), before, atol=1e-5)
     with open_store(db) as store:
         verdicts = store.verdicts()
     assert sorted(v.context for v in verdicts) == [64] * 3 + [588] * 3

@@ -10,14 +10,14 @@ from autotune.cli import options, output
 
 def selfcheck(as_json: options.Json = False) -> None:
     """Compile and verify every family on this device. The table is meant for a bug report."""
-    from autotune.lm import selfcheck as replayed_step
     from autotune.measure import harness
     from autotune.measure.session import Session
     from autotune.search import selfcheck as checker
+    from autotune.search import step_check
 
     backend = backends.current()
     with output.progress_bar() as progress, Session(harness.for_backend(), progress) as session:
-        checks = [*checker.run(session), replayed_step.run(session)]
+        checks = [*checker.run(session), step_check.run(session)]
     failed = sum(check.failed for check in checks)
     if as_json:
         machine = {"device": asdict(backend.device), "environment": asdict(backend.environment)}

@@ -64,10 +64,9 @@ def tune(
             session = stack.enter_context(Session(harness.for_backend()))
             if selection.models:
                 session.launch()
-        with gc_pause.paused():
-            named, plans = _work(selection, train)
-            # Nearly all the objects so far live to the end, and need not be looked at again.
-            gc.freeze()
+        named, plans = gc_pause.during(lambda: _work(selection, train))
+        # Nearly all the objects so far live to the end, and need not be looked at again.
+        gc.freeze()
         if not (named or plans):
             named = selection.starter(backends.current().name)
             budget = budget or presets.STARTER_SECONDS

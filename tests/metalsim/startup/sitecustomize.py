@@ -10,7 +10,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 # The function of tests/metalsim/mac.py that changes each module once it has loaded.
-_CHANGES = {"mlx.core": "change_mlx", "autotune.measure.harness": "change_timer"}
+_CHANGES = {
+    "mlx.core": "change_mlx",
+    "autotune.measure.harness": "change_timer",
+    "autotune.lm.provenance": "change_provenance",
+}
 
 
 class _Finder:

@@ -1,0 +1,188 @@
+"""What a rule finds in a graph, and the helpers that rules share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+
+from autotune.backends.backend import Shape
+from autotune.compiler import capture, primitives
+from autotune.compiler.graph import CONSTANT, INPUT, Graph, Node
+from autotune.compiler.passes.simplify import simplify, unbroadcast
+from autotune.errors import AutotuneError
+from autotune.ops.problem import Problem
+
+Found = TypeVar("Found")
+Formula = Callable[..., mx.array]
+
+_COMMUTATIVE = ("Add", "Multiply", "Maximum", "Minimum")
+# Any kind of tuple, named or not, from its items.
+_make: Callable[..., Any] = tuple.__new__
+
+
+class Fusion:
+    """Some nodes of a graph that one launch could make, if they pose a problem.
+
+    Attributes:
+        replaces: The nodes that it makes needless. Two fusions that share one are rivals.
+        compared: For an output that may rightly differ, a node over it that may not.
+    """
+
+    def __init__(
+        self,
+        read: Callable[..., Problem | None],
+        operands: Any,
+        outputs: Sequence[Node],
+        also: Iterable[Node] = (),
+        compared: Mapping[Node, Node] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`read` gives the problem from the settings and from arrays like the `operands`' nodes."""
+        self._read, self._operands, self._settings = read, operands, settings
+        self.outputs, self.replaces = tuple(outputs), frozenset([*outputs, *also])
+        self.compared = compared or {}
+
+    @cached_property
+    def problem(self) -> Any:
+        """Its problem, or None. Most fusions lose to a rival first, and are never read."""
+        return _problem(self._read, _outline(self._operands), **self._settings)
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        return tuple(self._operands.arrays)
+
+
+# Of rivals, the one that saves the most launches comes first.
+Rule = Callable[[Graph], Iterable[Fusion]]
+
+
+class _Outline(NamedTuple):
+    shape: Shape
+    dtype: mx.Dtype
+
+
+def _outline(operands: Any) -> Any:
+    """Keep only shapes and dtypes, so that layers that are alike are read only once."""
+    if (kind := type(operands)) is Node:
+        return _make(_Outline, (operands.shape, operands.dtype))
+    if isinstance(operands, tuple):
+        return _make(kind, [each if each is None else _outline(each) for each in operands])
+    return operands
+
+
+def _placeholders(outlined: Any) -> Any:
+    if isinstance(outlined, _Outline):
+        return mx.zeros(outlined.shape, outlined.dtype)
+    if isinstance(outlined, tuple):
+        return _make(type(outlined), map(_placeholders, outlined))
+    return outlined
+
+
+@lru_cache(512)
+def _problem(read: Callable[..., Problem | None], outlined: Any, **settings: Any) -> Problem | None:
+    try:
+        return read(_placeholders(outlined), **settings)
+    except AutotuneError:
+        return None
+
+
+def once(find: Callable[[Graph], Found]) -> Callable[[Graph], Found]:
+    """Remember, with each graph, something that several rules ask of it."""
+
+    @wraps(find)
+    def kept(graph: Graph) -> Found:
+        if find not in graph.memo:
+            graph.memo[find] = find(graph)
+        found: Found = graph.memo[find]
+        return found
+
+    return kept
+
+
+def only_readers(graph: Graph, node: Node, *kinds: str) -> list[Node] | None:
+    """List the nodes after this one, if each is of its kind and alone reads the one before."""
+    chain = []
+    for kind in kinds:
+        reader, *others = graph.readers[node]
+        if others or reader is None or reader.kind != kind:
+            return None
+        chain.append(node := reader)
+    return chain
+
+
+def combined(graph: Graph, node: Node, kind: str = "Add") -> tuple[Node, Node] | None:
+    """If the node's one reader adds another array to it, say, give that reader and that array."""
+    for reader in only_readers(graph, node, kind) or ():
+        if reader.shape == node.shape:
+            return reader, reader.inputs[reader.inputs[0] is node]
+    return None
+
+
+def sums_along(node: Node, axis: int) -> bool:
+    """Say whether the node adds along this one axis, which counts from the end."""
+    return node.kind == "Reduce" and node.arguments == (primitives.SUM, [len(node.shape) + axis])
+
+
+def number(node: Node) -> float | None:
+    """Give the value of a constant scalar, however it was broadcast."""
+    node = unbroadcast(node)
+    return node.arguments.item() if node.kind == CONSTANT and not node.shape else None
+
+
+class Norm(NamedTuple):
+    """The arguments of an RMSNorm."""
+
+    x: Node
+    weight: Node | None
+    eps: float
+
+
+def norm(node: Node) -> Norm | None:
+    if node.kind != capture.RMS_NORM or not node.arguments.has_only(*Norm._fields):
+        return None
+    return Norm(*map(node.argument, Norm._fields))
+
+
+def match(graph: Graph, formula: Formula, root: Node) -> list[Node] | None:
+    """Give the formula's arguments if `root` is its result, and nothing else reads its steps.
+
+    The formula is itself captured, so it follows MLX's own definitions.
+    """
+    pattern = captured(formula, root.dtype, (2,))
+    if (pairs := paired(pattern.outputs[0], root, {})) is None:
+        return None
+    inside = set(pairs.values())
+    if any(not inside.issuperset(graph.readers[node]) for node in inside if node is not root):
+        return None
+    return [pairs[argument] for argument in pattern.inputs]
+
+
+@cache
+def captured(formula: Callable[..., mx.array], dtype: mx.Dtype, shape: Shape, *more: Any) -> Graph:
+    """Give the graph of a formula, whose last arguments are `more` and whose others are arrays."""
+    arrays = [mx.zeros(shape, dtype) for _ in range(formula.__code__.co_argcount - len(more))]
+    return simplify(capture.capture(lambda *given: [formula(*given, *more)], arrays))
+
+
+def paired(wanted: Node, node: Node, pairs: dict[Node, Node]) -> dict[Node, Node] | None:
+    """Add to `pairs` the nodes under `node` that stand for those under `wanted`, if all do."""
+    if wanted.dtype != node.dtype:
+        return None
+    if wanted in pairs:
+        return pairs if pairs[wanted] is node else None
+    if wanted.kind == INPUT:
+        return {**pairs, wanted: node}
+    if wanted.kind != node.kind:
+        return None
+    if wanted.kind == CONSTANT:
+        return pairs if number(wanted) == number(node) is not None else None
+    if wanted.arguments != node.arguments:
+        return None
+    for order in (node.inputs, node.inputs[::-1])[: 1 + (node.kind in _COMMUTATIVE)]:
+        found: dict[Node, Node] | None = {**pairs, wanted: node}
+        for part, source in zip(wanted.inputs, order, strict=True):
+            found = found and paired(part, source, found)
+        if found:
+            return found
+    return None

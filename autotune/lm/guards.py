@@ -1,0 +1,343 @@
+"""Checks, at every step, that all that a captured step read is as it was.
+
+If it is, running the model's Python now would build the same graph. No hook is relied on: each
+check reads the model itself. Arrays are inputs of the graph, so their values need no check.
+"""
+
+import enum
+import numbers
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import compress, count
+from operator import getitem, is_, is_not
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.compiler import capture
+from autotune.errors import Fallback
+from autotune.lm import provenance, shadow
+from autotune.lm.shadow import Shadow, Slot
+from autotune.patching.patcher import patcher
+
+_ABSENT: Any = object()
+_VALUES = (numbers.Number, str, bytes, range, slice, enum.Enum, type(None), type(...))
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+_MEMOIZED = type(lru_cache(len))
+# Every layer has these two, and never loses them.
+_BOOKKEEPING = ("_training", "_no_grad")
+# What a change to an item means, unless it is a weight, whose index stands here instead.
+_READ, _UNREAD = -1, -2
+
+
+class Reads:
+    """Learns which code a step runs, and stops it before any code of the user's.
+
+    Attributes:
+        names: Every name by which that code could reach an attribute, a global or a key.
+        spaces: The globals of that code and the attributes of MLX, as they were at first.
+    """
+
+    def __init__(self) -> None:
+        self.codes: set[CodeType] = set()
+        self.names: set[str] = set()
+        self.spaces = {id(owner): _Namespace(owner) for owner in (mx, mx.fast, mx.array)}
+
+    def __call__(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if capture.is_ours(code):
+            return True
+        if provenance.is_installed(frame):
+            module = sys.modules.get(frame.f_globals.get("__name__", ""))
+            if module is not None and vars(module) is frame.f_globals:
+                if id(module) not in self.spaces:
+                    self.spaces[id(module)] = _Namespace(module)
+            elif code.co_filename != "<string>":
+                raise provenance.users_code(f"{code.co_qualname} outside its module")
+            self.codes.add(code)
+            self.names.update(capture.words(code))
+            return True
+        if provenance.is_beside_the_step(frame):
+            return False
+        raise provenance.users_code(f"{code.co_qualname} of {frame.f_globals.get('__name__')}")
+
+
+class _Namespace:
+    """A module or a class, with its attributes as they were without our hooks."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.then = owner, patcher.unhooked(owner)
+
+    def is_read(self, name: str, value: Any, names: set[str]) -> bool:
+        """Python calls special methods without naming them."""
+        return name in names or (
+            name[:2] == "__" and (callable(value) or hasattr(value, "__get__"))
+        )
+
+    def holds(self, names: set[str]) -> bool:
+        now, then = patcher.unhooked(self.owner), self.then
+        changed = (
+            n for n in now.keys() | then.keys() if now.get(n, _ABSENT) is not then.get(n, _ABSENT)
+        )
+        return not any(self.is_read(n, s.get(n), names) for n in changed for s in (now, then))
+
+
+class _Column:
+    """Values that must stay the very same objects, each read by `read(owner, key)`."""
+
+    def __init__(self, read: Callable[[Any, Any], Any]) -> None:
+        self._read = read
+        self.owners: list[Any] = []
+        self.keys: list[Any] = []
+        self.values: list[Any] = []
+
+    def add(self, owner: Any, key: Any, value: Any) -> None:
+        self.owners.append(owner)
+        self.keys.append(key)
+        self.values.append(value)
+
+    def now(self) -> Iterable[Any]:
+        return map(self._read, self.owners, self.keys)
+
+    def holds(self) -> bool:
+        return all(map(is_, self.now(), self.values))
+
+
+class Guards:
+    """All that one capture read. It does not keep the model itself alive.
+
+    That is thousands of values, so each kind is a list that `map` compares at the speed of C.
+
+    Attributes:
+        weights: The arrays that are now in the slots that the graph reads.
+        unguarded: Why the step cannot be guarded, if it read something that could change unseen.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        copied: Shadow,
+        reads: Reads,
+        kinds: Iterable[type],
+        slots: Sequence[Slot] = (),
+        exact: bool = False,
+    ) -> None:
+        """Guard what `reads` can reach from the model, its globals and the caches' `kinds`.
+
+        Unless `exact`, each of the `slots` may be given another array of the same form.
+        """
+        self.names, self.weights = reads.names, [slot.array for slot in slots]
+        self.unguarded: Fallback | None = None
+        self._items, self._attributes = _Column(getitem), _Column(getattr)
+        self._roles: list[int] = []
+        self._sized: list[Any] = []
+        self._lengths: list[int] = []
+        self._sets: list[set[Any]] = []
+        self._spaces = dict(reads.spaces)
+        _Walk(self, model, copied, reads, () if exact else slots).visit_all(kinds)
+        self._members = [set(each) for each in self._sets]
+        self._live = [vars(space.owner) for space in self._spaces.values()]
+        self._seen: list[dict[str, Any]] = [space.then for space in self._spaces.values()]
+
+    def hold(self) -> bool:
+        """Say whether nothing has changed that the step read, but for its weights' arrays."""
+        try:
+            return (
+                (self._live == self._seen or self._spaces_hold())
+                and self._attributes.holds()
+                and list(map(len, self._sized)) == self._lengths
+                and (self._items.holds() or self._take_changes())
+                and self._sets == self._members
+            )
+        except Exception:  # A value is gone, or has become one that cannot be compared.
+            return False
+
+    def _spaces_hold(self) -> bool:
+        """Our own hooks come and go, and a program may change what the step never reads."""
+        seen = [dict(space) for space in self._live]
+        if holds := all(space.holds(self.names) for space in self._spaces.values()):
+            self._seen = seen
+        return holds
+
+    def _take_changes(self) -> bool:
+        values, now = self._items.values, list(self._items.now())
+        for index in list(compress(count(), map(is_not, now, values))):
+            old, new, role = values[index], now[index], self._roles[index]
+            if role == _READ or (role >= 0 and _form(old) != _form(new)):
+                return False
+            if role >= 0:
+                self.weights[role] = new
+            values[index] = new
+        return True
+
+
+def _form(array: Any) -> object:
+    return type(array) is mx.array and (array.shape, array.dtype)
+
+
+class _Walk:
+    """Follows the names that a step's code holds, from its model and its globals."""
+
+    def __init__(
+        self, guards: Guards, model: Any, copied: Shadow, reads: Reads, slots: Sequence[Slot]
+    ) -> None:
+        from mlx.nn import Module
+
+        self._guards, self._model, self._held, self._layer = guards, model, copied.held, Module
+        self._codes, self._names = reads.codes, reads.names
+        self._weights = {(id(slot.holder), slot.key): index for index, slot in enumerate(slots)}
+        self._seen: set[tuple[int, bool]] = set()
+        self._waiting: list[tuple[Any, str, bool]] = [(model, "the model", True)]
+
+    def visit_all(self, kinds: Iterable[type]) -> None:
+        owners = [space.owner for space in self._guards._spaces.values()]
+        self._waiting += [(owner, "", False) for owner in (*owners, *kinds)]
+        for value, name, copied in self._waiting:
+            if type(value) not in _PLAIN and (id(value), copied) not in self._seen:
+                self._seen.add((id(value), copied))
+                self._visit(value, name, copied)
+
+    def _visit(self, value: Any, name: str, copied: bool) -> None:
+        """`copied` says that the step reached this value through the shadow's own containers."""
+        kind = type(value)
+        if isinstance(value, mx.array):
+            if not copied or kind is not mx.array:
+                self._refuse(f"it reads {name}, an array that is no part of the model's layers")
+        elif isinstance(value, self._layer):
+            self._object(value, copied)
+            self._container(value, name, copied, by_name=True)
+        elif isinstance(value, dict | list | tuple):
+            self._container(value, name, copied)
+        elif isinstance(value, set):
+            self._guards._sets.append(value)
+        elif isinstance(value, type):
+            self._guards._attributes.add(value, "__mro__", value.__mro__)
+            for base in value.__mro__:
+                self._namespace(base)
+        elif kind is ModuleType:
+            self._namespace(value)
+        elif kind is FunctionType:
+            self._function(value, name)
+        elif parts := _wrapped(value):
+            self._waiting += [(part, name, copied and kind is MethodType) for part in parts]
+        elif isinstance(value, _VALUES) or _is_inert(value):
+            pass
+        elif callable(value) and not isinstance(_call_of(kind), FunctionType):
+            self._guards.unguarded = provenance.users_code(f"{name}, a {kind.__name__}")
+        elif hasattr(value, "__dict__") or hasattr(kind, "__slots__"):
+            self._object(value, copied)
+        else:
+            self._refuse(f"it reads {name}, a {kind.__name__}, which could change unseen")
+
+    def _refuse(self, reason: str) -> None:
+        self._guards.unguarded = Fallback(reason)
+
+    def _weak(self, owner: Any) -> Any:
+        return weakref.proxy(owner) if owner is self._model else owner
+
+    def _object(self, value: Any, copied: bool) -> None:
+        kind, attributes = type(value), self._guards._attributes
+        attributes.add(self._weak(value), "__class__", kind)
+        self._waiting.append((kind, "", False))
+        if hasattr(value, "__dict__"):
+            attributes.add(self._weak(value), "__dict__", vars(value))
+            self._container(vars(value), "", copied, by_name=True)
+        if hasattr(kind, "__slots__"):
+            for name in self._names:
+                if type(getattr(kind, name, None)) is MemberDescriptorType:
+                    self._attribute(value, name, name)
+
+    def _attribute(self, owner: Any, key: str, name: str) -> None:
+        self._guards._attributes.add(owner, key, value := getattr(owner, key, _ABSENT))
+        self._waiting.append((value, name, False))
+
+    def _container(self, holder: Any, name: str, copied: bool, by_name: bool = False) -> None:
+        """With `by_name`, it holds attributes, of which the step can read only those it names."""
+        guards, names, owner = self._guards, self._names, self._weak(holder)
+        copied = copied and id(holder) in self._held
+        held = self._held[id(holder)] if copied else shadow.entries(holder)
+        guards._sized.append(owner)
+        guards._lengths.append(len(held))
+        # `getattr` can reach an attribute by a name that the code works out.
+        unread = _READ if "getattr" in names else _UNREAD
+        for key, value in held.items():
+            read = not by_name or key in names
+            if read or key not in _BOOKKEEPING:
+                follow = type(value) not in _PLAIN and (read or self._has_layers(value))
+                role = _READ if read or follow else unread
+                guards._items.add(owner, key, value)
+                guards._roles.append(self._weights.get((id(holder), key), role))
+                if follow and not (copied and type(value) is mx.array):
+                    self._waiting.append((value, key if by_name else name, copied))
+
+    def _has_layers(self, value: Any) -> bool:
+        """Code can run a layer without naming it, as it does a list's."""
+        inside = self._held.get(id(value), {}).values()
+        return isinstance(value, self._layer) or any(isinstance(v, self._layer) for v in inside)
+
+    def _namespace(self, owner: Any) -> None:
+        home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+        if (id(owner), True) in self._seen or home == "builtins":
+            return
+        self._seen.add((id(owner), True))
+        spaces = self._guards._spaces
+        space = spaces.get(id(owner)) or spaces.setdefault(id(owner), _Namespace(owner))
+        # A step cannot run the Python of another library, and so uses only its functions in C.
+        if isinstance(owner, ModuleType) and not provenance.is_library(home):
+            return
+        for name, value in space.then.items():
+            if space.is_read(name, value, self._names):
+                self._waiting.append((value, f"{owner.__name__}.{name}", False))
+                if not callable(value):
+                    # The comparison of whole namespaces would take 1.0 for 1.
+                    self._guards._items.add(vars(owner), name, vars(owner).get(name))
+                    self._guards._roles.append(_READ)
+
+    def _function(self, function: FunctionType, name: str) -> None:
+        if function.__code__ in self._codes:
+            for part in _FUNCTION_PARTS:
+                self._guards._attributes.add(function, part, getattr(function, part))
+            self._waiting += [
+                (getattr(function, part), name, False) for part in _FUNCTION_PARTS[1:]
+            ]
+            for cell in function.__closure__ or ():
+                self._attribute(cell, "cell_contents", name)
+
+
+def _call_of(kind: type) -> Any:
+    return next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
+
+
+def _wrapped(value: Any) -> tuple[Any, ...]:
+    """List what a wrapper of Python's own passes its calls to, unless that could run unseen."""
+    kind = type(value)
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if kind is partial and isinstance(value.func, FunctionType):
+        return value.func, value.args, value.keywords
+    if kind is property:
+        return (value.fget,)
+    return (value.__wrapped__,) if kind in (staticmethod, classmethod, _MEMOIZED) else ()
+
+
+def _is_inert(value: Any) -> bool:
+    """Say whether this is a function or a value that MLX or Python defines in C, with no state."""
+    kind = type(value)
+    if kind is BuiltinFunctionType:
+        return isinstance(value.__self__, ModuleType | type | None)
+    if kind is frozenset or (kind.__module__ == "builtins" and hasattr(kind, "__get__")):
+        return True
+    native = kind.__module__.partition(".")[0] == "nanobind" or kind.__module__.startswith("mlx.")
+    return native and kind is not mx.custom_function and not hasattr(kind, "__weakref__")

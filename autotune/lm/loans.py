@@ -1,0 +1,299 @@
+"""Holds a list of caches' arrays between replayed steps, and gives them back when anyone looks.
+
+Writing a step's rows to the buffers costs two launches a layer, so they may wait in a page. While
+the arrays are on loan they are out of each cache's attributes, and a hook on its class returns them
+at any access. So a program only ever sees a cache as stock would have left it.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache as memoized
+from itertools import islice, repeat
+from operator import is_
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.errors import Fallback
+from autotune.lm.adapters import Adapter, Move, adapters, resized
+from autotune.ops.append.problem import PAGE_ROWS
+from autotune.patching.patcher import Hooks, patcher
+
+EMPTY = "its cache was still empty"
+DISAGREE = "its layers' caches differ in their offsets or padding"
+_NAME = "_autotune_loan"
+# Each of these could show a cache's arrays. Copying and pickling ask for one of them first.
+_REVEALING = frozenset({"__dict__", "__class__", "__reduce_ex__", "__reduce__", "__getstate__"})
+
+_loans: weakref.WeakSet["Loan"] = weakref.WeakSet()
+_lock = threading.RLock()
+# An object's attributes, past the hook. It takes the object and "__dict__".
+_attribute = object.__getattribute__
+
+
+@dataclass(slots=True)
+class Group:
+    """The caches of one kind and with the same settings, which a step moves together.
+
+    Attributes:
+        members: Their places among the loan's caches.
+        buffers: Each one's keys and then its values, without the rows of its page.
+        positions: For a batch, each one's offsets and then its left paddings.
+        advanced: The offsets and paddings that all of them have after the last step.
+        span: The slots that the `pages` hold, if there are any.
+        clean_from: The slot from which the buffers are known to hold zeros.
+        dense: Whether the buffers are known to be no views, which each launch would copy.
+    """
+
+    adapter: Adapter
+    settings: tuple[int, ...]
+    capacity: int
+    members: list[int] = field(default_factory=list)
+    buffers: list[mx.array] = field(default_factory=list)
+    positions: list[mx.array] = field(default_factory=list)
+    advanced: list[mx.array] = field(default_factory=list)
+    pages: list[mx.array] = field(default_factory=list)
+    span: tuple[int, int] | None = None
+    clean_from: int = sys.maxsize
+    dense: bool = False
+
+    def flush(self) -> int:
+        """Move the pages' rows to the buffers, and give the bytes of those that were written."""
+        if self.span is None:
+            return 0
+        (first, end), pairs = self.span, zip(self.buffers[::2], self.buffers[1::2], strict=True)
+        for page, (keys, values) in zip(self.pages, pairs, strict=True):
+            rows, size = page[:, :, : end - first], keys.shape[3]
+            keys[:, :, first:end], values[:, :, first:end] = rows[..., :size], rows[..., size:]
+        self.span, self.pages = None, []
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    def continues(self, move: Move, tokens: int) -> bool:
+        """Say whether the step's rows can go into the pages that there are."""
+        if self.span is None or move.arrange or move.capacity != self.capacity:
+            return False
+        first, end = self.span
+        # A trim leaves rows to be overwritten. In a ring, those after the step's are still needed.
+        follows = move.row == end or (first <= move.row < end and move.length == move.row + tokens)
+        return follows and move.row + tokens <= first + PAGE_ROWS
+
+    def fit(self, move: Move, paged: bool) -> list[mx.array]:
+        """Give the buffers for a step that starts with no page.
+
+        Their spare slots hold zeros: a mask does not keep a NaN out of a sum.
+        """
+        if move.arrange:
+            # The counters must change with this, so the result is kept only by `commit`.
+            return [mx.contiguous(move.arrange(buffer)) for buffer in self.buffers]
+        if move.length < min(self.clean_from, self.capacity):
+            for buffer in self.buffers:
+                buffer[:, :, move.length : min(self.clean_from, self.capacity)] = 0
+            self.clean_from = move.length
+        if move.capacity != self.capacity:
+            self.buffers = [resized(buffer, move.capacity) for buffer in self.buffers]
+            self.capacity, self.dense = move.capacity, move.capacity > self.capacity
+        if paged and not self.dense:
+            self.buffers, self.dense = list(map(mx.contiguous, self.buffers)), True
+        return self.buffers
+
+    def blank_pages(self) -> list[mx.array]:
+        pairs = zip(self.buffers[::2], self.buffers[1::2], strict=True)
+        forms = [((*k.shape[:2], PAGE_ROWS, k.shape[3] + v.shape[3]), k.dtype) for k, v in pairs]
+        blanks = {form: mx.zeros(*form) for form in set(forms)}
+        return [blanks[form] for form in forms]
+
+
+class Loan:
+    """The arrays of some caches. It keeps none of the caches alive.
+
+    Attributes:
+        forms: The shapes and dtypes of the buffers, but for their capacity.
+        extras: The names of attributes that the program has added to any of the caches.
+        held: Whether the program holds one of the arrays, and so would see a change at once.
+    """
+
+    def __init__(self, caches: Sequence[Any]) -> None:
+        self.held = any(map(_is_held, caches))
+        self.extras: set[str] = set()
+        self._caches = [weakref.ref(cache) for cache in caches]
+        self._kinds = list(map(type, caches))
+        self._packings: list[Any] = []
+        self._sizes: list[int] = []
+        groups: dict[object, Group] = {}
+        for index, cache in enumerate(caches):
+            adapter, attributes = adapters()[type(cache)], vars(cache)
+            if attributes["keys"] is None:
+                raise Fallback(EMPTY, lasting=False)
+            keys, values = attributes["keys"], attributes["values"]
+            buffers = [keys, values] if adapter.parts == 1 else [*keys, *values]
+            settings = tuple(attributes[name] for name in adapter.settings)
+            capacity = buffers[0].shape[2]
+            group = groups.setdefault((adapter, settings), Group(adapter, settings, capacity))
+            # A model makes one mask for all layers of a kind, which must then hold the same keys.
+            if any(buffer.shape[2] != group.capacity for buffer in buffers):
+                raise Fallback(DISAGREE)
+            group.members.append(index)
+            group.buffers += buffers
+            group.positions += [attributes[name] for name in adapter.lent[2:]]
+            self._packings.append((keys, values) if adapter.parts > 1 else None)
+            self.extras |= attributes.keys() - adapter.attributes
+        self.groups = list(groups.values())
+        buffers = [buffer for group in self.groups for buffer in group.buffers]
+        self.forms = repr([(*b.shape[:2], *b.shape[3:], b.dtype) for b in buffers])
+        dictionaries = _dictionaries(caches)
+        if not (self._counters_agree(dictionaries) and all(map(_positions_agree, self.groups))):
+            raise Fallback(DISAGREE)
+        if caches:
+            self._take(dictionaries)
+
+    def _take(self, dictionaries: list[dict[str, Any]]) -> None:
+        with _lock:
+            _loans.add(self)
+            patcher.request(_NAME, _hooks())
+            for group in self.groups:
+                for attributes in map(dictionaries.__getitem__, group.members):
+                    attributes[_NAME] = self
+                    for name in group.adapter.lent:
+                        del attributes[name]
+            self._sizes = list(map(len, dictionaries))
+            if not self.held:
+                self._packings = [each and tuple(map(type, each)) for each in self._packings]
+
+    def _counters_agree(self, dictionaries: list[dict[str, Any]]) -> bool:
+        for group in self.groups:
+            states = list(map(group.adapter.state, map(dictionaries.__getitem__, group.members)))
+            if states.count(states[0]) < len(states):
+                return False
+            if group.settings != states[0][len(states[0]) - len(group.settings) :]:
+                return False
+        return True
+
+    def covers(self, caches: Sequence[Any], dictionaries: list[dict[str, Any]]) -> bool:
+        """Say whether these are the loan's caches, changed in nothing but their counters."""
+        return (
+            list(map(len, dictionaries)) == self._sizes
+            and all(map(is_, caches, map(weakref.ref.__call__, self._caches)))
+            and list(map(type, caches)) == self._kinds
+            and self._counters_agree(dictionaries)
+        )
+
+    def give_back(self) -> None:
+        """Put the arrays back in the caches. If this is interrupted, it can be done again."""
+        with _lock:
+            flushed = [group.buffers for group in self.groups if group.flush()]
+            for group in self.groups:
+                for index in range(0, len(group.positions) * bool(group.advanced), 2):
+                    # mlx-lm makes new offsets at each step, and changes its paddings in place.
+                    group.positions[index] = group.advanced[0].__copy__()
+                    group.positions[index + 1][...] = group.advanced[1]
+                buffers, positions = iter(group.buffers), iter(group.positions)
+                for index in group.members:
+                    arrays = self._unpacked(index, buffers, group.adapter.parts)
+                    arrays += islice(positions, len(group.adapter.lent) - 2)
+                    cache = self._caches[index]()
+                    attributes = {} if cache is None else _attribute(cache, "__dict__")
+                    for name, array in zip(group.adapter.lent, arrays, strict=True):
+                        attributes.setdefault(name, array)
+                    attributes.pop(_NAME, None)
+            self.groups = []
+            _loans.discard(self)
+            if not _loans:
+                patcher.request(_NAME, {})
+        # Stock's buffers are evaluated with the logits, and so can be handed to another thread.
+        with suppress(RuntimeError, ValueError):
+            mx.async_eval(flushed)
+
+    def _unpacked(self, index: int, buffers: Iterator[mx.array], parts: int) -> list[Any]:
+        """Take one cache's keys and values. Quantized ones go back in their own containers."""
+        if (packing := self._packings[index]) is None:
+            return [next(buffers), next(buffers)]
+        made = [list(islice(buffers, parts)) for _ in packing]
+        return (
+            list(packing) if self.held else [kind(m) for kind, m in zip(packing, made, strict=True)]
+        )
+
+
+def borrow(caches: Sequence[Any]) -> tuple[Loan, list[dict[str, Any]]]:
+    """Give the loan of exactly these caches, new if need be, and each one's attributes."""
+    loans = {id(loan): loan for each in _dictionaries(caches) if (loan := each.get(_NAME))}
+    if len(loans) == 1:
+        [loan], dictionaries = loans.values(), _dictionaries(caches)
+        if loan.covers(caches, dictionaries):
+            return loan, dictionaries
+        del dictionaries
+    for loan in loans.values():
+        loan.give_back()
+    if len(set(map(id, caches))) < len(caches):
+        raise Fallback("its list of caches holds one of them twice")
+    return Loan(caches), _dictionaries(caches)
+
+
+def _dictionaries(caches: Sequence[Any]) -> list[dict[str, Any]]:
+    return list(map(_attribute, caches, repeat("__dict__")))
+
+
+def give_all_back() -> None:
+    with _lock:
+        for loan in list(_loans):
+            loan.give_back()
+        patcher.request(_NAME, {})
+
+
+def _positions_agree(group: Group) -> bool:
+    """A replay reads one layer's offsets for all. This waits for the device, once for a loan."""
+    try:
+        mx.eval(group.positions)
+    except ValueError:
+        raise Fallback("its cache belongs to a transform", lasting=False) from None
+    values = [array.tolist() for array in group.positions]
+    return values == values[:2] * len(group.members)
+
+
+def _references(holder: Any, key: Any) -> int:
+    return sys.getrefcount(holder[key]) + weakref.getweakrefcount(holder[key])
+
+
+_ALONE = _references([object()], 0)
+
+
+def _is_held(cache: Any) -> bool:
+    """Say whether anything but the cache refers to its attributes, or to one of its arrays."""
+    holder = [vars(cache)]
+    if _references(holder, 0) > _ALONE + 1:
+        return True
+    for name in adapters()[type(cache)].lent:
+        if holder[0][name] is not None and _references(holder[0], name) > _ALONE:
+            return True
+        parts = holder[0][name] if isinstance(holder[0][name], list | tuple) else ()
+        if any(_references(parts, index) > _ALONE for index in range(len(parts))):
+            return True
+    return False
+
+
+@memoized
+def _hooks() -> Hooks:
+    def returning(names: frozenset[str]) -> Any:
+        def make(own: Any) -> Any:
+            def hook(cache: Any, name: str, *value: Any) -> Any:
+                if name in names and (loan := _attribute(cache, "__dict__").get(_NAME)):
+                    loan.give_back()
+                return own(cache, name, *value)
+
+            return hook
+
+        return make
+
+    return {
+        (kind, method): returning((_REVEALING | {*adapter.lent}) - ignored)
+        for kind, adapter in adapters().items()
+        # `isinstance` may ask for the class.
+        for method, ignored in (
+            ("__getattribute__", {"__class__"}),
+            ("__setattr__", set()),
+            ("__delattr__", set()),
+        )
+    }

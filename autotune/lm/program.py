@@ -1,0 +1,106 @@
+"""Makes a captured step, at one capacity of its buffers, into a function with winners in it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from autotune import backends
+from autotune.compiler import check, executor
+from autotune.compiler.graph import LAUNCH, Graph
+from autotune.compiler.passes import fusing, sections
+from autotune.compiler.passes.fusing import Fused
+from autotune.compiler.passes.rules import Rule
+from autotune.dispatch import dispatcher
+from autotune.families import registry
+from autotune.lm import caches
+from autotune.lm.standins import WRITE
+from autotune.ops.append.problem import Append
+from autotune.ops.problem import Problem
+
+# The device idles while the host builds the first section, and the host while the last one runs.
+_SHARES = (2, 2, 3, 4, 5, 6, 6, 4)
+# Each section costs the host about as much as one more layer.
+LEAST_LAYERS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """A step that is ready to run.
+
+    Attributes:
+        paged: Whether it adds its rows to pages, and not to the buffers.
+        started: Whether `run` sets the device to work on all but the last of its layers.
+        masked: Whether it reads a whole buffer under a mask, for want of a winner for attention.
+    """
+
+    run: executor.Run
+    fused: Fused
+    paged: bool
+    started: bool
+    masked: bool
+
+
+def starts_early(tokens: int) -> bool:
+    """Say whether a step should be started before the program asks for its result.
+
+    On CUDA nothing runs until the step is built and 100 launches have been issued. Steps of one
+    token overlap, but a generator waits for each step that checks a draft.
+    """
+    return tokens > 1 and caches.on_gpu() and mx.cuda.is_available()
+
+
+def rules_for(paged: bool) -> Sequence[Rule]:
+    from autotune.lm import cache_passes
+
+    rules = cache_passes.bounded_attention, *fusing.general_rules()
+    return (cache_passes.appending, *rules) if paged else rules
+
+
+def with_pages(graph: Graph, layout: caches.Layout) -> Graph | None:
+    """Give the step in the form that appends to pages, if a family could launch that here."""
+    from autotune.lm import cache_passes
+
+    backend = dispatcher.current_table().backend or backends.current()
+    if not registry.serving(backend.name, Append.operation):
+        return None
+    layers = sum(len(group.members) for group in layout.groups if group.adapter.parts == 1)
+    return cache_passes.paged(graph, layers)
+
+
+def prepare(
+    graph: Graph,
+    layout: caches.Layout,
+    tokens: int,
+    arrays: Callable[[bool], Sequence[mx.array]],
+    record: check.Record,
+    may_page: bool,
+) -> Program:
+    """Fuse and check a step. `arrays` gives its real inputs, with empty pages or with none."""
+    missed = Counter[Problem]()
+    fused = None
+    if paged := may_page and with_pages(graph, layout):
+        pages = len(paged.inputs) - len(graph.inputs)
+        winners, _, unserved = fusing.choose(paged, rules_for(True)[:1], record.failed)
+        if len(winners) == 2 * pages:
+            fused = check.fuse(paged, rules_for(True), lambda: arrays(True), record)
+        if fused is None or _count(fused.tuned, Append.operation) < pages:
+            fused, missed = None, unserved
+    is_paged = fused is not None
+    if fused is None:
+        fused = check.fuse(graph, rules_for(False), lambda: arrays(False), record)
+        fused = replace(fused, missed=fused.missed + missed)
+    writes = fused.graph.of_kind(WRITE)
+    masked = any(r and r.kind != LAUNCH for node in writes for r in fused.graph.readers[node])
+    # MLX writes a buffer in place only once the step's inputs have been let go.
+    if started := starts_early(tokens) and not writes:
+        shares = _SHARES[-max(1, len(layout.places) // LEAST_LAYERS) :]
+        run = executor.pipelined(fused.graph, sections.cut(fused.graph, shares))
+    else:
+        run = executor.compiled(fused.graph)
+    return Program(run, fused, is_paged, started, masked)
+
+
+def _count(problems: Counter[Problem], operation: str) -> int:
+    return sum(calls for problem, calls in problems.items() if problem.operation == operation)

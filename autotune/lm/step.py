@@ -1,0 +1,204 @@
+"""Captures one call of a model, on a shadow of it and on stand-ins for its caches."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from autotune.backends.backend import Shape
+from autotune.compiler import capture, trees
+from autotune.compiler.graph import Graph, Node, ordered
+from autotune.compiler.passes.simplify import simplify
+from autotune.errors import Fallback
+from autotune.lm import provenance
+from autotune.lm.caches import Layout
+from autotune.lm.guards import Reads
+from autotune.lm.shadow import CHANGES_ITSELF, Shadow, Slot
+from autotune.lm.standins import StandIns
+from autotune.patching.patcher import Hooks, is_native, patcher
+
+RANDOM = "it draws random numbers, as dropout does in training mode, and a replay would repeat them"
+_SETTINGS = frozenset({bool, int, float, str, type(None)})
+# Stands for an array in a result that is kept as a template.
+_ARRAY = type("Array", (), {})
+
+
+class Call(NamedTuple):
+    """A call of a model whose first argument is its tokens.
+
+    Attributes:
+        forward: The `__call__` of the model's class.
+        where: The keyword or the position of its cache, which is left out of the two above.
+    """
+
+    forward: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    cache: Any
+    where: str | int = "cache"
+
+    @property
+    def tokens(self) -> mx.array:
+        return self.arguments[0]
+
+    def arrays(self) -> list[mx.array]:
+        return trees.arrays((self.arguments, self.keywords))
+
+    def form(self) -> tuple[Any, ...]:
+        """Give all that a graph assumes of the arguments."""
+        return self.where, _form(self.arguments), *self.keywords, _form([*self.keywords.values()])
+
+    def run(self, model: Any) -> Any:
+        if isinstance(self.where, str):
+            return self.forward(model, *self.arguments, **self.keywords, **{self.where: self.cache})
+        before, after = self.arguments[: self.where], self.arguments[self.where :]
+        return self.forward(model, *before, self.cache, *after, **self.keywords)
+
+
+def _form(value: Any) -> Any:
+    if (kind := type(value)) is mx.array:
+        return value.shape, value.dtype
+    if kind in _SETTINGS:
+        return kind, value
+    if kind in (list, tuple):
+        return kind, *map(_form, value)
+    raise Fallback(f"it was given a {kind.__name__}, which is neither an array nor a plain value")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A call of a model as a graph.
+
+    Its inputs are the call's arrays, those of `Caches.inputs`, and the weights, in that order. Its
+    outputs are the result's arrays, and then those of `Caches.commit`.
+
+    Attributes:
+        slots: Where the model holds each weight.
+        result: What the call returns, with a mark in place of each array.
+        kept: For each array of a state, whether the model changes it in place.
+        stored: For each weight that the model stores anew, its node and that of its new value.
+        counted: Whether the model's code read a shape that holds a buffer's capacity.
+    """
+
+    graph: Graph
+    slots: Sequence[Slot]
+    result: Any
+    kept: Sequence[bool]
+    stored: Sequence[tuple[Node, Node]]
+    counted: bool
+
+    def returned(self, outputs: Any) -> Any:
+        """Take the call's result from an iterator over the graph's outputs."""
+        return trees.refilled(self.result, outputs, _ARRAY)
+
+
+def capture_step(
+    call: Call,
+    shadow: Shadow,
+    reads: Reads,
+    layout: Layout | None,
+    caches: Sequence[mx.array] = (),
+    offsets: Sequence[int] | None = None,
+) -> Step:
+    """Capture the call. With no layout it has no cache, and with `offsets` those are numbers."""
+    given, found = call.arrays(), dict[str, Any]()
+    capacities = {array.shape[2] for array in caches if array.ndim == 4}
+    counted: list[Shape] = []
+
+    def run(*arrays: mx.array) -> list[mx.array]:
+        handles = iter([array.__copy__() for array in arrays])
+        own = list(islice(handles, len(given)))
+        arguments, keywords = trees.refilled((call.arguments, call.keywords), iter(own))
+        standins = layout and StandIns(layout, call.tokens.shape[1], handles, offsets)
+        model = capture.unobserved(partial(shadow.copy, list(handles)))
+        entries = standins and standins.entries
+        result = call._replace(arguments=arguments, keywords=keywords, cache=entries).run(model)
+        outputs = trees.arrays(result) + (standins.outputs() if standins else [])
+        found.update(result=_template(result), kept=standins.kept if standins else ())
+        return [*outputs, *own, *capture.unobserved(shadow.arrays)]
+
+    inputs = [*given, *caches, *(slot.array for slot in shadow.slots)]
+    shapes = {(mx.array, "shape"): partial(_noting, capacities, counted)}
+    whole = capture.capture(run, inputs, reads, step=_hooks(), shapes=shapes)
+    return _trimmed(whole, len(given), shadow.slots, counted=bool(counted), **found)
+
+
+def _template(result: Any) -> Any:
+    def require_plain(value: Any) -> None:
+        parts = trees.parts(value)
+        if parts is None and type(value) not in (mx.array, *_SETTINGS):
+            raise Fallback(f"it returns a {type(value).__name__}, which a replay cannot make")
+        for part in parts or ():
+            require_plain(part)
+
+    require_plain(result)
+    return trees.refilled(result, iter(_ARRAY, None))
+
+
+def _trimmed(whole: Graph, given: int, slots: Sequence[Slot], **found: Any) -> Step:
+    """Drop the outputs that only show whether the step changed an input, and the unread weights."""
+    fixed, ends = len(whole.inputs) - len(slots), len(whole.outputs) - len(slots) - given
+    weights = dict(zip(whole.inputs[fixed:], slots, strict=True))
+    if list(whole.outputs[ends : ends + given]) != list(whole.inputs[:given]):
+        raise Fallback("it changes one of its arguments in place, which a replay would skip")
+    after = zip(weights, whole.outputs[ends + given :], strict=True)
+    stored = [(old, new) for old, new in after if new is not old]
+    for old, new in stored:
+        from_weights = set(whole.inputs[:fixed]).isdisjoint(ordered([new]))
+        if not from_weights or (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise Fallback(CHANGES_ITSELF)
+    needed = ordered([*whole.outputs[:ends], *(node for pair in stored for node in pair)])
+    if any(node.kind == "RandomBits" for node in needed):
+        raise Fallback(RANDOM)
+    read = weights.keys() & needed
+    used = [node for node in weights if node in read]
+    graph = simplify(Graph([*whole.inputs[:fixed], *used], whole.outputs[:ends]))
+    return Step(graph, [weights[node] for node in used], stored=stored, **found)
+
+
+def _hooks() -> Hooks:
+    """Make a front end's attention over a quantized cache one node, and forbid random numbers."""
+    from mlx_lm.models import base
+
+    from autotune.compiler.passes.attention import QUANTIZED
+
+    names = ("queries", "q_keys", "q_values", "scale", "mask", "group_size", "bits")
+
+    def attention(own: Any) -> Any:
+        return capture.composite(QUANTIZED, own, *names) if type(own) is FunctionType else own
+
+    drawing = (name for name, value in patcher.unhooked(mx.random).items() if is_native(value))
+    hooks = {(mx.random, name): _forbidden for name in drawing}
+    return hooks | {(base, "quantized_scaled_dot_product_attention"): attention}
+
+
+def _forbidden(own: Any) -> Any:
+    """A capture must not use up random numbers that the model's own step will draw."""
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        if capture.is_recording():
+            raise Fallback(RANDOM)
+        return own(*arguments, **keywords)
+
+    return hook
+
+
+def _noting(capacities: set[int], found: list[Shape], own: Any) -> property:
+    """Stand in for `mx.array.shape`, and note the reads that may be of a buffer's or a mask's."""
+    read = own.fget
+
+    def shape(array: mx.array) -> Shape:
+        sizes: Shape = read(array)
+        # Hidden states have three axes, and may be as wide as a buffer is long.
+        if len(sizes) in (2, 4, 5) and (sizes[-1] in capacities or sizes[-2] in capacities):
+            caller = sys._getframe(1).f_globals.get("__name__")
+            if capture.is_recording() and provenance.is_library(caller):
+                found.append(sizes)
+        return sizes
+
+    return property(shape)
