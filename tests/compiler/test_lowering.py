@@ -279,9 +279,11 @@ def test_random_numbers_are_those_of_their_key():
 
 
 @pytest.mark.gpu
-def test_the_same_on_a_gpu():
-    for function in CASES.values():
-        check_round_trip(function)
+@pytest.mark.parametrize(
+    "name", ["fast", "bound early", "their gradients", "early quantize", "dequantize affine"]
+)
+def test_what_a_gpu_has_its_own_primitives_for(name):
+    check_round_trip(CASES[name])
 
 
 def test_the_cases_cover_every_primitive_that_mlx_has():
