@@ -6,7 +6,7 @@ hundredfold. One launch's result can.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from autotune.compiler import custom_kernels, executor, primitives
+from autotune.compiler.capture import ATTENTION
 from autotune.compiler.graph import LAUNCH, Graph, Node, ordered
 from autotune.compiler.passes import fusing
 from autotune.compiler.passes.rules import Fusion, Rule
@@ -29,6 +30,7 @@ _ALLOWED = np.array([1.5, 12.0])
 _SENSITIVITY, _NUDGES = 3, 3
 # The arrays that exist at once may take this share of the memory that the inputs do.
 _MEMORY_SHARE = 0.02
+_MARK = "mark"
 _FREE = ("Reshape", "Transpose", "Broadcast", "Slice", "constant", "item")
 
 
@@ -59,51 +61,89 @@ def _unchecked(graph: Graph, passed: set[object]) -> dict[Node, object]:
     return {node: key for node, key in zip(kernels, keys, strict=True) if key not in passed}
 
 
-def _failures(
-    graph: Graph, arrays: Sequence[mx.array], unchecked: Collection[Node]
-) -> set[Problem]:
-    """Give the problems whose launches are wrong, with a warning for each.
+class _Run:
+    """Runs a graph once, eagerly, as far as its unchecked kernels, and compares each on the way."""
 
-    Raises:
-        Fallback: If the graph cannot be run, or a custom kernel needs its outputs filled first.
-    """
-    given = dict(zip(graph.inputs, arrays, strict=True))
-    budget, used = _MEMORY_SHARE * sum(array.nbytes for array in arrays), 0
-    waiting: list[_Comparison] = []
-    wrong: set[Problem] = set()
+    def __init__(
+        self, graph: Graph, arrays: Sequence[mx.array], unchecked: Collection[Node]
+    ) -> None:
+        self._unchecked, self._given = unchecked, dict(zip(graph.inputs, arrays, strict=True))
+        self._budget, self._used = _MEMORY_SHARE * sum(array.nbytes for array in arrays), 0
+        self._waiting: list[_Comparison] = []
+        self._lengths: dict[Node, int] = {}
+        self.wrong: set[Problem] = set()
+        # The function's own outputs are left out, so that each copy of a cache is dropped at once.
+        marks = [Node(_MARK, (), mx.bool_, (node,)) for node in unchecked]
+        executor.build(Graph(graph.inputs, [*marks, Node(_MARK, (), mx.bool_)]), arrays, self._step)
 
-    def lower(node: Node, inputs: list[Any]) -> Any:
-        nonlocal used
+    def _step(self, node: Node, inputs: list[Any]) -> Any:
+        made = None if node.kind == _MARK else self._lower(node, inputs)
+        if node.kind == "CustomKernel" and node in self._unchecked:
+            _require_filled(node, inputs)
+        elif node in self._unchecked:
+            outputs = made if node.dtype is None else [made]
+            self._waiting += self._comparisons(node.arguments.fusion, inputs, outputs)
+        last = node.kind == _MARK and not node.inputs
+        if self._waiting and (last or self._used > self._budget):
+            self.wrong |= _judge(self._waiting)
+            self._waiting, self._used = [], 0
+        return made
+
+    def _lower(self, node: Node, inputs: list[Any]) -> Any:
         made = primitives.lower(node, inputs)
         if node.dtype is not None and node.kind not in _FREE:
-            used += made.nbytes
+            self._used += made.nbytes
         return made
 
-    def checking(node: Node, inputs: list[Any]) -> Any:
-        nonlocal used
-        made = lower(node, inputs)
-        if node.kind == "CustomKernel" and node in unchecked:
-            _require_filled(node, inputs)
-        elif node in unchecked:
-            outputs = made if node.dtype is None else [made]
-            waiting.extend(_comparisons(node.arguments.fusion, given, inputs, outputs, lower))
-        if used > budget and waiting:
-            wrong.update(_judge(waiting))
-            used = 0
-        return made
+    def _comparisons(
+        self, fusion: Fusion, operands: Sequence[mx.array], outputs: Sequence[mx.array]
+    ) -> Iterator[_Comparison]:
+        """Expect each output from the launch's other ones, so that a near tie upstream is free."""
+        known = dict(zip((*fusion.operands, *fusion.outputs), (*operands, *outputs), strict=True))
+        for output, array in zip(fusion.outputs, outputs, strict=True):
+            node = fusion.compared.get(output, output)
+            found = array if node is output else self._value(node, known)
+            expected = partial(
+                self._value, node, {n: a for n, a in known.items() if n is not output}
+            )
+            yield _Comparison(fusion.problem, found, expected(), expected)
 
-    def last(node: Node, inputs: list[Any]) -> Any:
-        wrong.update(_judge(waiting))
-        return None
+    def _value(self, node: Node, known: dict[Node, mx.array], change: Any = None) -> mx.array:
+        """Make a node of the unfused graph from the known ones, after any change to each."""
+        given, values = self._given, known.copy()
+        for each in ordered([node], lambda n: () if n in known or n in given else n.inputs):
+            if each in known:
+                values[each] = change(known[each]) if change else known[each]
+            elif each not in given:
+                sources = [values.get(source, given.get(source)) for source in each.inputs]
+                made = self._lower(*self._without_spare_keys(each, sources))
+                # What comes from the graph's inputs alone, as a mask does, serves every layer.
+                (given if values.keys().isdisjoint(each.inputs) else values)[each] = made
+        return values.get(node, given.get(node))
 
-    # The function's own outputs are left out, so that each copy of a cache is dropped at once.
-    marks = [Node("mark", (), mx.bool_, (node,)) for node in unchecked]
-    steps = {"mark": lambda node, inputs: None, "end": last}
-    whole = Graph(graph.inputs, [*marks, Node("end", (), mx.bool_)])
-    executor.build(whole, arrays, lambda node, inputs: steps.get(node.kind, checking)(node, inputs))
-    for problem in wrong:
-        table.warn(f"{problem} is not used here: it differed from the operations that it replaces")
-    return wrong
+    def _without_spare_keys(self, node: Node, arrays: list[Any]) -> tuple[Node, list[Any]]:
+        """Read attention under a mask that is causal over its first keys as attention over those.
+
+        That is the call that stock makes. With a mask, CUDA would first load cuBLAS or plan cuDNN.
+        """
+        mask = node.argument("mask") if node.kind == ATTENTION else None
+        if type(mask) is not Node or mask.dtype != mx.bool_ or len(mask.shape) != 2:
+            return node, arrays
+        if mask not in self._lengths:
+            self._lengths[mask] = _causal_length(np.array(arrays[node.inputs.index(mask)]))
+        if not (length := self._lengths[mask]) or mask.shape[0] != node.shape[2]:
+            return node, arrays
+        named = node.arguments.named | {"mask": "causal"}
+        cut = {named["k"].position, named["v"].position}
+        arrays = [a[:, :, :length] if index in cut else a for index, a in enumerate(arrays)]
+        return replace(node, arguments=node.arguments._replace(named=named)), arrays
+
+
+def _causal_length(mask: Any) -> int:
+    """Give the keys over which a mask is causal, if it hides all others, or else 0."""
+    rows, length = len(mask), int(mask[-1].sum())
+    causal = np.tri(*mask.shape, length - rows, dtype=bool)
+    return length if length >= rows and (mask == causal).all() else 0
 
 
 def fuse(
@@ -112,14 +152,20 @@ def fuse(
     arrays: Callable[[], Sequence[mx.array]],
     record: Record,
 ) -> fusing.Fused:
-    """Put in the winners whose launches pass their check on `arrays()`."""
+    """Put in the winners whose launches pass their check on `arrays()`, and warn of the others.
+
+    Raises:
+        Fallback: If the graph cannot be run, or a custom kernel needs its outputs filled first.
+    """
     while True:
         fused = fusing.fuse(graph, found_by, record.failed)
         unchecked = _unchecked(fused.graph, record.passed)
-        if not (unchecked and (wrong := _failures(fused.graph, arrays(), unchecked))):
+        if not (unchecked and (wrong := _Run(fused.graph, arrays(), unchecked).wrong)):
             record.passed.update(unchecked.values())
             return fused
         record.failed.update(wrong)
+        for problem in wrong:
+            table.warn(f"{problem} is not used: it differed from the operations that it replaces")
 
 
 def _require_filled(node: Node, inputs: Sequence[mx.array]) -> None:
@@ -129,41 +175,11 @@ def _require_filled(node: Node, inputs: Sequence[mx.array]) -> None:
         raise Fallback("it has a custom kernel that does not write all of its outputs")
 
 
-def _comparisons(
-    fusion: Fusion,
-    given: dict[Node, mx.array],
-    operands: Sequence[mx.array],
-    outputs: Sequence[mx.array],
-    lower: Callable[[Node, list[Any]], Any],
-) -> Iterator[_Comparison]:
-    """Each output is expected from the launch's other ones, so that a near tie upstream is free."""
-    known = dict(zip((*fusion.operands, *fusion.outputs), (*operands, *outputs), strict=True))
-
-    def value(node: Node, without: Node | None, change: Any = lambda array: array) -> mx.array:
-        values = {each: array for each, array in known.items() if each is not without}
-        for each in ordered([node], lambda n: () if n in values or n in given else n.inputs):
-            if each in values:
-                values[each] = change(values[each])
-            elif each not in given:
-                sources = [values.get(source, given.get(source)) for source in each.inputs]
-                # What comes from the graph's inputs alone, as a mask does, serves every layer.
-                alone = values.keys().isdisjoint(each.inputs)
-                (given if alone else values)[each] = lower(each, sources)
-        return values.get(node, given.get(node))
-
-    for output, array in zip(fusion.outputs, outputs, strict=True):
-        node = fusion.compared.get(output, output)
-        found = array if node is output else value(node, None)
-        yield _Comparison(fusion.problem, found, value(node, output), partial(value, node, output))
-
-
 def _judge(comparisons: list[_Comparison]) -> set[Problem]:
-    """Evaluate the comparisons, and empty their list."""
+    """Evaluate the comparisons, and give the problems of those that fail."""
     errors = _errors([(each.found, each.expected) for each in comparisons])
     doubtful = (pair for pair in zip(comparisons, errors, strict=True) if not _is_small(pair[1]))
-    wrong = {each.problem for each, error in doubtful if not _is_rounding(each, error)}
-    comparisons.clear()
-    return wrong
+    return {each.problem for each, error in doubtful if not _is_rounding(each, error)}
 
 
 def agree(found: Sequence[mx.array], expected: Sequence[mx.array]) -> bool:

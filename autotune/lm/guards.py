@@ -5,6 +5,7 @@ check reads the model itself. Arrays are inputs of the graph, so their values ne
 """
 
 import enum
+import gc
 import numbers
 import sys
 import weakref
@@ -27,7 +28,7 @@ import mlx.core as mx
 
 from autotune.compiler import capture
 from autotune.errors import Fallback
-from autotune.lm import provenance, shadow
+from autotune.lm import provenance, shadow, stamps
 from autotune.lm.shadow import Shadow, Slot
 from autotune.patching.patcher import patcher
 
@@ -79,6 +80,8 @@ class _Namespace:
 
     def __init__(self, owner: Any) -> None:
         self.owner, self.then = owner, patcher.unhooked(owner)
+        # A class shows only a proxy of its dictionary.
+        self.live = vars(owner) if type(vars(owner)) is dict else gc.get_referents(vars(owner))[0]
 
     def is_read(self, name: str, value: Any, names: set[str]) -> bool:
         """Python calls special methods without naming them."""
@@ -95,7 +98,10 @@ class _Namespace:
 
 
 class _Column:
-    """Values that must stay the very same objects, each read by `read(owner, key)`."""
+    """Values that must stay the very same objects, each read by `read(owner, key)`.
+
+    There are thousands, so they are lists that `map` compares at the speed of C.
+    """
 
     def __init__(self, read: Callable[[Any, Any], Any]) -> None:
         self._read = read
@@ -115,14 +121,42 @@ class _Column:
         return all(map(is_, self.now(), self.values))
 
 
+class _Contents:
+    """What some containers and objects held.
+
+    Attributes:
+        roles: What a change to each of `items` means.
+    """
+
+    def __init__(self) -> None:
+        self.items, self.attributes = _Column(getitem), _Column(getattr)
+        self.roles: list[int] = []
+        self.containers: list[Any] = []
+        self.lengths: list[int] = []
+
+    def hold(self, weights: list[mx.array]) -> bool:
+        """Say whether they hold the same, and put any new array of a slot among the `weights`."""
+        if not self.attributes.holds() or list(map(len, self.containers)) != self.lengths:
+            return False
+        if self.items.holds():
+            return True
+        values, now = self.items.values, list(self.items.now())
+        for index in list(compress(count(), map(is_not, now, values))):
+            old, new, role = values[index], now[index], self.roles[index]
+            if role == _READ or (role >= 0 and _form(old) != _form(new)):
+                return False
+            if role >= 0:
+                weights[role] = new
+            values[index] = new
+        return True
+
+
 class Guards:
     """All that one capture read. It does not keep the model itself alive.
 
-    That is thousands of values, so each kind is a list that `map` compares at the speed of C.
-
     Attributes:
         weights: The arrays that are now in the slots that the graph reads.
-        unguarded: Why the step cannot be guarded, if it read something that could change unseen.
+        unguarded: Why the step cannot be replayed, if it read something that could change unseen.
     """
 
     def __init__(
@@ -138,49 +172,38 @@ class Guards:
 
         Unless `exact`, each of the `slots` may be given another array of the same form.
         """
+        walk = _Walk(model, copied, reads, () if exact else slots, kinds)
         self.names, self.weights = reads.names, [slot.array for slot in slots]
-        self.unguarded: Fallback | None = None
-        self._items, self._attributes = _Column(getitem), _Column(getattr)
-        self._roles: list[int] = []
-        self._sized: list[Any] = []
-        self._lengths: list[int] = []
-        self._sets: list[set[Any]] = []
-        self._spaces = dict(reads.spaces)
-        _Walk(self, model, copied, reads, () if exact else slots).visit_all(kinds)
+        self.unguarded = walk.unguarded
+        self._stamped, self._others, self._sets = walk.stamped, walk.others, walk.sets
         self._members = [set(each) for each in self._sets]
-        self._live = [vars(space.owner) for space in self._spaces.values()]
-        self._seen: list[dict[str, Any]] = [space.then for space in self._spaces.values()]
+        self._spaces = list(walk.spaces.values())
+        self._live = [space.live for space in self._spaces]
+        self._seen = [space.then for space in self._spaces]
+        addresses = [*walk.addresses, *(a for space in self._live for a in stamps.of_items(space))]
+        # With no stamps, each reading differs from the last.
+        self._read_stamps = stamps.Stamps(addresses).read if addresses else object
+        self._stamps: object = None
 
     def hold(self) -> bool:
         """Say whether nothing has changed that the step read, but for its weights' arrays."""
         try:
-            return (
-                (self._live == self._seen or self._spaces_hold())
-                and self._attributes.holds()
-                and list(map(len, self._sized)) == self._lengths
-                and (self._items.holds() or self._take_changes())
-                and self._sets == self._members
-            )
+            if (now := self._read_stamps()) != self._stamps:
+                if not (self._spaces_hold() and self._stamped.hold(self.weights)):
+                    return False
+                self._stamps = now
+            return self._others.hold(self.weights) and self._sets == self._members
         except Exception:  # A value is gone, or has become one that cannot be compared.
             return False
 
     def _spaces_hold(self) -> bool:
         """Our own hooks come and go, and a program may change what the step never reads."""
-        seen = [dict(space) for space in self._live]
-        if holds := all(space.holds(self.names) for space in self._spaces.values()):
+        if self._live == self._seen:
+            return True
+        seen = [space.copy() for space in self._live]
+        if holds := all(space.holds(self.names) for space in self._spaces):
             self._seen = seen
         return holds
-
-    def _take_changes(self) -> bool:
-        values, now = self._items.values, list(self._items.now())
-        for index in list(compress(count(), map(is_not, now, values))):
-            old, new, role = values[index], now[index], self._roles[index]
-            if role == _READ or (role >= 0 and _form(old) != _form(new)):
-                return False
-            if role >= 0:
-                self.weights[role] = new
-            values[index] = new
-        return True
 
 
 def _form(array: Any) -> object:
@@ -188,26 +211,32 @@ def _form(array: Any) -> object:
 
 
 class _Walk:
-    """Follows the names that a step's code holds, from its model and its globals."""
+    """Follows the names that a step's code holds, from its model and its globals.
+
+    Attributes:
+        stamped: What cannot have changed while the words at `addresses` stay the same.
+        others: What must be compared at every step.
+    """
 
     def __init__(
-        self, guards: Guards, model: Any, copied: Shadow, reads: Reads, slots: Sequence[Slot]
+        self, model: Any, copied: Shadow, reads: Reads, slots: Sequence[Slot], kinds: Iterable[type]
     ) -> None:
         from mlx.nn import Module
 
-        self._guards, self._model, self._held, self._layer = guards, model, copied.held, Module
+        self.stamped, self.others, self.spaces = _Contents(), _Contents(), dict(reads.spaces)
+        self.addresses: list[int] = []
+        self.sets: list[set[Any]] = []
+        self.unguarded: Fallback | None = None
+        self._model, self._held, self._layer = model, copied.held, Module
         self._codes, self._names = reads.codes, reads.names
         self._weights = {(id(slot.holder), slot.key): index for index, slot in enumerate(slots)}
         self._seen: set[tuple[int, bool]] = set()
-        self._waiting: list[tuple[Any, str, bool]] = [(model, "the model", True)]
-
-    def visit_all(self, kinds: Iterable[type]) -> None:
-        owners = [space.owner for space in self._guards._spaces.values()]
-        self._waiting += [(owner, "", False) for owner in (*owners, *kinds)]
-        for value, name, copied in self._waiting:
-            if type(value) not in _PLAIN and (id(value), copied) not in self._seen:
-                self._seen.add((id(value), copied))
-                self._visit(value, name, copied)
+        owners = [*(space.owner for space in self.spaces.values()), *kinds]
+        self._waiting = [(model, "the model", True), *((owner, "", False) for owner in owners)]
+        for value, name, through_copies in self._waiting:
+            if type(value) not in _PLAIN and (id(value), through_copies) not in self._seen:
+                self._seen.add((id(value), through_copies))
+                self._visit(value, name, through_copies)
 
     def _visit(self, value: Any, name: str, copied: bool) -> None:
         """`copied` says that the step reached this value through the shadow's own containers."""
@@ -221,9 +250,9 @@ class _Walk:
         elif isinstance(value, dict | list | tuple):
             self._container(value, name, copied)
         elif isinstance(value, set):
-            self._guards._sets.append(value)
+            self.sets.append(value)
         elif isinstance(value, type):
-            self._guards._attributes.add(value, "__mro__", value.__mro__)
+            self.others.attributes.add(value, "__mro__", value.__mro__)
             for base in value.__mro__:
                 self._namespace(base)
         elif kind is ModuleType:
@@ -235,24 +264,29 @@ class _Walk:
         elif isinstance(value, _VALUES) or _is_inert(value):
             pass
         elif callable(value) and not isinstance(_call_of(kind), FunctionType):
-            self._guards.unguarded = provenance.users_code(f"{name}, a {kind.__name__}")
+            self.unguarded = provenance.users_code(f"{name}, a {kind.__name__}")
         elif hasattr(value, "__dict__") or hasattr(kind, "__slots__"):
             self._object(value, copied)
         else:
             self._refuse(f"it reads {name}, a {kind.__name__}, which could change unseen")
 
     def _refuse(self, reason: str) -> None:
-        self._guards.unguarded = Fallback(reason)
+        self.unguarded = Fallback(reason)
 
-    def _weak(self, owner: Any) -> Any:
-        return weakref.proxy(owner) if owner is self._model else owner
+    def _contents(self, owner: Any, addresses: list[int]) -> tuple[_Contents, Any]:
+        """Say where to note what an object holds, and by what reference to it."""
+        if owner is self._model:
+            return self.others, weakref.proxy(owner)
+        self.addresses += addresses
+        return self.stamped if addresses else self.others, owner
 
     def _object(self, value: Any, copied: bool) -> None:
-        kind, attributes = type(value), self._guards._attributes
-        attributes.add(self._weak(value), "__class__", kind)
+        kind = type(value)
+        contents, owner = self._contents(value, stamps.of_identity(value))
+        contents.attributes.add(owner, "__class__", kind)
         self._waiting.append((kind, "", False))
         if hasattr(value, "__dict__"):
-            attributes.add(self._weak(value), "__dict__", vars(value))
+            contents.attributes.add(owner, "__dict__", vars(value))
             self._container(vars(value), "", copied, by_name=True)
         if hasattr(kind, "__slots__"):
             for name in self._names:
@@ -260,16 +294,16 @@ class _Walk:
                     self._attribute(value, name, name)
 
     def _attribute(self, owner: Any, key: str, name: str) -> None:
-        self._guards._attributes.add(owner, key, value := getattr(owner, key, _ABSENT))
+        self.others.attributes.add(owner, key, value := getattr(owner, key, _ABSENT))
         self._waiting.append((value, name, False))
 
     def _container(self, holder: Any, name: str, copied: bool, by_name: bool = False) -> None:
         """With `by_name`, it holds attributes, of which the step can read only those it names."""
-        guards, names, owner = self._guards, self._names, self._weak(holder)
+        (contents, owner), names = self._contents(holder, stamps.of_items(holder)), self._names
         copied = copied and id(holder) in self._held
         held = self._held[id(holder)] if copied else shadow.entries(holder)
-        guards._sized.append(owner)
-        guards._lengths.append(len(held))
+        contents.containers.append(owner)
+        contents.lengths.append(len(held))
         # `getattr` can reach an attribute by a name that the code works out.
         unread = _READ if "getattr" in names else _UNREAD
         for key, value in held.items():
@@ -277,8 +311,8 @@ class _Walk:
             if read or key not in _BOOKKEEPING:
                 follow = type(value) not in _PLAIN and (read or self._has_layers(value))
                 role = _READ if read or follow else unread
-                guards._items.add(owner, key, value)
-                guards._roles.append(self._weights.get((id(holder), key), role))
+                contents.items.add(owner, key, value)
+                contents.roles.append(self._weights.get((id(holder), key), role))
                 if follow and not (copied and type(value) is mx.array):
                     self._waiting.append((value, key if by_name else name, copied))
 
@@ -292,7 +326,7 @@ class _Walk:
         if (id(owner), True) in self._seen or home == "builtins":
             return
         self._seen.add((id(owner), True))
-        spaces = self._guards._spaces
+        spaces = self.spaces
         space = spaces.get(id(owner)) or spaces.setdefault(id(owner), _Namespace(owner))
         # A step cannot run the Python of another library, and so uses only its functions in C.
         if isinstance(owner, ModuleType) and not provenance.is_library(home):
@@ -302,13 +336,13 @@ class _Walk:
                 self._waiting.append((value, f"{owner.__name__}.{name}", False))
                 if not callable(value):
                     # The comparison of whole namespaces would take 1.0 for 1.
-                    self._guards._items.add(vars(owner), name, vars(owner).get(name))
-                    self._guards._roles.append(_READ)
+                    self.stamped.items.add(space.live, name, space.live.get(name))
+                    self.stamped.roles.append(_READ)
 
     def _function(self, function: FunctionType, name: str) -> None:
         if function.__code__ in self._codes:
             for part in _FUNCTION_PARTS:
-                self._guards._attributes.add(function, part, getattr(function, part))
+                self.others.attributes.add(function, part, getattr(function, part))
             self._waiting += [
                 (getattr(function, part), name, False) for part in _FUNCTION_PARTS[1:]
             ]

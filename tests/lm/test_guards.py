@@ -27,10 +27,16 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import autotune
-from autotune.lm import model_hook, replayer, shadow
+from autotune.lm import model_hook, replayer, shadow, stamps
 from autotune.lm.provenance import WOULD_SKIP
 from tests.lm.architectures import build
 from tests.lm.twins import REPLAYED, Twins, tokens, traces, trusting
+
+
+@pytest.fixture(autouse=True, params=["stamps", "no stamps"])
+def either_check(request, monkeypatch):
+    if request.param == "no stamps":
+        monkeypatch.setattr(stamps, "_versions_work", lambda: False)
 
 
 def warmed(name="llama", **changes):
@@ -159,6 +165,14 @@ def test_a_setting_in_a_plain_object_or_on_its_class_is_guarded():
     for tied in (True, False):
         twins.model.args.tie_word_embeddings = tied
         twins.replays(1)
+
+
+def test_stamps_are_used_only_if_every_change_shows(monkeypatch, either_check):
+    monkeypatch.undo()
+    assert stamps._versions_work.__wrapped__() or sys.version_info >= (3, 13)
+    unchanged = {}
+    monkeypatch.setattr(stamps, "_changes", lambda: [unchanged] * 2)
+    assert not stamps._versions_work.__wrapped__()
 
 
 def test_nothing_derived_from_a_weight_is_frozen():
