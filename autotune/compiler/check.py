@@ -77,7 +77,7 @@ class _Run:
         executor.build(Graph(graph.inputs, [*marks, Node(_MARK, (), mx.bool_)]), arrays, self._step)
 
     def _step(self, node: Node, inputs: list[Any]) -> Any:
-        made = None if node.kind == _MARK else self._lower(node, inputs)
+        made: Any = None if node.kind == _MARK else self._lower(node, inputs)
         if node.kind == "CustomKernel" and node in self._unchecked:
             _require_filled(node, inputs)
         elif node in self._unchecked:
@@ -142,7 +142,7 @@ class _Run:
 def _causal_length(mask: Any) -> int:
     """Give the keys over which a mask is causal, if it hides all others, or else 0."""
     rows, length = len(mask), int(mask[-1].sum())
-    causal = np.tri(*mask.shape, length - rows, dtype=bool)
+    causal = np.tri(rows, mask.shape[1], length - rows, bool)
     return length if length >= rows and (mask == causal).all() else 0
 
 

@@ -29,7 +29,7 @@ class Stamps:
     def __init__(self, addresses: Sequence[int]) -> None:
         low = min(addresses)
         self._indices = (np.array(addresses, np.intp) - low) // _WORD
-        first = np.frombuffer(ctypes.c_size_t.from_address(low), np.uintp)
+        first = np.ctypeslib.as_array((ctypes.c_size_t * 1).from_address(low))
         self._memory = np.lib.stride_tricks.as_strided(first, [int(self._indices.max()) + 1])
 
     def read(self) -> bytes:
