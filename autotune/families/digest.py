@@ -25,7 +25,8 @@ def of(family: Family, problem: Problem, config: Config, backend: Backend) -> st
         except Exception:  # Whatever keeps a plan from being traced, its source can still be read.
             graph = [str(config), *map(sources.read, family.sources)]
     described = [_described(each) for each, _ in launches]
-    return hashlib.sha256(repr((described, _plain(graph))).encode()).hexdigest()[:16]
+    text = repr((described, _plain(graph))) + problem.rival
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _graph(

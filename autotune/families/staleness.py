@@ -16,7 +16,9 @@ def why_stale(entry: Entry, backend: Backend) -> str | None:
         except AutotuneError as error:
             return str(error)
         if digest.of(family, entry.problem, entry.config, backend) != entry.source:
-            return f"the source of {family.name} changed"
+            return (
+                f"the source of {family.name}{' or its rival' * bool(entry.problem.rival)} changed"
+            )
     return "it was stored as stale" if entry.state is State.STALE else None
 
 

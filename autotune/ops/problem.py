@@ -150,6 +150,14 @@ class Problem(Declared, ABC):
         return ()
 
     @property
+    def rival(self) -> str:
+        """A name for what it is raced against, once that has changed since a release.
+
+        A winner's digest covers it, so one that beat the earlier rival is stale.
+        """
+        return ""
+
+    @property
     def as_replayed(self) -> Self:
         """The problem that a replayed step runs in its place. Search takes that one first."""
         return self

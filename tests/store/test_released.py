@@ -19,9 +19,15 @@ from alembic.migration import MigrationContext
 from jsonschema import Draft202012Validator
 
 from autotune import backends
+from autotune.backends.launch import dry_run
 from autotune.dispatch import table
+from autotune.families import digest, registry, staleness
 from autotune.locations import DB
-from autotune.results import State
+from autotune.measure.harness import for_backend
+from autotune.measure.session import Session
+from autotune.ops.attention.problem import Attention
+from autotune.results import STOCK, State
+from autotune.search import importing, revalidation
 from autotune.store import exchange, schema
 from autotune.store.database import open_store
 from autotune.store.documents import write_recording
@@ -30,6 +36,7 @@ from autotune.store.snapshot import read_entries, read_verdicts
 from autotune.workloads.files import read_workload
 from tests import postgres
 from tests.command import command, data
+from tests.cuda.cards import H100
 from tests.service.running import EASY, on_a_cpu, serving
 from tests.store.processes import finish, start
 
@@ -105,6 +112,43 @@ def test_an_entry_for_a_part_of_its_range_is_stale_before_and_after_the_migratio
         with open_store(location, create=create) as store:
             stale = [entry for entry in store.entries() if entry.state is State.STALE]
             assert stale == [e for e in store.entries() if len(set(e.problem.size_range)) > 1] != []
+
+
+@pytest.mark.parametrize("way_in", ["dispatch", "migration", "import"])
+def test_winners_that_beat_a_handicapped_stock_need_revalidating(db, monkeypatch, way_in):
+    export = exchange.read_export(FIXTURES / "export-2.json")
+    kernels = {e.config.family: e for e in export.winners if e.config != STOCK}
+    append, plain = kernels["cuda_append"], kernels["cuda_attention"]
+    card = replace(H100, device=append.device, environment=append.environment, launcher=dry_run)
+    # Today's kernels under the old rival, so that an edit to a kernel cannot pass this test.
+    with monkeypatch.context() as patch:
+        patch.setattr(Attention, "rival", "")
+        bounded = replace(plain, problem=plain.problem.as_replayed)
+        append, bounded, plain = (
+            replace(e, state=State.CONFIRMED, source=_digest(e, card))
+            for e in (append, bounded, plain)
+        )
+    assert staleness.why_stale(bounded, card) == "the source of cuda_attention or its rival changed"
+    if way_in == "import":
+        monkeypatch.setattr(importing, "_fault", lambda session, entry: None)
+        with open_store(db) as store, Session(for_backend(card)) as session:
+            importing.adopt(session, store, exchange.Export((append, plain)))
+    else:
+        restore(db, "0002")
+        for entry in (append, plain):
+            changes = f"state = 'confirmed', source = '{entry.source}'"
+            execute(db, f"UPDATE winners SET {changes} WHERE kernel = '{entry.config.family}'")
+    with open_store(db, create=way_in == "migration") as store:
+        due = [entry.problem for entry in revalidation.due(store, card)]
+    assert append.problem in due and plain.problem not in due
+    with pytest.warns(RuntimeWarning, match="revalidate"):
+        choice = table.load(db, card).choose(append.problem)
+    assert choice.winner and not choice.tuned
+
+
+def _digest(entry, card):
+    family = registry.resolve(entry.config, card.name)
+    return digest.of.__wrapped__(family, entry.problem, entry.config, card)
 
 
 @pytest.mark.parametrize("revision", ["0001", "0002"])

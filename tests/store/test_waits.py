@@ -57,7 +57,7 @@ def test_a_stopped_writer_loses_its_turn_and_writes_again(postgres_url):
         waiting.WRITE_SECONDS, stops = 2, [signal.SIGSTOP]
 
         def work(connection):
-            statements.put_entries(connection, DEVICE, [winner()])
+            statements.put(connection, [winner()])
             if stops:
                 print(flush=True), os.kill(os.getpid(), stops.pop())
 

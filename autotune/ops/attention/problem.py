@@ -121,6 +121,11 @@ class Attention(Problem):
         return replace(self, bounded=True, mask=None)
 
     @property
+    def rival(self) -> str:
+        """Winners of 0.1.0 beat attention over whole buffers with a mask, which is slower."""
+        return "unreplayed" if self.bounded else ""
+
+    @property
     def as_recorded(self) -> Self:
         """A few keys say nothing about the best split, so the first range is tuned at its top."""
         return self.at(max(self.keys, _FIRST_RANGE))
