@@ -1,4 +1,10 @@
-"""The error that users are meant to read."""
+"""Defines the errors and warnings that users are meant to read."""
+
+import warnings
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"mlx-autotune: {message}", RuntimeWarning, stacklevel=2)
 
 
 class AutotuneError(ValueError):

@@ -21,7 +21,7 @@ from autotune import backends
 from autotune.dispatch import transforms
 from autotune.families import legality, registry
 from autotune.measure import harness, inputs, timing
-from autotune.measure.precompiling import Compilers
+from autotune.measure.compile_pools import Compilers
 from autotune.ops import accuracy
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.experts import expression, routing, verification

@@ -132,7 +132,7 @@ def test_a_dense_copy_of_a_sliced_cache_is_not_taken_over():
 @every_example
 def test_stock_runs_as_it_is_timed_and_as_it_is_warmed_up(problem):
     operation = registry.of(problem)
-    for each in filter(None, (problem, operation.stock_warmup(problem, H100))):
+    for each in filter(None, (problem, operation.cuda_warmup(problem, H100))):
         operands = operation.inputs(each, 0)
         assert operation.matches(each, operands)
         if each.traceable:

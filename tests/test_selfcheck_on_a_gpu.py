@@ -7,7 +7,6 @@ from autotune.families import registry
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
 from autotune.search import selfcheck
-from autotune.search import step_check as replayed_step
 
 pytestmark = pytest.mark.gpu
 
@@ -29,5 +28,5 @@ def test_a_rewrite_takes_misaligned_views(name):
 
 def test_the_replayed_step():
     with Session(Harness(backends.current(), ())) as session:
-        check = replayed_step.run(session)
+        check = selfcheck.replayed_step(session)
     assert check.result == "ok", check.detail

@@ -15,6 +15,7 @@ from autotune.bench.loading import ModelSpec
 from autotune.bench.plan import ModelPlan, combined
 from autotune.bench.racer import Racer, RacerProcess, Timings
 from autotune.errors import AutotuneError
+from autotune.families.staleness import trusted
 from autotune.lm import verdicts
 from autotune.measure import statistics
 from autotune.measure.session import Session
@@ -24,7 +25,6 @@ from autotune.search import order, tuner
 from autotune.search.effort import Effort
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome
-from autotune.search.schedule import trusted
 from autotune.search.tuner import Interlude
 from autotune.store.database import Store
 from autotune.workloads import Workload

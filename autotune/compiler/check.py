@@ -18,8 +18,7 @@ from autotune.compiler.capture import ATTENTION
 from autotune.compiler.graph import LAUNCH, Graph, Node, ordered
 from autotune.compiler.passes import fusing
 from autotune.compiler.passes.rules import Fusion, Rule
-from autotune.dispatch import table
-from autotune.errors import Fallback
+from autotune.errors import Fallback, warn
 from autotune.ops.problem import Problem
 
 # GPUs multiply float32 as TF32, which rounds as float16 does.
@@ -165,7 +164,7 @@ def fuse(
             return fused
         record.failed.update(wrong)
         for problem in wrong:
-            table.warn(f"{problem} is not used: it differed from the operations that it replaces")
+            warn(f"{problem} is not used: it differed from the operations that it replaces")
 
 
 def _require_filled(node: Node, inputs: Sequence[mx.array]) -> None:

@@ -1,7 +1,6 @@
 """Reads this device's entries from the local database, and judges which of them may run."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,8 +11,8 @@ import mlx.core as mx
 from autotune import backends, locations, stock
 from autotune.backends.backend import Backend, CompileError
 from autotune.dispatch import first_use, probes
-from autotune.errors import AutotuneError
-from autotune.families import legality, registry, staleness
+from autotune.errors import warn
+from autotune.families import registry, staleness
 from autotune.families.family import Plan
 from autotune.locations import is_url
 from autotune.ops.problem import Problem
@@ -169,10 +168,6 @@ def of(entries: Iterable[Entry], backend: Backend) -> Table:
     return Table(backend, {entry.problem.key: entry for entry in entries})
 
 
-def warn(message: str) -> None:
-    warnings.warn(f"mlx-autotune: {message}", RuntimeWarning, stacklevel=2)
-
-
 def _why_stale(entry: Entry, backend: Backend) -> str | None:
     # A plan's graph, and so its digest, depends on the default device.
     with mx.stream(mx.Device(backend.target)):
@@ -185,12 +180,7 @@ def _judge(winner: Entry, backend: Backend) -> Choice:
     if winner.config == STOCK:
         rival = "its unfused form" if winner.problem.parts else "stock MLX"
         return Choice(f"it was tuned, and no candidate beat {rival}", winner)
-    try:
-        family = registry.resolve(winner.config, backend.name)
-        cause = legality.why_illegal(family, winner.problem, winner.config.params, backend)
-    except AutotuneError as error:
-        cause = str(error)
-    if cause:
+    if cause := registry.why_illegal(winner.config, winner.problem, backend):
         return Choice(f"its stored kernel is not legal here: {cause}", winner)
     if not probes.probes_work():
         return Choice(f"MLX {mx.__version__} traces calls in a way that is not known here", winner)

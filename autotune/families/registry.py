@@ -5,8 +5,11 @@ from functools import cache
 from importlib import import_module
 from operator import attrgetter
 
+from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
+from autotune.families import legality
 from autotune.families.family import Family
+from autotune.ops.problem import Problem
 from autotune.results import Config
 
 BACKENDS = ("metal", "cuda", "cpu")
@@ -52,3 +55,12 @@ def resolve(config: Config, backend: str) -> Family:
         if type(value) is not int or value not in family.space[name]:
             raise AutotuneError(f"{name}={value!r} is outside the space of {family.name}")
     return family
+
+
+def why_illegal(config: Config, problem: Problem, backend: Backend) -> str | None:
+    """Say why a config from a database or a file cannot run the problem here, or return None."""
+    try:
+        family = resolve(config, backend.name)
+    except AutotuneError as error:
+        return str(error)
+    return legality.why_illegal(family, problem, config.params, backend)

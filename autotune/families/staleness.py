@@ -16,9 +16,8 @@ def why_stale(entry: Entry, backend: Backend) -> str | None:
         except AutotuneError as error:
             return str(error)
         if digest.of(family, entry.problem, entry.config, backend) != entry.source:
-            return (
-                f"the source of {family.name}{' or its rival' * bool(entry.problem.rival)} changed"
-            )
+            also = " or its rival" if entry.problem.rival else ""
+            return f"the source of {family.name}{also} changed"
     return "it was stored as stale" if entry.state is State.STALE else None
 
 
@@ -27,3 +26,8 @@ def state_of(entry: Entry, backend: Backend) -> State:
     waiting = entry.state is State.UNCONFIRMED and entry.environment == backend.environment
     ours = entry.device == backend.device and not waiting
     return State.STALE if ours and why_stale(entry, backend) else entry.state
+
+
+def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
+    """Return the entry if dispatch would use it, or else None."""
+    return entry if entry and state_of(entry, backend) is State.CONFIRMED else None

@@ -10,8 +10,8 @@ from weakref import finalize
 
 import mlx.core as mx
 
-from autotune.dispatch import dispatcher, probes, table
-from autotune.errors import AutotuneError, Fallback
+from autotune.dispatch import dispatcher, probes
+from autotune.errors import AutotuneError, Fallback, warn
 from autotune.lm import loans, provenance
 from autotune.lm.guards import Guards, Reads
 from autotune.lm.runner import Runner
@@ -50,7 +50,7 @@ def fuse(model: Model) -> Model:
         _runner(module).fused = True
     other = f"{type(model).__name__} is not a whole mlx-lm model"
     if reason := _why_never(found[0]) if found else other:
-        table.warn(f"this model stays unfused: {reason}")
+        warn(f"this model stays unfused: {reason}")
     hooks.patch()
     return model
 

@@ -12,11 +12,10 @@ import mlx.core as mx
 
 from autotune.errors import AutotuneError
 from autotune.measure.child_process import Arguments, Failure, Result
+from autotune.measure.compile_pools import Compilers, StockWarmup
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer, in_a_child
-from autotune.measure.precompiling import Compilers
-from autotune.measure.stock_warmup import StockWarmup
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.problem import Problem
 from autotune.results import Status
@@ -66,7 +65,7 @@ class Session:
         """Start the child processes now, so that they get ready while the caller does the same."""
         self.child.start()
         self.warmup.launch()
-        self.compilers.start()
+        self.compilers.launch()
 
     def release(self) -> None:
         """Free the child's arrays, so that the caller can use the device's memory."""

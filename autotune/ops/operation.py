@@ -157,8 +157,3 @@ class Operation(Generic[P, A]):
         return (
             self.program_call(problem, backend) if self.program_call else self.stock_call(problem)
         )
-
-    def stock_warmup(self, problem: P, backend: Backend) -> P | None:
-        """Give `cuda_warmup`'s problem where it matters: only on CUDA does MLX compile slowly."""
-        on_cuda = backend.name == "cuda" and not backend.simulated
-        return self.cuda_warmup(problem, backend) if on_cuda else None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
+from autotune.families.staleness import trusted
 from autotune.measure.child_process import Failure
 from autotune.measure.confirmation import Confirmation
 from autotune.measure.measurer import Measurement, Measurer
@@ -12,7 +13,6 @@ from autotune.measure.statistics import Decision
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry, State, Status, Trial
 from autotune.search.outcome import Outcome, Reason
-from autotune.search.schedule import trusted
 
 # A confirmation verifies up to four times and runs up to five races.
 _TRIALS_IN_A_CONFIRMATION = 10

@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.families import staleness
+from autotune.families import registry, staleness
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.results import STOCK, Entry, State
-from autotune.search import revalidation
 from autotune.search.hints import is_hint
 from autotune.store.database import Store
 from autotune.store.exchange import Export
@@ -102,7 +101,7 @@ def _as(entry: Entry, state: State) -> Entry:
 def _fault(session: Session, entry: Entry) -> str | None:
     if entry.config == STOCK:
         return None
-    if cause := revalidation.why_illegal(session, entry.problem, entry.config):
+    if cause := registry.why_illegal(entry.config, entry.problem, session.backend):
         return cause
     session.say(f"{entry.problem}: verifying {entry.config.family}")
     try:

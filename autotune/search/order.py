@@ -57,7 +57,7 @@ def tier_of_step(tokens: int) -> Tier:
 
 
 def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem, Tier]:
-    """Give each problem its tier, which is later if a replayed step poses another in its place.
+    """Give each problem its tier, which is later if a replayed step runs another in its place.
 
     It does if that other is among these, or if the steps are known to be `replayed`.
     """

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
+from autotune.families.staleness import trusted
 from autotune.measure import dependency, inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.measurer import Measurement, Measurer
@@ -16,7 +17,7 @@ from autotune.search.confirming import Judge
 from autotune.search.heat import HeatWatch
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
-from autotune.search.schedule import Turn, trusted
+from autotune.search.schedule import Turn
 
 # In the large spaces: with nothing to go by, with a lent winner, and where little can be gained.
 _TRIALS, _TRIALS_FROM_A_WINNER, _FEW_TRIALS = 44, 24, 12

@@ -5,17 +5,16 @@ from math import inf
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
-from autotune.families import legality, registry
+from autotune.families import registry
+from autotune.families.staleness import trusted
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import OutOfTime, Session
-from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry, Strategy
 from autotune.search import hints, order
 from autotune.search.confirming import Judge
 from autotune.search.outcome import Outcome, Reason
-from autotune.search.schedule import trusted
 from autotune.search.tuner import Interlude
 from autotune.store.database import Store
 
@@ -45,7 +44,7 @@ def revalidate(
     """
     backend, pauses = session.backend, list(interludes)
     tiers = list(order.tiers([entry.problem for entry in entries]).values())
-    # The verdicts do not say which problems a replay poses, so any of its size may be one.
+    # The verdicts do not say which problems a replay runs, so any of its size may be one.
     verdicts = store.verdicts(backend.device, backend.environment)
     replays = any(verdict.way is Strategy.REPLAY for verdict in verdicts)
     for index in range(len(entries) + 1):
@@ -69,7 +68,7 @@ def _confirm(session: Session, store: Store, entry: Entry, replays: bool, left: 
     seconds = min(max(left / 4, _LEAST_RACE_SECONDS), _MOST_RACE_SECONDS)
     try:
         inputs.check_fits(problem, backend)
-        finalists = _finalists(session, store, entry)
+        finalists = _finalists(store, entry, backend)
         with session.device(left + _GRACE_SECONDS):
             outcome = judge.decide(finalists, *session.prepare(problem), seconds)
     except OutOfTime:
@@ -83,21 +82,12 @@ def _confirm(session: Session, store: Store, entry: Entry, replays: bool, left: 
     return outcome
 
 
-def why_illegal(session: Session, problem: Problem, config: Config) -> str | None:
-    """Say why a config from a database or a file cannot be run here, or None."""
-    try:
-        family = registry.resolve(config, session.backend.name)
-    except AutotuneError as error:
-        return str(error)
-    return legality.why_illegal(family, problem, config.params, session.backend)
-
-
-def _finalists(session: Session, store: Store, entry: Entry) -> list[Config]:
+def _finalists(store: Store, entry: Entry, backend: Backend) -> list[Config]:
     """List the entry's kernel, or for "stock is best" the candidate that came closest."""
     if entry.config != STOCK:
-        if cause := why_illegal(session, entry.problem, entry.config):
+        if cause := registry.why_illegal(entry.config, entry.problem, backend):
             raise AutotuneError(f"{cause}; tune it again")
         return [entry.config]
     timed = [trial for trial in store.trials(entry.device, entry.problem) if trial.time_us]
     timed.sort(key=lambda trial: hints.share_of_stock(trial) or inf)
-    return [t.config for t in timed if not why_illegal(session, entry.problem, t.config)][:1]
+    return [t.config for t in timed if not registry.why_illegal(t.config, t.problem, backend)][:1]

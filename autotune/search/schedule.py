@@ -9,18 +9,15 @@ from itertools import islice
 
 from autotune import results
 from autotune.backends.backend import Backend
-from autotune.families import staleness
+from autotune.families.staleness import trusted
 from autotune.ops.problem import Problem
-from autotune.results import Entry, State, Trial
+from autotune.results import Entry, Trial
 from autotune.search import hints, order
 from autotune.search.effort import Effort
 from autotune.search.hints import Hints, History
 from autotune.search.order import Tier
-from autotune.search.order import ordered as schedule
 from autotune.search.outcome import Outcome, Reason
 from autotune.store.database import Store
-
-__all__ = ["Effort", "Schedule", "Turn", "schedule", "trusted"]
 
 # The parts of the budget that go to a search for decoding, to any other, and to a neighbour.
 _DECODING, _SEARCHING, _CONFIRMING = 2.0, 1.0, 0.25
@@ -44,7 +41,7 @@ class Turn:
         stored, parts: The entries of the problem and of each of its parts, stale or not.
         trials: Its own, from earlier runs.
         between: Nobody asked for it: it lies between two sizes that were asked for.
-        replayed: A replayed step poses it, and its verdict will be raced.
+        replayed: A replayed step runs it, and its verdict will be raced.
     """
 
     problem: Problem
@@ -60,15 +57,10 @@ class Turn:
     replayed: bool
 
 
-def trusted(entry: Entry | None, backend: Backend) -> Entry | None:
-    """Return the entry if dispatch would use it, or else None."""
-    return entry if entry and staleness.state_of(entry, backend) is State.CONFIRMED else None
-
-
 class Schedule:
     """Hands out turns. `waiting` holds each problem's part of the budget, in the order of work.
 
-    `replayed` are the problems that replayed steps pose, at some of their sizes. `reserved` is the
+    `replayed` are the problems that replayed steps run, at some of their sizes. `reserved` is the
     seconds that other work will take, which no turn may use.
     """
 
@@ -87,7 +79,7 @@ class Schedule:
         self.reserved = 0.0
         self._aside: dict[Problem, float] = {}
         self._replayed = set(map(order.weights_of, replayed))
-        asked = schedule(calls, bool(replayed), effort.by_time)
+        asked = order.ordered(calls, bool(replayed), effort.by_time)
         # To list more problems than the budget can settle would only use it up.
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
         gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)

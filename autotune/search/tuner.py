@@ -11,10 +11,11 @@ from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import Trial
 from autotune.search import hints, order
+from autotune.search.effort import Effort
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.problem_search import ProblemSearch, Skipped
-from autotune.search.schedule import Effort, Schedule, Turn
+from autotune.search.schedule import Schedule, Turn
 from autotune.store.database import Store
 
 # Work that is under way at the end of the budget may go on for this much of it, and these seconds.

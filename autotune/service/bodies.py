@@ -10,7 +10,7 @@ from autotune.backends.backend import Backend
 from autotune.backends.device import Device
 from autotune.errors import AutotuneError
 from autotune.ops.problem import LARGEST_SIZE, Problem
-from autotune.search import schedule
+from autotune.search import order
 from autotune.service import protocol
 from autotune.store import codec, decoding, documents
 from autotune.store.jobs import Job, JobState
@@ -78,7 +78,7 @@ class Submission(Body):
             by_key[problem.key] += count
         problems = {
             problem.key: problem.to_workload_row(by_key[problem.key])
-            for problem in schedule.schedule(calls)
+            for problem in order.ordered(calls)
         }
         return Job({"budget": self.budget, "trials": self.trials, "retune": self.retune}, problems)
 

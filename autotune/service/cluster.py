@@ -11,17 +11,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, warn
 from autotune.locations import printable
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import Progress, silent
 from autotune.ops.problem import Problem
+from autotune.search.effort import Effort
 from autotune.search.outcome import Outcome, Reason
-from autotune.search.schedule import Effort, Schedule, Turn
+from autotune.search.schedule import Schedule, Turn
 from autotune.service import cluster_roster, cluster_worker, require_extra
 from autotune.service.cluster_roster import Roster
 from autotune.store.database import Store
-from autotune.store.rows import warn
 
 _CONNECT_SECONDS, _CLOSE_SECONDS = 10, 2
 # How long a kind of device may be without a worker: enough for a dead one to be restarted.

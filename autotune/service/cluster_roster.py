@@ -6,8 +6,8 @@ from typing import Any
 
 from autotune import backends
 from autotune.backends.backend import Backend
+from autotune.errors import warn
 from autotune.service import cluster_worker
-from autotune.store.rows import warn
 
 # Workers send a heartbeat every few seconds at most, and a scheduler answers at once.
 SILENT_SECONDS = 15.0

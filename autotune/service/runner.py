@@ -17,8 +17,9 @@ from autotune.measure.child_process import ChildProcess, Failure
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem, Record
 from autotune.search import tuner
+from autotune.search.effort import Effort
 from autotune.search.outcome import Outcome, Reason, as_record
-from autotune.search.schedule import Effort, Schedule, Turn
+from autotune.search.schedule import Schedule, Turn
 from autotune.service import contention, protocol
 from autotune.store.database import Store
 from autotune.store.jobs import Job, JobState, Queue

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, warn
 from autotune.families import registry
 from autotune.ops.problem import Record
 from autotune.ops.registry import UnknownOperation
@@ -160,7 +160,7 @@ def _export(document: dict[str, Any]) -> Export:
         each("verdicts", codec.verdict_from_record),
     )
     if passed_over:
-        rows.warn(
+        warn(
             f"passed over {len(passed_over)} of the export's records, of operations that this "
             f"release lacks, such as {reprlib.repr(passed_over[0])}"
         )

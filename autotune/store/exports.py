@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, warn
 from autotune.ops import registry
 from autotune.ops.problem import Record
 from autotune.results import Entry, Status, Trial, Verdict
-from autotune.store import codec, documents, exchange, rows
+from autotune.store import codec, documents, exchange
 
 if TYPE_CHECKING:
     from autotune.store.database import Store
@@ -40,7 +40,7 @@ def export(
         if store.path and Path(path).expanduser().resolve() == store.path.resolve():
             raise AutotuneError(f"cannot write {path}: it is the database")
     if unknown := sorted(store.operations() - registry.every().keys()):
-        rows.warn(f"the export leaves out {unknown[0]!r}, an operation that this release lacks")
+        warn(f"the export leaves out {unknown[0]!r}, an operation that this release lacks")
     if chosen == "t4":
         history = store.trials()
         documents.write_text(path, documents.pieces(_T4_HEAD, results=map(_t4_result, history)))

@@ -6,13 +6,12 @@ Nothing here needs SQLAlchemy, so dispatch can use it.
 import hashlib
 import json
 import reprlib
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, warn
 from autotune.ops import registry
 from autotune.ops.problem import Record
 from autotune.results import Entry, Trial, Verdict
@@ -130,10 +129,6 @@ class Reader:
             rest = f", like {len(faults) - 1} more" if faults[1:] else ""
             warn(f"in {self.location}, {faults[0]} and is left out{rest}")
         return values
-
-
-def warn(message: str) -> None:
-    warnings.warn(f"mlx-autotune: {message}", RuntimeWarning, stacklevel=2)
 
 
 def _parsed(row: Row) -> Record:

@@ -8,7 +8,7 @@ from autotune.backends.backend import CompileError
 from autotune.families import legality
 from autotune.families.cuda import tiling
 from autotune.measure import harness
-from autotune.measure.precompiling import Compilers
+from autotune.measure.compile_pools import Compilers
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
 from autotune.search.study import Study

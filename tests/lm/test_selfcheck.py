@@ -8,7 +8,7 @@ from autotune.lm import runner
 from autotune.measure.harness import Harness
 from autotune.measure.session import Session
 from autotune.ops.accuracy import WrongResult
-from autotune.search import step_check as selfcheck
+from autotune.search import selfcheck
 
 
 def compare():
@@ -16,7 +16,7 @@ def compare():
 
 
 def test_it_passes_here():
-    assert float(compare().removeprefix("error ")) < 0.05
+    assert compare() < 0.05
 
 
 def test_a_wrong_replay_fails_it_even_if_replay_does_not_notice(monkeypatch):
@@ -48,6 +48,6 @@ def test_a_step_with_no_candidate_in_it_fails_it(monkeypatch):
 def test_it_is_skipped_without_mlx_lm(monkeypatch):
     monkeypatch.setattr(selfcheck, "find_spec", lambda name: None)
     with Session(Harness(backends.current(), ())) as session:
-        found = selfcheck.run(session)
+        found = selfcheck.replayed_step(session)
     assert (found.result, found.failed) == ("skipped", False)
     assert "mlx-lm" in found.detail

@@ -17,7 +17,8 @@ from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import random_operands
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import STOCK, Status
-from autotune.search import schedule, selfcheck, tuner
+from autotune.search import selfcheck, tuner
+from autotune.search.effort import Effort
 from autotune.store.database import open_store
 from tests.accuracy import assert_matches_float64
 from tests.metal.sampling import FAMILIES
@@ -43,7 +44,7 @@ def tune(backend, db, families, *problems):
         replace(backend, poison=False), tuple(families), made_up_timer, made_up_ceilings
     )
     with Session(harness) as session, open_store(db) as store:
-        outcomes = tuner.tune(session, store, dict.fromkeys(problems, 1), schedule.Effort(trials=4))
+        outcomes = tuner.tune(session, store, dict.fromkeys(problems, 1), Effort(trials=4))
         return {outcome.problem: outcome.entry for outcome in outcomes}, store.trials()
 
 

@@ -21,7 +21,8 @@ from autotune.ops.ceilings import Ceilings
 from autotune.ops.matmul import expression
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import STOCK
-from autotune.search import schedule, tuner
+from autotune.search import tuner
+from autotune.search.effort import Effort
 from autotune.store.database import open_store
 
 PROBLEM = Matmul(4, 48, 512, "float16")
@@ -115,9 +116,7 @@ def harness(timer, *families, **changes):
 
 def tune(harness, problems=(PROBLEM,), **effort):
     with Session(harness) as session, open_store() as store:
-        return list(
-            tuner.tune(session, store, dict.fromkeys(problems, 1), schedule.Effort(**effort))
-        )
+        return list(tuner.tune(session, store, dict.fromkeys(problems, 1), Effort(**effort)))
 
 
 def stored():

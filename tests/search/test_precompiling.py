@@ -2,7 +2,7 @@
 
 import threading
 
-from autotune.measure import harness, precompiling
+from autotune.measure import compile_pools, harness
 from autotune.measure.child_process import ChildProcess
 from autotune.results import Config
 from tests.cuda.cards import H100
@@ -22,7 +22,7 @@ def test_whichever_is_compiled_first_is_offered_and_none_is_compiled_twice(monke
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr(ChildProcess, "start", lambda child: None)
     monkeypatch.setattr(ChildProcess, "call", call)
-    compilers = precompiling.Compilers(harness.for_backend(H100))
+    compilers = compile_pools.Compilers(harness.for_backend(H100))
     compilers.ahead([SLOW, QUICK])
     assert compilers.first_ready([SLOW, QUICK]) == QUICK
     assert compilers.first_ready([SLOW], seconds=-1) is None
@@ -43,7 +43,7 @@ def test_work_for_later_leaves_room_for_work_now_and_is_dropped_with_its_problem
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr(ChildProcess, "start", lambda child: None)
     monkeypatch.setattr(ChildProcess, "call", call)
-    compilers = precompiling.Compilers(harness.for_backend(H100))
+    compilers = compile_pools.Compilers(harness.for_backend(H100))
     compilers.ahead((other, Config.of("cuda_skinny", {"warps": warps})) for warps in range(40))
     assert compilers.first_ready([QUICK], seconds=60) == QUICK
     compilers.forget(other)

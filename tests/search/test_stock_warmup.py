@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.measure import stock_warmup
+from autotune.measure import compile_pools
 from autotune.measure.child_process import ChildProcess
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurer
@@ -30,7 +30,7 @@ def test_only_the_problems_that_need_a_slow_compile_wait_for_it(monkeypatch):
     for idle in ("start", "wait_until_ready"):
         monkeypatch.setattr(ChildProcess, idle, lambda child: None)
     monkeypatch.setattr(ChildProcess, "call", call)
-    warmup = stock_warmup.StockWarmup(Harness(H100, ()))
+    warmup = compile_pools.StockWarmup(Harness(H100, ()))
     problems = [PLAIN, replace(PLAIN, n=64), PLAIN.at(4), PLAIN.at(512), FUSED]
     warmup.start(problems, rehearse=True, first=lambda: calls.append("first"))
     assert all(warmup.wait(problem) for problem in problems[:-1])
@@ -42,7 +42,7 @@ def test_only_the_problems_that_need_a_slow_compile_wait_for_it(monkeypatch):
     assert len(calls) == 5
     assert set(calls[1:]) == {
         *(("rehearse", problem) for problem in (PLAIN, PLAIN.at(4), FUSED)),
-        ("run_stock", warmup.stand_in(PLAIN.at(512))),
+        ("run_stock", warmup.shrunk(PLAIN.at(512))),
     }
 
 
@@ -58,9 +58,9 @@ def test_more_processes_join_only_when_mlx_is_compiling(monkeypatch, compiling, 
         monkeypatch.setattr(ChildProcess, idle, lambda child: None)
     monkeypatch.setattr(ChildProcess, "call", call)
     monkeypatch.setattr("os.cpu_count", lambda: 16)
-    monkeypatch.setattr(stock_warmup, "_COMPILING_SECONDS", 0 if compiling else 600)
+    monkeypatch.setattr(compile_pools, "_COMPILING_SECONDS", 0 if compiling else 600)
     problems = [replace(p, dtype=d) for p in (PLAIN, FUSED) for d in DTYPES]
-    warmup = stock_warmup.StockWarmup(Harness(H100, ()))
+    warmup = compile_pools.StockWarmup(Harness(H100, ()))
     warmup.start(problems, rehearse=True, first=lambda: None)
     assert all(map(warmup.wait, problems))
     assert len(children) == processes and not together.broken

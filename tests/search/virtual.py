@@ -14,7 +14,7 @@ from autotune.measure.statistics import Decision, Interval
 from autotune.ops.ceilings import Ceilings
 from autotune.results import Status
 from autotune.search import tuner
-from autotune.search.schedule import Effort
+from autotune.search.effort import Effort
 from autotune.store.database import open_store
 from tests.search.faults import REAL
 

@@ -15,8 +15,8 @@ from autotune.errors import AutotuneError
 from autotune.measure import device_lock
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import Status
+from autotune.search.effort import Effort
 from autotune.search.outcome import Reason
-from autotune.search.schedule import Effort
 from autotune.service import cluster, cluster_roster
 from autotune.store.database import open_store
 from tests.postgres import free_port

@@ -13,11 +13,10 @@ def selfcheck(as_json: options.Json = False) -> None:
     from autotune.measure import harness
     from autotune.measure.session import Session
     from autotune.search import selfcheck as checker
-    from autotune.search import step_check
 
     backend = backends.current()
     with output.progress_bar() as progress, Session(harness.for_backend(), progress) as session:
-        checks = [*checker.run(session), step_check.run(session)]
+        checks = [*checker.run(session), checker.replayed_step(session)]
     failed = sum(check.failed for check in checks)
     if as_json:
         machine = {"device": asdict(backend.device), "environment": asdict(backend.environment)}
