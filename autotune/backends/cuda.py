@@ -111,7 +111,7 @@ def build(
     named = {**constants, "SHARED_BYTES": shared_bytes}
     text = "".join(f"#define {name} {value:d}\n" for name, value in named.items())
     # The options decide the machine code too, so they belong in what is hashed.
-    text += f"// {' '.join(nvrtc.OPTIONS)}\n{sources.read(file)}"
+    text += f"// {' '.join(nvrtc.OPTIONS)}\n{sources.read(file, sources.UNIT_OFFSET in named)}"
     # MLX finds a loaded kernel by its name, so the name must tell every variant apart.
     stem = file.rpartition("/")[2].partition(".")[0]
     name = f"autotune_{stem}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -210,7 +210,8 @@ def build(
 
     Metal compiles it only when an output is first evaluated.
     """
-    name, header = f"autotune_{Path(file).stem}", constants + sources.read(file)
+    name = f"autotune_{Path(file).stem}"
+    header = constants + sources.read(file, sources.UNIT_OFFSET in constants)
     return Kernel(name, (*inputs,), (*outputs,), header, body, views, any_space, backend, threads)
 
 

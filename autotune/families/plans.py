@@ -1,15 +1,22 @@
-"""Plans the rotation and the added norm, whose launches are the same on every back end."""
+"""Holds what every back end shares of norms and rotations: a constant, and two launches."""
 
 import mlx.core as mx
 
+from autotune.backends import sources
 from autotune.backends.launch import Kernel
 from autotune.families.family import Plan
+from autotune.ops.norm import Normed
 from autotune.ops.post_norm.operation import Operands as NormOperands
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.problem import cdiv
 from autotune.ops.rope.operation import Operands as RopeOperands
 from autotune.ops.rope.operation import output_shapes
 from autotune.ops.rope.problem import Rope
+
+
+def offset_constants(problem: Normed) -> dict[str, bool]:
+    """Give the constant that makes a kernel add 1 to its norm's weight, if the problem does."""
+    return {sources.UNIT_OFFSET: True} if problem.unit_offset else {}
 
 
 def post_norm_plan(problem: PostNorm, kernel: Kernel) -> Plan:

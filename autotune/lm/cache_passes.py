@@ -16,6 +16,7 @@ from autotune.ops.formats import DTYPE_NAMES
 
 _ATTENDED, _PAGE = "attended", "page_write"
 _ATTENTIONS = (ATTENTION, attention.QUANTIZED)
+_ROTATION = ("dims", "traditional", "norm", "unit_offset", "gain")
 
 
 def _over_buffers(node: Node) -> Any:
@@ -194,14 +195,13 @@ def _with_rotation(graph: Graph, plain: Any) -> Iterator[tuple[Any, Any, dict[st
     # The keys are read by their write to the buffer and by that to the page.
     if [(node.kind, len(graph.readers[node])) for node in rotated] != [(ROPE, 1), (ROPE, 2)]:
         return
-    queries, keys = (rope.read(graph, node) for node in rotated)
-    if not (queries and keys and (how := queries.settings) == keys.settings):
-        return
-    if angles := rope.angle_nodes(queries):
-        operands = plain._replace(queries=queries.source, new_keys=keys.source)
-        operands = operands._replace(offsets=angles[0], freqs=angles[1])
-        operands = operands._replace(query_norm=queries.norm_weight, key_norm=keys.norm_weight)
-        yield operands, rotated, {n: how[n] for n in ("dims", "traditional", "norm", "gain")}
+    for queries, keys in rope.alike(*(rope.read(graph, node) for node in rotated)):
+        if angles := rope.angle_nodes(queries):
+            operands = plain._replace(queries=queries.source, new_keys=keys.source)
+            operands = operands._replace(offsets=angles[0], freqs=angles[1])
+            operands = operands._replace(query_norm=queries.norm_weight, key_norm=keys.norm_weight)
+            how = queries.settings
+            yield operands, rotated, {name: how[name] for name in _ROTATION}
 
 
 def _problem(operands: append.Operands, heads: int, **rotation: Any) -> Append | None:

@@ -10,6 +10,7 @@ from math import inf
 from autotune import locations
 from autotune.backends.device import Device, Environment
 from autotune.measure.harness import Harness
+from autotune.ops.norm import without_offset
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Entry, State, Trial
 from autotune.search import order
@@ -82,7 +83,8 @@ class Hints:
     """Configs to try first. None is trusted: the study keeps only the legal ones.
 
     Attributes:
-        lent: The winners of the same weights at the next size down and up, or of the parts.
+        lent: The winners of the same weights at the next size down and up, or of the parts, after
+            that of the same problem with no unit offset.
             Where a fused lender has no winner, its nearest miss comes first.
         others: Those of the nearest problems on this chip and on others, and some runners-up.
         shipped: The shipped result for this very device and problem, which may be stock.
@@ -105,13 +107,19 @@ def shipped_winners(backend: str) -> tuple[Entry, ...]:
 
 def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) -> Hints:
     """Collect a problem's hints. `lenders` are neighbours whose search may serve it too."""
-    shipped, key = shipped_winners(history.device.backend), problem.key
-    exact = (e.config for e in shipped if e.device == history.device and e.problem.key == key)
+    shipped, plain = shipped_winners(history.device.backend), without_offset(problem)
+    here = [entry for entry in shipped if entry.device == history.device]
+    exact = [entry.config for entry in here if entry.problem.key == problem.key]
+    twin = None
+    # A norm's unit offset costs a kernel one addition, so the same config suits both problems.
+    if plain != problem:
+        exact += _kernels(entry for entry in here if entry.problem.key == plain.key)
+        twin = history.entries.get(plain.key)
     neighbours = [entry for entry in history.neighbours(problem) if entry.config != STOCK]
     below = [entry for entry in neighbours if entry.problem.size < problem.size]
     above = [entry for entry in neighbours if entry.problem.size > problem.size]
     parts = [history.entries.get(part.key) for part in problem.parts]
-    lent = _kernels([*_nearest(problem, [*above[:1], *below[:1]]), *filter(None, parts)])
+    lent = _kernels(filter(None, [twin, *_nearest(problem, [*above[:1], *below[:1]]), *parts]))
     others = _kernels(_nearest(problem, [*history.entries.values(), *history.elsewhere, *shipped]))
     lender = _lender(problem, history, lenders)
     # A part's kernels do a fused problem's work too, and a winner's runners-up may suit it better.
@@ -123,7 +131,7 @@ def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) ->
     hopeless = frozenset(c for c in ranked if lender and shares[c] > _HOPELESS * shares[ranked[0]])
     others[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
     first = tuple(dict.fromkeys(others))[:_MOST_HINTS]
-    return Hints(tuple(lent), first, next(exact, None), lender, hopeless)
+    return Hints(tuple(lent), first, next(iter(exact), None), lender, hopeless)
 
 
 def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
@@ -163,7 +171,8 @@ def _lender(problem: Problem, history: History, lenders: Iterable[Entry]) -> Ent
 
 
 def _nearest(problem: Problem, entries: Iterable[Entry]) -> list[Entry]:
-    alike = ((problem.distance(e.problem), e) for e in entries if e.config != STOCK)
+    plain = without_offset(problem)
+    alike = ((plain.distance(without_offset(e.problem)), e) for e in entries if e.config != STOCK)
     found = heapq.nsmallest(_NEAREST_ENTRIES, alike, key=lambda pair: pair[0])
     return [entry for distance, entry in found if distance < inf]
 

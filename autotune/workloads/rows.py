@@ -67,7 +67,8 @@ def problem_of(
     cells = {name: cell for name, cell in row.items() if not columns.is_blank(cell)}
     cells.pop("calls", None)
     problem = _other_operation(cells, row, defaults) or _product(cells, row, defaults, note)
-    for name in (cells.keys() & columns.FIELDS.keys()) - problem.to_workload_row(1).keys():
+    read = problem.to_workload_row(1).keys() | problem.record_keys()
+    for name in (cells.keys() & columns.FIELDS.keys()) - read:
         note(f"{name} was not read, since {problem.op} has none")
     return problem
 

@@ -28,7 +28,7 @@ struct HeadNorm {
 #pragma unroll
     for (int i = 0; i < 2 * LANE_PAIRS * WITH_NORM; ++i) {
       const int pair = min(lane_pair(i / 2), HEAD_SIZE / 2 - 1);
-      weights[i / 2][i % 2] = read_element(from + place_of(pair, i % 2));
+      weights[i / 2][i % 2] = PLUS_OFFSET(read_element(from + place_of(pair, i % 2)));
     }
   }
 };

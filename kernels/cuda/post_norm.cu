@@ -12,7 +12,7 @@ KERNEL_NAME(const Element* x, const Element* weight, const Element* residual, El
   for (int i = 0; i < EACH; ++i) {
     const int column = i * THREADS + threadIdx.x, at = min(column, COLUMNS - 1);
     const float value = read_element(x + row + at);
-    weighted[i] = value * read_element(weight + at), added[i] = read_element(residual + row + at);
+    weighted[i] = value * PLUS_OFFSET(read_element(weight + at)), added[i] = read_element(residual + row + at);
     squares += column < COLUMNS ? value * value : 0.0f;
   }
 #pragma unroll

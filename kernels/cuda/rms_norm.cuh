@@ -69,7 +69,7 @@ struct NormedRows {
   template <int WIDTH>
   DEVICE Words<16> read(int j, Offset byte, int present) const {
     Words<16> x = rows.read<WIDTH>(j, byte, present);
-    const Words<16> scale = load<16, WIDTH>(weight + byte, present);
+    const Words<16> scale = PLUS_OFFSET(load<16, WIDTH>(weight + byte, present));
     if constexpr (BFLOAT16) add_squares(squares[j], x);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -27,7 +27,7 @@ KERNEL_NAME(const Element* queries, const Element* keys, const int* offsets, con
   }
   const auto value = [&](int i) {
     if constexpr (!WITH_NORM) return read_element(x + i);
-    return read_element(x + i) * inverse * read_element((key ? key_norm : query_norm) + i);
+    return read_element(x + i) * inverse * PLUS_OFFSET(read_element((key ? key_norm : query_norm) + i));
   };
 
   const float position = float(offsets[sequence * offset_step] + step);

@@ -32,7 +32,7 @@ DEVICE void normalize(Shared& shared, const Element* x, const Element* weight, E
   for (int i = 0; i < EACH; ++i) {
     const int at = i * THREADS + threadIdx.x;
     own[i] = at < K ? read_element(x + at) : 0.0f;
-    scales[i] = at < K ? read_element(weight + at) : 0.0f;
+    scales[i] = at < K ? PLUS_OFFSET(read_element(weight + at)) : 0.0f;
     squares += own[i] * own[i];
   }
   squares = warp_sum(squares);

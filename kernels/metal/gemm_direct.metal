@@ -42,7 +42,7 @@ METAL_FUNC void add_step(
           squares[down] = fma(inputs[down].x, inputs[down].x, squares[down]);
           squares[down] = fma(inputs[down].y, inputs[down].y, squares[down]);
           inputs[down] *=
-              float2(element<float>(norm_weight[0], i), element<float>(norm_weight[1], i));
+              PLUS_OFFSET(float2(element<float>(norm_weight[0], i), element<float>(norm_weight[1], i)));
         }
       }
       UNROLLED for (int part = 0; part < PARTS; part++) {

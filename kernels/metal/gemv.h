@@ -36,7 +36,7 @@ METAL_FUNC void add_block(
         float input = element<float>(inputs[row], i);
         if (NORM) {
           sums.squares[row] = fma(input, input, sums.squares[row]);
-          input *= element<float>(norm_weight, i);
+          input *= PLUS_OFFSET(element<float>(norm_weight, i));
         }
         totals[row] += input;
         UNROLLED for (int part = 0; part < PARTS; part++) {

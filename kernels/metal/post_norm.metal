@@ -22,7 +22,7 @@ METAL_FUNC void add_normed(const device T* x, const device T* weight, const devi
   }
   const float inverse = metal::precise::rsqrt(total / float(WIDTH) + EPSILON);
   for (int i = 32 * simd + lane; i < WIDTH; i += THREADS) {
-    const float normed = float(x[first + i]) * inverse * float(weight[i]);
+    const float normed = float(x[first + i]) * inverse * PLUS_OFFSET(float(weight[i]));
     out[first + i] = T(float(residual[first + i]) + normed);
   }
 }

@@ -6,7 +6,7 @@ namespace autotune {
 
 METAL_FUNC float normed(Line<T> x, Line<T> norm, int i, float inverse) {
   const float value = float(x.first[i * x.step]);
-  return NORM ? value * inverse * float(norm.first[i * norm.step]) : value;
+  return NORM ? value * inverse * PLUS_OFFSET(float(norm.first[i * norm.step])) : value;
 }
 
 // `out` is anything that has a `put`. All 32 lanes must call it together.

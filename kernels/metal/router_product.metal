@@ -28,7 +28,7 @@ METAL_FUNC void normalize(
   const float inverse = metal::precise::rsqrt(total / float(K) + EPSILON);
   for (int k = worker; k < K; k += THREADS) {
     const T unit = static_cast<T>(static_cast<float>(operands.x[k]) * inverse);
-    const T value = static_cast<T>(float(unit) * static_cast<float>(operands.norm_weight[k]));
+    const T value = static_cast<T>(float(unit) * PLUS_OFFSET(static_cast<float>(operands.norm_weight[k])));
     row[k] = value;
     normed[k] = value;
   }

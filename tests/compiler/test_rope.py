@@ -7,6 +7,7 @@ from autotune.families import registry
 from autotune.ops import accuracy
 from autotune.ops.rope.operation import OPERATION
 from autotune.ops.rope.problem import Rope
+from tests.compiler import steps
 from tests.cuda import cards
 from tests.metal.conftest import backend  # noqa: F401
 
@@ -61,6 +62,21 @@ def test_a_rotation_by_the_wrong_position_fails():
 @every_problem
 def test_a_problem_survives_its_record(problem):
     assert OPERATION.problem.from_record(problem.to_record()) == problem
+
+
+@pytest.mark.parametrize(("added", "folded"), [((1, 1), True), ((1, 2), False), ((2, 1), False)])
+def test_a_unit_offset_is_folded_only_if_both_norms_have_one(db, monkeypatch, added, folded):
+    steps.add_stock_like_families(monkeypatch)
+
+    def rotated(x, weight):
+        heads = mx.fast.rms_norm(x.reshape(1, 3, 2, 8), weight, 1e-6).transpose(0, 2, 1, 3)
+        return mx.fast.rope(heads, 8, traditional=False, base=1e4, scale=1.0, offset=2)
+
+    def step(queries, keys, weight):
+        return [rotated(queries, added[0] + weight), rotated(keys, added[1] + weight)]
+
+    inputs = [mx.random.normal(shape) for shape in ((1, 3, 16), (1, 3, 16), (8,))]
+    assert [(p.norm, p.unit_offset) for p in steps.fused(db, step, inputs)] == [(1e-6, folded)]
 
 
 def test_operands_of_another_shape_or_dtype_pose_nothing():

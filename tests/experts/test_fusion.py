@@ -103,6 +103,17 @@ def test_with_no_norm_a_block_is_four_launches(db, block, quantized, wanted):
     assert graph.getvalue().count("GatherQMM" if quantized else "GatherMM") == 3
 
 
+def test_a_router_takes_its_norms_unit_offset(db):
+    block = prepared(qwen3_moe.Qwen3MoeSparseMoeBlock(ARGS))
+    weight = mx.random.uniform(-0.5, 0.5, (64,)).astype(DTYPE)
+
+    def step(x, weight):
+        return [block(mx.fast.rms_norm(x, 1 + weight, 1e-5))]
+
+    ran = steps.fused(db, step, [*inputs(), weight], tolerance=ROUNDING)
+    assert [p.unit_offset for p in ran if p.operation == "router"] == [True]
+
+
 BLOCKS = {
     "qwen3": (qwen3_moe.Qwen3MoeSparseMoeBlock, ARGS),
     "gpt-oss": (gpt_oss.MLPBlock, ARGS),

@@ -12,12 +12,14 @@ from autotune.ops.post_norm.problem import PostNorm
 
 def fusions(graph: Graph) -> Iterator[rules.Fusion]:
     for node in graph.of_kind(RMS_NORM):
-        if (norm := rules.norm(node)) and norm.weight and (found := rules.combined(graph, node)):
-            operands = Operands(norm.x, norm.weight, found[1])
-            yield rules.Fusion(_read, operands, found[:1], [node], eps=norm.eps)
+        for x, weight, eps, offset in rules.norms(node):
+            if weight and (found := rules.combined(graph, node)):
+                operands = Operands(x, weight, found[1])
+                yield rules.Fusion(_read, operands, found[:1], [node], eps=eps, unit_offset=offset)
 
 
-def _read(operands: Operands, eps: float) -> PostNorm | None:
+def _read(operands: Operands, eps: float, unit_offset: bool) -> PostNorm | None:
     x, width = operands.x, operands.weight.size
-    problem = PostNorm(x.size // max(width, 1), width, eps, DTYPE_NAMES.get(x.dtype, ""))
+    dtype = DTYPE_NAMES.get(x.dtype, "")
+    problem = PostNorm(x.size // max(width, 1), width, eps, dtype, unit_offset)
     return problem if OPERATION.matches(problem, operands) else None

@@ -75,8 +75,8 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
     every = {product.call for product in bare}
     for form in forms:
         # A norm that anything else reads is launched anyway.
-        if (norm := rules.norm(x := form.products[0].x)) and every.issuperset(graph.readers[x]):
-            yield _fusion(form, norm)
+        if (norms := rules.norms(x := form.products[0].x)) and every.issuperset(graph.readers[x]):
+            yield from (_fusion(form, norm) for norm in norms)
         yield _fusion(form)
     for product in bare:
         if product.call in grouped or product.call not in products:
@@ -166,7 +166,7 @@ def _groups(products: Sequence[Product]) -> Iterator[Form]:
 
 def _fusion(form: Form, norm: Norm | None = None) -> Fusion:
     first = form.products[0]
-    x, scale, eps = norm or (first.x, None, None)
+    x, scale, eps, unit_offset = norm or (first.x, None, None, False)
     weights = tuple(product.weight for product in form.products)
     return rules.Fusion(
         calls.read,
@@ -177,4 +177,5 @@ def _fusion(form: Form, norm: Norm | None = None) -> Fusion:
         packing=first.packing,
         activation=form.activation,
         eps=eps,
+        unit_offset=unit_offset,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -36,7 +36,8 @@ class Side(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """What the two rotations of one launch must have in common."""
         given = {name: self.result.argument(name) for name in _SETTINGS}
-        return given | {"norm": self.norm and self.norm.eps, "gain": self.gain}
+        norm = {"norm": self.norm.eps, "unit_offset": self.norm.unit_offset} if self.norm else {}
+        return given | {"norm": None, "unit_offset": False, "gain": self.gain} | norm
 
     @property
     def norm_weight(self) -> Node | None:
@@ -45,17 +46,22 @@ class Side(NamedTuple):
 
 def fusions(graph: Graph) -> Iterator[rules.Fusion]:
     sides = filter(None, (read(graph, node) for node in graph.of_kind(ROPE)))
-    for queries, keys in pairwise(sides):
+    for queries, keys in (pair for both in pairwise(sides) for pair in alike(*both)):
         how, angles = queries.settings, angle_nodes(queries)
-        if angles and how == keys.settings and queries.gain == 1:
+        if angles and queries.gain == 1:
             norms = queries.norm_weight, keys.norm_weight
             yield rules.Fusion(
                 _problem,
                 operation.Operands._make([queries.source, keys.source, *angles, *norms]),
                 (queries.result, keys.result),
                 shapes=(queries.result.shape, keys.result.shape),
-                **{name: how[name] for name in ("dims", "traditional", "norm")},
+                **{name: how[name] for name in ("dims", "traditional", "norm", "unit_offset")},
             )
+
+
+def alike(queries: list[Side], keys: list[Side]) -> Iterator[tuple[Side, Side]]:
+    """Yield each pair of readings that one launch could take."""
+    return (pair for pair in product(queries, keys) if pair[0].settings == pair[1].settings)
 
 
 def _problem(operands: operation.Operands, shapes: Any, dims: int, **how: Any) -> Rope | None:
@@ -66,28 +72,31 @@ def _problem(operands: operation.Operands, shapes: Any, dims: int, **how: Any) -
     return problem if fits and tuple(operation.output_shapes(problem, operands)) == shapes else None
 
 
-def read(graph: Graph, result: Node) -> Side | None:
-    """Follow a rotation back to its projection. Its norm may come before the transposition."""
+def read(graph: Graph, result: Node) -> list[Side]:
+    """Follow a rotation back to its projection, and give a side for each reading of its norm.
+
+    The norm may come before the transposition.
+    """
     if len(result.shape) != 4 or not result.arguments.has_only("a", *_SETTINGS):
-        return None
-    plain = Side(result, result.argument("a"))
-    node, gain = _scaled(graph, plain.source, result.argument("dims"))
+        return []
+    plain = [Side(result, result.argument("a"))]
+    node, gain = _scaled(graph, plain[0].source, result.argument("dims"))
     batch, heads, length, size = result.shape
     # With one head or one token, putting the heads first is only a reshape.
-    norm, in_order = None, 1 in (heads, length)
+    norms, in_order = list[rules.Norm](), 1 in (heads, length)
     while not (in_order and node.shape == (batch, length, heads * size)):
-        found = rules.norm(node)
+        found = rules.norms(node)
         if len(graph.readers[node]) > 1:
             return plain
-        if found and found.weight and not norm and node.shape[-1] == size:
-            node, norm = found.x, found
+        if found and found[0].weight and not norms and node.shape[-1] == size:
+            node, norms = found[0].x, found
         elif not in_order and _puts_heads_first(node) and node.shape == result.shape:
             node, in_order = node.inputs[0], True
         elif node.kind == "Reshape":
             node = node.inputs[0]
         else:
             return plain
-    return Side(result, node, norm, gain)
+    return [Side(result, node, norm, gain) for norm in norms or (None,)]
 
 
 def tokens_first(heads: Node) -> Node:

@@ -55,13 +55,14 @@ def _fusions(graph: Graph, taken: Node) -> Iterator[rules.Fusion]:
     # Ties and the order of the choices are free, so what is compared is how the chosen ones rank.
     compared = {indices: call("ranks", _ranks, taken, ranked=ranked, indices=indices)}
     product = products.by_result(graph).get(logits)
-    if product and product.layout == "nt" and (norm := rules.norm(product.x)):
-        operands = Operands._make([norm.x, (product.weight,), norm.weight, correction])
-        more = {"k": norm.x.shape[-1], "quantization": product.packing, "norm": norm.eps}
-        more["bias"] = product.weight.bias is not None
+    if product and product.layout == "nt":
         # The normed rows are an output, since the experts read them too.
         outputs = indices, scores, product.x, logits
-        yield rules.Fusion(_read, operands, outputs, [product.call], compared, **fields, **more)
+        for norm in rules.norms(product.x):
+            operands = Operands._make([norm.x, (product.weight,), norm.weight, correction])
+            more = {"k": norm.x.shape[-1], "quantization": product.packing, "norm": norm.eps}
+            more |= {"unit_offset": norm.unit_offset, "bias": product.weight.bias is not None}
+            yield rules.Fusion(_read, operands, outputs, [product.call], compared, **fields, **more)
     operands = Operands._make([logits, (), None, correction])
     yield rules.Fusion(_read, operands, (indices, scores), (), compared, **fields)
 

@@ -17,6 +17,7 @@ Found = TypeVar("Found")
 Formula = Callable[..., mx.array]
 
 _COMMUTATIVE = ("Add", "Multiply", "Maximum", "Minimum")
+_NORM_ARGUMENTS = ("x", "weight", "eps")
 # Any kind of tuple, named or not, from its items.
 _make: Callable[..., Any] = tuple.__new__
 
@@ -131,17 +132,28 @@ def number(node: Node) -> float | None:
 
 
 class Norm(NamedTuple):
-    """The arguments of an RMSNorm."""
+    """The arguments of an RMSNorm. With `unit_offset`, it scales by `1 + weight`."""
 
     x: Node
     weight: Node | None
     eps: float
+    unit_offset: bool = False
 
 
-def norm(node: Node) -> Norm | None:
-    if node.kind != capture.RMS_NORM or not node.arguments.has_only(*Norm._fields):
-        return None
-    return Norm(*map(node.argument, Norm._fields))
+def norms(node: Node) -> list[Norm]:
+    """List the ways in which a kernel could take this node as its norm, if it is one.
+
+    A weight that is `1 + w` is first read as `w` with a unit offset, which saves the sum's launch.
+    Any cast after the sum hides it, as it must: a kernel rounds the sum to the norm's own dtype.
+    """
+    if node.kind != capture.RMS_NORM or not node.arguments.has_only(*_NORM_ARGUMENTS):
+        return []
+    written = Norm(*map(node.argument, _NORM_ARGUMENTS))
+    if (total := written.weight) and total.kind == "Add":
+        for one, weight in (total.inputs, total.inputs[::-1]):
+            if weight.shape == total.shape and number(one) == 1:
+                return [written._replace(weight=weight, unit_offset=True), written]
+    return [written]
 
 
 def match(graph: Graph, formula: Formula, root: Node) -> list[Node] | None:

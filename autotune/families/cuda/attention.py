@@ -143,7 +143,7 @@ def _append_plan(problem: Append, params: Params, backend: Backend) -> Plan:
     tiling = attention_launch.Tiling(problem, params, backend)
     constants = {
         **attention_launch.constants(tiling),
-        **launching.norm_constants(problem.norm),
+        **launching.norm_constants(problem),
         "DIMS": problem.dims,
         "TRADITIONAL": problem.traditional,
         "GAIN_BITS": cuda.float_bits(problem.gain),

@@ -6,9 +6,11 @@ import mlx.core as mx
 
 from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
+from autotune.families import plans
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
 from autotune.ops.matmul.problem import ACTIVATIONS, FEATURES, GATES, Matmul
+from autotune.ops.norm import Normed
 from autotune.ops.problem import LARGEST_SIZE, cdiv
 
 # Ampere brought bfloat16 and asynchronous copies.
@@ -103,8 +105,12 @@ def element_constants(dtype: str) -> dict[str, int]:
     return {"BLOCKS": 1, "WIDE_FETCH": 0, **types}
 
 
-def norm_constants(epsilon: float | None) -> dict[str, int]:
-    return {"WITH_NORM": epsilon is not None, "NORM_EPSILON_BITS": cuda.float_bits(epsilon or 0)}
+def norm_constants(problem: Normed) -> dict[str, int]:
+    return {
+        "WITH_NORM": problem.norm is not None,
+        "NORM_EPSILON_BITS": cuda.float_bits(problem.norm or 0),
+        **plans.offset_constants(problem),
+    }
 
 
 def _has_one_buffer(problem: Matmul) -> bool:
@@ -119,7 +125,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
     activation = GATES.get(epilogue.activation or "", epilogue.activation)
     return {
         **element_constants(problem.dtype),
-        **norm_constants(problem.norm),
+        **norm_constants(problem),
         "CLAMPED": 0,
         "K": problem.k,
         "BITS": packing.bits if packing else 0,

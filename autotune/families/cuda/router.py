@@ -5,7 +5,6 @@ Parameters, with the product:
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import mlx.core as mx
@@ -96,7 +95,7 @@ def _product_plan(problem: Router, params: Params, backend: Backend) -> Plan:
     named = {**streaming.constants(point, _WARPS, 1), **constants(problem)}
     # The sums and squares of each warp, the row, and up to 16 bytes of padding.
     shared = 516 * warps + 2 * problem.k + shared_bytes(problem) + 16
-    product = replace(problem.product, norm=problem.norm)
+    product = problem.normed_product
     kernel = launching.build(product, backend, _PRODUCT_SOURCE, named, 32 * warps, shared)
     return _plan_from(problem, kernel)
 

@@ -24,7 +24,7 @@ def _rope_plan(problem: Rope, params: Params, backend: Backend) -> Plan:
     sizes = ("heads", "kv_heads", "head_size", "dims", "traditional")
     constants = {
         **launching.element_constants(problem.dtype),
-        **launching.norm_constants(problem.norm),
+        **launching.norm_constants(problem),
         **{name.upper(): getattr(problem, name) for name in sizes},
         "WARPS": _ROPE_WARPS,
     }
@@ -61,7 +61,7 @@ def _post_norm_plan(problem: PostNorm, params: Params, backend: Backend) -> Plan
     warps, width = _post_norm_warps(problem), problem.width
     constants = {
         **launching.element_constants(problem.dtype),
-        **launching.norm_constants(problem.norm),
+        **launching.norm_constants(problem),
         "COLUMNS": width,
         "WARPS": warps,
     }

@@ -117,9 +117,7 @@ def _variant(problem: Append) -> Variant:
     arrays = ["new_keys", "new_values", "page"]
     arrays += ["offsets", "freqs"] if problem.dims else []
     arrays += ["query_norm", "key_norm"] if problem.norm else []
-    rotation = rowwise.rotation_constants(
-        problem.dims, problem.traditional, problem.norm, problem.gain
-    )
+    rotation = rowwise.rotation_constants(problem, problem.gain)
     return Variant(
         _APPEND_SOURCES[0],
         tuple(arrays),

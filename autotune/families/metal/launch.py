@@ -14,6 +14,7 @@ import mlx.core as mx
 from autotune.backends import metal, sources
 from autotune.backends.backend import Backend, Shape
 from autotune.errors import AutotuneError
+from autotune.families import plans
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.formats import DTYPES, ITEM_BYTES
 from autotune.ops.matmul.operands import Operands, row_shape
@@ -243,6 +244,7 @@ def _constants(problem: Matmul, tiling: Tiling) -> dict[str, float]:
         "CLAMPED": False,
         "NORM": problem.norm is not None,
         "EPSILON": problem.norm or 0.0,
+        **plans.offset_constants(problem),
         "TILE_ROWS": tiling.rows,
         "TILE_COLUMNS": tiling.columns,
         "RAGGED_ROWS": not _exact(problem) or problem.m % tiling.rows != 0,

@@ -5,8 +5,6 @@ Parameters, with the product:
     simdgroups: Simdgroups in a threadgroup.
 """
 
-from dataclasses import replace
-
 import mlx.core as mx
 
 from autotune.backends import metal
@@ -113,7 +111,7 @@ def _product_guesses(problem: Router, backend: Backend) -> list[Params]:
 
 
 def _product_plan(problem: Router, params: Params, backend: Backend) -> Plan:
-    one, tiling = replace(problem.product, m=1, norm=problem.norm), _tiling(problem, params)
+    one, tiling = problem.normed_product.at(1), _tiling(problem, params)
     inputs = list(launch.input_bindings(one))
     bindings = [*inputs, (str(problem.experts), "weights[0].width"), ("1", "m")]
     logits = launch.operand_lines(bindings) + _COMPUTE

@@ -4,6 +4,7 @@ from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
 from autotune.families import plans
 from autotune.families.family import Family, Params, Plan
+from autotune.ops.append.problem import Append
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.problem import LARGEST_SIZE
 from autotune.ops.rope.problem import Rope
@@ -19,19 +20,18 @@ def _rope_unsupported(problem: Rope, backend: Backend) -> str | None:
     return None
 
 
-def rotation_constants(
-    dims: int, traditional: bool, norm: float | None, gain: float = 1.0
-) -> dict[str, float]:
+def rotation_constants(problem: Rope | Append, gain: float = 1.0) -> dict[str, float]:
     """Return the constants that kernels/metal/rotation.h needs, beside the size of a head."""
-    turning = {"DIMS": dims, "TRADITIONAL": traditional, "GAIN": gain}
-    return {**turning, "NORM": bool(norm), "EPSILON": norm or 0.0}
+    turning = {"DIMS": problem.dims, "TRADITIONAL": problem.traditional, "GAIN": gain}
+    norm = {"NORM": bool(problem.norm), "EPSILON": problem.norm or 0.0}
+    return {**turning, **norm, **plans.offset_constants(problem)}
 
 
 def _rope_plan(problem: Rope, params: Params, backend: Backend) -> Plan:
     sizes = ("heads", "kv_heads", "head_size")
     constants = {name.upper(): getattr(problem, name) for name in sizes}
     constants["SIMDGROUPS"] = _ROPE_SIMDGROUPS
-    constants |= rotation_constants(problem.dims, problem.traditional, problem.norm)
+    constants |= rotation_constants(problem)
     known = metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
     body, outputs = sources.read(_ROPE_SOURCES[1]), ("rotated_queries", "rotated_keys")
     inputs = (*_ARRAYS, "tokens", "length", "offset_step")
@@ -63,6 +63,7 @@ def _post_norm_unsupported(problem: PostNorm, backend: Backend) -> str | None:
 
 def _post_norm_plan(problem: PostNorm, params: Params, backend: Backend) -> Plan:
     constants = {"WIDTH": problem.width, "SIMDGROUPS": _NORM_SIMDGROUPS, "EPSILON": problem.norm}
+    constants |= plans.offset_constants(problem)
     known = metal.declarations({"T": metal.TYPES[problem.dtype]}, constants)
     file, body, threads = _NORM_SOURCES[0], sources.read(_NORM_SOURCES[1]), 32 * _NORM_SIMDGROUPS
     kernel = metal.build(backend, file, known, body, ("x", "weight", "residual"), ["out"], threads)

@@ -19,6 +19,7 @@ _EXAMPLES = (
     Append(8, 1, 64, 301, 3, batch=2, causal=True, window=200, sinks=True, dims=64, gain=1.25),
     Append(6, 2, 72, 77, 7, "float16", value_size=64, causal=True, dims=20, traditional=True),
     Append(2, 1, 256, 70, 2, causal=True),
+    Append(2, 1, 64, 40, dims=64, norm=1e-6, unit_offset=True),
 )
 
 

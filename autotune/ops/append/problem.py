@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 from autotune.errors import AutotuneError
 from autotune.ops.attention.problem import Attention
 from autotune.ops.fields import EpsilonOrNone, Flag, SizeOrZero, such_that
+from autotune.ops.norm import UnitOffset, check_norm, norm_text
 from autotune.ops.problem import words
 from autotune.ops.rope.problem import Rope, check_dims
 
@@ -26,22 +27,25 @@ class Append(Attention):
         traditional: Whether a pair is two neighbours, and not one element from each half.
         norm: The epsilon of an RMSNorm over each of those heads, which comes first, or None.
         gain: What multiplies the rotated elements, as YaRN's scaling does.
+        unit_offset: Whether the norm scales by `1 + weight`.
     """
 
     operation: ClassVar[str] = "append"
-    recorded_last: ClassVar = ("quantization", *_ROTATION)
+    recorded_last: ClassVar = ("quantization", *_ROTATION, "unit_offset")
 
     bounded: Flag = True
     dims: SizeOrZero = 0
     traditional: Flag = False
     norm: EpsilonOrNone = None
     gain: Annotated[float, _check_gain] = 1.0
+    unit_offset: UnitOffset = False
 
     def check(self) -> None:
         Attention.check(self)
         if self.quantization or self.mask or not self.bounded:
             raise AutotuneError("append is bounded, and takes no mask and no quantized cache")
         check_dims(self.dims, self.head_size)
+        check_norm(self)
         object.__setattr__(self, "gain", float(self.gain))
         if not self.dims and (self.traditional or self.norm or self.gain != 1):
             raise AutotuneError("traditional, norm and gain belong to a rotation, which needs dims")
@@ -55,19 +59,21 @@ class Append(Attention):
     def rope(self) -> Rope:
         """The rotation of the new rows, if there are `dims`."""
         sizes = self.step_tokens, self.heads, self.kv_heads, self.head_size, self.dims
-        return Rope(*sizes, self.dtype, self.traditional, self.norm)
+        return Rope(*sizes, self.dtype, self.traditional, self.norm, self.unit_offset)
 
     @property
     def key(self) -> str:
         rotation = "/".join(str(getattr(self, name)) for name in _ROTATION)
-        return f"append {super(Append, self).key} {rotation}"
+        return (
+            f"append {super(Append, self).key} {rotation}" + "/unit_offset:True" * self.unit_offset
+        )
 
     @property
     def kind(self) -> str:
         return words(
             replace(self.attention, bounded=False).kind,
             "append",
-            self.norm and f"norm={self.norm:g}",
+            norm_text(self),
             self.dims and "rope",
             0 < self.dims < self.head_size and f"dims={self.dims}",
             "traditional" * self.traditional,

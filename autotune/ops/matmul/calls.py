@@ -25,6 +25,7 @@ def read(
     packing: Quantization | None = None,
     activation: str | None = None,
     eps: float | None = None,
+    unit_offset: bool = False,
 ) -> Matmul:
     """The problem that these arrays pose. Kernels trust it, so every array is checked.
 
@@ -56,6 +57,7 @@ def read(
         widths if len(widths) > 1 else (),
         "standard" if operands.x_low is None else "extended",
         eps,
+        unit_offset,
     )
     SIGNATURE.check(problem, operands)
     return problem

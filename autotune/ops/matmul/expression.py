@@ -11,6 +11,7 @@ from autotune import stock
 from autotune.ops.accuracy import to_numpy
 from autotune.ops.matmul.operands import Operands, Weight, unflatten
 from autotune.ops.matmul.problem import GATES, Matmul
+from autotune.ops.norm import stock_norm
 from autotune.ops.operation import Call
 
 ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
@@ -28,9 +29,7 @@ def oriented(matrix: mx.array, letter: str) -> mx.array:
 
 def left(problem: Matmul, operands: Operands) -> mx.array:
     """Give x as it enters the product: oriented, and through its norm."""
-    if problem.norm:
-        return stock.rms_norm(operands.x, operands.norm, problem.norm)
-    return oriented(operands.x, problem.layout[0])
+    return stock_norm(problem, oriented(operands.x, problem.layout[0]), operands.norm)
 
 
 def product(problem: Matmul, x: mx.array, weight: Weight) -> mx.array:
@@ -124,7 +123,7 @@ def assemble(problem: Matmul, calls: Sequence[Call]) -> Call:
         operands = unflatten(problem, arrays)
         bare = tuple(weight._replace(bias=None) for weight in operands.weights)
         inner, outer = (operands.weights, bare) if folded else (bare, operands.weights)
-        x = left(problem, operands) if problem.norm else operands.x
+        x = stock_norm(problem, operands.x, operands.norm)
         products = [
             part(*Operands(x, (weight,)).arrays)[0]
             for part, weight in zip(calls, inner, strict=True)

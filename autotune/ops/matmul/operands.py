@@ -12,6 +12,7 @@ from autotune.errors import AutotuneError
 from autotune.ops.arrays import Array, Axes, Free, Group, Random, Signature, flatten, normal, reused
 from autotune.ops.formats import DTYPES
 from autotune.ops.matmul.problem import DRAWN_ELEMENTS, Matmul
+from autotune.ops.norm import norm_weight
 from autotune.ops.problem import cdiv
 
 
@@ -91,7 +92,7 @@ def declare(problem: Matmul) -> Operands:
         tuple(weights),  # type: ignore[arg-type]
         Array((*stacks, rows, problem.n), dtype) if problem.epilogue.residual else None,
         Array(shape, dtype, _low_share) if problem.extended else None,
-        Array((problem.k,), dtype, normal(0.25, mean=1.0)) if problem.norm else None,
+        norm_weight(problem, problem.k),
     )
 
 

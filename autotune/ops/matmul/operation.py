@@ -1,6 +1,7 @@
 """Gathers the parts of the matmul operation, with its examples."""
 
 from dataclasses import replace
+from typing import Any
 
 from autotune.backends.backend import Backend
 from autotune.ops.formats import Quantization
@@ -11,6 +12,7 @@ from autotune.ops.operation import Operation
 _Q4 = Quantization(4, 64)
 _FULL, _GATED = Epilogue(True, "gelu", True), Epilogue(activation="swiglu")
 _GEGLU = Epilogue(activation="geglu_tanh")
+_GEMMA_NORM: dict[str, Any] = {"norm": 1e-6, "unit_offset": True}
 _EXAMPLES = (
     Matmul(4, 301, 576, "bfloat16", quantization=_Q4),
     Matmul(1, 301, 576, "bfloat16", quantization=_Q4, group=(201, 50, 50)),
@@ -30,7 +32,7 @@ _EXAMPLES = (
     Matmul(3, 141, 515, "float32", "nn", epilogue=_FULL),
     Matmul(1, 141, 515, "float32", "nn"),
     Matmul(70, 77, 1027, "float32", "tn"),
-    Matmul(1, 302, 576, quantization=_Q4, group=(151, 151), epilogue=_GEGLU, norm=1e-6),
+    Matmul(1, 302, 576, quantization=_Q4, group=(151, 151), epilogue=_GEGLU, **_GEMMA_NORM),
     Matmul(4, 141, 520, "bfloat16", norm=1e-6),
     Matmul(4, 141, 512, "float16"),
     Matmul(2, 16, 24, "float32"),
@@ -49,7 +51,7 @@ def _cuda_warmup(problem: Matmul, backend: Backend) -> Matmul | None:
         return None
     m = next((height for height in _TILE_HEIGHTS if problem.m <= height), _TILE_HEIGHTS[-1])
     n, k = (4 * _ALIGNMENT + size % _ALIGNMENT for size in (problem.widths[0], problem.k))
-    return replace(problem, m=m, n=n, k=k, batch=1, group=(), epilogue=Epilogue(), norm=None)
+    return replace(problem.bare, m=m, n=n, k=k, batch=1)
 
 
 OPERATION = Operation(

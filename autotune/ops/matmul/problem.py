@@ -19,6 +19,7 @@ from autotune.ops.fields import (
 )
 from autotune.ops.formats import ITEM_BYTES, Dtype, Packing
 from autotune.ops.matmul.regions import LARGEST_EXACT_M, classify
+from autotune.ops.norm import UnitOffset, check_norm, norm_text
 from autotune.ops.problem import Problem, octave, words
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
@@ -68,11 +69,12 @@ class Matmul(Problem):
         group: The widths of weights that share the input, adding up to N; empty for one weight.
         precision: "extended" when every matrix is a (high, low) pair of float32.
         norm: The epsilon of an RMSNorm that x passes through first, or None.
+        unit_offset: Whether that norm scales by `1 + weight`.
     """
 
     operation: ClassVar[str] = "matmul"
     size_field: ClassVar[str] = "m"
-    recorded_last: ClassVar = ("op", "epilogue", "group", "precision", "norm")
+    recorded_last: ClassVar = ("op", "epilogue", "group", "precision", "norm", "unit_offset")
 
     m: Size
     n: Size
@@ -85,10 +87,12 @@ class Matmul(Problem):
     group: Annotated[tuple[int, ...], Spread(lambda g: {"group": list(g)}, _read_group)] = ()
     precision: Annotated[str, one_of("standard", "extended")] = "standard"
     norm: Annotated[EpsilonOrNone, OMIT_DEFAULT] = None
+    unit_offset: UnitOffset = False
 
     def check(self) -> None:
         self._check_group()
         self._check_quantization()
+        check_norm(self)
         if self.norm and (self.layout != "nt" or self.batch > 1):
             raise AutotuneError("a norm needs layout nt and no batch")
         if self.extended and (self.dtype != "float32" or self.quantization or not self.plain):
@@ -142,6 +146,11 @@ class Matmul(Problem):
         return not (self.group or self.epilogue.steps or self.norm)
 
     @property
+    def bare(self) -> "Matmul":
+        """The product by one weight of N columns, with nothing before or after it."""
+        return replace(self, group=(), epilogue=Epilogue(), norm=None, unit_offset=False)
+
+    @property
     def op(self) -> str:
         if self.extended:
             return "extended_matmul"
@@ -180,7 +189,8 @@ class Matmul(Problem):
             "+".join(map(str, self.group)),
             self.precision,
         )
-        return "/".join((*fields, f"norm:{self.norm!r}") if self.norm else fields)
+        norm = self.norm and f"norm:{self.norm!r}", self.unit_offset and "unit_offset:True"
+        return "/".join((*fields, *(each for each in norm if each)))
 
     @property
     def region(self) -> str:
@@ -196,9 +206,7 @@ class Matmul(Problem):
         if self.op != "linear":
             return ()
         epilogue = Epilogue(bias=self.epilogue.bias and self.quantization is None)
-        return tuple(
-            replace(self, n=n, group=(), epilogue=epilogue, norm=None) for n in self.widths
-        )
+        return tuple(replace(self.bare, n=n, epilogue=epilogue) for n in self.widths)
 
     @property
     def backward(self) -> "Matmul | None":
@@ -261,5 +269,5 @@ class Matmul(Problem):
             self.quantization,
             self.batch > 1 and f"batch={self.batch}",
         )
-        before = words(*self.group, between="+"), self.norm and f"norm={self.norm:g}"
+        before = words(*self.group, between="+"), norm_text(self)
         return words(*storage, *before, *self.epilogue.steps, "extended" * self.extended)

@@ -7,10 +7,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.ops.accuracy import Indices, Matrix, rms_norm, to_float64
+from autotune.ops.accuracy import Indices, Matrix, to_float64
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Operands, Weight
 from autotune.ops.matmul.problem import GATES, Matmul
+from autotune.ops.norm import float64_norm
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
@@ -103,7 +104,7 @@ def outputs(
     transposed = problem.layout[0] == "t"
     x = _joined(operands.x, operands.x_low, rows, -1 if transposed else -2)
     x = np.swapaxes(x, -1, -2) if transposed else x
-    x = rms_norm(x, operands.norm, problem.norm) if problem.norm else x
+    x = float64_norm(problem, x, operands.norm)
     chosen = [None] * len(operands.weights) if columns is None else columns
     sums = []
     for index, (weight, indices) in enumerate(zip(operands.weights, chosen, strict=True)):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from autotune import stock
 from autotune.ops import accuracy
 from autotune.ops.accuracy import to_float64
 from autotune.ops.arrays import Array, Signature, normal
+from autotune.ops.norm import float64_norm, norm_weight, stock_norm
 from autotune.ops.operation import Call, Operation
 from autotune.ops.post_norm.problem import PostNorm
 
@@ -27,12 +27,12 @@ class Operands(NamedTuple):
 
 def _declare(problem: PostNorm) -> Operands:
     rows = "*tokens", problem.width
-    weight = Array((problem.width,), problem.dtype, normal(0.25, mean=1.0))
+    weight = norm_weight(problem, problem.width)
     return Operands(Array(rows, problem.dtype, normal(3.0)), weight, Array(rows, problem.dtype))
 
 
 def _stock_call(problem: PostNorm) -> Call:
-    return lambda x, weight, residual: [residual + stock.rms_norm(x, weight, problem.norm)]
+    return lambda x, weight, residual: [residual + stock_norm(problem, x, weight)]
 
 
 def _extremes(problem: PostNorm, operands: Operands) -> Iterator[tuple[str, Operands]]:
@@ -42,7 +42,7 @@ def _extremes(problem: PostNorm, operands: Operands) -> Iterator[tuple[str, Oper
 
 def _verify(problem: PostNorm, operands: Operands, found: Sequence[mx.array]) -> float:
     accuracy.check_shapes(found, [operands.x.shape], operands.x.dtype)
-    normed = accuracy.rms_norm(to_float64(operands.x), operands.weight, problem.norm)
+    normed = float64_norm(problem, to_float64(operands.x), operands.weight)
     wanted = to_float64(operands.residual) + normed
     return accuracy.check_values(to_float64(found[0]), wanted, accuracy.LIMITS[problem.dtype])
 
@@ -52,7 +52,12 @@ OPERATION = Operation(
     Signature(_declare),
     _stock_call,
     _verify,
-    (PostNorm(2, 2560, 1e-6), PostNorm(3, 1031, 1e-5, "float16"), PostNorm(5, 7, 0.25, "float32")),
+    (
+        PostNorm(2, 2560, 1e-6),
+        PostNorm(3, 1031, 1e-5, "float16"),
+        PostNorm(5, 7, 0.25, "float32"),
+        PostNorm(2, 300, 1e-6, unit_offset=True),
+    ),
     hard_cases=_extremes,
 )
 matches = OPERATION.matches

@@ -12,6 +12,7 @@ from autotune.backends.backend import Shape
 from autotune.ops import accuracy
 from autotune.ops.accuracy import Matrix, to_float64
 from autotune.ops.arrays import Array, Free, Random, Signature, flatten, normal, on_device
+from autotune.ops.norm import float64_norm, norm_weight, stock_norm
 from autotune.ops.operation import Call, Operation
 from autotune.ops.rope.problem import Rope
 
@@ -61,13 +62,9 @@ def rotation_arrays(problem: Rope, batch: str | Free) -> tuple[Array | None, ...
     def offsets(random: Random) -> mx.array:
         return on_device(np.random.default_rng(random.seed).integers(0, 32, random.shape, np.int32))
 
-    dims, weight = problem.dims, Array((problem.head_size,), problem.dtype, normal(0.25, mean=1.0))
+    dims, weight = problem.dims, norm_weight(problem, problem.head_size)
     freqs = Array((dims // 2,), "float32", lambda _: on_device(frequencies(1e4, dims)))
-    return (
-        Array((batch,), "int32", offsets, also=()),
-        freqs,
-        *[weight if problem.norm else None] * 2,
-    )
+    return Array((batch,), "int32", offsets, also=()), freqs, weight, weight
 
 
 def _declare(problem: Rope) -> Operands:
@@ -86,7 +83,7 @@ def stock_rotation(
 ) -> mx.array:
     """Norm and rotate one projection as mlx-lm does, giving heads before tokens."""
     x = x.reshape(*x.shape[:2], -1, problem.head_size)
-    x = (stock.rms_norm(x, norm, problem.norm) if problem.norm else x).transpose(0, 2, 1, 3)
+    x = stock_norm(problem, x, norm).transpose(0, 2, 1, 3)
     x = x if gain == 1 else x.at[..., : problem.dims].multiply(gain)
     how = {"traditional": problem.traditional, "base": None, "scale": 1.0}
     return stock.rope(x, problem.dims, offset=offsets, freqs=freqs, **how)
@@ -110,7 +107,7 @@ def _far_on(problem: Rope, operands: Operands) -> Iterator[tuple[str, Operands]]
 def rotated(problem: Rope, values: mx.array, norm: mx.array | None, angles: Matrix) -> Matrix:
     """Norm and rotate one projection in float64, giving heads before tokens."""
     x = to_float64(values).reshape(*values.shape[:2], -1, problem.head_size)
-    x = accuracy.rms_norm(x, norm, problem.norm) if problem.norm else x
+    x = float64_norm(problem, x, norm)
     half, dims = problem.dims // 2, problem.dims
     neighbours = slice(0, dims, 2), slice(1, dims, 2)
     first, second = neighbours if problem.traditional else (slice(half), slice(half, dims))
@@ -140,6 +137,7 @@ OPERATION = Operation(
         Rope(4, 5, 2, 128, 128, norm=1e-6),
         Rope(3, 3, 1, 80, 20, "float16", traditional=True),
         Rope(12, 2, 2, 6, 4, "float32", norm=0.25),
+        Rope(2, 3, 1, 72, 64, norm=1e-6, unit_offset=True),
     ),
     hard_cases=_far_on,
 )

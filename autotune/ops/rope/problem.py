@@ -6,6 +6,7 @@ from typing import ClassVar
 from autotune.errors import AutotuneError
 from autotune.ops.fields import EpsilonOrNone, Flag, Size
 from autotune.ops.formats import ITEM_BYTES, Dtype
+from autotune.ops.norm import UnitOffset, check_norm, norm_text
 from autotune.ops.problem import LaunchBound, words
 
 
@@ -22,6 +23,7 @@ class Rope(LaunchBound):
         dims: How many of a head's first elements are rotated.
         traditional: Whether a pair is two neighbours, and not one element from each half.
         norm: The epsilon of an RMSNorm over each head, or None.
+        unit_offset: Whether that norm scales by `1 + weight`.
     """
 
     operation: ClassVar[str] = "rope"
@@ -33,9 +35,11 @@ class Rope(LaunchBound):
     dtype: Dtype = "bfloat16"
     traditional: Flag = False
     norm: EpsilonOrNone = None
+    unit_offset: UnitOffset = False
 
     def check(self) -> None:
         check_dims(self.dims, self.head_size)
+        check_norm(self)
 
     @property
     def shape(self) -> str:
@@ -44,8 +48,7 @@ class Rope(LaunchBound):
     @property
     def kind(self) -> str:
         dims = self.dims < self.head_size and f"dims={self.dims}"
-        norm = self.norm and f"norm={self.norm:g}"
-        return words("rope", self.dtype, dims, "traditional" * self.traditional, norm)
+        return words("rope", self.dtype, dims, "traditional" * self.traditional, norm_text(self))
 
     @property
     def flops(self) -> int:

@@ -5,9 +5,9 @@ from functools import partial
 
 import mlx.core as mx
 
-from autotune import stock
 from autotune.ops.matmul import expression as matmul
 from autotune.ops.matmul.operands import Operands
+from autotune.ops.norm import stock_norm
 from autotune.ops.operation import Call
 from autotune.ops.router.operands import SIGNATURE
 from autotune.ops.router.problem import Router
@@ -26,7 +26,7 @@ def assemble(problem: Router, calls: Sequence[Call]) -> Call:
 
     def call(*arrays: mx.array) -> list[mx.array]:
         x, (weight,), norm, _ = SIGNATURE.unflatten(problem, arrays)
-        normed = stock.rms_norm(x, norm, problem.norm)
+        normed = stock_norm(problem, x, norm)
         # Only a dense product takes its bias with it.
         addend = weight.bias if problem.quantization else None
         weight = weight if addend is None else weight._replace(bias=None)

@@ -10,6 +10,7 @@ from autotune.ops.accuracy import Indices, Matrix, WrongResult, to_float64
 from autotune.ops.formats import DTYPES, Quantization
 from autotune.ops.matmul import reference
 from autotune.ops.matmul.operands import Weight
+from autotune.ops.norm import float64_norm
 from autotune.ops.operation import Operation
 from autotune.ops.problem import cdiv
 from autotune.ops.router import expression
@@ -24,6 +25,7 @@ _EXAMPLES = (
     Router(2, 72, 6, "bfloat16", "normalized", True, "sigmoid", 8, 5, guard=1e-20, factor=2.5),
     Router(1, 300, 4, "float16", "softmax", largest_first=True),
     Router(1, 5, 5, "float32"),
+    Router(2, 8, 2, scoring="softmax", k=96, norm=1e-6, unit_offset=True),
 )
 
 
@@ -33,7 +35,7 @@ def verify(problem: Router, operands: Operands, found: Sequence[mx.array]) -> fl
     if not problem.norm:
         return _check_choice(problem, operands, *found)
     normed, logits = found[2:]
-    rows = accuracy.rms_norm(to_float64(operands.x), operands.norm, problem.norm)
+    rows = float64_norm(problem, to_float64(operands.x), operands.norm)
     limit = accuracy.LIMITS[problem.dtype]
     [sums] = reference.outputs(problem.product, operands.of_product._replace(x=normed))
     return max(

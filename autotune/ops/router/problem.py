@@ -16,6 +16,7 @@ from autotune.ops.fields import (
 )
 from autotune.ops.formats import ITEM_BYTES, Dtype, Packing
 from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.norm import UnitOffset, check_norm, norm_text
 from autotune.ops.problem import LaunchBound, Problem, words
 
 # What makes gates of all the logits: nothing, a softmax, or a sigmoid in float32.
@@ -43,7 +44,8 @@ class Router(LaunchBound):
         guard: What is added to the sum that normalizes the scores.
         factor: What the scores are multiplied by at the end.
         k: If not 0, the logits are a product with rows of this length, which pass through an
-            RMSNorm first. `quantization`, `bias` and the epsilon `norm` then describe it.
+            RMSNorm first. `quantization`, `bias`, the epsilon `norm` and `unit_offset` then
+            describe it.
     """
 
     operation: ClassVar[str] = "router"
@@ -63,8 +65,10 @@ class Router(LaunchBound):
     quantization: Annotated[Packing, OMIT_DEFAULT] = None
     bias: Annotated[Flag, OMIT_DEFAULT] = False
     norm: Annotated[EpsilonOrNone, OMIT_DEFAULT] = None
+    unit_offset: UnitOffset = False
 
     def check(self) -> None:
+        check_norm(self)
         if self.top_k > self.experts:
             raise AutotuneError(f"top_k must be at most {self.experts}, not {self.top_k}")
         if self.guard and self.scoring != "normalized":
@@ -93,12 +97,12 @@ class Router(LaunchBound):
 
     @property
     def normed_product(self) -> Matmul:
-        return replace(self.product, norm=self.norm)
+        return replace(self.product, norm=self.norm, unit_offset=self.unit_offset)
 
     @property
     def choice(self) -> "Router":
         """The same router, given its logits."""
-        return replace(self, k=0, quantization=None, bias=False, norm=None)
+        return replace(self, k=0, quantization=None, bias=False, norm=None, unit_offset=False)
 
     @property
     def parts(self) -> tuple[Problem, ...]:
@@ -121,7 +125,7 @@ class Router(LaunchBound):
         return words(
             f"router top-{self.top_k} {self.dtype}",
             self.quantization,
-            self.norm and f"norm={self.norm:g}",
+            norm_text(self),
             "bias" * self.bias,
             self.gating != "plain" and f"{self.gating}-gated",
             self.groups > 1 and f"groups={self.groups - self.dropped}/{self.groups}",
