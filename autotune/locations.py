@@ -1,4 +1,4 @@
-"""Where shipped files and the user's files live."""
+"""Finds the shipped files and the user's files."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _IN_QUERY = re.compile(r"password=(.*)", re.DOTALL | re.IGNORECASE)
 
 
 def expand(path: str | Path) -> Path:
-    """The path with a home folder in place of its `~`."""
+    """Put a home folder in place of its `~`."""
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -36,7 +36,7 @@ def default_database() -> Path:
 
 
 def database() -> str:
-    """The user's database: a file path, or a URL for a shared store."""
+    """Name the user's database: a file path, or a URL for a shared store."""
     named = os.environ.get("MLX_AUTOTUNE_DB") or str(default_database())
     return str(expand(named)) if named.startswith("~") else named
 
@@ -59,7 +59,7 @@ def printable(text: str) -> str:
 
 
 def cache() -> Path:
-    """The folder for files that can be made again, such as compiled kernels."""
+    """Find the folder for files that can be made again, such as compiled kernels."""
     named = os.environ.get("MLX_AUTOTUNE_CACHE")
     return (
         expand(named) if named else _own_folder(platformdirs.user_cache_path, "MLX_AUTOTUNE_CACHE")

@@ -1,4 +1,4 @@
-"""Ctrl-C while the command is still importing, when no code of ours is there to catch it."""
+"""Ends the command cleanly on a Ctrl-C during its imports, before `main` could catch it."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ def _is_the_command() -> bool:
 
 
 def finish() -> None:
-    """From here on, Ctrl-C raises KeyboardInterrupt again."""
+    """Let Ctrl-C raise KeyboardInterrupt again."""
     if signal.getsignal(signal.SIGINT) is _leave:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

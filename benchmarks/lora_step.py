@@ -23,8 +23,9 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import autotune
 from autotune import backends
 from autotune.bench import loading
+from autotune.dispatch import dispatcher
 from autotune.ops.formats import Quantization
-from autotune.patching import hooks, recording
+from autotune.patching import hooks
 
 ADAPTERS = {"rank": 8, "dropout": 0.0, "scale": 20.0}
 # Relative, in norm. Half-precision rounding adds up over every layer, forward and back.
@@ -98,7 +99,7 @@ def main():
     stock_loss, stock_gradients = ways["stock"]()
     autotune.patch()
     with hooks.counting():
-        read = recording.meter()
+        read = dispatcher.meter()
         loss, gradients = ways["patch()"]()
         counts = read()
     print(backends.current().device)

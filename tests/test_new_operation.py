@@ -13,7 +13,7 @@ from autotune.families import legality, registry
 from autotune.measure import harness, timing
 from autotune.measure.session import Session
 from autotune.ops.matmul.problem import Matmul
-from autotune.report import page
+from autotune.report import web_page
 from autotune.results import STOCK, Config, State, Status
 from autotune.search import importing
 from autotune.store import exchange, exports
@@ -59,7 +59,7 @@ def test_from_tune_to_dispatch_on_another_machine(toy, db, tmp_path, monkeypatch
 
     with open_store() as store:
         exports.export(store, file := tmp_path / "results.json")
-        assert "6x40" in page.render(store, backends.current())
+        assert "6x40" in web_page.render(store, backends.current())
     [record] = json.loads(file.read_text())["winners"]
     assert (record["op"], record["rows"], record["width"]) == ("softmax", 6, 40)
 

@@ -94,7 +94,7 @@ def _macos_build() -> str:
 
 
 def is_machine_fault(message: str) -> bool:
-    """Whether an error blames the machine's state, so that the same kernel may run next time."""
+    """Tell whether an error blames the machine, so that the same kernel may run next time."""
     return bool(_MACHINE_FAULT.search(message))
 
 

@@ -132,7 +132,7 @@ def _probe(
 
 def _calls(loaded: LoadedModel, job: Job, cache: Cache) -> tuple[int, int]:
     """Count one step's tuned and untuned calls."""
-    read = recording.meter()
+    read = dispatcher.meter()
     with hooks.counting(recording=False):
         replayed = generators.lone_step(loaded, job, cache).replayed
     if job.name == "prompt" or not replayed:

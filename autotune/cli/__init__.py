@@ -1,4 +1,4 @@
-"""The mlx-autotune command."""
+"""Runs the mlx-autotune command."""
 
 import errno
 import io

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from importlib import import_module
-from keyword import iskeyword
 from typing import Annotated, Any
 
 import typer
@@ -12,9 +11,10 @@ import typer
 from autotune import __version__
 from autotune.cli import options
 
-COMMANDS = (
-    *("tune", "explain", "show", "bench", "export", "import", "revalidate"),
-    *("selfcheck", "run", "report", "serve", "pull", "forget"),
+# A command is in the module of its own name, unless another is given.
+_COMMANDS = (
+    *("tune", "explain", "show", "bench", "sharing.export", "sharing.import_", "revalidate"),
+    *("selfcheck", "run", "report", "sharing.serve", "sharing.pull", "forget"),
 )
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _DATABASE = inspect.Parameter("db", _KEYWORD, default=None, annotation=options.Database)
@@ -53,9 +53,9 @@ def _call(function: Callable[..., Any], values: dict[str, Any]) -> Any:
     return function(**arguments)
 
 
-def _add(name: str) -> None:
-    own_name = name + "_" * iskeyword(name)
-    function = getattr(import_module(f"autotune.cli.commands.{own_name}"), own_name)
+def _add(place: str) -> None:
+    module, _, name = place.rpartition(".")
+    function = getattr(import_module(f"autotune.cli.commands.{module or name}"), name)
     parameters = [*_parameters(function), _DATABASE]
 
     def command(**values: Any) -> None:
@@ -63,8 +63,8 @@ def _add(name: str) -> None:
 
     command.__dict__["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(name, help=function.__doc__)(command)
+    app.command(name.rstrip("_"), help=function.__doc__)(command)
 
 
-for _name in COMMANDS:
-    _add(_name)
+for _place in _COMMANDS:
+    _add(_place)

@@ -12,10 +12,11 @@ from autotune.bench.plan import ModelPlan
 from autotune.cli import output, stored
 from autotune.cli.selection import Selection
 from autotune.dispatch.table import Choice, Table
+from autotune.families.staleness import trusted
 from autotune.lm import verdicts
 from autotune.lm.model_hook import MOST_TOKENS
 from autotune.ops.problem import Problem, Record
-from autotune.results import STOCK, State, Strategy, Verdict
+from autotune.results import STOCK, Strategy, Verdict
 from autotune.search.outcome import Outcome, Reason
 from autotune.workloads import Workload, steps
 from autotune.workloads.steps import Step
@@ -122,9 +123,8 @@ def describe(plan: ModelPlan) -> Record:
 def _standing(choice: Choice) -> str:
     if choice.tuned:
         return "tuned"
-    entry = choice.winner
-    current = entry and entry.state is State.CONFIRMED and not stored.why_stale(entry)
-    return "stock_is_best" if entry and current and entry.config == STOCK else "left"
+    entry = trusted(choice.winner, backends.current())
+    return "stock_is_best" if entry and entry.config == STOCK else "left"
 
 
 def _step(plan: ModelPlan, step: Step, table: Table, skipped: set[str]) -> Record:

@@ -1,4 +1,4 @@
-"""Options that several commands share. Those that name problems are in `selection`."""
+"""Declares the options that commands share. Those that name problems are in `selection`."""
 
 import os
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 
 def _use_database(location: str | None) -> str | None:
-    """The variable reaches every part of the program, and every process that it starts."""
+    """Set the variable, which reaches all of this program and every process that it starts."""
     if location:
         os.environ["MLX_AUTOTUNE_DB"] = location
     return location

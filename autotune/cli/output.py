@@ -83,12 +83,13 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Show a bar on a terminal. In a log, print the text before the colon whenever it changes."""
     console = Console(stderr=True)
     if not console.is_terminal:
-        subjects = [""]
+        shown = ""
 
         def log(text: str, done: float) -> None:
-            if (subject := text.partition(":")[0]) != subjects[0]:
-                subjects[0] = subject
-                tell(f"[{done:4.0%}] {subject}")
+            nonlocal shown
+            if (topic := text.partition(":")[0]) != shown:
+                shown = topic
+                tell(f"[{done:4.0%}] {topic}")
 
         yield log
         return

@@ -1,4 +1,4 @@
-"""The database, as the commands that only read it need it."""
+"""Reads the database for the commands that do not change it."""
 
 import os
 import warnings
@@ -15,20 +15,20 @@ from autotune.results import Entry, State
 
 
 def dispatch_table(backend: Backend) -> table.Table:
-    """The table that dispatch would have. Its reasons say all that its warnings would."""
+    """Load the table that dispatch would have. Its reasons say all that its warnings would."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return table.load(backend=backend)
 
 
 def why_stale(entry: Entry) -> str:
-    """Empty if it is not stale, or is another device's."""
+    """Say why an entry is stale here. It is empty for any other, and for another device's."""
     backend = backends.current()
     stale = entry.device == backend.device and staleness.state_of(entry, backend) is State.STALE
     return staleness.why_stale(entry, backend) or "" if stale else ""
 
 
 def record(entry: Entry) -> Record:
-    """An entry's fields, with the state that it has on this machine today."""
+    """Give an entry's fields, with the state that it has on this machine today."""
     from autotune.store import codec
 
     state = staleness.state_of(entry, backends.current())
@@ -36,7 +36,7 @@ def record(entry: Entry) -> Record:
 
 
 def check_before_writing(database: Path | None, file: str) -> None:
-    """A missing database reads as an empty one, which must not take the place of earlier work."""
+    """Refuse to overwrite a file from a missing database, which would read as an empty one."""
     if database is None or database.exists():
         return
     if os.path.isfile(locations.expand(file)):  # noqa: PTH113 (it never raises)

@@ -1,6 +1,6 @@
 """Measures the device's ceilings: the best rates that it reaches when nothing holds it back."""
 
-import time
+import timeit
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -82,9 +82,4 @@ def _seconds_each(
 
 def _fastest(run: Callable[[], object], runs: int = 5) -> float:
     """Return the least seconds of a few runs, since noise only ever slows one."""
-    times = []
-    for _ in range(runs):
-        began = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    return min(timeit.repeat(run, number=1, repeat=runs))

@@ -108,8 +108,8 @@ def _loses_by_the_host(ours: Contender, timer: Timer, rival: Rival, race: Race) 
     # Uncompiled is the dearest way to call it, and no way of calling stock beats its time so far.
     if timer(rival.inputs, ours._replace(compiled=False))() <= race.baseline_us:
         return False
-    ways = (False, True) if _is_clocked(rival.inputs) else (False,)
-    return any(_loses(*_pair(rival, ours, timer, compiled=compiled)) for compiled in ways)
+    forms = (False, True) if _is_clocked(rival.inputs) else (False,)
+    return any(_loses(*_pair(rival, ours, timer, compiled=compiled)) for compiled in forms)
 
 
 def _loses(theirs: timing.Sampler, mine: timing.Sampler) -> bool:

@@ -66,7 +66,7 @@ def unhooked(work: Callable[[], T]) -> T:
 
 
 def add_counters(change: int, recording: bool) -> None:
-    """Count every call, winner or not, for as long as anyone's counter has not been taken away."""
+    """Add or remove a counter. While there is one, every call is counted, winner or not."""
     with dispatcher.lock:
         demand.counters += change
         demand.recorders += change * recording

@@ -19,7 +19,7 @@ os.register_at_fork(
 
 
 def call(work: Callable[[], T]) -> T | None:
-    """The result of `work`, or None if the system has no memory or no thread for it."""
+    """Run `work` on a thread with a large stack. Return None if there is no memory or thread."""
     results: list[T] = []
 
     def run() -> None:

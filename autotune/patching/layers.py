@@ -37,7 +37,7 @@ _get: Callable[[Any, str], Any] = dict.get
 
 
 def hooks() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
-    """Each layer's method, with the `op` of the winners for which it is replaced, and its maker."""
+    """Yield each layer's method, with the `op`s whose winners replace it, and its hook's maker."""
     import mlx.nn as nn
 
     for ops, cls, name, make in (
@@ -51,14 +51,14 @@ def hooks() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
 
 @cache
 def learning_layouts(function: Function) -> Function:
-    """The same function, but that it learns the layout of a weight that keeps coming back."""
+    """Make the function learn the layout of any weight that it is given repeatedly."""
     if function.is_view is not unknown_layout:
         return function
     return replace(function, is_view=lambda w, _: layouts.of(w) if type(w) is _array else None)
 
 
 def _unchanged(function: Function, own: Any) -> tuple[Any, ...]:
-    """MLX's function and our hook for it. Anything else there is a user's, and must run."""
+    """List MLX's function and our hook. Anything else in their place is a user's, and must run."""
     return (dispatching(learning_layouts(function), own), own) if is_native(own) else ()
 
 

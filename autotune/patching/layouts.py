@@ -81,7 +81,7 @@ def of(matrix: mx.array, layer: object = None) -> bool | None:
 
 
 def probe(matrix: mx.array) -> bool | None:
-    """Whether an evaluated matrix is stored column by column. None for a trace's placeholder.
+    """Tell whether an evaluated matrix is stored by columns; None for a trace's placeholder.
 
     A view of the matrix's own memory would move all of it to unified memory on CUDA. A unary
     operation keeps two columns in that order only where they lie in one piece.
@@ -112,7 +112,7 @@ def _look(matrix: mx.array, known: Notes) -> None:
 
 
 def _last_operation(graph: str) -> str | None:
-    """The name of the operation that will make a graph's array, or None if none is pending."""
+    """Name the operation that will make a graph's array, or None if none is pending."""
     found = _OPERATION.search(graph, max(graph.rfind("[label"), 0))
     return found[1] if found else None
 

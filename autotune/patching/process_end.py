@@ -31,7 +31,7 @@ def call_at_end(work: Callable[[], None]) -> None:
 
 
 def is_orderly() -> bool:
-    """Whether Python itself is ending the process, and so will flush the program's output."""
+    """Tell whether Python itself is ending the process, and so will flush the program's output."""
     return not threading.main_thread().is_alive()
 
 

@@ -1,8 +1,7 @@
-"""Records which problems a program poses, and how often, in a file that its processes share."""
+"""Records which problems a program runs, and how often, in a file that its processes share."""
 
 import atexit
 import fcntl
-import json
 import os
 import threading
 import time
@@ -14,21 +13,19 @@ from pathlib import Path
 from autotune.dispatch import dispatcher
 from autotune.dispatch.state import Counts
 from autotune.errors import AutotuneError
-from autotune.ops import registry as operations
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, process_end
-from autotune.store.documents import write_recording
+from autotune.store.documents import read_recording, write_recording
 
 # No program is kept from ending for longer than this by another's lock.
 _LONGEST_WAIT = 10.0
 
-meter = dispatcher.meter
 # Those of the `record` calls that are open.
 _recorders: list["Recorder"] = []
 
 
 def problems(counts: Counts) -> Counter[Problem]:
-    """The calls of each problem, tuned or not."""
+    """Count the calls of each problem, tuned or not."""
     return Counter({p: t.tuned + t.fallback for p, t in counts.items() if isinstance(p, Problem)})
 
 
@@ -50,26 +47,15 @@ class Recorder:
             calls = problems(self._read())
             if calls != self._saved or even_if_empty:
                 with _locked(self.file):
-                    write_recording(self.file, read(self.file) - self._saved + calls)
+                    write_recording(self.file, read_recording(self.file) - self._saved + calls)
                 self._saved = calls
         finally:
             self._saving.release()
 
 
-def read(file: Path) -> Counter[Problem]:
-    """Give the calls that a recording holds so far, or none if it cannot be read."""
-    present: Counter[Problem] = Counter()
-    if file.is_file():
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            for entry in json.loads(file.read_bytes())["problems"]:
-                with suppress(operations.UnknownOperation):
-                    present[operations.from_record(entry)] += entry["calls"]
-    return present
-
-
 @contextmanager
 def _locked(file: Path) -> Iterator[None]:
-    """The file is replaced at each writing, so the lock is on its folder, where that allows one."""
+    """Lock the file's folder, where that is allowed, since each writing replaces the file."""
     try:
         folder = os.open(file.resolve().parent, os.O_RDONLY)
     except OSError:
@@ -96,7 +82,7 @@ def _try_lock(folder: int) -> bool:
 
 
 def totals(counts: Counts) -> tuple[int, int]:
-    """Tuned and untuned calls. A fused call with no winner counts only as the calls it became."""
+    """Count tuned and untuned calls. A fused one with no winner counts as the calls it became."""
     whole = (t for s, t in counts.items() if isinstance(s, str) or not s.parts)
     return sum(t.tuned for t in counts.values()), sum(t.fallback for t in whole)
 
@@ -125,7 +111,7 @@ def record(path: str | os.PathLike[str]) -> AbstractContextManager[object]:
 
 
 def _carry_on_in_child() -> None:
-    """A forked worker adds its own calls to each recording that was open."""
+    """Have a forked worker add its own calls to each recording that was open."""
     _recorders[:] = [Recorder(earlier.file) for earlier in _recorders if earlier.file.is_file()]
     for recorder in _recorders:
         process_end.call_at_end(recorder.save)

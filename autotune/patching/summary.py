@@ -42,11 +42,11 @@ def lines(
 
 
 def _share(counts: Counts) -> str:
-    """Weigh each call by its problem's cost. The cost of a call that poses none is not known."""
+    """Weigh each call by its problem's cost. The cost of a call with no problem is not known."""
     tuned, fallback = recording.totals(counts)
-    posed = [(p, tally) for p, tally in counts.items() if isinstance(p, Problem)]
-    won = sum(p.cost * tally.tuned for p, tally in posed)
-    left = sum(p.cost * tally.fallback for p, tally in posed if not p.parts)
+    known = [(p, tally) for p, tally in counts.items() if isinstance(p, Problem)]
+    won = sum(p.cost * tally.tuned for p, tally in known)
+    left = sum(p.cost * tally.fallback for p, tally in known if not p.parts)
     percent = min(round(100 * won / (won + left)), 99) if left else 100 * bool(won)
     return f"{percent}% of the work ran tuned ({tuned:,} of {tuned + fallback:,} calls)"
 

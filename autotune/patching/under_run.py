@@ -38,7 +38,7 @@ class Settings:
 
 
 def environment(settings: Settings) -> dict[str, str]:
-    """This process's variables, with those that make any Python call `attach`."""
+    """Give this process's variables, with those that make any Python call `attach`."""
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     return {**os.environ, "PYTHONPATH": path, _VARIABLE: json.dumps(asdict(settings))}
 
@@ -76,7 +76,7 @@ class _Watch:
             threading.Thread(target=self._keep_up, args=[_database_version()], daemon=True).start()
 
     def _keep_up(self, version: object) -> None:
-        """Nothing can be done at the end of a process that is killed."""
+        """Save every few seconds, in case the process is killed, and notice a changed database."""
         while not self._ending.wait(_SAVE_SECONDS):
             for recorder in self._recorders:
                 with suppress(AutotuneError, OSError):
@@ -109,7 +109,7 @@ def _advice(settings: Settings) -> str:
 
 
 def _uses_workers() -> bool:
-    """Whether this is one of several processes, of which those with no calls keep quiet."""
+    """Tell whether this is one of several processes, of which those with no calls keep quiet."""
     started = any(name.startswith("multiprocessing.popen_") for name in sys.modules.copy())
     return started or "multiprocessing.spawn" in sys.modules
 

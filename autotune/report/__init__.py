@@ -1,1 +1,1 @@
-"""The report: one self-contained page of a store's results."""
+"""Shows a store's results as one self-contained web page."""

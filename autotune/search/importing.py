@@ -1,18 +1,19 @@
 """Takes in results from elsewhere. None dispatches until it has been verified on this device."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from autotune.backends.backend import Backend
 from autotune.errors import AutotuneError
 from autotune.families import registry, staleness
-from autotune.measure import inputs
+from autotune.measure import harness, inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.measurer import Measurer
-from autotune.measure.session import Session
+from autotune.measure.session import Progress, Session, silent
 from autotune.results import STOCK, Entry, State
 from autotune.search.hints import is_hint
-from autotune.store.database import Store
+from autotune.store.database import Store, open_store
 from autotune.store.exchange import Export
 from autotune.store.merging import MergeReport, supersedes
 
@@ -84,6 +85,12 @@ def adopt(session: Session, store: Store, export: Export) -> Adoption:
     hints = sum(is_hint(entry, backend.device) for entry in adopted)
     elsewhere = sum(entry.device != backend.device for entry in adopted)
     return Adoption(merged, confirmed, waiting, tuple(refused), hints, elsewhere)
+
+
+def adopt_into(location: Path | None, export: Export, progress: Progress = silent) -> Adoption:
+    """Open a store and a session for `adopt`. The store is by default the user's."""
+    with open_store(location) as store, Session(harness.for_backend(), progress) as session:
+        return adopt(session, store, export)
 
 
 def _is_own(entry: Entry, backend: Backend) -> bool:

@@ -22,7 +22,7 @@ from autotune.errors import AutotuneError
 from autotune.measure import harness
 from autotune.measure.session import Session
 from autotune.ops.problem import LARGEST_SIZE
-from autotune.report import page
+from autotune.report import web_page
 from autotune.search import importing
 from autotune.service import auth, bodies, protocol
 from autotune.service.runner import Runner
@@ -153,11 +153,11 @@ def report(
     found = runner.queue.jobs() if job is None else [_find(runner, job)]
     jobs = [replace(each, note=runner.note(each)) for each in found]
     url = str(request.base_url).rstrip("/")
-    service = page.Service(url, request.app.state.needs_token, jobs, live)
+    service = web_page.Service(url, request.app.state.needs_token, jobs, live)
     if job is None:
-        text = page.render(runner.store, runner.backend, service=service)
+        text = web_page.render(runner.store, runner.backend, service=service)
     else:
-        text = page.render_job(runner.store, service)
+        text = web_page.render_job(runner.store, service)
     return HTMLResponse(text, headers={"X-Frame-Options": "DENY", "Cache-Control": "no-store"})
 
 

@@ -14,14 +14,14 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from autotune.report import page
+from autotune.report import web_page
 from autotune.service import protocol
 
 
 def error_response(error: HTTPException, headers: Headers) -> Response:
     """Render an error as JSON, or as a page for a browser."""
     if "text/html" in headers.get("accept", ""):
-        text = page.render_error(error.status_code, error.detail)
+        text = web_page.render_error(error.status_code, error.detail)
         return HTMLResponse(text, error.status_code, error.headers)
     body = json.dumps({"detail": error.detail})
     return Response(body, error.status_code, error.headers, "application/json")

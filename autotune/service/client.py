@@ -1,4 +1,4 @@
-"""Talks to a service, and brings winners from it or a shared database into the local file.
+"""Talks to a service, and fetches winners from it or from a shared database.
 
 `run --service` imports this before its program starts, so the slow imports wait for their calls.
 """
@@ -6,8 +6,7 @@
 import json
 from collections.abc import Mapping
 from http import HTTPStatus
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from autotune.backends.device import Device
@@ -19,17 +18,13 @@ from autotune.store import decoding, exchange
 from autotune.store.codec import device_to_record
 from autotune.store.merging import seen_from
 
-if TYPE_CHECKING:
-    from autotune.measure.session import Progress
-    from autotune.search.importing import Adoption
-
 # For one silence, and for a whole request.
 _TIMEOUT_SECONDS, _DEADLINE_SECONDS = 15, 60
 _LONGEST_DETAIL = 400
 
 
-class Refusal(AutotuneError):
-    """The service answered, and said no."""
+class ServiceError(AutotuneError):
+    """The service answered with an HTTP error."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -103,7 +98,7 @@ class Client:
             return None, tag
         if not response.is_success:
             detail = _detail(bytes(body), response.reason_phrase)
-            raise Refusal(f"{self.url} answered {status}: {detail}", status)
+            raise ServiceError(f"{self.url} answered {status}: {detail}", status)
         return bytes(body), response.headers.get("ETag", "")
 
 
@@ -116,17 +111,6 @@ def fetch(source: str, device: Device) -> exchange.Export:
             return exchange.Export(tuple(shared.entries(device)))
     served = Client(source).winners(device)[0]
     return exchange.Export(tuple(seen_from(None, served.winners if served else ())))
-
-
-def adopt(file: Path, export: exchange.Export, progress: "Progress | None" = None) -> "Adoption":
-    """Merge an export into the local file by import's rules."""
-    from autotune.measure import harness
-    from autotune.measure.session import Session, silent
-    from autotune.search import importing
-    from autotune.store.database import open_store
-
-    with open_store(file) as store, Session(harness.for_backend(), progress or silent) as session:
-        return importing.adopt(session, store, export)
 
 
 def _detail(body: bytes, reason: str) -> str:

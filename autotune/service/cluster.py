@@ -107,12 +107,12 @@ def _first_workers(roster: Roster, effort: Effort) -> Mapping[str, Any]:
     deadline = time.monotonic() + seconds
     while True:
         workers, late = roster.poll(), time.monotonic() > deadline
-        if late or ((workers or roster.refusals) and not roster.asking):
+        if late or ((workers or roster.rejections) and not roster.asking):
             break
         time.sleep(_POLL_SECONDS)
     if not workers:
         raise AutotuneError(
-            "; ".join(roster.refusals[:3]) or f"no worker answered in {seconds:g} s"
+            "; ".join(roster.rejections[:3]) or f"no worker answered in {seconds:g} s"
         )
     return workers
 
@@ -132,7 +132,7 @@ def _run(
     while left := sum(work.unfinished for work in works):
         _retire_blocked(roster, works)
         present = roster.poll()
-        roster.report_refusals()
+        roster.report_rejections()
         for work in works:
             device = work.schedule.backend.device
             workers = [address for address, backend in present.items() if backend.device == device]
@@ -151,7 +151,7 @@ def _retire_blocked(roster: Roster, works: list[_DeviceWork]) -> None:
     """Stop using the workers whose card a stopped process holds, and take their turns back."""
     for task in (task for work in works for task in work.in_hand.values()):
         if isinstance(answer := task.answer(), HolderStoppedError) and task.worker:
-            roster.refuse(task.worker, str(answer))
+            roster.reject(task.worker, str(answer))
             task.worker, task.future = None, None
 
 

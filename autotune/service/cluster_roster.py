@@ -30,7 +30,7 @@ class Roster:
         self._release, here = self._identify(None), backends.current()
         self._software = {here.device: here.environment}
         self._workers: dict[str, _Worker] = {}
-        self.refusals: list[str] = []
+        self.rejections: list[str] = []
         self.asking = False
 
     def poll(self) -> dict[str, Backend]:
@@ -57,11 +57,11 @@ class Roster:
         self.asking = any(worker.identity for worker in heard.values())
         return {address: worker.backend for address, worker in heard.items() if worker.backend}
 
-    def refuse(self, address: str, cause: str) -> None:
+    def reject(self, address: str, cause: str) -> None:
         """Give this worker no more turns."""
         worker = self._workers[address]
         worker.backend = None
-        self.refusals.append(f"the worker {worker.name} is not used: {cause}")
+        self.rejections.append(f"the worker {worker.name} is not used: {cause}")
 
     def _judge(self, address: str) -> None:
         """Accept a worker, unless other source or software would make its winners stale."""
@@ -77,11 +77,11 @@ class Roster:
             cause = f"it has mlx-autotune {answer}, and this is {self._release}"
         else:
             cause = f"it cannot tune ({answer!r}); install this mlx-autotune there"
-        self.refuse(address, cause)
+        self.reject(address, cause)
 
-    def report_refusals(self) -> None:
-        while self.refusals:
-            warn(self.refusals.pop(0))
+    def report_rejections(self) -> None:
+        while self.rejections:
+            warn(self.rejections.pop(0))
 
 
 def reply(future: Any) -> Any:

@@ -19,10 +19,10 @@ from autotune.dispatch.table import local_file
 from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.ops.problem import Problem
-from autotune.results import Entry, State
+from autotune.results import Entry
 from autotune.service import protocol
-from autotune.service.client import Client, Refusal, adopt
-from autotune.store.documents import write_recording
+from autotune.service.client import Client, ServiceError
+from autotune.store.documents import read_recording, write_recording
 from autotune.store.exchange import Export
 from autotune.store.merging import supersedes
 from autotune.store.snapshot import read_entries
@@ -66,19 +66,14 @@ class Follower:
         self._seen: set[Entry] = set()
         self._tag = ""
 
-    def read(self) -> None:
-        # Imported here, so that `start` does not delay the program.
-        from autotune.workloads.files import read_workload
-
-        # The recording is empty until the program's first product.
-        with suppress(AutotuneError):
-            self._calls = read_workload(self._recording)
+    def read(self) -> bool:
+        """Read the program's calls again, and say whether they have changed."""
+        earlier, self._calls = self._calls, read_recording(self._recording)
+        return self._calls != earlier
 
     def watch(self) -> None:
         """Tell the service that the device is busy, if the program's counts have risen."""
-        earlier = self._calls
-        self.read()
-        if self._calls != earlier:
+        if self.read():
             self._client.report_activity()
 
     def submit(self) -> None:
@@ -87,16 +82,16 @@ class Follower:
         if not unsent:
             return
         tuned = self._local()
-        wanted = [p for p in unsent if not self._holds(tuned.get(p.key)) and self._fits(p)]
+        wanted = [p for p in unsent if not self._trusted(tuned, p) and self._fits(p)]
         for start in range(0, len(wanted), protocol.MOST_PROBLEMS):
             batch = {p: unsent[p] for p in wanted[start : start + protocol.MOST_PROBLEMS]}
             try:
                 self._client.submit(self._backend.device, batch)
                 _log.info("submitted %d problems to %s", len(batch), self._client.url)
-            except Refusal as refusal:
-                if refusal.status not in _FINAL:
+            except ServiceError as error:
+                if error.status not in _FINAL:
                     raise
-                _log.warning("%s", refusal)
+                _log.warning("%s", error)
         self._sent.update(problem.key for problem in unsent)
 
     def fetch(self) -> None:
@@ -111,10 +106,13 @@ class Follower:
             if winner not in self._seen
             and winner.device == self._backend.device
             and not staleness.why_stale(winner, self._backend)
-            and not self._has_better(local.get(winner.problem.key), winner)
+            and supersedes(winner, self._trusted(local, winner.problem))
         ]
         if news:
-            adoption = adopt(self._file, Export(tuple(news)))
+            # Imported here, so that `start` does not delay the program.
+            from autotune.search.importing import adopt_into
+
+            adoption = adopt_into(self._file, Export(tuple(news)))
             _log.info("%s", "; ".join([str(adoption), *adoption.refused]))
         self._seen.update(news)
         self._tag = tag
@@ -122,11 +120,8 @@ class Follower:
     def _local(self) -> dict[str, Entry]:
         return {w.problem.key: w for w in read_entries(self._file, self._backend.device)}
 
-    def _holds(self, winner: Entry | None) -> bool:
-        return winner is not None and staleness.state_of(winner, self._backend) is State.CONFIRMED
-
-    def _has_better(self, present: Entry | None, incoming: Entry) -> bool:
-        return self._holds(present) and not supersedes(incoming, present)
+    def _trusted(self, local: dict[str, Entry], problem: Problem) -> Entry | None:
+        return staleness.trusted(local.get(problem.key), self._backend)
 
     def _fits(self, problem: Problem) -> bool:
         try:

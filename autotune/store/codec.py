@@ -247,10 +247,10 @@ def _build(kind: type[Result], found: Origin, **given: Any) -> Result:
 
 
 def _beside(problem: Problem, own: Record) -> Record:
-    posed = problem.to_record()
-    if shared := posed.keys() & own.keys():
+    described = problem.to_record()
+    if shared := described.keys() & own.keys():
         raise AutotuneError(f"{problem.operation} cannot name a field {min(shared)}: results do")
-    return posed | own
+    return described | own
 
 
 def _problem(record: Mapping[str, Any]) -> Problem:

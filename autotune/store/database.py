@@ -79,12 +79,10 @@ class Store:
     def close(self) -> None:
         self._engine.dispose()
 
-    def add_trial(self, trial: Trial) -> None:
-        self.merge((), [trial])
-
     def trials(self, device: Device | None = None, problem: Problem | None = None) -> list[Trial]:
         """Read trials, oldest first. `problem` matches every size in its range."""
-        return self.reader.trials(self.read("trials", statements.matching(TRIALS, device, problem)))
+        query = statements.matching(TRIALS, device, *([problem.key] if problem else []))
+        return self.reader.trials(self.read("trials", query))
 
     def failures(self) -> list[Trial]:
         """Read the trials of every device that did not end well, oldest first."""
@@ -99,7 +97,7 @@ class Store:
         self, device: Device, problem: Problem, environment: Environment | None = None
     ) -> Entry | None:
         """Read the one of `entries` that serves this problem."""
-        found = self.read("winners", statements.matching(ENTRIES, device, problem))
+        found = self.read("winners", statements.matching(ENTRIES, device, problem.key))
         return next(iter(seen_from(environment, self.reader.entries(found))), None)
 
     def entries(

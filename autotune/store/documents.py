@@ -5,12 +5,14 @@ import os
 import reprlib
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError
+from autotune.ops import registry
 from autotune.ops.problem import Problem
 
 RECORDING_FORMAT, RECORDING_VERSION = "mlx-autotune-workload", 2
@@ -18,16 +20,13 @@ _SQLITE_HEADER = b"SQLite format 3\0"
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
-def pieces(head: Mapping[str, Any], **lists: Iterable[Mapping[str, Any]]) -> Iterator[str]:
-    """Yield the text of an object with the fields of `head`, and lists of one entry a line."""
-    yield "{\n"
-    yield ",\n".join(f"  {_encode(name)}: {_encode(value)}" for name, value in head.items())
+def dumps(head: Mapping[str, Any], **lists: Iterable[Mapping[str, Any]]) -> str:
+    """Write a JSON object with the fields of `head`, and with lists of one entry a line."""
+    fields = [f"  {_encode(name)}: {_encode(value)}" for name, value in head.items()]
     for name, entries in lists.items():
-        yield f",\n  {_encode(name)}: ["
-        for index, entry in enumerate(entries):
-            yield f"{',' if index else ''}\n    {_encode(entry)}"
-        yield "\n  ]"
-    yield "\n}\n"
+        lines = ",".join(f"\n    {_encode(entry)}" for entry in entries)
+        fields.append(f"  {_encode(name)}: [{lines}\n  ]")
+    return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
 def check_version(version: object, newest: int) -> None:
@@ -44,13 +43,23 @@ def write_recording(path: str | Path, calls: Mapping[Problem, int]) -> None:
     ordered = sorted(calls.items(), key=lambda item: (-item[1], str(item[0])))
     entries = (problem.to_workload_row(count) for problem, count in ordered)
     head = {"format": RECORDING_FORMAT, "version": RECORDING_VERSION}
-    write_text(path, pieces(head, problems=entries))
+    write_text(path, dumps(head, problems=entries))
 
 
-def write_text(path: str | Path, text: str | Iterable[str]) -> None:
-    """Replace the file with `text`, or with its pieces in turn, in UTF-8. Folders are made."""
-    # The text is made first, so that the draft exists only while bytes are being written.
-    data = (text if isinstance(text, str) else "".join(text)).encode()
+def read_recording(file: Path) -> Counter[Problem]:
+    """Give the calls that a recording holds so far, or none if it cannot be read."""
+    present: Counter[Problem] = Counter()
+    if file.is_file():
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            for entry in json.loads(file.read_bytes())["problems"]:
+                with suppress(registry.UnknownOperation):
+                    present[registry.from_record(entry)] += entry["calls"]
+    return present
+
+
+def write_text(path: str | Path, text: str) -> None:
+    """Replace the file with `text`, in UTF-8. Folders are made."""
+    data = text.encode()
     try:
         named = Path(path).expanduser()
         if named.exists() and not named.is_file():

@@ -22,7 +22,7 @@ _ADVISORY_LOCK = int.from_bytes(b"autotune")
 
 def for_file(path: Path, *, create: bool) -> Engine:
     """Make an engine with a connection for each transaction, which suits threads and forks."""
-    sqlite_file.read(path, sqlite_file.check_pages if create else lambda _: None)
+    sqlite_file.read(path, sqlite_file.check_integrity if create else lambda _: None)
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
     mode = "rwc" if create else "rw"

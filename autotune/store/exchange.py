@@ -2,7 +2,7 @@
 
 import hashlib
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -41,14 +41,7 @@ class Export:
 def dumps(
     entries: Iterable[Entry], trials: Iterable[Trial] = (), verdicts: Iterable[Verdict] = ()
 ) -> str:
-    return "".join(pieces(list(entries), list(trials), list(verdicts)))
-
-
-def pieces(
-    entries: Sequence[Entry], trials: Sequence[Trial], verdicts: Sequence[Verdict]
-) -> Iterator[str]:
-    """Yield an export's text, a record at a time."""
-    return documents.pieces(
+    return documents.dumps(
         {"format": FORMAT, "version": VERSION, "spaces": spaces()},
         winners=map(entry_record, sorted(entries, key=rows.entry_order)),
         trials=map(codec.trial_to_record, sorted(trials, key=rows.trial_order)),
@@ -171,10 +164,10 @@ def _read(record: Any, kind: type[codec.Origin], build: Callable[[Record], Any])
     if not isinstance(record, dict):
         raise AutotuneError(f"it must be an object, not {reprlib.repr(record)}")
     result = build(record)
-    posed = {} if isinstance(result, Verdict) else result.problem.to_record()
-    if missing := posed.keys() - record.keys():
+    described = {} if isinstance(result, Verdict) else result.problem.to_record()
+    if missing := described.keys() - record.keys():
         raise AutotuneError(f"{min(missing)} is missing")
-    _check_keys(record, {*posed, *kind.__struct_fields__})
+    _check_keys(record, {*described, *kind.__struct_fields__})
     return result
 
 

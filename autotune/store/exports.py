@@ -2,19 +2,17 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autotune.errors import AutotuneError, warn
 from autotune.ops import registry
 from autotune.ops.problem import Record
 from autotune.results import Entry, Status, Trial, Verdict
 from autotune.store import codec, documents, exchange
-
-if TYPE_CHECKING:
-    from autotune.store.database import Store
+from autotune.store.database import Store
 
 _SUFFIXES = {".t4.json": "t4", "_t4.json": "t4", ".t4": "t4", ".json": "json", ".csv": "csv"}
 FORMATS = ("json", "csv", "t4")
@@ -29,7 +27,7 @@ _T4_INVALIDITY = {
 
 
 def export(
-    store: "Store", path: str | Path, *, format: str | None = None, trials: bool = True
+    store: Store, path: str | Path, *, format: str | None = None, trials: bool = True
 ) -> int:
     """Write the store to `path`, and return how many entries it holds (for T4, how many trials).
 
@@ -43,7 +41,7 @@ def export(
         warn(f"the export leaves out {unknown[0]!r}, an operation that this release lacks")
     if chosen == "t4":
         history = store.trials()
-        documents.write_text(path, documents.pieces(_T4_HEAD, results=map(_t4_result, history)))
+        documents.write_text(path, documents.dumps(_T4_HEAD, results=map(_t4_result, history)))
         return len(history)
     entries = store.all_entries()
     if chosen == "csv":
@@ -72,16 +70,14 @@ def format_of(path: str | Path, named: str | None) -> str:
 
 def _importable(
     entries: Sequence[Entry], trials: Sequence[Trial], verdicts: Sequence[Verdict]
-) -> Iterator[str]:
-    """Yield an export's text, and raise if it grows past what import accepts."""
-    size, count = 0, len(entries) + len(trials) + len(verdicts)
-    for piece in exchange.pieces(entries, trials, verdicts):
-        size += len(piece)
-        if size > exchange.MOST_BYTES or count > exchange.MOST_ENTRIES:
-            raise AutotuneError(
-                "the export would pass the limits of import; leave out the trials, or write T4"
-            )
-        yield piece
+) -> str:
+    """Write a JSON export, and raise if it is past what import accepts."""
+    few = len(entries) + len(trials) + len(verdicts) <= exchange.MOST_ENTRIES
+    if few and len(text := exchange.dumps(entries, trials, verdicts)) <= exchange.MOST_BYTES:
+        return text
+    raise AutotuneError(
+        "the export would pass the limits of import; leave out the trials, or write T4"
+    )
 
 
 def _t4_result(trial: Trial) -> Record:

@@ -78,18 +78,18 @@ def verdict_row(verdict: Verdict) -> Record:
 
 
 def _measured(result: Entry | Trial, record: Record, read: Callable[[Record], object]) -> Record:
-    problem, posed = result.problem, result.problem.to_record()
-    own = {k: v for k, v in _columns(problem, record, read).items() if k not in posed}
+    problem, described = result.problem, result.problem.to_record()
+    own = {k: v for k, v in _columns(problem, record, read).items() if k not in described}
     named = {"operation": problem.operation, "problem_key": problem.key}
-    return own | named | {"problem": json.dumps(posed)}
+    return own | named | {"problem": json.dumps(described)}
 
 
-def _columns(subject: object, record: Record, read: Callable[[Record], object]) -> Record:
+def _columns(about: object, record: Record, read: Callable[[Record], object]) -> Record:
     """Turn a record into columns, and refuse one that could not be read back."""
     try:
         read(record)
     except AutotuneError as error:
-        raise AutotuneError(f"cannot store the result for {subject}: {error}") from None
+        raise AutotuneError(f"cannot store the result for {about}: {error}") from None
     own = (pair for pair in record.items() if pair[0] not in codec.DEVICE + codec.RANGE)
     return {name: json.dumps(value) if name in _OBJECTS else value for name, value in own}
 
@@ -137,12 +137,12 @@ def _parsed(row: Row) -> Record:
 
 def _decode(row: Row, build: Callable[[Record], Any]) -> Any:
     if "problem" in row:
-        posed = json.loads(row["problem"])
+        described = json.loads(row["problem"])
     else:
         # Revision 0001 has a column for each field of a product.
         flags = {name: bool(row[name]) for name in ("bias", "residual")}
-        posed = flags | {"group": json.loads(row["group"])}
-    result = build(_parsed(row) | posed)
+        described = flags | {"group": json.loads(row["group"])}
+    result = build(_parsed(row) | described)
     if result.problem.key != row["problem_key"]:
         raise AutotuneError("its problem is not the one that it is stored under")
     return result
@@ -155,8 +155,8 @@ def _device_order(result: Entry | Verdict) -> tuple[Any, ...]:
 def entry_order(entry: Entry) -> tuple[Any, ...]:
     """Sort by device and kind, then by the fixed sizes, and last by the one that varies."""
     problem = entry.problem
-    posed = problem.to_record().items()
-    fixed = [value for name, value in posed if type(value) is int and name != problem.size_field]
+    fields = problem.to_record().items()
+    fixed = [value for name, value in fields if type(value) is int and name != problem.size_field]
     operation = list(registry.every()).index(problem.operation)
     return (
         _device_order(entry),

@@ -130,7 +130,7 @@ def _read(path: Path, mode: str, query: Callable[[sqlite3.Connection], Result]) 
         return query(connection) if rows.revision(tables(connection), connection.execute) else None
 
 
-def check_pages(connection: sqlite3.Connection) -> None:
+def check_integrity(connection: sqlite3.Connection) -> None:
     """Raise if any page is damaged, since writing to such a file would spread the damage."""
     if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
         raise rows.UnusableError("it is corrupt (it fails SQLite's integrity check)")

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from sqlalchemy import Connection, delete, insert, select
 
 from autotune.backends.device import Device
-from autotune.ops.problem import Problem
 from autotune.results import Entry, Trial, Verdict
 from autotune.store import codec, rows
 from autotune.store.merging import Keyed, supersedes
@@ -38,12 +37,13 @@ def fetch(connection: Connection, query: sa.Executable) -> list[rows.Row]:
     return [dict(zip(names, row, strict=True)) for row in result.all()]
 
 
-def matching(table: sa.Table, device: Device | None, problem: Problem | None = None) -> Any:
-    """Build the query for a device's and a problem's rows, in any revision of the table."""
-    conditions = [rows.OF_DEVICE] * bool(device) + ["problem_key = :key"] * bool(problem)
-    values = codec.device_to_record(device) if device else {}
-    values |= {"key": problem.key} if problem else {}
-    return sa.text(rows.query(table.name, *conditions)).bindparams(**values)
+def matching(table: sa.Table, device: Device | None, *keys: str) -> sa.TextClause:
+    """Build the query for a device's rows, or only those with these keys, in any revision."""
+    conditions = [rows.OF_DEVICE] * bool(device) + ["problem_key IN :keys"] * bool(keys)
+    query = sa.text(rows.query(table.name, *conditions))
+    if keys:
+        query = query.bindparams(sa.bindparam("keys", keys, expanding=True))
+    return query.bindparams(**codec.device_to_record(device)) if device else query
 
 
 def device_id_of(connection: Connection, device: Device) -> int:
@@ -70,16 +70,12 @@ def put(connection: Connection, results: Sequence[Keyed]) -> None:
 
 def merge(connection: Connection, reader: rows.Reader, results: Sequence[Keyed]) -> Counter[str]:
     """Store those of one device's results that supersede the stored ones, and count them."""
-    chip = (DEVICES.c.backend, DEVICES.c.name.label("device"), *DEVICES.c["architecture", "cores"])
-    table = _table(results[0])
-    query = select(table, *chip).join_from(DEVICES, table)
-    query = query.where(table.c.device_id == device_id_of(connection, results[0].device))
-    stored: list[Any]
+    device, stored = results[0].device, list[Any]()
     if isinstance(results[0], Entry):
-        named = table.c.problem_key.in_([result.key[1] for result in results])
-        stored = reader.entries(fetch(connection, query.where(named)))
+        keys = (result.key[1] for result in results)
+        stored += reader.entries(fetch(connection, matching(ENTRIES, device, *keys)))
     else:
-        stored = reader.verdicts(fetch(connection, query))
+        stored += reader.verdicts(fetch(connection, matching(VERDICTS, device)))
     best, changed = {(result.key, result.environment): result for result in stored}, {}
     counts: Counter[str] = Counter()
     for result in results:

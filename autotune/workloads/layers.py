@@ -9,6 +9,7 @@ from typing import Any
 
 from mlx.utils import tree_flatten
 
+from autotune.dispatch import dispatcher
 from autotune.ops.problem import Problem
 from autotune.patching import recording
 from autotune.patching.patcher import patcher
@@ -45,7 +46,7 @@ def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
                 if cache is not None:
                     vars(cache).update({name: copy(part) for name, part in vars(filled).items()})
             else:
-                read = recording.meter()
+                read = dispatcher.meter()
                 answer = own(layer, *arguments, **keywords)
                 answers[kind] = answer, recording.problems(read()), cache
             return answers[kind][0]

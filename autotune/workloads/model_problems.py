@@ -58,7 +58,7 @@ def trace(
             found.plain[step] = calls
             found.calls.update({problem: count * step.times for problem, count in calls.items()})
         # Only from here do the reasons matter: a prompt's attention is always MLX's own.
-        read = recording.meter()
+        read = dispatcher.meter()
         generating = steps.generating(ms, models.longest_context(model), context, kv_bits)
         for step, cache in _after_a_prompt(model, generating, caches.empty(model)):
             found.plain[step], _ = _calls(model, step, cache)
@@ -82,7 +82,7 @@ def trace_training(model: Any, ms: Sequence[int] | None) -> Workload:
     with watching(model):
         for m, times in (dict.fromkeys(ms, 1) if ms else steps.TRAINING).items():
             length = max(size for size in range(1, _LONGEST_TRAINED + 1) if m % size == 0)
-            read = recording.meter()
+            read = dispatcher.meter()
             with models.explaining("its training step cannot be traced"):
                 model(mx.zeros((m // length, length), mx.int32))
             for problem, count in recording.problems(read()).items():
@@ -171,7 +171,7 @@ def _calls(
 
     A step that is `alone` has none before or after it.
     """
-    read = recording.meter()
+    read = dispatcher.meter()
     failure = f"its step cannot be traced at M={step.m}"
     with models.explaining(failure), layers.once(model, every=alone) as skipped:
         logits = model(_tokens(step), cache=cache)

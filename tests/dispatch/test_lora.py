@@ -5,7 +5,7 @@ import mlx.core as mx
 from autotune.dispatch import dispatcher
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import expression
-from autotune.patching import hooks, recording
+from autotune.patching import hooks
 from autotune.workloads import model_problems
 from benchmarks import lora_step
 from tests.models.forcing import force_plain, tiny
@@ -21,7 +21,7 @@ def test_what_is_listed_is_what_a_step_dispatches(db, tmp_path, monkeypatch):
     _, wanted = lora_step.compiled_step(model, batch)()
     force_plain(db, monkeypatch, listed)
     with hooks.counting():
-        read = recording.meter()
+        read = dispatcher.meter()
         _, found = lora_step.compiled_step(model, batch)()
         counts = read()
     frozen = {p: tally for p, tally in counts.items() if getattr(p, "quantization", None)}

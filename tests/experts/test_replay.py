@@ -3,8 +3,8 @@
 import mlx.core as mx
 import pytest
 
+from autotune.dispatch import dispatcher
 from autotune.lm.problems import problems
-from autotune.patching import recording
 from tests.compiler import steps
 from tests.cuda import cards
 from tests.lm.architectures import build
@@ -30,7 +30,7 @@ def test_a_step_in_the_emulator_is_stocks(db, name, monkeypatch):
     steps.force(db, [], device)
     wanted = problems(model, tokens(1, batch=2), cache)
     steps.force(db, [p for p in wanted if p.operation in ("router", "experts")], device)
-    twins, read = Twins(model, cache, prompt=0, tolerance=0.01), recording.meter()
+    twins, read = Twins(model, cache, prompt=0, tolerance=0.01), dispatcher.meter()
     twins.replays(1, 1, batch=2)
     tuned = [problem for problem, tally in read().items() if tally.tuned]
     assert any(p.operation == "router" and p.k for p in tuned)

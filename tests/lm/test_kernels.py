@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from autotune.compiler import executor
+from autotune.dispatch import dispatcher
 from autotune.lm.problems import problems
-from autotune.patching import recording
 from tests.compiler import steps
 from tests.compiler.joining import NO_FUSE, set_compile_mode
 from tests.cuda import cards
@@ -28,7 +28,7 @@ def check_a_batch_whose_window_wraps(db, backend):  # noqa: F811
     steps.force(db, [], backend)
     wanted = problems(model, tokens(1, batch=2), cache)
     steps.force(db, wanted, backend)
-    twins, read = Twins(model, cache, prompt=0, tolerance=0.01), recording.meter()
+    twins, read = Twins(model, cache, prompt=0, tolerance=0.01), dispatcher.meter()
     twins.replays(1, 1, 1, batch=2)
     tuned = [problem for problem, tally in read().items() if tally.tuned]
     assert any(p.operation == "append" and p.dims for p in tuned)

@@ -31,7 +31,7 @@ STOCK_LINEAR = nn.Linear.__call__
 
 
 def with_winners(db, monkeypatch, model, counts=(1,)):
-    read = recording.meter()
+    read = dispatcher.meter()
     with hooks.counting():
         for count in counts:
             model(tokens(count))
@@ -53,7 +53,7 @@ def store(db, verdict):
 
 def calls(twins):
     """The calls of one step that reached our hooks, tuned and not."""
-    read = recording.meter()
+    read = dispatcher.meter()
     twins.step()
     return recording.totals(read())
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from autotune import backends
+from autotune.dispatch import dispatcher
 from autotune.families import registry
 from autotune.families.family import Family
 from autotune.ops.matmul import expression
@@ -99,5 +100,5 @@ def force_plain(db, monkeypatch, problems):
 
 def counted(call, *arguments):
     """The result of a call, and how many of its products were tuned and were not."""
-    read = recording.meter()
+    read = dispatcher.meter()
     return call(*arguments), recording.totals(read())

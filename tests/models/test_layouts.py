@@ -10,6 +10,7 @@ import pytest
 
 import autotune
 from autotune import backends
+from autotune.dispatch import dispatcher
 from autotune.families import legality, registry
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.patching import layouts, recording
@@ -56,7 +57,7 @@ def test_a_layer_takes_only_the_winner_of_its_own_layout(db, monkeypatch, probes
     force_plain(db, monkeypatch, tuned)
     autotune.patch()
     for problem, layer in layers.items():
-        read = recording.meter()
+        read = dispatcher.meter()
         assert all(mx.array_equal(layer(x), wanted[problem]) for _ in range(3))
         assert recording.problems(read()) == {problem: 3}
         assert recording.totals(read()) == ((3, 0) if problem in tuned else (0, 3))

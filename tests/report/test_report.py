@@ -13,8 +13,8 @@ from autotune.lm.verdicts import with_cache
 from autotune.ops import registry
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import LARGEST_SIZE
-from autotune.report import drawing, summary, wording
-from autotune.report.page import Service, render, render_error, render_job
+from autotune.report import plots, summary, wording
+from autotune.report.web_page import Service, render, render_error, render_job
 from autotune.results import Config, State, Status, Strategy
 from autotune.search.outcome import Outcome, Reason, as_record
 from autotune.store.database import open_store
@@ -225,7 +225,7 @@ def test_a_plots_label_stays_text():
         figure.suptitle(HOSTILE)
         return figure
 
-    page = Page(drawing.svg(draw))
+    page = Page(plots.svg(draw))
     assert HOSTILE in page.text and "script" not in page.tags
 
 

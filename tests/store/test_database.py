@@ -41,7 +41,7 @@ def test_everything_comes_back_after_reopening(store, location):
     for entry in WINNERS:
         store.put_entry(entry)
     for attempt in reversed(TRIALS):
-        store.add_trial(attempt)
+        store.merge((), [attempt])
     with open_store(location, create=False) as again:
         assert again.entries() == sorted(WINNERS, key=rows.entry_order)
         assert again.trials() == TRIALS
@@ -56,7 +56,7 @@ def test_a_range_of_m_has_one_winner_which_keeps_its_own_m(store):
     store.put_entry(winner(Matmul(100, 8, 8)))
     older = winner(Matmul(65, 8, 8), config=STOCK, state=State.STALE, created=day(1))
     store.put_entry(older)
-    store.add_trial(trial(Matmul(100, 8, 8)))
+    store.merge((), [trial(Matmul(100, 8, 8))])
     assert store.entries() == [older]
     found = [store.entry(DEVICE, Matmul(m, 8, 8)) for m in (64, 65, 128, 129)]
     assert found == [None, older, older, None]
@@ -66,7 +66,7 @@ def test_a_range_of_m_has_one_winner_which_keeps_its_own_m(store):
 @pytest.mark.parametrize("error", [math.nan, math.inf])
 def test_a_trial_is_kept_whatever_its_failure_printed(store, error):
     detail = "a\0b\x1b[0m\udc80\n" + "x" * 10_000
-    store.add_trial(trial(status=Status.WRONG, error=error, detail=detail))
+    store.merge((), [trial(status=Status.WRONG, error=error, detail=detail)])
     (kept,) = store.trials()
     assert (kept.status, kept.error) == (Status.WRONG, None)
     assert kept.detail.startswith("a\ufffdb\ufffd[0m\ufffd\nxx")
@@ -142,7 +142,7 @@ def test_duplicates_within_one_merge_follow_the_rule(store):
 
 def test_threads_share_a_store(store):
     def work(n):
-        store.add_trial(trial(Matmul(1, n, 8)))
+        store.merge((), [trial(Matmul(1, n, 8))])
         store.put_entry(winner(Matmul(1, n, 8)))
         return store.entry(DEVICE, Matmul(1, n, 8)).problem.n
 

@@ -110,7 +110,7 @@ def test_an_unknown_operation_is_passed_over_and_kept(filled, db):
 def test_an_open_store_notices_a_newer_format(filled, db):
     DAMAGE["newer"][0](db)
     with pytest.raises(AutotuneError, match="is newer"):
-        filled.add_trial(trial(time_us=1.0))
+        filled.merge((), [trial(time_us=1.0)])
 
 
 def test_opening_changes_no_byte(filled, db):
@@ -150,7 +150,7 @@ def test_eight_writers_create_and_fill_one_store_beside_readers(location):
         print(flush=True), input()
         with open_store(location) as store:
             for n in range(1, 16):
-                store.add_trial(trial(Matmul(1, n, k)))
+                store.merge((), [trial(Matmul(1, n, k))])
                 store.put_entry(winner(Matmul(1, n, k)))
                 store.merge([winner(Matmul(2, n, 1), created=day(k))], TRIALS)
     """
@@ -246,7 +246,7 @@ def test_a_full_disk_is_one_line_and_loses_nothing(db, room):
         try:
             with open_store(location) as store:
                 while True:
-                    store.add_trial(trial(Matmul(1, 8, stored + 1), detail="x" * 2000))
+                    store.merge((), [trial(Matmul(1, 8, stored + 1), detail="x" * 2000)])
                     stored += 1
         except AutotuneError as error:
             print(stored, error, sep="\\n")
@@ -256,4 +256,4 @@ def test_a_full_disk_is_one_line_and_loses_nothing(db, room):
     assert (int(stored) > 0) == (room == 100_000)
     with open_store(db) as store:
         assert len(store.trials()) == int(stored)
-        store.add_trial(trial())
+        store.merge((), [trial()])

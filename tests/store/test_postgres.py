@@ -91,5 +91,5 @@ def test_a_dropped_connection_is_made_again(postgres_url):
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
             "WHERE datname = current_database() AND pid <> pg_backend_pid()",
         )
-        store.add_trial(trial())
+        store.merge((), [trial()])
         assert store.trials() == [trial()]

@@ -33,7 +33,7 @@ def test_a_wait_for_the_lock_is_announced_and_ends(store, monkeypatch, caplog):
         monkeypatch.setattr(waiting, "WRITE_SECONDS", 1.5)
         monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
         with pytest.raises(AutotuneError, match="kept it locked"):
-            store.add_trial(trial())
+            store.merge((), [trial()])
     assert any(message.endswith(f"to unlock {store.location}") for message in caplog.messages)
 
 
@@ -67,7 +67,7 @@ def test_a_stopped_writer_loses_its_turn_and_writes_again(postgres_url):
         writer = start(code, postgres_url)
         try:
             writer.stdout.readline()
-            store.add_trial(trial())
+            store.merge((), [trial()])
             assert store.entries() == []
         finally:
             writer.send_signal(signal.SIGCONT)
@@ -84,9 +84,9 @@ def test_an_outage_is_waited_out_for_a_while(postgres_server, postgres_url, monk
         execute(admin, f"{kill} '{name}'")
         with monkeypatch.context() as patch, pytest.raises(AutotuneError, match="not currently"):
             patch.setattr(waiting, "RECONNECT_SECONDS", 0.1)
-            store.add_trial(trial())
+            store.merge((), [trial()])
         threading.Timer(1, execute, [admin, f"{allow} true"]).start()
-        store.add_trial(trial())
+        store.merge((), [trial()])
         assert store.trials() == [trial()]
 
 

@@ -1,1 +1,1 @@
-"""One file for each command, named after it. Each imports what is slow only when it runs."""
+"""Defines the commands. Each imports what is slow only when it runs."""

@@ -86,7 +86,7 @@ def forget(
 
 
 def _named(selection: Selection) -> tuple[Callable[[Problem], bool], set[str]]:
-    """Whether a problem is among those named, and the named models' fingerprints."""
+    """Make a test for the problems that were named, and list the named models' fingerprints."""
     keys, fingerprints = {problem.key for problem in selection.named()}, set()
     # Without --m, a model's entries include the sizes between those that it lists.
     any_size: list[Problem] = []

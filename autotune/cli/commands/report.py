@@ -19,7 +19,7 @@ def report(
     kind: Kind = Kind(),  # noqa: B008 (it is frozen)
 ) -> None:
     """Write the stored results as one self-contained web page."""
-    from autotune.report import page
+    from autotune.report import web_page
     from autotune.store.database import open_store
 
     # A slip of the arguments must not put the page in place of a workload or an export.
@@ -30,5 +30,5 @@ def report(
     calls = kind.read(workload) or None
     with open_store(create=False) as store:
         stored.check_before_writing(store.path, file)
-        documents.write_text(file, page.render(store, backends.current(), calls))
+        documents.write_text(file, web_page.render(store, backends.current(), calls))
     print(f"Wrote {file}")

@@ -90,8 +90,8 @@ def _plan(store: "Store", raced: Sequence[Verdict]) -> "ModelPlan | None":
     from autotune.workloads import models
 
     # A verdict does not say which --dtype and --bits it was tuned with, but the entries do.
-    posed = (entry.problem for entry in store.entries(raced[0].device))
-    formats = dict.fromkeys((p.dtype, getattr(p, "quantization", None)) for p in posed)
+    tuned = (entry.problem for entry in store.entries(raced[0].device))
+    formats = dict.fromkeys((p.dtype, getattr(p, "quantization", None)) for p in tuned)
     ms = sorted({verdict.batch * verdict.tokens for verdict in raced})
     longest = max(verdict.context for verdict in raced)
     context = longest + GENERATED if longest > SHORT_CONTEXT else None

@@ -20,6 +20,7 @@ from autotune.errors import AutotuneError
 from autotune.locations import is_url
 from autotune.patching import buffer_limits, recording, under_run
 from autotune.search.effort import Effort
+from autotune.store.documents import read_recording
 
 _BUDGET = 300.0
 # What a terminal sends to all its foreground processes, and what else is passed on to a child.
@@ -83,13 +84,13 @@ def run(
 def _run_and_tune(
     program: str, words: list[str], settings: under_run.Settings, effort: Effort
 ) -> int:
-    """Run the program as a child, tune the problems that it posed, and give its return code."""
+    """Run the program as a child, tune the problems that it ran, and give its return code."""
     with tempfile.TemporaryDirectory(prefix="mlx-autotune-") as folder:
         file = recording.begin(Path(folder) / "calls.json")
         settings = replace(settings, recordings=(*settings.recordings, str(file)))
         env = under_run.environment(settings) | buffer_limits.for_command(words)
         status, received = _wait_for(words, executable=program, env=env, close_fds=False)
-        if recording.read(file) and not received & _ENDING:
+        if read_recording(file) and not received & _ENDING:
             tune = ["-m", "autotune", "tune", f"--workload={file}", f"--budget={effort.budget}"]
             # Standard input and output stay the program's alone, and so does the exit status.
             with suppress(OSError):
@@ -136,7 +137,7 @@ def _exit_as(status: int) -> NoReturn:
 
 
 def _find(name: str) -> str:
-    """The program on the PATH or, for an environment that is not active, beside our Python."""
+    """Find a program on the PATH or, if its environment is not active, beside our Python."""
     found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
     if found is None:
         hint = f"; did you mean `-- python {name}`?" if name.endswith(".py") else ""

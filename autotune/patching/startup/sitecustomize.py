@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in every process under `mlx-autotune run`.
+"""Patches MLX in each process under `mlx-autotune run`. Python imports this as it starts.
 
 It may be any Python, with or without MLX, so this does nothing until the program imports MLX.
 """
@@ -55,7 +55,7 @@ class _Watcher:
 
 
 def _is_our_child() -> bool:
-    """Whether this is one of our processes that time kernels or follow a service."""
+    """Tell whether this is one of our processes that time kernels or follow a service."""
     words = getattr(sys, "orig_argv", [])[1:4]
     return words[:2] == ["-P", "-c"] and words[-1].startswith("from autotune.")
 
