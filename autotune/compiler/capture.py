@@ -18,7 +18,8 @@ from autotune.compiler import gc_pause, primitives
 from autotune.compiler.graph import INPUT, ITEM, Call, Graph, Node, Operand, constant
 from autotune.dispatch import probes
 from autotune.errors import Fallback
-from autotune.patching import hooks
+from autotune.ops.gated_delta import stock as gated_delta
+from autotune.patching import call_hooks, hooks
 from autotune.patching.patcher import Function, Hooks, Maker, bracket, is_native, patcher
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ Arrays = Callable[..., Sequence[mx.array]]
 Observer = Callable[[FrameType], bool]
 
 RMS_NORM, ROPE, ATTENTION = "rms_norm", "rope", "attention"
+GATED_DELTA_ARGUMENTS = ("q", "k", "v", "g", "beta", "state", "mask")
 NEEDS_VALUES = "its code needs the value of an array, such as a cache's offset"
 _OUR_FILES = bracket.__code__.co_filename.removesuffix("patching/patcher.py"), "<dispatch of "
 _MARKER = "autotune_composite"
@@ -152,6 +154,18 @@ _COMPOSITES: Hooks = {
 }
 
 
+def _composites() -> Hooks:
+    """Add mlx-lm's gated delta loop and kernel, if the program has imported them."""
+
+    def make(name: str, own: Function) -> Function:
+        original = call_hooks.is_original(f"{gated_delta.MODULE}.{name}", own)
+        return composite(name, own, *GATED_DELTA_ARGUMENTS) if original else own
+
+    module = sys.modules.get(gated_delta.MODULE)
+    names = (name for name in (gated_delta.LOOP, gated_delta.KERNEL) if hasattr(module, name))
+    return {**_COMPOSITES, **{(module, name): partial(make, name) for name in names}}
+
+
 def capture(
     function: Arrays, inputs: Sequence[mx.array], observer: Observer | None = None, **more: Hooks
 ) -> Graph:
@@ -175,7 +189,7 @@ def capture(
     work = partial(copy_context().run, _exported, recorded, inputs, calls)
     try:
         graph = gc_pause.during(
-            partial(patcher.call, work, hooks.PER_CALL, composites=_COMPOSITES, **more)
+            partial(patcher.call, work, hooks.PER_CALL, composites=_composites(), **more)
         )
     except Fallback:
         raise

@@ -15,8 +15,8 @@ from autotune.dispatch import thread_exit
 
 T = TypeVar("T")
 
-# As they were before any patching.
-grad, vjp = mx.grad, mx.vjp
+# As it was before any patching.
+grad = mx.grad
 # Whether the compiler is capturing this call. It wants MLX's own operations, and adds the winners.
 capturing = ContextVar("capturing", default=False)
 

@@ -207,14 +207,14 @@ def _trace(route: Route, run: Callable[[Arrays, bool], Any]) -> None:
     route.run = transforms.traced(run, note_trace)
 
 
-def _pullback(problem: Problem, arrays: Sequence[mx.array], cotangent: mx.array) -> mx.array | None:
-    """The gradient of a call's first array by the backward problem's winner, or None."""
+def _pullback(problem: Problem, arrays: Arrays, cotangents: Arrays) -> Sequence[mx.array]:
+    """Give the gradients of a call's first arrays by the backward problem's winner, or none."""
     reverse = problem.backward
     # MLX's own gradients are counted only for `run` and recordings.
     if not (reverse and (dispatcher.counting or dispatcher.active_table().serves_calls([reverse]))):
-        return None
-    # It takes the same weight, and none of the epilogue's arrays, which come last.
-    operands = [cotangent, *arrays[1 : operations.of(reverse).signature.count(reverse)]]
+        return ()
+    operation = operations.of(reverse)
+    operands = operation.backward_arrays(arrays, cotangents)[: operation.signature.count(reverse)]
     routes, table = dispatcher.routes[_pullback], dispatcher.active_table()
     if (route := routes.get(reverse.key)) is None:
         route = _keep(routes, reverse.key, Route(dispatcher.tally(reverse)))
@@ -222,10 +222,9 @@ def _pullback(problem: Problem, arrays: Sequence[mx.array], cotangent: mx.array)
             _trace(route, transforms.guard(reverse, plan, table.backend.target).outputs)
     if not (outputs := route.run and route.run(*operands)):
         route.tally.fallback += 1
-        return None
+        return ()
     route.tally.tuned += 1
-    gradient: mx.array = outputs[0].reshape(arrays[0].shape)
-    return gradient
+    return [output.reshape(array.shape) for output, array in zip(outputs, arrays, strict=False)]
 
 
 def _is_head_of_a_prompt() -> bool:

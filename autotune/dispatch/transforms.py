@@ -19,8 +19,8 @@ from autotune.ops.operation import Arrays, Call, Posed
 from autotune.ops.problem import Problem
 
 T = TypeVar("T")
-# From a call's problem, operands and cotangent to the first operand's gradient; None for stock's.
-Pullback = Callable[[Problem, Sequence[mx.array], mx.array], mx.array | None]
+# From a call's problem, operands and cotangents to the gradients of its first operands, if any.
+Pullback = Callable[[Problem, Arrays, Arrays], Sequence[mx.array]]
 Kinds = tuple[tuple[Any, Any], ...]
 
 _MOST_CHECKED = 8
@@ -144,14 +144,16 @@ def _listed(given: Any) -> Sequence[Any]:
 
 def _with_rules(forward: Call, pullback: Pullback | None, problem: Problem) -> Call:
     """Give `forward` the derivatives and the batched form of the problem's stock call."""
-    fallback = operations.of(problem).stock_call(problem)
-    function = mx.custom_function(forward)
+    operation = operations.of(problem)
+    fallback, function = operation.stock_call(problem), mx.custom_function(forward)
 
     @lru_cache(64)
     def has_gradient(forms: Kinds, index: int) -> bool:
         """Stock has none for packed weights, nor for scales where x is a vector."""
         if not mx.issubdtype(forms[index][1], mx.floating):
             return False
+        if operation.differentiable:
+            return True
         try:
             _differentiate(fallback, forms, index)
         except (ValueError, RuntimeError):
@@ -162,12 +164,11 @@ def _with_rules(forward: Call, pullback: Pullback | None, problem: Problem) -> C
     def vjp(given: Any, cotangents: Any, outputs: Any) -> tuple[mx.array, ...]:
         primals = _listed(given)
         forms = kinds(primals)
-        floats = [i for i in range(len(primals)) if has_gradient(forms, i)]
-        call = _varying(fallback, primals, floats)
-        _, found = probes.vjp(call, [primals[i] for i in floats], list(cotangents))
-        gradients = dict(zip(floats, found, strict=True))
-        if pullback and (first := pullback(problem, primals, cotangents[0])) is not None:
-            gradients[0] = first
+        gradients = dict(enumerate(pullback(problem, primals, cotangents) if pullback else ()))
+        if floats := [i for i in range(len(gradients), len(primals)) if has_gradient(forms, i)]:
+            call = _varying(fallback, primals, floats)
+            _, found = stock.vjp(call, [primals[i] for i in floats], list(cotangents))
+            gradients.update(zip(floats, found, strict=True))
         # MLX needs an array for every input, packed integers included.
         return tuple(gradients.get(i, mx.zeros_like(a)) for i, a in enumerate(primals))
 
@@ -213,4 +214,4 @@ def _watched(array: mx.array, asked: Callable[[], None]) -> mx.array:
 def _differentiate(fallback: Call, forms: Kinds, index: int) -> None:
     """Raise whatever stock raises for the gradient of one input. Nothing is evaluated."""
     arrays = [mx.zeros(shape, dtype) for shape, dtype in forms]
-    probes.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))
+    stock.vjp(_varying(fallback, arrays, [index]), [arrays[index]], list(fallback(*arrays)))

@@ -101,6 +101,10 @@ def _no_cases(problem: Any, operands: Any) -> tuple[()]:
     return ()
 
 
+def _cotangent_and_weights(arrays: Arrays, cotangents: Arrays) -> Arrays:
+    return [cotangents[0], *arrays[1:]]
+
+
 @dataclass(frozen=True, eq=False)
 class Operation(Generic[P, A]):
     """The module `operation` of a folder under `ops` exposes one of these as `OPERATION`.
@@ -121,6 +125,10 @@ class Operation(Generic[P, A]):
         stock_kernel: MLX's own choice on a back end, or on an Apple chip if one is given.
         cuda_warmup: A tiny problem for which MLX compiles the same slow kernel, if it does.
         functions: Where programs call it.
+        backward_arrays: Those of a problem's `backward`, from its own and its cotangents. Any
+            that the backward problem does not take come last.
+        differentiable: Whether `stock_call` is known to have a gradient for every float array.
+            If not, dispatch finds out by building each.
     """
 
     problem: type[P]
@@ -136,6 +144,8 @@ class Operation(Generic[P, A]):
     stock_kernel: Callable[[P, Backend, Chip | None], StockKernel | None] = _nothing
     cuda_warmup: Callable[[P, Backend], P | None] = _nothing
     functions: tuple[Function, ...] = ()
+    backward_arrays: Callable[[Arrays, Arrays], Arrays] = _cotangent_and_weights
+    differentiable: bool = False
 
     @property
     def name(self) -> str:

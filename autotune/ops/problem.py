@@ -169,7 +169,7 @@ class Problem(Declared, ABC):
 
     @property
     def backward(self) -> "Problem | None":
-        """The problem that gives the gradient of its first array, where that is one problem."""
+        """The problem that gives the gradients of its first arrays, where that is one problem."""
         return None
 
     @property

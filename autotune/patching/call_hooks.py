@@ -48,8 +48,8 @@ def _declared() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
             owner: Any = sys.modules.get(path)
             if path.startswith("mlx.core"):
                 owner = mx if path == "mlx.core" else getattr(mx, path.removeprefix("mlx.core."))
-                make = _instead_of_native(function.name.replace("mlx.core", "mx"), make)
             if hasattr(owner, name):
+                make = _unless_replaced(function.name, make)
                 yield function.ops or operation.ops or (operation.name,), (owner, name), make
 
 
@@ -65,10 +65,18 @@ def _counted(reason: str, own: Function) -> Function:
     return hook
 
 
-def _instead_of_native(name: str, make: Maker) -> Maker:
+def is_original(name: str, function: Any) -> bool:
+    """Say whether this is the library's function of that full name, and not a program's own."""
+    if name.startswith("mlx.core."):
+        return is_native(function)
+    return getattr(function, "__globals__", {}).get("__name__") == name.rpartition(".")[0]
+
+
+def _unless_replaced(name: str, make: Maker) -> Maker:
     """Use `make`, but not over a program's own function, which a winner would skip."""
-    theirs = partial(_counted, f"the program has replaced {name} with a function of its own")
-    return lambda own: make(own) if is_native(own) else theirs(own)
+    short = name.replace("mlx.core", "mx")
+    theirs = partial(_counted, f"the program has replaced {short} with a function of its own")
+    return lambda own: make(own) if is_original(name, own) else theirs(own)
 
 
 def _export(own: Function) -> Function:

@@ -14,7 +14,11 @@ from autotune.results import Entry, Verdict
 from autotune.store.codec import moment
 
 _UNITS = ((3600e6, "h"), (60e6, "min"), (1e6, "s"), (1e3, "ms"))
-_TITLES = {"matmul": "matrix products", "experts": "expert products"}
+_TITLES = {
+    "matmul": "matrix products",
+    "experts": "expert products",
+    "gated_delta": "gated delta rule",
+}
 # A home folder's name may hold spaces.
 _HOME = re.compile(r"/(?:Users|home)/[^/\n:'\"]+")
 _FOLDERS = re.compile(r"(?<![\w<])~?/(?:[^\s/:'\"<>]+/)+")

@@ -48,9 +48,18 @@ class Fused:
 
 def general_rules() -> tuple[Rule, ...]:
     """List the rules for any graph. They load `mlx.nn`, which importing this module must not."""
-    from autotune.compiler.passes import attention, experts, post_norm, products, rope, router
+    from autotune.compiler.passes import (
+        attention,
+        experts,
+        gated_delta,
+        post_norm,
+        products,
+        rope,
+        router,
+    )
 
-    return tuple(each.fusions for each in (router, products, rope, experts, post_norm, attention))
+    modules = router, products, rope, experts, post_norm, attention, gated_delta
+    return tuple(each.fusions for each in modules)
 
 
 def fuse(graph: Graph, found_by: Iterable[Rule], barred: Collection[Problem] = ()) -> Fused:
@@ -109,7 +118,7 @@ def _waits_for_itself(graph: Graph, fusion: Fusion) -> bool:
     if len(fusion.outputs) == 1:
         return False
     positions = _positions(graph)
-    first = min(positions[node] for node in fusion.outputs)
+    first = min(positions[node] for node in fusion.outputs if node in positions)
     later = [node for node in fusion.operands if positions.get(node, -1) >= first]
     between = ordered(later, lambda node: node.inputs if positions.get(node, -1) > first else ())
     return not set(between).isdisjoint(fusion.outputs)
