@@ -1,1 +1,1 @@
-"""Families of CUDA kernels."""
+"""Declares the families of CUDA kernels."""

@@ -43,12 +43,12 @@ _RESERVED_BYTES = 1024
 
 
 def why_unsupported(problem: Attention, backend: Backend) -> str | None:
-    if cuda.capability(backend) < 80:
-        return "it needs compute capability 8.0 or later"
+    if reason := launching.card_unsupported(backend):
+        return reason
     if problem.dtype == "float32":
         return "tensor cores would round float32 operands"
     if problem.head_size % 8 or problem.value_size % 8:
-        return "it reads heads in pieces of 8 elements"
+        return "it reads heads in runs of 8 elements"
     if problem.head_size > 576 or problem.value_size > 512:
         return "a tile of such wide heads does not fit in shared memory"
     if problem.value_size > 256 and problem.value_size % 32:

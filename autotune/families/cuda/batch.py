@@ -17,6 +17,7 @@ import mlx.core as mx
 from autotune.backends import cuda
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching, streaming, tiling
+from autotune.families.cuda.streaming import MOST_TOKENS
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
 from autotune.ops.matmul.problem import Matmul
@@ -52,12 +53,10 @@ def _plan(problem: Matmul, kernel: cuda.Kernel, columns: int, tokens: int) -> Pl
 
 
 _SKINNY_SOURCE = "cuda/batch_skinny.cu"
-# Past four tiles of 8 tokens, re-reading x through L1 costs more than staging it.
-_MOST_TOKENS = 32
 
 
 def _skinny_unsupported(problem: Matmul, backend: Backend) -> str | None:
-    too_many = f"it covers M up to {_MOST_TOKENS}" if problem.m > _MOST_TOKENS else None
+    too_many = f"it covers M up to {MOST_TOKENS}" if problem.m > MOST_TOKENS else None
     return _unsupported(problem, backend) or too_many
 
 
@@ -81,7 +80,7 @@ def _skinny_plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     warps, columns, shared = _skinny_block(problem, params)
     named = streaming.constants(params, warps, cdiv(problem.m, 8))
     kernel = launching.build(problem, backend, _SKINNY_SOURCE, named, 32 * warps, shared)
-    return _plan(problem, kernel, columns, _MOST_TOKENS)
+    return _plan(problem, kernel, columns, MOST_TOKENS)
 
 
 SKINNY = Family(

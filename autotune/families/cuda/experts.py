@@ -62,7 +62,7 @@ def _grouped_plan(
     multiply: cuda.Kernel,
     most_blocks: int,
 ) -> Plan:
-    """Plan one launch that cuts the rows up by expert, and a second that multiplies the pieces."""
+    """Plan one launch that splits the rows by expert, and a second that multiplies them."""
     least, most = _SEGMENT_THREADS
     threads = min(max(least, cdiv(problem.m, 32)), most)
     # It multiplies nothing, so that one binary serves every format.

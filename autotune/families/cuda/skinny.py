@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 
 from autotune.backends.backend import Backend
-from autotune.families.cuda import launching
+from autotune.families.cuda import launching, streaming
+from autotune.families.cuda.streaming import MOST_TOKENS
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/skinny.cu"
-# Past four tiles of 8 tokens, re-reading x through L1 costs more than staging it.
-_MOST_TOKENS = 32
 _RESIDENT = (16, 24, 32)
 
 
 def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
-    if problem.m > _MOST_TOKENS:
-        return f"it covers M up to {_MOST_TOKENS}"
+    if problem.m > MOST_TOKENS:
+        return f"it covers M up to {MOST_TOKENS}"
     return launching.tensor_core_unsupported(problem, backend)
 
 
@@ -33,14 +32,10 @@ def _resident_blocks(params: Params) -> int:
 
 
 def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
-    tiles, warps, unroll = params["tiles"], params["warps"], params["unroll"]
-    chunks = cdiv(problem.k, 4 * launching.run_length(problem))
-    turns = cdiv(chunks, warps * unroll)
-    if 4 * chunks < 3 * turns * warps * unroll:
-        return "over a quarter of the warps' turns along K would be empty"
-    if params["ahead"] and turns == 1:
-        return "there is no later step to ask for"
-    if params["wide_fetch"] and unroll > 2:
+    tiles, warps = params["tiles"], params["warps"]
+    if reason := streaming.turns_illegal(problem, params):
+        return reason
+    if params["wide_fetch"] and params["unroll"] > 2:
         return "a warp's own step already reads 256 bytes of each row"
     blocks, resident = launching.tile_count(problem, 16 * tiles), _resident_blocks(params)
     if tiles > 1 and 2 * blocks < backend.device.cores:
@@ -49,9 +44,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
         params["resident"] > _RESIDENT[0] and params["resident"] - 8 >= resident * warps
     ):
         return "it holds no more whole blocks than the next smaller number of resident warps"
-    held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(problem)
-    registers = 28 + held + tiles * (8 + 4 * cdiv(problem.m, 8))
-    shared = _shared_bytes(problem, params)
+    registers, shared = streaming.registers(problem, params), _shared_bytes(problem, params)
     return launching.block_illegal(backend, blocks, 32 * warps, registers, shared, resident)
 
 
@@ -73,7 +66,7 @@ def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     named = {**params, "token_tiles": cdiv(problem.m, 8), "blocks": _resident_blocks(params)}
     threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
-    return launching.single_launch(problem, kernel, 16 * params["tiles"], _MOST_TOKENS)
+    return launching.single_launch(problem, kernel, 16 * params["tiles"], MOST_TOKENS)
 
 
 FAMILY = Family(

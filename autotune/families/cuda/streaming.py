@@ -24,6 +24,8 @@ SPACE = {
     "ahead": (0, 1),
     "resident": (16, 32),
 }
+# Past four tiles of 8 tokens, re-reading x through L1 costs more than staging it.
+MOST_TOKENS = 32
 # The second dimension of a grid.
 MOST_MATRICES = 65535
 
@@ -39,24 +41,31 @@ def _turns(one: Matmul, params: Params) -> tuple[int, int]:
     return chunks, cdiv(chunks, params["warps"] * params["unroll"])
 
 
+def turns_illegal(one: Matmul, params: Params) -> str | None:
+    """Say why the warps cannot share K well. `one` is the product of a single matrix."""
+    chunks, turns = _turns(one, params)
+    if 4 * chunks < 3 * turns * params["warps"] * params["unroll"]:
+        return "over a quarter of the warps' turns along K would be empty"
+    return "there is no later step to ask for" if params["ahead"] and turns == 1 else None
+
+
+def registers(one: Matmul, params: Params) -> int:
+    """Estimate a thread's registers: for weights in flight, and for sums."""
+    runs = 2 * params["unroll"] * (1 + params["ahead"])
+    return 28 + params["tiles"] * (runs * launching.run_registers(one) + 8 + 4 * cdiv(one.m, 8))
+
+
 def why_illegal(
     one: Matmul, params: Params, backend: Backend, warps: int, blocks: int, shared: int
 ) -> str | None:
-    """Say why a block of `warps` does not suit `one`, the product of a single matrix."""
-    tiles, unroll = params["tiles"], params["unroll"]
-    chunks, turns = _turns(one, params)
-    if 4 * chunks < 3 * turns * params["warps"] * unroll:
-        return "over a quarter of the warps' turns along K would be empty"
-    if params["ahead"] and turns == 1:
-        return "there is no later step to ask for"
-    if 8 * tiles * params.get("wn", 1) >= max(one.n, 16):
+    """Say why a block of `warps` does not suit the product of a single matrix."""
+    if 8 * params["tiles"] * params.get("wn", 1) >= max(one.n, 16):
         return "half of the block would lie past N"
-    if warps > params["resident"]:
+    if not (resident := params["resident"] // warps):
         return "the block has more warps than may be resident"
-    held = 2 * tiles * unroll * (1 + params["ahead"]) * launching.run_registers(one)
-    registers = 28 + held + tiles * (8 + 4 * cdiv(one.m, 8))
-    resident = params["resident"] // warps
-    return launching.block_illegal(backend, blocks, 32 * warps, registers, shared, resident)
+    return turns_illegal(one, params) or launching.block_illegal(
+        backend, blocks, 32 * warps, registers(one, params), shared, resident
+    )
 
 
 def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""Families of Metal kernels."""
+"""Declares the families of Metal kernels."""

@@ -102,5 +102,5 @@ def limit_illegal(tiling: Tiling, backend: Backend) -> str | None:
 
 
 def oversized(tile: int, size: int, smallest: int) -> bool:
-    """Whether a tile half as large, and no smaller than `smallest`, would cover `size` as well."""
+    """Tell whether a tile half as large, but at least `smallest`, would cover `size` too."""
     return tile >= 2 * max(size, smallest)

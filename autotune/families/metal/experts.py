@@ -70,7 +70,7 @@ def _build(
 
 
 def _grouped_plan(problem: ExpertProduct, tiling: launch.Tiling, backend: Backend) -> Plan:
-    """Plan one launch that cuts the rows up by expert, and a second that multiplies the pieces."""
+    """Plan one launch that splits the rows by expert, and a second that multiplies them."""
     simdgroups = min(cdiv(problem.m, 32 * 32), _SEGMENT_SIMDGROUPS)
     constants = {"SIMDGROUPS": simdgroups, "HEIGHT": tiling.rows, "EXPERTS": problem.experts}
     constants["SPARE_ENTRIES"] = _SPARE_ENTRIES
@@ -135,10 +135,8 @@ def _gemv_plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan
     def run(operands: Operands) -> list[mx.array]:
         # MLX would pass an array with no dimensions by value.
         inputs = [array if array.ndim else array.reshape(1) for array in operands.arrays]
-        shapes, scalars = (
-            [output_shape(problem, operands)],
-            () if problem.combine else (operands.fanout,),
-        )
+        shapes = [output_shape(problem, operands)]
+        scalars = () if problem.combine else (operands.fanout,)
         layers = operands.indices.size // (problem.combine or 1)
         return kernel(inputs, shapes, operands.x.dtype, scalars, (groups, layers))
 

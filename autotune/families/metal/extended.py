@@ -26,11 +26,9 @@ _MOST_THREADS = 256
 
 
 def _why_unsupported(problem: Matmul, backend: Backend) -> str | None:
-    return (
-        constraints.size_unsupported(problem)
-        if problem.extended
-        else "it serves extended precision only"
-    )
+    if not problem.extended:
+        return "it serves extended precision only"
+    return constraints.size_unsupported(problem)
 
 
 def _threads(params: Params) -> int:

@@ -64,7 +64,7 @@ class Tiling:
 
 
 def x_along_k(problem: Matmul) -> bool:
-    """Whether K is the contiguous axis of x. A vector is stored alike either way."""
+    """Tell whether K is the contiguous axis of x. A vector is stored alike either way."""
     return problem.layout[0] == "n" or problem.m == 1
 
 

@@ -44,7 +44,7 @@ def _device_unsupported(backend: Backend) -> str | None:
 
 
 def _is_this_mac(backend: Backend) -> bool:
-    """Whether the back end is this machine's GPU, and not a description of another."""
+    """Tell whether the back end is this machine's GPU, and not a description of another."""
     real = mx.metal.is_available() and not backend.simulated
     return real and backend.device == backends.current().device
 

@@ -131,10 +131,8 @@ def waste_illegal(problem: Matmul, params: Params, least_rows: int) -> str | Non
     if (partitions := params.get("partitions", 1)) > 1:
         if (partitions - 1) * partition_depth(problem, params) >= problem.k:
             return "K is too short for so many partitions"
-        if (
-            problem.batch * cdiv(problem.m, bm) * cdiv(problem.n, bn) * partitions
-            > 2 * _FILLING_GROUPS
-        ):
+        tiles = problem.batch * cdiv(problem.m, bm) * cdiv(problem.n, bn)
+        if tiles * partitions > 2 * _FILLING_GROUPS:
             return "fewer partitions already fill the chip"
     return None
 

@@ -71,7 +71,7 @@ def _dequantize_illegal(problem: Matmul, params: Params, backend: Backend) -> st
 
 
 def _unpacks_in_float32(problem: Matmul) -> bool:
-    """Whether to unpack in float32, since a scale times a code can overflow float16."""
+    """Tell whether a scale times a code could overflow float16, and so needs float32."""
     return problem.dtype == "float16" and bool(problem.quantization and problem.quantization.affine)
 
 

@@ -24,7 +24,7 @@ def read(
     activation: str | None = None,
     transpose: bool = True,
 ) -> ExpertProduct:
-    """The problem that these arrays pose. Kernels trust it, so every array is checked.
+    """Find the problem of these arrays. Kernels trust it, so every array is checked.
 
     Raises:
         AutotuneError: With the reason, when the call can only be left to MLX.

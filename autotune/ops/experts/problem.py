@@ -51,7 +51,7 @@ class ExpertProduct(Problem):
         float32_scores: Whether the scores are float32, though the rows are narrower.
         layout: "nn" where each weight is KxN, as with `transpose=False` in a gradient.
         top_k: The choices of one token, or None if the call did not show them. It says how large a
-            step poses the problem, and so how soon it is tuned. Only a workload keeps it.
+            step runs the problem, and so how soon it is tuned. Only a workload keeps it.
     """
 
     operation: ClassVar[str] = "experts"

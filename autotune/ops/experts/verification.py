@@ -30,10 +30,8 @@ def verify(problem: ExpertProduct, operands: Operands, found: Sequence[mx.array]
     wanted = reference(problem, operands, rows, columns)
     limit = accuracy.LIMITS[problem.dtype]
     error = accuracy.check_values(sample(found[0], rows, columns), wanted, limit)
-    whole, typical = (
-        _safe_stock(problem, operands).astype(mx.float32),
-        accuracy.typical_size(wanted),
-    )
+    whole = _safe_stock(problem, operands).astype(mx.float32)
+    typical = accuracy.typical_size(wanted)
     stock_error = accuracy.rms(sample(whole, rows, columns) - wanted) / typical
     gap = found[0].astype(mx.float32) - whole
     accuracy.check_against_stock(gap, whole, typical, max(limit, 2 * stock_error))

@@ -1,1 +1,1 @@
-"""Dense and quantized products, with what can be fused to them."""
+"""Declares dense and quantized products, with what can be fused to them."""

@@ -1,4 +1,4 @@
-"""Declares MLX's products, and reads their calls as a `Matmul` or says why they pose none."""
+"""Declares MLX's products, and reads their calls as a `Matmul` or says why they are none."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -27,7 +27,7 @@ def read(
     eps: float | None = None,
     unit_offset: bool = False,
 ) -> Matmul:
-    """The problem that these arrays pose. Kernels trust it, so every array is checked.
+    """Find the problem of these arrays. Kernels trust it, so every array is checked.
 
     Raises:
         AutotuneError: With the reason, when the call can only be left to MLX.
@@ -95,7 +95,7 @@ def bind_quantized(
 
 
 def size_range(x: Any, w: Any) -> Hashable:
-    """What stands for a large `x.size` in a key, so that a new M in a known range is no new key."""
+    """Stand for a large `x.size` in a key, so that a new M in a known range is no new key."""
     shape = x.shape
     m = shape[-2] if w.ndim > 2 else x.size // shape[-1]
     return -(m - 1).bit_length() if m > LARGEST_EXACT_M else m, shape[-1]

@@ -128,11 +128,8 @@ def _low_share(random: Random) -> mx.array:
 
 def draw_weight(problem: Matmul, width: int, random: Random) -> Weight:
     """Draw a weight that has the leading dimensions of `random.shape`."""
-    keys, dtype, packing = (
-        mx.random.split(random.key, 3),
-        DTYPES[problem.dtype],
-        problem.quantization,
-    )
+    keys = mx.random.split(random.key, 3)
+    dtype, packing = DTYPES[problem.dtype], problem.quantization
     rows, columns = random.shape[:-1], problem.k if problem.layout[1] == "t" else width
     # Drawn whole, in float32, a large one would take twenty times the memory of its 4-bit form.
     # Its rows are picked at random from a piece, so that reading the wrong row still shows.
@@ -147,11 +144,10 @@ def draw_weight(problem: Matmul, width: int, random: Random) -> Weight:
     picks = mx.random.randint(0, count, rows, key=keys[2])
 
     def whole(part: mx.array) -> mx.array:
-        return (
-            mx.take(part, picks, axis=0) if count < prod(rows) else part[:count].reshape(*rows, -1)
-        )
+        if count < prod(rows):
+            return mx.take(part, picks, axis=0)
+        return part[:count].reshape(*rows, -1)
 
+    weight = Weight._make(None if part is None else whole(part) for part in weight)
     bias = mx.random.normal((width,), key=keys[1]).astype(dtype) if problem.epilogue.bias else None
-    return Weight._make(None if part is None else whole(part) for part in weight)._replace(
-        bias=bias
-    )
+    return weight._replace(bias=bias)

@@ -60,4 +60,3 @@ OPERATION = Operation(
     ),
     hard_cases=_extremes,
 )
-matches = OPERATION.matches

@@ -141,4 +141,3 @@ OPERATION = Operation(
     ),
     hard_cases=_far_on,
 )
-matches = OPERATION.matches

@@ -1,1 +1,1 @@
-"""A router's choice of experts for each token, with their scores."""
+"""Declares a router's choice of experts for each token, with their scores."""

@@ -66,4 +66,3 @@ def _declare(problem: Router) -> Operands:
 
 
 SIGNATURE = Signature(_declare)
-matches = SIGNATURE.matches
