@@ -64,7 +64,7 @@ def main() -> None:
         for problem in problems:
             dispatcher.use(empty)
             missing = speedup(problem)
-            with patch.object(table, "_DISPATCH_US", -inf):
+            with patch.object(table, "DISPATCH_US", -inf):
                 dispatcher.use(tuned)
                 forced = speedup(problem)
             dispatcher.use(empty)

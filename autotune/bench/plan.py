@@ -39,7 +39,7 @@ class ModelPlan:
     model: Any
     name: str
     as_named: bool
-    fingerprint: str
+    fingerprints: tuple[str, ...]
     weight_bytes: int
     trace: model_problems.Trace
     jobs: tuple[Job, ...]
@@ -70,9 +70,14 @@ class ModelPlan:
         finally:
             built.update(weights)
         notes += [f"left to MLX: {reason}" for reason in trace.notes]
-        size, fingerprint = loading.weight_bytes(built), verdicts.fingerprint(built)
+        size, names = loading.weight_bytes(built), verdicts.fingerprints(built)
         label = models.label(name, built)
-        return cls(model, name, as_named, fingerprint, size, trace, jobs, tuple(notes), label)
+        return cls(model, name, as_named, names, size, trace, jobs, tuple(notes), label)
+
+    @property
+    def fingerprint(self) -> str:
+        """The name under which new verdicts are stored, which every front end finds."""
+        return self.fingerprints[0]
 
     def verdicts(self, stored: Iterable[Verdict]) -> dict[Job, Verdict]:
         """Pick out the verdicts on this model's jobs that were reached with this software."""

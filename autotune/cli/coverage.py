@@ -128,8 +128,8 @@ def _standing(choice: Choice) -> str:
 
 
 def _step(plan: ModelPlan, step: Step, table: Table, skipped: set[str]) -> Record:
-    short, model = step.tokens <= MOST_TOKENS, verdicts.with_cache(plan.fingerprint, step.kv_bits)
-    verdict = verdicts.nearest(table.verdicts, model, *step[:3]) if short else None
+    short, known = step.tokens <= MOST_TOKENS, (table.verdicts, plan.fingerprints, step.kv_bits)
+    verdict = verdicts.followed(*known, *step[:3]) if short else None
     # A verdict's rates hold only for its own size of step, and for a context like its own.
     raced = verdict and (verdict.batch, verdict.tokens) == step[:2]
     alike = verdict and (verdict.context > steps.SHORT) == (step.cached > steps.SHORT)

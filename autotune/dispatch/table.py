@@ -21,7 +21,7 @@ from autotune.store import snapshot
 
 _STALE, _BROKEN = "stale", "broken"
 # What a call of a winner costs the host beyond MLX's own call, in microseconds.
-_DISPATCH_US = 3.0
+DISPATCH_US = 3.0
 # CUDA's entries are timed by the GPU's clock, which does not see the host issue a launch.
 _ISSUE_US = {"cuda": 12.0}
 
@@ -194,4 +194,4 @@ def _judge(winner: Entry, backend: Backend) -> Choice:
 
 def pays_for_dispatch(winner: Entry, backend: str) -> bool:
     """Whether a winner still beats stock when the host has to dispatch and issue each call."""
-    return max(winner.tuned_us, _ISSUE_US.get(backend, 0.0)) + _DISPATCH_US < winner.stock_us
+    return max(winner.tuned_us, _ISSUE_US.get(backend, 0.0)) + DISPATCH_US < winner.stock_us

@@ -1,4 +1,4 @@
-"""What a step does to each kind of mlx-lm cache that holds keys and values.
+"""What a step does to each kind of cache that holds keys and values.
 
 An adapter works out, on the host and without changing the cache, where the step's rows go and what
 the cache's counters become. The arithmetic follows that of the cache's own `update_and_fetch`.
@@ -6,7 +6,6 @@ the cache's counters become. The arithmetic follows that of the cache's own `upd
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache as memoized
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,13 +13,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from autotune.errors import Fallback
+from autotune.lm import frontends
+from autotune.lm.frontends import FrontEnd
 from autotune.ops.attention.problem import key_range
 
+STATE, LIST = "state", "list"
 _REORDERING = "its rotating cache was about to be reordered"
 _PADDED = "its batch was still being padded"
 # Each new capacity is a new graph, so a long cache grows by up to this share of its length.
 _GROWTH_SHARE = 32
-# The slots by which mlx-lm itself grows a buffer.
+# The slots by which a real cache grows a buffer.
 LEAST_GROWTH = 256
 
 
@@ -52,6 +54,7 @@ class Adapter:
 
     Attributes:
         kind: Its class.
+        front: The library that defines it.
         move: Takes a cache, its capacity, the step's tokens, and the slots by which to grow.
         counters: The attributes that `move` reads. The first counts the tokens so far.
         settings: The attributes that never change, which a model may read.
@@ -60,6 +63,7 @@ class Adapter:
     """
 
     kind: type
+    front: FrontEnd
     move: Callable[[Any, int, int, int], Move]
     counters: tuple[str, ...]
     settings: tuple[str, ...] = ()
@@ -161,26 +165,36 @@ def resized(buffer: mx.array, capacity: int) -> mx.array:
     return mx.concatenate([buffer, spare], axis=2)
 
 
-@memoized
-def adapters() -> dict[type, Adapter]:
-    """Give the adapters by exact class, since a subclass may do anything."""
-    from mlx_lm.models import cache
+# By the name of a class: the fields of its adapter, from `move` on.
+_KNOWN: dict[str, tuple[Any, ...]] = {
+    "KVCache": (_plain, ("offset",)),
+    "QuantizedKVCache": (_plain, ("offset",), ("bits", "group_size"), False, 3),
+    "RotatingKVCache": (_rotating, ("offset", "_idx"), ("max_size", "keep")),
+    "BatchKVCache": (_batch, ("_idx", "_right_padding"), (), True),
+    "BatchRotatingKVCache": (
+        _batch_rotating,
+        ("_offset", "_idx", "rotated", "_lengths"),
+        ("max_size",),
+        True,
+    ),
+}
+_CONTAINERS = {"ArraysCache": STATE, "CacheList": LIST}
 
-    def adapter(name: str, move: Any, counters: str, settings: str = "", **rest: Any) -> Adapter:
-        names = tuple(counters.split()), tuple(settings.split())
-        return Adapter(getattr(cache, name, type), move, *names, **rest)
 
-    known = (
-        adapter("KVCache", _plain, "offset"),
-        adapter("QuantizedKVCache", _plain, "offset", "bits group_size", parts=3),
-        adapter("RotatingKVCache", _rotating, "offset _idx", "max_size keep"),
-        adapter("BatchKVCache", _batch, "_idx _right_padding", batched=True),
-        adapter(
-            "BatchRotatingKVCache",
-            _batch_rotating,
-            "_offset _idx rotated _lengths",
-            "max_size",
-            batched=True,
-        ),
-    )
-    return {entry.kind: entry for entry in known}
+class _Roles(dict[type, Any]):
+    """Gives a class of cache its `Adapter`, or `STATE`, `LIST` or None, when it is first seen.
+
+    It goes by the exact class, since a subclass may do anything.
+    """
+
+    def __missing__(self, kind: type) -> Adapter | str | None:
+        front, name = frontends.defining(kind), kind.__name__
+        if front is None or kind.__module__ != f"{front.models}.cache":
+            return self.setdefault(kind, None)
+        known = name in front.caches
+        return self.setdefault(
+            kind, Adapter(kind, front, *_KNOWN[name]) if known else _CONTAINERS.get(name)
+        )
+
+
+ROLES = _Roles()

@@ -10,18 +10,19 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from autotune.errors import Fallback
-from autotune.lm import loans
-from autotune.lm.adapters import LEAST_GROWTH, Adapter, Move, adapters
+from autotune.lm import frontends, loans
+from autotune.lm.adapters import LEAST_GROWTH, LIST, ROLES, STATE, Adapter, Move
 from autotune.lm.loans import Group
 
-KEYS, STATE = "keys", "state"
+KEYS = "keys"
 # The most spare slots that are worth reading past a mask.
 _MOST_GROWTH = 2048
-# Spare slots beyond mlx-lm's own may take this share of the memory that the weights do.
+# Spare slots beyond a real cache's may take this share of the memory that the weights do.
 _SPARE_SHARE = 0.035
-_STATE_ATTRIBUTES = frozenset({"cache", "left_padding", "lengths"})
+_PLAIN = frozenset({bool, int, str, type(None)})
 
 
 class GroupLayout(NamedTuple):
@@ -36,14 +37,17 @@ class Layout(NamedTuple):
     """All that a capture assumes of the caches, but for their capacity.
 
     Attributes:
-        places: For each entry of the list, `KEYS`, `STATE`, None, or a tuple of the same.
+        places: For each entry of the list, `KEYS`, the class of a state-space cache, None, or
+            the class of a nested list followed by its own places.
         states: For each state-space cache, the shape and dtype of each of `state_of`, or None.
+        notes: For each state-space cache, its other attributes that hold plain values.
     """
 
     places: tuple[Any, ...]
     groups: tuple[GroupLayout, ...]
     forms: str
     states: tuple[tuple[Any, ...], ...]
+    notes: tuple[tuple[tuple[str, Any], ...], ...]
 
 
 def on_gpu() -> bool:
@@ -58,20 +62,25 @@ def set_state(cache: Any, arrays: Sequence[Any]) -> None:
     cache.left_padding, cache.lengths, *cache.cache[:] = arrays
 
 
-@memoized
-def containers() -> tuple[Any, Any]:
-    """Give the classes of a state-space cache and of a nested list."""
-    from mlx_lm.models.cache import ArraysCache, CacheList
+def others_of(cache: Any) -> dict[str, Any]:
+    """Give a state-space cache's attributes, but for those behind `state_of`."""
+    attributes, kind = vars(cache), cache.__class__
+    return {name: attributes[name] for name in sorted(attributes.keys() - _behind(kind))}
 
-    return ArraysCache, CacheList
+
+@memoized
+def _behind(kind: type) -> frozenset[str]:
+    front = frontends.defining(kind)
+    assert front is not None
+    return front.state
 
 
 def describe(entries: Sequence[Any]) -> tuple[int, int | None]:
     """Give the tokens that the caches hold, and the bits of their keys if those are quantized."""
     for cache in entries:
-        if adapter := adapters().get(type(cache)):
+        if type(adapter := ROLES[type(cache)]) is Adapter:
             return getattr(cache, adapter.counters[0], 0), cache.bits if adapter.parts > 1 else None
-        if type(cache) is containers()[1]:
+        if adapter is LIST:
             return describe(cache.caches)
     return 0, None
 
@@ -97,6 +106,7 @@ class Caches:
         self.layers: list[Any] = []
         self.states: list[Any] = []
         self.extras: set[str] = set()
+        self._notes: list[tuple[tuple[str, Any], ...]] = []
         self.flushed_bytes = 0
         try:
             places = self._place(entries)
@@ -111,27 +121,34 @@ class Caches:
         self.groups = self.loan.groups
         self.extras |= self.loan.extras
         groups = (GroupLayout(g.adapter, g.settings, tuple(g.members)) for g in self.groups)
-        self.layout = Layout(places, tuple(groups), self.loan.forms, states)
+        self.layout = Layout(places, tuple(groups), self.loan.forms, states, tuple(self._notes))
 
     def _place(self, entries: Sequence[Any]) -> tuple[Any, ...]:
-        known, (state_kind, list_kind) = adapters(), containers()
         places: list[Any] = []
         for cache in entries:
-            if (kind := type(cache)) in known:
+            if type(role := ROLES[type(cache)]) is Adapter:
                 self.layers.append(cache)
                 places.append(KEYS)
-            elif kind is state_kind:
+            elif role is STATE:
                 self.states.append(cache)
-                self.extras |= vars(cache).keys() - _STATE_ATTRIBUTES
-                places.append(STATE)
-            elif kind is list_kind:
+                others = others_of(cache)
+                notes = {name: value for name, value in others.items() if type(value) in _PLAIN}
+                self._notes.append(tuple(notes.items()))
+                self.extras.update(others.keys() - notes.keys())
+                places.append(type(cache))
+            elif role is LIST:
                 self.extras |= vars(cache).keys() - {"caches"}
-                places.append(self._place(cache.caches))
+                places.append((type(cache), *self._place(cache.caches)))
             elif cache is None:
                 places.append(None)
             else:
-                raise Fallback(f"replay does not know its kind of cache, {kind.__name__}")
+                raise Fallback(f"replay does not know its kind of cache, {type(cache).__name__}")
         return tuple(places)
+
+    def kinds(self) -> set[type]:
+        """Give the classes of all the caches."""
+        places = [place for _, place in tree_flatten(self.layout.places)]
+        return {g.adapter.kind for g in self.groups} | {p for p in places if isinstance(p, type)}
 
     def growth(self, weight_bytes: int) -> int:
         """Give the slots by which buffers grow: as many as cost little beside the weights."""

@@ -229,7 +229,11 @@ class _Walk:
         self.unguarded: Fallback | None = None
         self._model, self._held, self._layer = model, copied.held, Module
         self._codes, self._names = reads.codes, reads.names
-        self._weights = {(id(slot.holder), slot.key): index for index, slot in enumerate(slots)}
+        self._weights = {
+            (id(slot.holder), slot.key): index
+            for index, slot in enumerate(slots)
+            if id(slot.array) not in copied.identified
+        }
         self._seen: set[tuple[int, bool]] = set()
         owners = [*(space.owner for space in self.spaces.values()), *kinds]
         self._waiting = [(model, "the model", True), *((owner, "", False) for owner in owners)]

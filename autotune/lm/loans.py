@@ -19,7 +19,7 @@ from typing import Any
 import mlx.core as mx
 
 from autotune.errors import Fallback
-from autotune.lm.adapters import Adapter, Move, adapters, resized
+from autotune.lm.adapters import ROLES, Adapter, Move, resized
 from autotune.ops.append.problem import PAGE_ROWS
 from autotune.patching.patcher import Hooks, patcher
 
@@ -125,7 +125,7 @@ class Loan:
         self._sizes: list[int] = []
         groups: dict[object, Group] = {}
         for index, cache in enumerate(caches):
-            adapter, attributes = adapters()[type(cache)], vars(cache)
+            adapter, attributes = ROLES[type(cache)], vars(cache)
             if attributes["keys"] is None:
                 raise Fallback(EMPTY, lasting=False)
             keys, values = attributes["keys"], attributes["values"]
@@ -153,7 +153,9 @@ class Loan:
     def _take(self, dictionaries: list[dict[str, Any]]) -> None:
         with _lock:
             _loans.add(self)
-            patcher.request(_NAME, _hooks())
+            patcher.request(
+                _NAME, _hooks(*(r for r in ROLES.copy().values() if type(r) is Adapter))
+            )
             for group in self.groups:
                 for attributes in map(dictionaries.__getitem__, group.members):
                     attributes[_NAME] = self
@@ -187,8 +189,10 @@ class Loan:
             flushed = [group.buffers for group in self.groups if group.flush()]
             for group in self.groups:
                 for index in range(0, len(group.positions) * bool(group.advanced), 2):
-                    # mlx-lm makes new offsets at each step, and changes its paddings in place.
-                    group.positions[index] = group.advanced[0].__copy__()
+                    if group.adapter.front.offsets_in_place:
+                        group.positions[index][...] = group.advanced[0]
+                    else:
+                        group.positions[index] = group.advanced[0].__copy__()
                     group.positions[index + 1][...] = group.advanced[1]
                 buffers, positions = iter(group.buffers), iter(group.positions)
                 for index in group.members:
@@ -265,7 +269,7 @@ def _is_held(cache: Any) -> bool:
     holder = [vars(cache)]
     if _references(holder, 0) > _ALONE + 1:
         return True
-    for name in adapters()[type(cache)].lent:
+    for name in ROLES[type(cache)].lent:
         if holder[0][name] is not None and _references(holder[0], name) > _ALONE:
             return True
         parts = holder[0][name] if isinstance(holder[0][name], list | tuple) else ()
@@ -275,7 +279,7 @@ def _is_held(cache: Any) -> bool:
 
 
 @memoized
-def _hooks() -> Hooks:
+def _hooks(*adapters: Adapter) -> Hooks:
     def returning(names: frozenset[str]) -> Any:
         def make(own: Any) -> Any:
             def hook(cache: Any, name: str, *value: Any) -> Any:
@@ -288,8 +292,8 @@ def _hooks() -> Hooks:
         return make
 
     return {
-        (kind, method): returning((_REVEALING | {*adapter.lent}) - ignored)
-        for kind, adapter in adapters().items()
+        (adapter.kind, method): returning((_REVEALING | {*adapter.lent}) - ignored)
+        for adapter in adapters
         # `isinstance` may ask for the class.
         for method, ignored in (
             ("__getattribute__", {"__class__"}),

@@ -1,4 +1,4 @@
-"""The hook on the calls of mlx-lm's models, and the switches for the strategy by which they run."""
+"""Hooks the calls of front ends' models, and has the switches for how their steps run."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from autotune.dispatch import dispatcher, probes
 from autotune.errors import AutotuneError, Fallback, warn
-from autotune.lm import loans, provenance
+from autotune.lm import frontends, loans, provenance
 from autotune.lm.guards import Guards, Reads
 from autotune.lm.runner import Runner
 from autotune.lm.shadow import Shadow
@@ -29,8 +29,9 @@ MOST_TOKENS = 16
 # By the id of each model that lives. A module is a dictionary, and cannot be a key.
 _runners: dict[int, Runner] = {}
 _keepers: list[None] = []
-# A model may wrap another, and then only the outer one's call is a step.
-_inside: ContextVar[bool] = ContextVar("inside", default=False)
+# A model may wrap another, and then only the outer one's call is a step. This holds True within a
+# step, and the runner of a model that leaves the step to its backbone.
+_inside: ContextVar[Runner | bool] = ContextVar("inside", default=False)
 
 
 def fuse(model: Model) -> Model:
@@ -48,7 +49,8 @@ def fuse(model: Model) -> Model:
     found = [module for module in model.modules() if _is_model(type(module))]
     for module in found:
         _runner(module).fused = True
-    other = f"{type(model).__name__} is not a whole mlx-lm model"
+    other = f"{type(model).__name__} holds no language model that replay knows"
+    # A whole model is listed before its backbone.
     if reason := _why_never(found[0]) if found else other:
         warn(f"this model stays unfused: {reason}")
     hooks.patch()
@@ -58,7 +60,7 @@ def fuse(model: Model) -> Model:
 def _why_never(model: Any) -> str | None:
     """Capture a call with no cache, to learn whether it runs the user's code or draws at random."""
     shadow, reads = Shadow(model), Reads()
-    call = Call(type(model).__call__, (mx.zeros((1, 1), mx.int32),), {}, None)
+    call = Call(type(model).__call__, (mx.zeros((1, 1), mx.int32),), {}, None, (1, 1))
     try:
         capture_step(call, shadow, reads, None)
         found = Guards(model, shadow, reads, ()).unguarded
@@ -93,7 +95,8 @@ def keeping_traces() -> Iterator[None]:
 
 def refusal(model: Any) -> str | None:
     """Say why the model's latest step was not replayed."""
-    return _runner(model).reason if _is_model(type(model)) else "it is not an mlx-lm model"
+    known = _is_model(type(model))
+    return _runner(model).reason if known else "it is not a language model that replay knows"
 
 
 def _runner(model: Any) -> Runner:
@@ -108,7 +111,7 @@ def _is_model(kind: type) -> bool:
 
 
 def _is_model_class(kind: type) -> bool:
-    return kind.__name__ == "Model" and kind.__module__.startswith("mlx_lm.models.")
+    return frontends.is_model(kind) or frontends.is_backbone(kind)
 
 
 def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,24 +119,29 @@ def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
     names = list(inspect.signature(own).parameters)[1:]
     place = names.index("cache") if "cache" in names else len(names)
 
-    def call(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def call(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], outer: Any) -> Any:
         runner, rest, others = _runner(model), arguments, dict(keywords)
         where: Any = "cache" if len(arguments) <= place else place
         if where == place:
             cache, rest = arguments[place], arguments[:place] + arguments[place + 1 :]
         else:
             cache = others.pop(where, None)
-        if isinstance(cache, list | tuple) and rest and _is_short(rest[0]):
-            return runner.step(model, Call(own, rest, others, cache, where))
+        if isinstance(cache, list | tuple) and (size := _size(rest, others)):
+            step = Call(own, rest, others, cache, size, where)
+            if outer:
+                runner.fused, runner.forced, outer.backbone = outer.fused, outer.forced, runner
+            if runner.split and runner.split.get(size) and runner.forced in (None, Strategy.REPLAY):
+                return _around_backbone(runner, model, step)
+            return runner.step(model, step)
         runner.review()
         work = partial(own, model, *arguments, **keywords)
         return hooks.unhooked(work) if runner.forced is Strategy.STOCK else work()
 
     @wraps(own)
     def hook(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _inside.get() or probes.capturing.get():
+        if (outer := _inside.get()) is True or probes.capturing.get():
             return own(model, *arguments, **keywords)
-        return bracket(_enter, partial(call, model, arguments, keywords), _leave)
+        return bracket(_enter, partial(call, model, arguments, keywords, outer), _leave)
 
     return hook
 
@@ -141,10 +149,27 @@ def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
 _enter, _leave = partial(_inside.set, True), partial(_inside.set, False)
 
 
-def _is_short(tokens: Any) -> bool:
-    if not (isinstance(tokens, mx.array) and tokens.ndim == 2):
-        return False
-    return tokens.size > 0 and tokens.shape[1] <= MOST_TOKENS
+def _around_backbone(runner: Runner, model: Any, call: Call) -> Any:
+    """Run the model's own code, and take its call of the backbone for the step."""
+    runner.backbone = None
+    _inside.set(runner)
+    result = call.run(model)
+    if runner.backbone:
+        runner.reason = runner.backbone.reason
+    else:
+        runner.split[call.size] = False
+        runner.note(runner.reason)
+    return result
+
+
+def _size(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[int, ...] | None:
+    """Give a call's sequences and tokens, from its tokens or embeddings, if it is a step."""
+    if arguments and type(first := arguments[0]) is mx.array:
+        shape = first.shape
+    else:
+        given = (*arguments, *keywords.values())
+        shape = next((each.shape for each in given if type(each) is mx.array), ())
+    return shape[:2] if len(shape) > 1 and shape[0] and 0 < shape[1] <= MOST_TOKENS else None
 
 
 def _model_classes(kind: Any) -> Iterator[type]:
@@ -155,7 +180,7 @@ def _model_classes(kind: Any) -> Iterator[type]:
 
 
 def _noticing_models(own: Callable[..., None]) -> Callable[..., None]:
-    """Make the hook for `nn.Module.__init__`: mlx-lm imports an architecture as it loads one."""
+    """Make the hook for `nn.Module.__init__`: an architecture is imported as it is loaded."""
 
     @wraps(own)
     def hook(module: Any) -> None:

@@ -15,13 +15,13 @@ from autotune.lm import program
 from autotune.lm.caches import Caches
 from autotune.lm.guards import Reads
 from autotune.lm.shadow import Shadow
-from autotune.lm.step import Call, capture_step
+from autotune.lm.step import Call, capture_either_way
 from autotune.ops.problem import Problem
 
 
 def problems(model: Any, tokens: mx.array, cache: Sequence[Any]) -> Counter[Problem]:
     """Give the calls of each problem in one step, or none if the model does not replay."""
-    found = listed(model, Call(type(model).__call__, (tokens,), {}, cache))
+    found = listed(model, Call(type(model).__call__, (tokens,), {}, cache, tokens.shape))
     return found.tuned + found.missed if found else Counter()
 
 
@@ -40,8 +40,8 @@ def listed(model: Any, call: Call) -> Fused | None:
 def _fused(model: Any, call: Call, caches: Caches) -> Fused:
     shadow = Shadow(model)
     growth = caches.growth(shadow.bytes)
-    like = caches.placeholders([m.capacity for m in caches.moves(call.tokens.shape[1], growth)])
-    step = capture_step(call, shadow, Reads(), caches.layout, like)
+    like = caches.placeholders([m.capacity for m in caches.moves(call.size[1], growth)])
+    step, _ = capture_either_way(call, shadow, Reads(), caches.layout, like)
     graph = layouts.mark(step.graph, [*call.arrays(), *like, *(s.array for s in step.slots)])
     paged = program.with_pages(graph, caches.layout)
     return fusing.fuse(paged or graph, program.rules_for(paged is not None))

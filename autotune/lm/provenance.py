@@ -15,10 +15,11 @@ from types import CodeType, FrameType
 
 from autotune.compiler import capture
 from autotune.errors import Fallback
+from autotune.lm.frontends import FRONT_ENDS
 from autotune.patching.patcher import bracket
 
-LIBRARIES = ("mlx", "mlx_lm")
-WOULD_SKIP = "which is not mlx-lm's code as installed, and which a replay would skip"
+LIBRARIES = ("mlx", *(front.package for front in FRONT_ENDS))
+WOULD_SKIP = "which is not a known library's code as installed, and which a replay would skip"
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
 
 

@@ -30,7 +30,7 @@ NEEDS_NUMBER = "its code treats its cache's offset as a number, and a replay's i
 _SHORT, _OTHER = 19, 23
 _POISON = 64
 # The tokens of each step with which an adapter is tried. They fill a ring of five, and wrap it.
-_SCRIPT, _RING, _WIDTH = (2, 1, 1, 1, 1, 3, 1, 1), 5, 32
+_SCRIPT, _RING, _WINDOW, _WIDTH = (2, 1, 1, 1, 1, 3, 1, 1), 5, 3, 32
 
 # Captures the step on these arrays for its caches, and with these numbers for offsets, if any.
 Capture = Callable[[Sequence[mx.array], Sequence[int] | None], Step]
@@ -59,11 +59,17 @@ def rehearse(
     wanted = results(short, clean)
     if not all(map(partial(mx.array_equal, equal_nan=True), results(short, poisoned), wanted)):
         raise Fallback(READS_SPARE)
-    if not any(node.kind == standins.OFFSET and not node.shape for node in short.graph.nodes):
+    reads_offset = any(not node.shape for node in short.graph.of_kind(standins.OFFSET))
+    if not (reads_offset or tests_offsets(caches)):
         return
     found = results(capture(clean, list(map(caches.offset, caches.groups))), clean)
     if not check.agree(found, wanted):
         raise Fallback(NEEDS_NUMBER)
+
+
+def tests_offsets(caches: Caches) -> bool:
+    """Say whether the model may take another path with a stand-in's offset than with a number."""
+    return any(g.adapter.front.tests_offsets and not g.adapter.batched for g in caches.groups)
 
 
 def _short_inputs(caches: Caches, tokens: int, slots: int, spare: int) -> list[mx.array]:
@@ -138,7 +144,8 @@ def _scripted(adapter: Adapter) -> Iterator[list[tuple[Any, Any]]]:
             move = adapter.move(cache, first.shape[2], tokens, 0)
         except Fallback:
             move = None
-        mask = cache.make_mask(tokens, return_array=True, window_size=None)
+        offset, make_mask, windows = cache.offset, cache.make_mask, (None, _WINDOW)
+        masks = [make_mask(tokens, return_array=True, window_size=w) for w in windows]
         keys, _ = cache.update_and_fetch(*mx.full((2, 1, 1, tokens, _WIDTH), float(mark)))
         if move is None or adapter in _proved:
             continue
@@ -150,6 +157,9 @@ def _scripted(adapter: Adapter) -> Iterator[list[tuple[Any, Any]]]:
         pairs += [(value, vars(cache)[name]) for name, value in move.counters.items()]
         if adapter.batched:
             pairs.append((padding + move.shift, cache.left_padding.__copy__()))
-        ours = standins.mask_of(adapter, move, tokens, padding, _RING * adapter.ring)
-        theirs = mx.ones(move.length, mx.bool_) if mask is None else mask
-        yield [*pairs, (ours.reshape(-1), mx.broadcast_to(theirs, ours.shape).reshape(-1))]
+            pairs.append((adapter.front.offsets_in_place, cache.offset is offset))
+        for window, mask in zip(windows, masks, strict=True):
+            ours = standins.mask_of(adapter, move, tokens, padding, window or _RING * adapter.ring)
+            theirs = mx.ones(move.length, mx.bool_) if mask is None else mask
+            pairs.append((ours.reshape(-1), mx.broadcast_to(theirs, ours.shape).reshape(-1)))
+        yield pairs

@@ -14,11 +14,11 @@ from autotune.dispatch import dispatcher, probes
 from autotune.errors import Fallback
 from autotune.lm import program, rehearsal
 from autotune.lm.adapters import Move
-from autotune.lm.caches import Caches, containers
+from autotune.lm.caches import Caches
 from autotune.lm.guards import Guards, Reads
 from autotune.lm.program import Program
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow
-from autotune.lm.step import Call, Step, capture_step
+from autotune.lm.step import Call, Step, capture_either_way
 
 FIRST = "it was the first step of its size"
 CHANGED = "the model had just changed"
@@ -95,7 +95,7 @@ class Replayer:
 
     def step(self, model: Any, call: Call, limits: Limits) -> Any:
         """Give the call's result. A `Fallback` leaves the caches holding what they did."""
-        form, tokens = call.form(), call.tokens.shape[1]
+        form, tokens = call.form(), call.size[1]
         caches = Caches(call.cache)
         try:
             form = (form, caches.layout, mx.default_device().type)
@@ -137,7 +137,7 @@ class Replayer:
 
         if not limits.may_capture:
             raise Fallback(FIRST, lasting=False)
-        like, tokens = caches.placeholders([move.capacity for move in moves]), call.tokens.shape[1]
+        like, tokens = caches.placeholders([move.capacity for move in moves]), call.size[1]
         captured = self._latest.get(form)
         if not (captured and captured.resizable and captured.guards.hold()):
             self._budget.spend()
@@ -180,7 +180,7 @@ class Replayer:
             )
         if ready.masked and max(move.capacity for move in moves) > limits.longest_masked:
             raise Fallback(NO_ATTENTION)
-        step, tokens = captured.step, call.tokens.shape[1]
+        step, tokens = captured.step, call.size[1]
         assert isinstance(step, Step)
         buffers, pages = caches.inputs(moves, tokens, ready.paged)
         # While the step before still reads the buffers, MLX would write a page to copies of them.
@@ -208,19 +208,19 @@ def _captured(model: Any, call: Call, caches: Caches, like: list[mx.array]) -> _
     given = call.arrays()
     _require_untransformed([*given, *caches.state_arrays(), *(s.array for s in shadow.slots)])
     adapters = {group.adapter for group in caches.groups}
-    kinds = [*(adapter.kind for adapter in adapters), *containers()]
-    again = partial(capture_step, call, shadow, reads, caches.layout)
+    kinds = caches.kinds()
     try:
         for adapter in adapters:
             rehearsal.try_adapter(adapter, reads)
-        step = again(like)
+        step, again = capture_either_way(call, shadow, reads, caches.layout, like)
         guards = Guards(model, shadow, reads, kinds, step.slots, exact=bool(step.stored))
         if guards.unguarded:
             raise guards.unguarded
         _require_settled(step, guards.weights)
         resizable = cache_passes.only_attends(step.graph) and not step.counted
-        if not (resizable and cache_passes.only_rotates(step.graph)):
-            rehearsal.rehearse(step, again, caches, given, call.tokens.shape[1])
+        plain = resizable and cache_passes.only_rotates(step.graph)
+        if not plain or rehearsal.tests_offsets(caches):
+            rehearsal.rehearse(step, again, caches, given, call.size[1])
     except Fallback as fallback:
         # A new one, since a traceback would keep the model alive.
         return _Capture(

@@ -1,17 +1,21 @@
 """Chooses the strategy by which each step of one model is run, and runs it."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Any
 
+from autotune.compiler.capture import NEEDS_VALUES
 from autotune.compiler.passes.fusing import Fused
-from autotune.dispatch import dispatcher
+from autotune.dispatch import dispatcher, table
 from autotune.dispatch.state import REPLAYED
 from autotune.errors import Fallback
 from autotune.lm import caches, problems, verdicts
 from autotune.lm.replayer import CHANGED, FIRST, Budget, Limits, Replayer
+from autotune.lm.shadow import CHANGES_ITSELF
+from autotune.lm.standins import USES_CACHE
 from autotune.lm.step import Call
 from autotune.patching import hooks
 from autotune.results import Strategy
@@ -29,6 +33,8 @@ _REST = 64
 _FINGERPRINT_STEPS = 256
 # On a GPU, attention under a mask falls behind on a longer cache than this, unless a race says not.
 _MASKED_SLOTS = 2048
+# A model that works out its positions on the host fails in these ways, and its backbone may not.
+_OF_POSITIONS = (NEEDS_VALUES, CHANGES_ITSELF, USES_CACHE)
 
 
 @dataclass(slots=True)
@@ -50,6 +56,9 @@ class _Choice:
     asked: bool = False
 
 
+_ASKED = _Choice(Strategy.STOCK, asked=True)
+
+
 class Runner:
     """The state of one model. It holds no reference to the model, and is dropped with it.
 
@@ -57,12 +66,17 @@ class Runner:
         fused: Whether `fuse` has asked for replay.
         forced: The strategy that a race has asked for.
         reason: Why the latest step was not replayed.
+        split: For each size of step that cannot be captured whole, whether the model's own code
+            runs around a step of its backbone.
+        backbone: The runner of that backbone.
     """
 
     def __init__(self) -> None:
         self.fused = False
         self.forced: Strategy | None = None
         self.reason: str | None = None
+        self.split: dict[object, bool] = {}
+        self.backbone: Runner | None = None
         self._budget = Budget()
         self._steps = 0
         self._lock = threading.RLock()
@@ -75,10 +89,12 @@ class Runner:
         self._latest: dict[object, int] = {}
         self._listings: dict[object, Fused | None] = {}
         # With the count of steps up to which it is trusted.
-        self._fingerprint = "", 0
+        self._fingerprints: tuple[tuple[str, ...], int] = (), 0
 
     def review(self) -> None:
         """Before any call but a step, drop what was decided for a model that has become another."""
+        if self.backbone:
+            self.backbone.review()
         with self._lock:
             if not self.replayer.holds():
                 self.forget()
@@ -88,23 +104,28 @@ class Runner:
     def step(self, model: Any, call: Call) -> Any:
         self._steps += 1
         self._budget.earn()
-        size = call.tokens.shape, call.tokens.dtype
+        size = call.size
         recent = self._steps - self._latest.get(size, -_RECENT) <= _RECENT
         self._latest[size] = self._steps
-        if (choice := self._choice(model, call, size)) is None:
-            return self._probe(model, call, size)
+        if (choice := self._choice(model, call)) is None:
+            return self._probe(model, call, None)
         reason = choice.reason or (choice.resting[0] if self._steps < choice.resting[1] else None)
         if reason is None:
             try:
                 result = self._replay(model, call, choice, recent)
             except Fallback as fallback:
                 reason = fallback.reason
-                choice.resting = reason, self._steps + _REST * fallback.lasting
+                if not choice.asked:
+                    choice.resting = reason, self._steps + _REST * fallback.lasting
+                if fallback.lasting and reason.startswith(_OF_POSITIONS):
+                    self.split.setdefault(size, True)
             else:
                 self.note(None)
                 return result
+        if choice.asked and (choice := self._unasked(model, call)) is None:
+            return self._probe(model, call, reason)
         self.note(reason)
-        if choice.strategy is Strategy.TUNED or not self._count_for_recording(model, call, size):
+        if choice.strategy is Strategy.TUNED or not self._count_for_recording(model, call):
             return call.run(model)
         return hooks.unhooked(partial(call.run, model))
 
@@ -120,31 +141,35 @@ class Runner:
             except Fallback as fallback:
                 if fallback.reason != CHANGED:
                     raise
-                self._choices, self._listings, self._fingerprint = {}, {}, ("", 0)
+                self._choices, self._listings, self._fingerprints = {}, {}, ((), 0)
                 if not choice.asked:
                     raise
             return self.replayer.step(model, call, limits)
 
-    def _count_for_recording(self, model: Any, call: Call, size: object) -> bool:
+    def _count_for_recording(self, model: Any, call: Call) -> bool:
         """Count what a step that is left to MLX would pose, or say that only hooks can."""
         if not dispatcher.recording:
             return True
-        if (key := _key(call, size)) not in self._listings:
+        if (key := _key(call)) not in self._listings:
             self._listings[key] = problems.listed(model, call)
         if listing := self._listings[key]:
             listing.count(launched=False)
         return listing is not None
 
-    def _choice(self, model: Any, call: Call, size: object) -> _Choice | None:
+    def _choice(self, model: Any, call: Call) -> _Choice | None:
         asked = self.forced is Strategy.REPLAY or (
             not self.forced and (self.fused or dispatcher.fusing)
         )
         if asked and not dispatcher.current_table().disabled:
-            return _Choice(_unraced(call), asked=True)
+            return _ASKED
         if self.forced:
             return _Choice(self.forced, f"it was run as {self.forced} on request")
-        if (choice := self._choices.get(key := _key(call, size))) is None:
-            choice = self._by_verdict(model, call) or self._choices.get(size)
+        return self._unasked(model, call)
+
+    def _unasked(self, model: Any, call: Call) -> _Choice | None:
+        """Choose by the verdict, or else by what a step of this size has shown."""
+        if (choice := self._choices.get(key := _key(call))) is None:
+            choice = self._by_verdict(model, call) or self._choices.get(call.size)
             if choice:
                 self._choices[key] = choice
         return choice
@@ -152,42 +177,48 @@ class Runner:
     def _by_verdict(self, model: Any, call: Call) -> _Choice | None:
         if not (known := dispatcher.current_table().verdicts):
             return None
-        if self._steps > self._fingerprint[1]:
-            self._fingerprint = verdicts.fingerprint(model), self._steps + _FINGERPRINT_STEPS
-        context, bits = caches.describe(call.cache)
-        name = verdicts.with_cache(self._fingerprint[0], bits)
-        batch, tokens = call.tokens.shape
-        if not (verdict := verdicts.nearest(known, name, batch, tokens, context)):
+        if self._steps > self._fingerprints[1]:
+            self._fingerprints = verdicts.fingerprints(model), self._steps + _FINGERPRINT_STEPS
+        (context, bits), names = caches.describe(call.cache), self._fingerprints[0]
+        if not (verdict := verdicts.followed(known, names, bits, *call.size, context)):
             return None
-        dispatcher.verdicts.add(verdict)
         dispatcher.verdicts.add(verdict)
         if verdict.way is not Strategy.REPLAY:
             return _Choice(verdict.way, _BY_VERDICT[verdict.way])
         slots = _on_a_gpu(max(_MASKED_SLOTS, 2 * verdict.context))
         return _Choice(verdicts.runner_up(verdict), longest_masked=slots)
 
-    def _probe(self, model: Any, call: Call, size: object) -> Any:
+    def _probe(self, model: Any, call: Call, reason: str | None) -> Any:
         """With no verdict, run one step as tuned calls, which shows whether any winner fits."""
         read = dispatcher.meter()
         result = call.run(model)
-        posed = (counted for counted in read() if not isinstance(counted, str))
+        counts = read()
+        posed = (counted for counted in counts if not isinstance(counted, str))
         if fits := dispatcher.current_table().has_winners(posed):
-            slots = _on_a_gpu(_MASKED_SLOTS if call.tokens.size > 1 else 0)
-            self._choices[size] = _Choice(_unraced(call), longest_masked=slots)
+            several = call.size != (1, 1)
+            # A step of one token waits on the host, so hooks may cost it more than kernels gain.
+            strategy = Strategy.TUNED if several and _hooks_pay(counts) else Strategy.STOCK
+            slots = _on_a_gpu(_MASKED_SLOTS * several)
+            self._choices[call.size] = _Choice(strategy, longest_masked=slots)
         else:
-            self._choices[size] = _Choice(Strategy.STOCK, NO_WINNER)
-        self.note(FIRST if fits else NO_WINNER)
+            self._choices[call.size] = _Choice(Strategy.STOCK, NO_WINNER)
+        self.note(reason or (FIRST if fits else NO_WINNER))
         return result
 
 
-def _key(call: Call, size: object) -> object:
+def _key(call: Call) -> object:
     context, bits = caches.describe(call.cache)
-    return size, context.bit_length(), bits
+    return call.size, context.bit_length(), bits
 
 
-def _unraced(call: Call) -> Strategy:
-    """A GPU's step of one token waits on the host, so hooks cost it more than kernels gain."""
-    return Strategy.STOCK if call.tokens.size == 1 and caches.on_gpu() else Strategy.TUNED
+def _hooks_pay(counts: Mapping[Any, Any]) -> bool:
+    """Say whether a step's winners save more than the hooks cost on all of its calls."""
+    known, saved = dispatcher.current_table(), 0.0
+    for counted, calls in counts.items():
+        saved -= table.DISPATCH_US * (calls.tuned + calls.fallback)
+        if calls.tuned and not isinstance(counted, str) and (entry := known.choose(counted).winner):
+            saved += calls.tuned * (entry.stock_us - entry.tuned_us)
+    return saved > 0
 
 
 def _on_a_gpu(slots: int) -> float:

@@ -36,6 +36,7 @@ class Shadow:
 
     Attributes:
         held: By the `id` of each container, what it held. A layer is two: itself and its `vars`.
+        identified: The `id` of each array that the model knows by that number, as a memo's key.
     """
 
     def __init__(self, model: Any) -> None:
@@ -44,6 +45,7 @@ class Shadow:
         self._model, self._layer = model, Module
         self.held: dict[int, dict[Any, Any]] = {}
         self.slots: list[Slot] = []
+        self.identified: set[int] = set()
         self._holders = [*self._containers(model)]
         for holder in self._holders:
             if id(holder) not in self.held:
@@ -71,6 +73,7 @@ class Shadow:
     def copy(self, arrays: list[mx.array]) -> Any:
         """Make the copy, with these arrays in its slots."""
         self._given = {(id(s.holder), s.key): a for s, a in zip(self.slots, arrays, strict=True)}
+        self._ids = {id(s.array): id(a) for s, a in zip(self.slots, arrays, strict=True)}
         self._made: dict[int, Any] = {}
         self._copies: dict[int, tuple[Any, dict[Any, Any]]] = {}
         return self._copied(self._model)
@@ -99,6 +102,9 @@ class Shadow:
                 held[key] = self._given[id(holder), key]
             elif kind not in _PLAIN:
                 held[key] = self._copied(value)
+            elif kind is int and value in self._ids:
+                self.identified.add(value)
+                held[key] = self._ids[value]
         if type(into) is list:
             into += held.values()
         else:

@@ -14,9 +14,10 @@ import numpy as np
 from autotune.compiler.capture import composite
 from autotune.errors import Fallback
 from autotune.lm.adapters import Adapter, Move
-from autotune.lm.caches import KEYS, GroupLayout, Layout, containers, scalars, set_state, state_of
+from autotune.lm.caches import KEYS, GroupLayout, Layout, others_of, scalars, set_state, state_of
 
 WRITE, MASK, OFFSET = "cache_write", "cache_mask", "cache_offset"
+USES_CACHE = "it uses its cache's"
 _UNUSUAL = "it does not add each token to each cache exactly once"
 # The places of `caches.scalars`. Attention's bounds come first, and then those of a page.
 _LENGTH, _OLDEST, _FIRST, _KEPT, _OFFSET, _CAPACITY, _SCALARS = range(1, 8)
@@ -77,6 +78,7 @@ class Shared:
         bounds: [start, length, oldest] of the keys held after the step, or those of each sequence.
         page_bounds: The same, with the page's first slot and its kept rows.
         offsets: Those before the step and after it.
+        terse: Whether the model is given None or "causal" for a mask, as by the real cache.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Shared:
         self.bounds, self.page_bounds = (self._padded(numbers[:end]) for end in (_FIRST, _OFFSET))
         self.capacity = 0
         self.masks: dict[int, mx.array] = {}
+        self.terse = False
 
     def _padded(self, bounds: mx.array) -> mx.array:
         if self.padding is None:
@@ -119,10 +122,14 @@ class Shared:
 class StandIn:
     """One layer's keys and values. Whatever else a model asks of it raises, and so falls back."""
 
-    __slots__ = ("keys", "shared", "values", "written")
+    __slots__ = ("handed", "keys", "own_offsets", "shared", "values", "written")
 
     def __init__(self, shared: Shared, arrays: Iterator[mx.array]) -> None:
         self.shared, self.written = shared, False
+        # The keys that the model was given, and the one array of offsets that a real cache has.
+        self.handed: list[Any] = []
+        in_place = shared.adapter.batched and shared.adapter.front.offsets_in_place
+        self.own_offsets = _copied(shared.offsets[0]) if in_place else None
         parts = shared.adapter.parts
         self.keys: Any = next(arrays) if parts == 1 else tuple(islice(arrays, parts))
         self.values: Any = next(arrays) if parts == 1 else tuple(islice(arrays, parts))
@@ -132,15 +139,19 @@ class StandIn:
     def __class__(self) -> type:
         return self.shared.adapter.kind
 
-    def __getattr__(self, name: str) -> int:
+    def __getattr__(self, name: str) -> Any:
         if name in self.shared.settings:
             return self.shared.settings[name]
+        if name == "left_padding" and self.shared.adapter.batched and not self.written:
+            return _copied(self.shared.padding)
         if hasattr(self.shared.adapter.kind, name) or name in self.shared.adapter.attributes:
-            raise Fallback(f"it uses its cache's {name}, which replay does not provide")
+            raise Fallback(f"{USES_CACHE} {name}, which replay does not provide")
         raise AttributeError(name)
 
     @property
     def offset(self) -> Any:
+        if self.own_offsets is not None:
+            return self.own_offsets
         # A handle of its own, since the model may add to it in place as it would to an integer.
         return _copied(self.shared.offsets[self.written])
 
@@ -154,18 +165,23 @@ class StandIn:
             raise Fallback(_UNUSUAL)
         self.keys, self.values = self._added(self.keys, keys), self._added(self.values, values)
         self.written = True
+        if self.own_offsets is not None:
+            self.own_offsets[...] = self.shared.offsets[1]
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
         if not self.written:
             raise Fallback("it reads a cache before adding to it")
-        return _copied(self.keys), _copied(self.values)
+        self.handed.append(_copied(self.keys))
+        return self.handed[-1], _copied(self.values)
 
     def make_mask(
         self, N: int, return_array: bool = False, window_size: int | None = None
-    ) -> mx.array:
+    ) -> mx.array | str | None:
         if self.written or self.shared.tokens != N:
             raise Fallback("it asks for the mask of another step")
+        if self.shared.terse and window_size is None and (N == 1 or not return_array):
+            return None if N == 1 else "causal"
         return self.shared.mask(window_size or self.shared.settings.get("max_size", 0))
 
     def _added(self, held: Any, rows: mx.array) -> Any:
@@ -205,27 +221,33 @@ class StandIns:
         tokens: int,
         arrays: Iterator[mx.array],
         offsets: Sequence[int] | None = None,
+        terse: bool = False,
     ) -> None:
         self._groups: list[tuple[Shared, list[StandIn]]] = []
         layers: dict[int, StandIn] = {}
         for index, group in enumerate(layout.groups):
             shared = Shared(group, tokens, arrays, offsets[index] if offsets else None)
+            shared.terse = terse and not (group.adapter.batched or group.adapter.ring)
             layers |= (members := {member: StandIn(shared, arrays) for member in group.members})
             self._groups.append((shared, list(members.values())))
-        state_kind, list_kind = containers()
-        # A state-space cache has no counters on the host, so its own class will do.
-        self._states = [state_kind(0) for _ in layout.states]
-        for cache, forms in zip(self._states, layout.states, strict=True):
-            set_state(cache, [form and next(arrays) for form in forms])
-        self._before, self._forms = self._state_arrays(), self._state_forms()
-        with_keys, states = map(layers.get, range(len(layers))), iter(self._states)
+        self._states: list[Any] = []
+        with_keys = map(layers.get, range(len(layers)))
+        states = zip(layout.states, layout.notes, strict=True)
 
         def at(place: Any) -> Any:
             if isinstance(place, tuple):
-                return list_kind(*map(at, place))
-            return place and next(with_keys if place == KEYS else states)
+                return place[0](*map(at, place[1:]))
+            if place is None or place == KEYS:
+                return place and next(with_keys)
+            # A state-space cache has no counters on the host, so its own class will do.
+            (forms, notes), cache = next(states), place(0)
+            vars(cache).update(notes)
+            set_state(cache, [form and next(arrays) for form in forms])
+            self._states.append(cache)
+            return cache
 
         self.entries = list(map(at, layout.places))
+        self._before, self._forms = self._state_arrays(), self._state_forms()
         self._listed = self.entries.copy()
         self.kept: list[bool] = []
 
@@ -233,8 +255,18 @@ class StandIns:
         return [a for cache in self._states for a in state_of(cache) if a is not None]
 
     def _state_forms(self) -> list[Any]:
-        held = (a for cache in self._states for a in (len(vars(cache)), *state_of(cache)))
+        held = (a for cache in self._states for a in (others_of(cache), *state_of(cache)))
         return [(a.shape, a.dtype) if isinstance(a, mx.array) else a for a in held]
+
+    def mask_for(self, queries: mx.array, keys: Any, mask: Any) -> Any:
+        """Spell out a terse mask over a cache's own keys, so that it hides the spare slots too."""
+        for shared, layers in self._groups:
+            causal = mask == "causal" if isinstance(mask, str) else mask is None
+            whole = queries.shape[-2] == shared.tokens and (mask is not None or shared.tokens == 1)
+            handed = (each is keys for layer in layers for each in layer.handed)
+            if shared.terse and causal and whole and any(handed):
+                return shared.mask(0)
+        return mask
 
     def outputs(self) -> list[mx.array]:
         """Give the arrays that `Caches.commit` takes."""

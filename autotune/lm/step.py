@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -17,34 +18,36 @@ from autotune.compiler.passes.simplify import simplify
 from autotune.errors import Fallback
 from autotune.lm import provenance
 from autotune.lm.caches import Layout
+from autotune.lm.frontends import FRONT_ENDS
 from autotune.lm.guards import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow, Slot
 from autotune.lm.standins import StandIns
-from autotune.patching.patcher import Hooks, is_native, patcher
+from autotune.patching.patcher import Hooks, Place, is_native, patcher
 
 RANDOM = "it draws random numbers, as dropout does in training mode, and a replay would repeat them"
+_ATTENTION = mx.fast, "scaled_dot_product_attention"
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
 # Stands for an array in a result that is kept as a template.
 _ARRAY = type("Array", (), {})
+# The stand-ins of the capture in progress, if they hand out terse masks.
+_terse: ContextVar[StandIns | None] = ContextVar("terse", default=None)
 
 
 class Call(NamedTuple):
-    """A call of a model whose first argument is its tokens.
+    """A call of a model, or of its backbone.
 
     Attributes:
         forward: The `__call__` of the model's class.
-        where: The keyword or the position of its cache, which is left out of the two above.
+        size: Its sequences, and the tokens of each.
+        where: The keyword or the position of its cache, which is left out of the arguments.
     """
 
     forward: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     cache: Any
+    size: tuple[int, ...]
     where: str | int = "cache"
-
-    @property
-    def tokens(self) -> mx.array:
-        return self.arguments[0]
 
     def arrays(self) -> list[mx.array]:
         return trees.arrays((self.arguments, self.keywords))
@@ -104,8 +107,12 @@ def capture_step(
     layout: Layout | None,
     caches: Sequence[mx.array] = (),
     offsets: Sequence[int] | None = None,
+    terse: bool = False,
 ) -> Step:
-    """Capture the call. With no layout it has no cache, and with `offsets` those are numbers."""
+    """Capture the call. With no layout it has no cache, and with `offsets` those are numbers.
+
+    With `terse`, its code is given a mask's array only where a real cache would make one.
+    """
     given, found = call.arrays(), dict[str, Any]()
     capacities = {array.shape[2] for array in caches if array.ndim == 4}
     counted: list[Shape] = []
@@ -114,7 +121,8 @@ def capture_step(
         handles = iter([array.__copy__() for array in arrays])
         own = list(islice(handles, len(given)))
         arguments, keywords = trees.refilled((call.arguments, call.keywords), iter(own))
-        standins = layout and StandIns(layout, call.tokens.shape[1], handles, offsets)
+        standins = layout and StandIns(layout, call.size[1], handles, offsets, terse)
+        _terse.set(standins if terse else None)
         model = capture.unobserved(partial(shadow.copy, list(handles)))
         entries = standins and standins.entries
         result = call._replace(arguments=arguments, keywords=keywords, cache=entries).run(model)
@@ -124,8 +132,24 @@ def capture_step(
 
     inputs = [*given, *caches, *(slot.array for slot in shadow.slots)]
     shapes = {(mx.array, "shape"): partial(_noting, capacities, counted)}
-    whole = capture.capture(run, inputs, reads, step=_hooks(), shapes=shapes)
+    masks = dict.fromkeys([_ATTENTION, *_quantized_attentions()] * terse, _masking)
+    whole = capture.capture(run, inputs, reads, step=_hooks(), shapes=shapes, masks=masks)
     return _trimmed(whole, len(given), shadow.slots, counted=bool(counted), **found)
+
+
+def capture_either_way(
+    call: Call, shadow: Shadow, reads: Reads, layout: Layout, caches: Sequence[mx.array]
+) -> tuple[Step, Callable[..., Step]]:
+    """Capture the call. Also give a function that does so for other `caches` and `offsets`."""
+    again = partial(capture_step, call, shadow, reads, layout)
+    try:
+        return again(caches), again
+    except Fallback as fallback:
+        if fallback.reason != capture.NEEDS_VALUES:
+            raise
+    # Some models cut their mask to the cache's offset, but only if that mask is an array.
+    again = partial(again, terse=True)
+    return again(caches), again
 
 
 def _template(result: Any) -> Any:
@@ -163,8 +187,6 @@ def _trimmed(whole: Graph, given: int, slots: Sequence[Slot], **found: Any) -> S
 
 def _hooks() -> Hooks:
     """Make a front end's attention over a quantized cache one node, and forbid random numbers."""
-    from mlx_lm.models import base
-
     from autotune.compiler.passes.attention import QUANTIZED
 
     names = ("queries", "q_keys", "q_values", "scale", "mask", "group_size", "bits")
@@ -174,7 +196,23 @@ def _hooks() -> Hooks:
 
     drawing = (name for name, value in patcher.unhooked(mx.random).items() if is_native(value))
     hooks = {(mx.random, name): _forbidden for name in drawing}
-    return hooks | {(base, "quantized_scaled_dot_product_attention"): attention}
+    return hooks | dict.fromkeys(_quantized_attentions(), attention)
+
+
+def _quantized_attentions() -> list[Place]:
+    name = "quantized_scaled_dot_product_attention"
+    return [(base, name) for front in FRONT_ENDS if hasattr(base := front.module("base"), name)]
+
+
+def _masking(own: Any) -> Any:
+    """Wrap a function of attention, so that a terse mask over a stand-in's keys is spelled out."""
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        if (standins := _terse.get()) and len(arguments) == 3:
+            keywords["mask"] = standins.mask_for(*arguments[:2], keywords.get("mask"))
+        return own(*arguments, **keywords)
+
+    return hook
 
 
 def _forbidden(own: Any) -> Any:

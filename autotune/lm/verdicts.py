@@ -1,7 +1,7 @@
 """Finds the stored verdict that says how to run one step of a model."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from math import log
 from typing import Any
 
@@ -16,15 +16,44 @@ _MARGIN = 1.03
 
 
 def fingerprint(model: Any) -> str:
-    """The same for a model with random weights or fewer layers, if it has one of each kind."""
-    matrices = {
-        (".".join(p for p in path.split(".") if not p.isdigit()), array.shape, str(array.dtype))
-        for path, array in tree_flatten(model.parameters())
-        if array.ndim > 1 and path.endswith(("weight", "scales"))
-    }
-    return hashlib.sha256(repr((type(model).__module__, sorted(matrices))).encode()).hexdigest()[
-        :16
-    ]
+    """Name what a model's steps compute, by the roles, shapes and formats of its weights.
+
+    The name is the same through any front end, with random weights, with fewer layers if there is
+    one of each kind, with a LoRA adapter, and for the backbone without its head.
+    """
+    return _digest(
+        sorted(
+            {
+                (path[-2:], array.shape, str(array.dtype) * (array.ndim > 1))
+                for path, array in _weights(model)
+                if "lm_head" not in path
+            }
+        )
+    )
+
+
+def fingerprints(model: Any) -> tuple[str, str]:
+    """Give the `fingerprint`, and then the one under which release 0.1 stored the verdicts."""
+    matrices = {(".".join(p), a.shape, str(a.dtype)) for p, a in _weights(model) if a.ndim > 1}
+    return fingerprint(model), _digest((type(model).__module__, sorted(matrices)))
+
+
+def _weights(model: Any) -> list[tuple[tuple[str, ...], Any]]:
+    """List the weights and scales by their paths, less any index and any adapter's wrapper."""
+    layers = model.named_modules()
+    wrappers = {path for path, layer in layers if "lora_a" in layer or "original_layer" in layer}
+    found = []
+    for path, array in tree_flatten(model.parameters()):
+        parts = path.split(".")
+        if ".".join(parts[:-2]) in wrappers:
+            del parts[-2]
+        if path.endswith(("weight", "scales")):
+            found.append((tuple(part for part in parts if not part.isdigit()), array))
+    return found
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def with_cache(model: str, kv_bits: int | None) -> str:
@@ -47,6 +76,14 @@ def nearest(
     kind = batch > 1, tokens > 1
     alike = (v for v in verdicts if v.model == model and (v.batch > 1, v.tokens > 1) == kind)
     return min(alike, key=lambda verdict: (distance(verdict), -verdict.context), default=None)
+
+
+def followed(
+    verdicts: Collection[Verdict], names: Iterable[str], kv_bits: int | None, *step: int
+) -> Verdict | None:
+    """Find the `nearest` verdict under the first of a model's `fingerprints` that has any."""
+    found = (nearest(verdicts, with_cache(name, kv_bits), *step) for name in names)
+    return next(filter(None, found), None)
 
 
 def runner_up(verdict: Verdict) -> Strategy:

@@ -17,7 +17,7 @@ from mlx_lm.models.cache import (
     trim_prompt_cache,
 )
 
-from autotune.lm.adapters import adapters
+from autotune.lm.adapters import ROLES
 from autotune.lm.loans import DISAGREE
 from autotune.ops.attention.problem import key_range
 from tests.lm.architectures import build
@@ -186,13 +186,13 @@ def test_one_layers_offsets_are_changed_in_place():
 
 
 def test_a_release_whose_cache_moves_otherwise_is_not_replayed(monkeypatch):
-    known = adapters()[KVCache]
+    known = ROLES[KVCache]
 
     def move(*given):
         return known.move(*given)._replace(row=0)
 
     trusting(monkeypatch, move)
-    monkeypatch.setitem(adapters(), KVCache, replace(known, move=move))
+    monkeypatch.setitem(ROLES, KVCache, replace(known, move=move))
     assert "KVCache is not the one that replay knows" in Twins(build("llama")).step()
 
 
@@ -223,6 +223,6 @@ def test_buffers_grow_by_a_growth_at_most_and_stay_in_their_winners_range(growth
     cache, capacity = KVCache(), 256
     for offset in range(0, 5000, 7):
         cache.offset = offset
-        capacity = adapters()[KVCache].move(cache, capacity, 1, growth).capacity
+        capacity = ROLES[KVCache].move(cache, capacity, 1, growth).capacity
         assert 0 < capacity - offset <= growth
         assert key_range(capacity) == key_range(offset + 1)

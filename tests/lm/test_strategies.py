@@ -9,6 +9,7 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import autotune
 from autotune.bench import race
@@ -170,6 +171,39 @@ def test_a_fingerprint_knows_shapes_and_formats_but_not_weights_or_depth():
     assert len({*map(verdicts.fingerprint, same + others)}) == 6
 
 
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("stored_as", ["now", "ebb7d2921d8535a9"])
+def test_a_verdict_is_found_with_an_adapter_and_under_its_released_name(db, adapted, stored_as):
+    verdict = raced(model := build("llama"), stock=2, replay=1)
+    store(db, verdict if stored_as == "now" else replace(verdict, model=stored_as))
+    if adapted:
+        linear_to_lora_layers(model, 1, {"rank": 4, "scale": 2.0, "dropout": 0.0})
+        model.eval()
+    twins = Twins(model, fuse=False)
+    assert [twins.step(), twins.step()] == [FIRST, REPLAYED]
+
+
+def test_a_backbone_alone_follows_its_models_verdict(db):
+    store(db, raced(model := build("qwen3"), stock=2, replay=1))
+    twins = Twins(model.model, make_prompt_cache(model), fuse=False)
+    assert [twins.step(), twins.step()] == [FIRST, REPLAYED]
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(("count", "tuned"), [(1, None), (1, 3), (1, 1.5), (3, 3), (3, 1.5)])
+def test_a_step_that_cannot_replay_gets_no_strategy_that_may_lose(
+    db, monkeypatch, fuse, count, tuned
+):
+    with_winners(db, monkeypatch, model := build("llama4"), (count,))
+    if tuned:
+        store(db, raced(model, tokens=count, stock=2, tuned=tuned, replay=1))
+    twins = Twins(model, fuse=fuse)
+    assert REPLAYED not in [twins.step(count) for _ in range(2)]
+    read = recording.meter()
+    twins.step(count)
+    assert (recording.totals(read())[0] > 0) == (tuned == 1.5)
+
+
 def test_a_recording_counts_every_step(db, monkeypatch, tmp_path):
     with_winners(db, monkeypatch, model := build("llama"))
     cache = make_prompt_cache(model)
@@ -201,7 +235,7 @@ def test_traces_may_be_kept_across_unpatch():
 def test_fuse_says_what_it_cannot_do():
     with pytest.raises(autotune.AutotuneError, match="not str"):
         autotune.fuse("a model")
-    with pytest.warns(RuntimeWarning, match="Linear is not a whole mlx-lm model"):
+    with pytest.warns(RuntimeWarning, match="Linear holds no language model"):
         autotune.fuse(nn.Linear(2, 2))
 
 

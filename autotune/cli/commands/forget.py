@@ -91,7 +91,8 @@ def _named(selection: Selection) -> tuple[Callable[[Problem], bool], set[str]]:
     # Without --m, a model's entries include the sizes between those that it lists.
     any_size: list[Problem] = []
     for model in selection.plans():
-        fingerprints |= {model.fingerprint, with_cache(model.fingerprint, selection.usage.kv_bits)}
+        for name in model.fingerprints:
+            fingerprints |= {name, with_cache(name, selection.usage.kv_bits)}
         keys.update(problem.key for problem in model.trace.calls)
         any_size += model.trace.calls if selection.m is None else ()
     return lambda p: p.key in keys or any(map(p.same_weights, any_size)), fingerprints

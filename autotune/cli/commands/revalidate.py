@@ -86,7 +86,7 @@ def _plan(store: "Store", raced: Sequence[Verdict]) -> "ModelPlan | None":
     from autotune.bench.loading import ModelSpec
     from autotune.bench.plan import ModelPlan
     from autotune.bench.scaling import GENERATED
-    from autotune.lm.verdicts import fingerprint
+    from autotune.lm.verdicts import fingerprints
     from autotune.workloads import models
 
     # A verdict does not say which --dtype and --bits it was tuned with, but the entries do.
@@ -101,7 +101,7 @@ def _plan(store: "Store", raced: Sequence[Verdict]) -> "ModelPlan | None":
             for dtype, packing in ((None, None), *formats) if models.locate(name) else ():
                 with suppress(AutotuneError):
                     spec = ModelSpec(name, dtype, packing)
-                    if fingerprint(spec.build()[0]) == raced[0].model.partition("/")[0]:
+                    if raced[0].model.partition("/")[0] in fingerprints(spec.build()[0]):
                         return ModelPlan.of(spec, ms, context, _kv_bits(raced))
     return None
 

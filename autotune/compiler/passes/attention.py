@@ -27,6 +27,8 @@ def operands_of(node: Node) -> Any:
     found: Operands
     try:
         if node.kind == QUANTIZED:
+            if named.pop("sinks", None):
+                return None
             found = calls.quantized_operands_of(**named)
         elif named.pop("force_fused", False) or not node.arguments.has_only(*_NAMES, "force_fused"):
             return None

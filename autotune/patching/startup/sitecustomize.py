@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FOLDER = __file__.rpartition("/")[0]
+# The packages of lm/frontends.py.
+_MODELS = ("mlx_lm.models.", "mlx_vlm.models.", "mlx_audio.lm.models.")
 
 
 class _Watcher:
@@ -21,7 +23,7 @@ class _Watcher:
         self.loading = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in ("mlx.core", "mlx.nn", "autotune") and not name.startswith("mlx_lm.models."):
+        if name not in ("mlx.core", "mlx.nn", "autotune") and not name.startswith(_MODELS):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
