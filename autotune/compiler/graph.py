@@ -1,6 +1,6 @@
 """A function's dataflow: the one form in which it is captured, changed and run."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -155,6 +155,12 @@ class Graph:
 
     def of_kind(self, *kinds: str) -> list[Node]:
         return [node for node in self.nodes if node.kind in kinds]
+
+    def bind(self, arrays: Mapping[int, mx.array]) -> "Graph":
+        """Make constants of some inputs, which are given by their places."""
+        nodes = [constant(arrays[i]) if i in arrays else n for i, n in enumerate(self.inputs)]
+        outputs = self.rewrite(Node.with_inputs, inputs=nodes).outputs
+        return Graph([node for node in nodes if node.kind != CONSTANT], outputs)
 
     def rewrite(
         self,

@@ -27,6 +27,7 @@ from typing import Any
 import mlx.core as mx
 
 from autotune.compiler import capture
+from autotune.dispatch import probes
 from autotune.errors import Fallback
 from autotune.lm import provenance, shadow, stamps
 from autotune.lm.shadow import Shadow, Slot
@@ -126,6 +127,7 @@ class _Contents:
 
     Attributes:
         roles: What a change to each of `items` means.
+        swapped: Whether any weight has been replaced by another array.
     """
 
     def __init__(self) -> None:
@@ -133,6 +135,7 @@ class _Contents:
         self.roles: list[int] = []
         self.containers: list[Any] = []
         self.lengths: list[int] = []
+        self.swapped = False
 
     def hold(self, weights: list[mx.array]) -> bool:
         """Say whether they hold the same, and put any new array of a slot among the `weights`."""
@@ -146,7 +149,7 @@ class _Contents:
             if role == _READ or (role >= 0 and _form(old) != _form(new)):
                 return False
             if role >= 0:
-                weights[role] = new
+                weights[role], self.swapped = new, True
             values[index] = new
         return True
 
@@ -156,6 +159,9 @@ class Guards:
 
     Attributes:
         weights: The arrays that are now in the slots that the graph reads.
+        fixed: By their places among the `weights`, those that a graph may hold as constants, which
+            cost a step nothing. Once any weight has changed, there are none.
+        varying: The other `weights`, which a graph takes as inputs.
         unguarded: Why the step cannot be replayed, if it read something that could change unseen.
     """
 
@@ -184,6 +190,21 @@ class Guards:
         # With no stamps, each reading differs from the last.
         self._read_stamps = stamps.Stamps(addresses).read if addresses else object
         self._stamps: object = None
+        self._fix_weights()
+
+    def _fix_weights(self) -> None:
+        self.fixed: dict[int, mx.array] = {}
+        addresses = []
+        for place, array in enumerate(self.weights):
+            # MLX would make a lazy constant again at each step, and write a scalar into a kernel.
+            if (copy := array.__copy__()).size > 1 and probes.is_evaluated(copy):
+                addresses += (found := stamps.of_array(array, copy))
+                self.fixed |= {place: copy} if found else {}
+        self.varying = [w for place, w in enumerate(self.weights) if place not in self.fixed]
+        if self.fixed:
+            self._read_arrays = stamps.Stamps(addresses).read
+            copies = [at for copy in self.fixed.values() for at in stamps.of_array(copy, copy)]
+            self._arrays = stamps.Stamps(copies).read()
 
     def hold(self) -> bool:
         """Say whether nothing has changed that the step read, but for its weights' arrays."""
@@ -195,6 +216,10 @@ class Guards:
             return self._others.hold(self.weights) and self._sets == self._members
         except Exception:  # A value is gone, or has become one that cannot be compared.
             return False
+        finally:
+            swapped = self._stamped.swapped or self._others.swapped
+            if swapped or (self.fixed and self._read_arrays() != self._arrays):
+                self.fixed, self.varying = {}, self.weights
 
     def _spaces_hold(self) -> bool:
         """Our own hooks come and go, and a program may change what the step never reads."""

@@ -1,7 +1,7 @@
 """Makes a captured step, at one capacity of its buffers, into a function with winners in it."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -31,15 +31,27 @@ class Program:
 
     Attributes:
         paged: Whether it adds its rows to pages, and not to the buffers.
-        started: Whether `run` sets the device to work on all but the last of its layers.
+        shares: The sizes of its sections, if `run` starts each but the last on the device.
         masked: Whether it reads a whole buffer under a mask, for want of a winner for attention.
+        fixed: How many of the model's weights it holds as constants.
     """
 
     run: executor.Run
     fused: Fused
     paged: bool
-    started: bool
+    shares: Sequence[int]
     masked: bool
+    fixed: int
+
+    def unfixed(self) -> "Program":
+        """Give the same program with all of the weights as inputs."""
+        return replace(self, run=_runnable(self.fused.graph, self.shares), fixed=0)
+
+
+def _runnable(graph: Graph, shares: Sequence[int]) -> executor.Run:
+    if shares:
+        return executor.pipelined(graph, sections.cut(graph, shares))
+    return executor.compiled(graph)
 
 
 def starts_early(tokens: int) -> bool:
@@ -76,8 +88,14 @@ def prepare(
     arrays: Callable[[bool], Sequence[mx.array]],
     record: check.Record,
     may_page: bool,
+    fixed: Mapping[int, mx.array],
 ) -> Program:
-    """Fuse and check a step. `arrays` gives its real inputs, with empty pages or with none."""
+    """Fuse and check a step.
+
+    Args:
+        arrays: Gives its real inputs, with empty pages or with none.
+        fixed: By their places, the inputs that the program holds itself, and is not given.
+    """
     missed = Counter[Problem]()
     fused = None
     if paged := may_page and with_pages(graph, layout):
@@ -94,12 +112,10 @@ def prepare(
     writes = fused.graph.of_kind(WRITE)
     masked = any(r and r.kind != LAUNCH for node in writes for r in fused.graph.readers[node])
     # MLX writes a buffer in place only once the step's inputs have been let go.
-    if started := starts_early(tokens) and not writes:
-        shares = _SHARES[-max(1, len(layout.places) // LEAST_LAYERS) :]
-        run = executor.pipelined(fused.graph, sections.cut(fused.graph, shares))
-    else:
-        run = executor.compiled(fused.graph)
-    return Program(run, fused, is_paged, started, masked)
+    early = starts_early(tokens) and not writes
+    shares = _SHARES[-max(1, len(layout.places) // LEAST_LAYERS) :] if early else ()
+    run = _runnable(fused.graph.bind(fixed), shares)
+    return Program(run, fused, is_paged, shares, masked, len(fixed))
 
 
 def _count(problems: Counter[Problem], operation: str) -> int:

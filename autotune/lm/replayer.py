@@ -91,6 +91,9 @@ class Replayer:
         captures = {*self._latest.values(), *(captured for captured, _ in self.programs.values())}
         if not (holds := all(captured.guards.hold() for captured in captures)):
             self._growths, self._latest, self.programs = {}, {}, {}
+        for key, (captured, ready) in self.programs.items():
+            if isinstance(ready, Program) and not _is_current(captured, ready):
+                self.programs[key] = captured, ready.unfixed()
         return holds
 
     def step(self, model: Any, call: Call, limits: Limits) -> Any:
@@ -103,11 +106,10 @@ class Replayer:
                 growth = self._growth(model, form, caches, limits)
             moves = caches.moves(tokens, growth)
             key = (form, caches.loan.held, *[move.capacity for move in moves])
-            if found := self.programs.pop(key, None):
-                if not found[0].guards.hold():
-                    self._growths, self._latest, self.programs = {}, {}, {}
-                    raise Fallback(CHANGED, lasting=False)
-            else:
+            found = self.programs.get(key)
+            if found and not (found[0].guards.hold() and _is_current(*found)) and not self.holds():
+                raise Fallback(CHANGED, lasting=False)
+            if not (found := self.programs.pop(key, None)):
                 found = gc_pause.during(
                     partial(self._prepare, model, call, caches, moves, form, limits)
                 )
@@ -153,9 +155,10 @@ class Replayer:
             return [*given, *buffers, *weights, *pages]
 
         graph = cache_passes.resized(captured.graph, [*given, *like, *weights])
+        fixed = {len(given) + len(like) + at: array for at, array in captured.guards.fixed.items()}
         try:
             ready = program.prepare(
-                graph, caches.layout, tokens, arrays, captured.record, not caches.loan.held
+                graph, caches.layout, tokens, arrays, captured.record, not caches.loan.held, fixed
             )
         except Fallback as fallback:
             return captured, fallback
@@ -186,12 +189,12 @@ class Replayer:
         # While the step before still reads the buffers, MLX would write a page to copies of them.
         if caches.flushed_bytes > _COPIED_SHARE * self._weight_bytes:
             mx.synchronize()
-        outputs = ready.run(*call.arrays(), *buffers, *captured.guards.weights, *pages)
+        outputs = ready.run(*call.arrays(), *buffers, *captured.guards.varying, *pages)
         del buffers
         rest = iter(outputs)
         result = step.returned(rest)
         caches.commit(moves, tokens, rest, step.kept)
-        if program.starts_early(tokens) and not ready.started:
+        if program.starts_early(tokens) and not ready.shares:
             # Only now can MLX write the buffers in place. Each of these starts some layers.
             each = max(len(outputs) // 8, 2 * program.LEAST_LAYERS)
             for array in outputs[each:-each:each]:
@@ -199,6 +202,11 @@ class Replayer:
         if dispatcher.counting:
             ready.fused.count()
         return result
+
+
+def _is_current(captured: _Capture, ready: Program | Fallback) -> bool:
+    """Say whether the weights that a program holds as constants are still the model's."""
+    return isinstance(ready, Fallback) or ready.fixed == len(captured.guards.fixed)
 
 
 def _captured(model: Any, call: Call, caches: Caches, like: list[mx.array]) -> _Capture:

@@ -2,16 +2,18 @@
 
 Comparing all that a large model holds would cost a tenth of a fast step. But CPython gives a
 dictionary a new version number at every change (PEP 509), so reading those numbers will do.
-Python shows them only in memory, and later releases drop them, so they are first put to a test.
+Likewise an array's handle points to another descriptor after any change in place. Both are shown
+only in memory, and later releases may drop them, so each is first put to a test.
 """
 
 import ctypes
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
@@ -51,6 +53,30 @@ def of_identity(value: Any) -> list[int]:
         _offsets[kind] = [at for at in before if _word(id(value) + at) == id(vars(value))]
     found = [id(value) + at for at in _offsets[kind]]
     return [id(value) + _CLASS, *found] if [*map(_word, found)] == [id(vars(value))] else []
+
+
+def of_array(array: mx.array, copy: mx.array) -> list[int]:
+    """Give the address of a word that changes when `array` does, for as long as `copy` lives."""
+    return [id(array) + at for at in _descriptor() if _word(id(array) + at) == _word(id(copy) + at)]
+
+
+@cache
+def _descriptor() -> list[int]:
+    """Find the word in a handle that a copy shares, and that each change in place replaces."""
+    if sys.implementation.name != "cpython":
+        return []
+    array, copies, seen = mx.zeros(2), [], []
+    places = range(object.__basicsize__, mx.array.__basicsize__ - _WORD + 1, _WORD)
+    for change in (partial(array.__setitem__, 0), partial(array.__setitem__, ...), array.__iadd__):
+        change(1)
+        copies.append(array.__copy__())
+        seen.append({at: _word(id(array) + at) for at in places})
+    return [
+        at
+        for at in places
+        if len({*(words := [each[at] for each in seen])}) == len(seen)
+        and words == [_word(id(copy) + at) for copy in copies]
+    ][:1]
 
 
 _offsets: dict[type, list[int]] = {}

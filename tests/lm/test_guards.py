@@ -37,6 +37,8 @@ from tests.lm.twins import REPLAYED, Twins, tokens, traces, trusting
 def either_check(request, monkeypatch):
     if request.param == "no stamps":
         monkeypatch.setattr(stamps, "_versions_work", lambda: False)
+        monkeypatch.setattr(stamps, "_descriptor", list)
+    return request.param
 
 
 def warmed(name="llama", **changes):
@@ -79,7 +81,7 @@ def _rename_a_bias(model):
     layer[new] = layer.pop(old) + 1
 
 
-# These change only arrays, which are inputs of the graph.
+# These change only arrays.
 WEIGHTS = {
     "update": lambda m: m.update(tree_map(lambda p: p * 1.1, m.parameters())),
     "load_weights": lambda m: m.load_weights([(k, -p) for k, p in tree_flatten(m.parameters())]),
@@ -123,10 +125,23 @@ LIBRARY = {
 @pytest.mark.parametrize("change", WEIGHTS)
 def test_new_weights_are_used_at_once_and_need_no_new_capture(change):
     twins = warmed()
-    (old,) = traces(twins.model)
-    WEIGHTS[change](twins.model)
-    twins.replays(1, 1)
-    assert traces(twins.model)[0] is old
+    twins.replays(2)
+    old = [program.fused for program in traces(twins.model)]
+    for _ in range(2):
+        WEIGHTS[change](twins.model)
+        twins.replays(1, 2)
+    assert [program.fused for program in traces(twins.model)] == old
+
+
+def test_weights_are_constants_until_one_changes_and_are_then_let_go(either_check):
+    twins = warmed()
+    twins.replays(2)
+    weights = len(tree_flatten(twins.model.parameters())) if stamps._descriptor() else 0
+    assert [program.fixed for program in traces(twins.model)] == [weights] * 2
+    assert bool(weights) == (either_check == "stamps")
+    _scale_in_place(twins.model)
+    twins.replays(1)
+    assert [program.fixed for program in traces(twins.model)] == [0, 0]
 
 
 @pytest.mark.parametrize("change", [*SETTINGS, *ONCE])

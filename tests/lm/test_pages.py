@@ -205,7 +205,7 @@ def test_a_step_that_checks_a_draft_starts_on_its_first_layers(monkeypatch, earl
         monkeypatch.setattr(program, "with_pages", lambda *_: None)
     twins = Twins(build("llama", num_hidden_layers=8))
     twins.replays(1, 3, 3)
-    assert any(each.started for each in traces(twins.model)) == with_pages
+    assert any(each.shares for each in traces(twins.model)) == with_pages
     for count, started in ((1, [0]), (3, [3, 4, 5])):
         logits = twins.model(tokens(count), cache=twins.ours)
         [group] = on_loan(twins.ours[0]).groups
@@ -223,4 +223,4 @@ def test_a_step_in_sections_is_right_across_a_flush_and_a_trim(monkeypatch, earl
     for cache in (twins.ours, twins.theirs):
         trim_prompt_cache(cache, 5)
     twins.replays(12, 12)
-    assert any(each.started for each in traces(twins.model))
+    assert any(each.shares for each in traces(twins.model))
