@@ -54,10 +54,23 @@ class Record:
     failed: set[Problem] = field(default_factory=set)
 
 
-def _unchecked(graph: Graph, passed: set[object]) -> dict[Node, object]:
-    kernels = graph.of_kind(LAUNCH, "CustomKernel")
-    keys = (n.arguments.fusion.problem.key if n.kind == LAUNCH else n.arguments[1] for n in kernels)
-    return {node: key for node, key in zip(kernels, keys, strict=True) if key not in passed}
+def _unchecked(graph: Graph, passed: set[object]) -> dict[Node, set[object]]:
+    """Give the kernels to check, each with what its passing would show.
+
+    Once every launch of a rule has passed, a new size of it needs only its first launch checked.
+    """
+    found: dict[Node, set[object]] = {}
+    sampled = set()
+    for node in graph.of_kind("CustomKernel"):
+        if node.arguments[1] not in passed:
+            found[node] = {node.arguments[1]}
+    for node in graph.of_kind(LAUNCH):
+        fusion = node.arguments.fusion
+        key, rule = fusion.problem.key, (fusion.problem.operation, len(fusion.replaces))
+        if key not in passed and not (rule in passed and key in sampled):
+            found[node] = {key, rule}
+            sampled.add(key)
+    return found
 
 
 class _Run:
@@ -160,7 +173,7 @@ def fuse(
         fused = fusing.fuse(graph, found_by, record.failed)
         unchecked = _unchecked(fused.graph, record.passed)
         if not (unchecked and (wrong := _Run(fused.graph, arrays(), unchecked).wrong)):
-            record.passed.update(unchecked.values())
+            record.passed.update(*unchecked.values())
             return fused
         record.failed.update(wrong)
         for problem in wrong:

@@ -74,6 +74,20 @@ def test_a_faulty_launch_is_left_out(monkeypatch, dtype, fault, chosen):
     assert mx.allclose(found, step(*inputs)[0], atol=0.2 if dtype == mx.bfloat16 else 1e-2)
 
 
+def test_a_kernel_that_a_new_size_brings_in_is_checked(monkeypatch):
+    model, record, rules = build("qwen3"), check.Record(), fusing.general_rules()
+    plant(monkeypatch, lambda p: p.operation == "matmul" and p.gated and p.m > 2, FAULTS["shifted"])
+
+    def gates(length):
+        step, inputs = steps.of_model(model, length=length)
+        fused = check.fuse(steps.graph_of(step, inputs), rules, lambda: inputs, record)
+        return sum(calls for problem, calls in fused.tuned.items() if getattr(problem, "gated", 0))
+
+    assert gates(2) == len(model.layers)
+    with pytest.warns(RuntimeWarning, match="differed"):
+        assert gates(4) == 0
+
+
 @pytest.mark.parametrize(
     ("output", "fault", "caught"),
     [

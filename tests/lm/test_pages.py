@@ -12,7 +12,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, trim_prompt_cache
 import autotune
 from autotune.dispatch import dispatcher
 from autotune.dispatch.probes import graph_text
-from autotune.lm import adapters, program, replayer
+from autotune.lm import adapters, program, step
 from autotune.lm.problems import problems
 from tests.lm.architectures import WINDOW, build
 from tests.lm.twins import (
@@ -75,8 +75,8 @@ def test_a_model_lists_the_launch_that_appends_in_place_of_its_parts():
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_the_models_python_runs_once_however_the_buffers_grow(name, monkeypatch):
-    runs, run = [], replayer.capture_step
-    monkeypatch.setattr(replayer, "capture_step", lambda *a: runs.append(1) or run(*a))
+    runs, run = [], step.capture_step
+    monkeypatch.setattr(step, "capture_step", lambda *a: runs.append(1) or run(*a))
 
     def roomy(capacity, length, growth, most=99):
         return min(length + -length % 4, most)
