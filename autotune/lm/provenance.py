@@ -5,7 +5,6 @@ A replay runs no Python. That is safe only for code whose sole effect is the gra
 
 import hashlib
 import sys
-import sysconfig
 from base64 import urlsafe_b64encode
 from collections.abc import Iterator
 from functools import cache
@@ -20,7 +19,8 @@ from autotune.patching.patcher import bracket
 
 LIBRARIES = ("mlx", *(front.package for front in FRONT_ENDS))
 WOULD_SKIP = "which is not a known library's code as installed, and which a replay would skip"
-_STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
+# Homebrew's `sysconfig` names this folder through a link, and so not as tracebacks do.
+_STANDARD = (str(Path(hashlib.__file__).parent), "<frozen ")
 
 
 def users_code(name: str) -> Fallback:
