@@ -115,8 +115,7 @@ def _try_probes() -> bool:
         outer(partial(stock.compile(body, shapeless=shapeless), scalar()))(mx.array(1.0))
         return tuple(found)
 
-    with mx.stream(mx.Device(mx.cpu)):
-        inline, traced, shapeless = seen(outer=grad), seen(), seen(shapeless=True)
+    inline, traced, shapeless = seen(outer=grad), seen(), seen(shapeless=True)
     # With compiling disabled, everything runs inline.
     kinds = ((True, False), (True, True)), (inline, inline)
     return inline == (False, False) and (traced, shapeless) in kinds

@@ -116,14 +116,10 @@ def try_adapter(adapter: Adapter, reads: Reads) -> None:
     The comparison is made once in a process. The cache's code runs each time, for `reads` to see.
     """
     reads.names.update(words(_scripted.__code__))
-    with mx.stream(mx.cpu):
-        pairs: list[Any] = observe(
-            partial(list, chain.from_iterable(_scripted(adapter))), reads, {}
-        )
-        if adapter not in _proved and not all(_plain(a) == _plain(b) for a, b in pairs):
-            raise Fallback(
-                f"this release's {adapter.kind.__name__} is not the one that replay knows"
-            )
+    # Not on the CPU: `mx.stream` sets the default device of every thread.
+    pairs: list[Any] = observe(partial(list, chain.from_iterable(_scripted(adapter))), reads, {})
+    if adapter not in _proved and not all(_plain(a) == _plain(b) for a, b in pairs):
+        raise Fallback(f"this release's {adapter.kind.__name__} is not the one that replay knows")
     _proved.add(adapter)
 
 
