@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from autotune import stock
-from autotune.compiler import gc_pause, primitives
+from autotune.compiler import custom_kernels, gc_pause, primitives
 from autotune.compiler.graph import INPUT, ITEM, Call, Graph, Node, Operand, constant
 from autotune.dispatch import probes
 from autotune.errors import Fallback
@@ -240,6 +240,8 @@ def _explained(error: Exception) -> Fallback:
         return Fallback(
             "it reads an array that is not loaded yet; call mx.eval on its weights first"
         )
+    if "uncaptured inputs" in text:
+        return Fallback("it reads a weight through a function that it has compiled itself")
     if "Not implemented for CustomKernel" in text:
         return Fallback("it applies a transform to a norm, a rotation or attention")
     return Fallback.after("it could not be captured", error)
@@ -283,7 +285,7 @@ def _require_whole(graph: Graph, mentioned: set[str]) -> None:
     doubtful = {}
     for node in graph.nodes:
         if node.kind == "CustomKernel" and _INITIAL_VALUE in mentioned:
-            raise Fallback("it gives a custom kernel an init_value, which a graph does not hold")
+            raise Fallback(custom_kernels.INITIAL_VALUE)
         if not primitives.is_fully_known(node):
             doubtful[node.kind, repr(node.arguments)] = node
     for node in doubtful.values():

@@ -4,6 +4,8 @@ The kernel's object was made before any capture, so its call cannot be hooked. A
 result only if MLX generates the same kernel from it once more.
 """
 
+import gc
+import hashlib
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,6 +16,7 @@ import mlx.core as mx
 from autotune.compiler.graph import Node
 from autotune.errors import Fallback
 
+INITIAL_VALUE = "the program gives a custom kernel an init_value, which a graph does not hold"
 _METAL = re.compile(
     r"(?P<header>.*?)(?:template <(?P<names>[^\n]*)>\n)?"
     r"\[\[kernel\]\] void NAME\(\n(?P<parameters>.*?)\) \{\n(?P<body>.*)\n\}\n"
@@ -63,12 +66,24 @@ def _argument(declaration: str, value: str) -> tuple[str, Any]:
     return name, bool(int(value)) if kind == "bool" else int(value)
 
 
+def require_no_stored_initial_value() -> None:
+    """Raise a `Fallback` if any dictionary, such as a `partial`'s, holds an `init_value`.
+
+    The code that calls a kernel with one need not name it, and a trial of the kernel cannot show
+    that it writes all its outputs for other inputs too.
+    """
+    held = (each for each in gc.get_referents(*gc.get_objects()) if issubclass(type(each), dict))
+    if any(hasattr(type(dict.get(each, "init_value")), "__float__") for each in held):
+        raise Fallback(INITIAL_VALUE)
+
+
 @lru_cache(256)
 def _function(metal: bool, names: tuple[tuple[str, ...], ...], body: str, **options: Any) -> Any:
     if mode := options.pop("mode", 0):
         options["compile_options"] = {"math_mode": _MATH_MODES[mode]}
-    # MLX finds a compiled kernel by its name, which must therefore tell every source apart.
-    name = f"captured_{hash((names, body, repr(options))) % 2**64:x}"
+    # MLX finds a compiled kernel by its name, which must therefore tell every source apart. It is
+    # the same in every process, or macOS could not reuse what it compiled for an earlier one.
+    name = f"captured_{hashlib.sha256(repr((names, body, options)).encode()).hexdigest()[:16]}"
     return (mx.fast.metal_kernel if metal else mx.fast.cuda_kernel)(name, *names, body, **options)
 
 

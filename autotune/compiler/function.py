@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from autotune import stock
-from autotune.compiler import capture, check, executor, trees
+from autotune.compiler import capture, check, custom_kernels, executor, trees
 from autotune.compiler.graph import INPUT, Graph, Node
 from autotune.compiler.passes import fusing, layouts
 from autotune.compiler.passes.simplify import simplify
@@ -89,6 +89,8 @@ def _fused(
             mx.disable_compile, partial(capture.capture, captured, []), mx.enable_compile
         )
     graph = layouts.mark(simplify(_with_inputs(whole, len(given))), real)
+    if graph.of_kind("CustomKernel"):
+        custom_kernels.require_no_stored_initial_value()
     fused = check.fuse(graph, fusing.general_rules(), lambda: real, check.Record())
     made = executor.build(fused.graph, placeholders)
     fused.count()
