@@ -37,14 +37,17 @@ jobs:
       fail-fast: false
       matrix:
         # Each release of macOS compiles a different version of the Metal language.
-        os: [macos-15, macos-26]
+        # A replay's guards take one path up to Python 3.12, and another after it.
+        include:
+          - { os: macos-15, python: "3.12" }
+          - { os: macos-26, python: "3.14" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: ${{ matrix.python }}
       # Without a GPU the Metal tests skip, which must not count as a pass.
       - name: Install, and check that there is a GPU
         run: |
