@@ -81,8 +81,6 @@ def run(session: Session) -> Iterator[Check]:
 def replayed_step(session: Session) -> Check:
     if find_spec("mlx_lm") is None:
         return Check("replay", "", {}, "skipped", "it needs mlx-lm, which the extra `lm` installs")
-    if session.backend.simulated:
-        return Check("replay", "", {}, "skipped", "a simulated kernel cannot be traced")
     session.say(f"replay: {_STEP}")
     return Check("replay", _STEP, {}, *_check(session, _SECONDS, _compare, session.backend))
 

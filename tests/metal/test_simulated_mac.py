@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from autotune.results import Strategy
+from autotune.results import LIMITS, Strategy
 from autotune.store import snapshot
 from tests.metalsim import UNAVAILABLE, mac
 
@@ -14,23 +14,28 @@ pytest.importorskip("mlx_lm")
 pytestmark = [pytest.mark.metal, pytest.mark.skipif(bool(UNAVAILABLE), reason=str(UNAVAILABLE))]
 
 COMMAND = (sys.executable, "-m", "autotune")
-# Prints a model's logits for a few steps, and how they were computed.
-DECODE = """
-import json, sys
-import mlx.core as mx
-from mlx_lm.models.cache import make_prompt_cache
-from tests.lm.architectures import build
-import autotune.dispatch.probes
-
-name, dtype, changes = json.loads(sys.argv[1])
-model = build(name, getattr(mx, dtype), **changes)
-cache, logits, kernels = make_prompt_cache(model), [], 0
-for tokens in ([5, 31, 77], [12], [50], [3]):
-    step = model(mx.array([tokens]), cache=cache)
-    kernels += autotune.dispatch.probes.graph_text(step).count("CustomKernel")
-    logits += step[0, -1].tolist()
-print(json.dumps({"logits": logits, "kernels": kernels, **autotune.stats()}))
-"""
+PROGRAM = (sys.executable, "-m", "tests.metal.programs")
+# A dense, a latent-attention, an expert and a hybrid model, with one layer of each kind.
+MODELS = {
+    "llama": {"num_hidden_layers": 1},
+    "deepseek_v3": {"num_hidden_layers": 1, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    "qwen3_moe": {"num_hidden_layers": 1},
+    "qwen3_next": {"mlp_only_layers": [0, 1]},
+}
+# Those of ours that each one's replayed step must launch. A latent cache takes no pages.
+KERNELS = {
+    "llama": "append attention gemv",
+    "deepseek_v3": "attention gemv",
+    "qwen3_moe": "append attention gemv router_product gather_gemv gather_combine",
+    "qwen3_next": "append attention gemv",
+}
+# The longest race that such a model allows starts from 512 cached tokens.
+FORMAT = {
+    "max_position_embeddings": 1024,
+    "torch_dtype": "float16",
+    "quantization": {"group_size": 32, "bits": 4},
+}
+PROMPT, STEPS = 520, 5
 MATRIX_UNITS = """
 from autotune import backends
 from autotune.families.metal import nax
@@ -38,22 +43,27 @@ from autotune.families.metal import nax
 backend = backends.current()
 print(backend.name, backend.limits.memory_bytes >> 30, nax.why_unsupported(backend, "float16"))
 """
+STEP_CHECK = """
+from autotune.measure import harness
+from autotune.measure.session import Session
+from autotune.search import selfcheck
+
+with Session(harness.for_backend()) as session:
+    check = selfcheck.replayed_step(session)
+print(check.result, check.detail)
+"""
 
 
-def output(*command, env=None):
+def output(*command, env):
+    """Run a command, which must not warn: that is how a dropped winner shows."""
     result = subprocess.run([*map(str, command)], env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     assert "Warning" not in result.stderr
     return result.stdout
 
 
-def decode(*model, env=None, under=()):
-    return json.loads(output(*under, sys.executable, "-c", DECODE, json.dumps(model), env=env))
-
-
-def assert_same_logits(found, wanted, share):
-    largest = max(map(abs, wanted["logits"]))
-    assert found["logits"] == pytest.approx(wanted["logits"], abs=share * largest)
+def named(kernels, start):
+    return {name: body for name, body in kernels.items() if name.startswith(start)}
 
 
 @pytest.mark.parametrize(
@@ -69,34 +79,55 @@ def test_a_process_detects_the_mac_and_probes_its_matrix_units(machine, expected
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_next", "falcon_h1"], ids=["gated delta", "ssm"])
-def test_mlx_lm_runs_its_own_metal_kernels(name, tmp_path):
-    found = decode(name, "float32", {}, env=mac.environment(tmp_path))
-    wanted = decode(name, "float32", {})
-    assert found["kernels"] and not wanted["kernels"]
-    assert_same_logits(found, wanted, 1e-4)
+def test_models_are_tuned_and_raced_and_then_replayed_by_later_processes(tmp_path, db):
+    from tests.lm.architectures import CONFIGS
+
+    env, folders = mac.environment(tmp_path), [tmp_path / name for name in MODELS]
+    for folder in folders:
+        folder.mkdir()
+        config = CONFIGS[folder.name] | MODELS[folder.name] | FORMAT
+        (folder / "config.json").write_text(json.dumps(config))
+    # A user's own limit spares the race of limits, which starts three processes for each model.
+    env[LIMITS[0]] = "50"
+    tune = (*COMMAND, "tune", "--m=1", "--trials=1", "--budget=3000", "--json")
+    entries = json.loads(output(*tune, *(f"--model={folder}" for folder in folders), env=env))
+    families = {"metal_append", "metal_attention", "metal_gather_gemv", "metal_router_product"}
+    assert {entry["kernel"] for entry in entries} > families
+
+    verdicts = snapshot.read_verdicts(db, None)
+    assert len({verdict.model for verdict in verdicts}) == len(MODELS)
+    assert sorted(verdict.context for verdict in verdicts) == sorted([64, 512] * len(MODELS))
+    for verdict in verdicts:
+        assert (verdict.way, dict(verdict.rates).keys()) == (Strategy.REPLAY, set(Strategy))
+
+    decode = (*PROGRAM, "decode", PROMPT, STEPS, *folders)
+    stock = json.loads(output(*decode, env=env))
+    proving, later = (json.loads(output(*COMMAND, "run", "--", *decode, env=env)) for _ in "12")
+    assert any((tmp_path / "cache" / "proved").iterdir())
+    # Its kernels' names are the same too, so macOS need not compile them again.
+    assert later == proving
+    for name, found in later.items():
+        wanted = stock[name]["logits"]
+        assert found["logits"] == pytest.approx(wanted, abs=0.01 * max(map(abs, wanted))), name
+        # The first step of a size is not worth a capture.
+        assert (found["replayed"], stock[name]["replayed"]) == (STEPS - 1, 0), name
+        for file in KERNELS[name].split():
+            assert named(found["kernels"], f"autotune_{file}"), (name, file)
+    own = named(stock["qwen3_next"]["kernels"], "gated_delta")
+    assert own and named(later["qwen3_next"]["kernels"], "gated_delta") == own
 
 
 @pytest.mark.slow
-def test_a_dense_model_is_tuned_replayed_and_raced(tmp_path, db):
-    from tests.lm.architectures import CONFIGS
+def test_a_models_own_metal_kernels_are_rebuilt_and_give_stocks_results(tmp_path):
+    names = ["bitnet", "falcon_h1", "muse_spark", "rwkv7"]
+    found = json.loads(output(*PROGRAM, "replay", *names, env=mac.environment(tmp_path)))
+    for name in names:
+        replayed, stock = found[name]
+        assert stock and not named(stock, "captured_"), name
+        assert {*named(replayed, "captured_").values()} == {*stock.values()}, name
 
-    env, changes = mac.environment(tmp_path), {"num_hidden_layers": 1}
-    config = CONFIGS["llama"] | changes | {"torch_dtype": "float16"}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    tune, model = (*COMMAND, "tune", "--trials=1", "--json"), ("--model", tmp_path, "--m=1")
-    # Tuned as a workload, the model has no verdict yet: a simulated kernel loses every race.
-    (workload := tmp_path / "workload.json").write_text(output(*tune, *model, "--dry-run", env=env))
-    entries = json.loads(output(*tune, "--workload", workload, env=env))
-    assert {entry["kernel"] for entry in entries} >= {"metal_append", "metal_gemv"}
 
-    wanted, run = decode("llama", "float16", changes, env=env), (*COMMAND, "run", "--fuse", "--")
-    for _ in ("the process that proves the winners", "a later one"):
-        found = decode("llama", "float16", changes, env=env, under=run)
-        assert found["replayed"] == 3 and found["tuned"]
-        assert_same_logits(found, wanted, 0.01)
-    assert any((tmp_path / "cache" / "proved").iterdir())
-
-    output(*tune, *model, env=env)
-    raced = [dict(verdict.rates).keys() for verdict in snapshot.read_verdicts(db, None)]
-    assert raced and all(strategies == set(Strategy) for strategies in raced)
+@pytest.mark.slow
+def test_selfcheck_replays_a_step(tmp_path):
+    found = output(sys.executable, "-c", STEP_CHECK, env=mac.environment(tmp_path))
+    assert found.startswith("ok error"), found

@@ -66,6 +66,17 @@ def change_timer(harness):
     )
 
 
+def change_race(sampling):
+    """Let a race take its steps, but give it made-up times, by which a replayed step is fastest."""
+    own = sampling.Run.seconds
+
+    def seconds(run, *arguments):
+        own(run, *arguments)
+        return (0.1 if run.refusal else 0.09) * random.uniform(0.999, 1.001)
+
+    sampling.Run.seconds = seconds
+
+
 def change_provenance(provenance):
     """On a Mac a kernel's call is MLX's C++, so the simulator's Python is no part of a step."""
     own, here = provenance.is_beside_the_step, str(Path(__file__).parent)

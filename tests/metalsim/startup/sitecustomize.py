@@ -13,6 +13,7 @@ from pathlib import Path
 _CHANGES = {
     "mlx.core": "change_mlx",
     "autotune.measure.harness": "change_timer",
+    "autotune.bench.sampling": "change_race",
     "autotune.lm.provenance": "change_provenance",
 }
 
@@ -33,5 +34,7 @@ class _Finder:
 
 if os.environ.get("SIMULATED_MAC"):
     sys.path.append(str(Path(__file__).parents[3]))
+    # Homebrew's Python names its own folder through a link, but loads modules from the real one.
+    sys.base_prefix = f"/proc/self/root{sys.base_prefix}"
     # After the finder of `run`, which must patch a module that is already changed.
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
