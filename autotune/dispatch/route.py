@@ -192,8 +192,11 @@ def _launch(
 
     if function.form is None:
         _trace(route, run)
-    else:
+    elif problem.traceable:
         route.run = lambda *arrays: run(arrays, probes.is_traced(*arrays))
+    else:
+        # It was raced only as a plain call, and stock's gradient would need stock's call as well.
+        route.run = lambda *arrays: None if probes.is_traced(*arrays) else run(arrays, False)
 
 
 def _trace(route: Route, run: Callable[[Arrays, bool], Any]) -> None:

@@ -46,6 +46,8 @@ class Family:
         sources: Its files under kernels/. A rewrite has none.
         operation: The name of the one operation that it serves. It is offered no other's problems.
         features: The `Problem.features` that it serves.
+        aligned_as_stock: It only passes its arrays, or whole rows of them, to the function that
+            stock passes them to. A misaligned view fails both alike, so it is not tried on one.
     """
 
     name: str
@@ -60,3 +62,4 @@ class Family:
     _: KW_ONLY
     operation: str
     features: frozenset[str] = frozenset()
+    aligned_as_stock: bool = False

@@ -209,7 +209,9 @@ class Measurer:
     def _verify_in_full(self, ends: Sequence[Inputs], config: Config) -> float:
         held, problem = ends[0], ends[0].problem
         call, operation = self._call(problem, config, poison=True), operations.of(problem)
-        errors = [*(_verified(end, call) for end in ends), _verified(held, call, misaligned=True)]
+        errors = [_verified(end, call) for end in ends]
+        if not self._harness.family(config.family).aligned_as_stock:
+            errors.append(_verified(held, call, misaligned=True))
         for name, case in operation.hard_cases(problem, held.operands):
             try:
                 errors.append(operation.verify(problem, case, call(*case.arrays)))

@@ -11,6 +11,7 @@ from autotune import stock
 from autotune.dispatch import dispatcher
 from autotune.dispatch.wrapping import dispatching
 from autotune.ops import registry as operations
+from autotune.ops.attention import windows
 from autotune.patching import layers
 from autotune.patching.patcher import Function, Maker, Place, is_native
 
@@ -23,7 +24,7 @@ def for_calls() -> dict[Place, Maker]:
     table = None if dispatcher.counting and not stock.TOO_OLD else dispatcher.current_table()
     hooks = {
         place: make
-        for ops, place, make in (*_declared(), *layers.hooks())
+        for ops, place, make in (*_declared(), *_mask_makers(), *layers.hooks())
         if table is None or table.serves_calls(p for p in table.candidates() if p.op in ops)
     }
     for name in _NEVER_TUNED if hooks else ():
@@ -51,6 +52,14 @@ def _declared() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
             if hasattr(owner, name):
                 make = _unless_replaced(function.name, make)
                 yield function.ops or operation.ops or (operation.name,), (owner, name), make
+
+
+def _mask_makers() -> Iterator[tuple[tuple[str, ...], Place, Maker]]:
+    """Yield the hooks from which attention learns that a mask is a sliding window."""
+    for path, kind, name in windows.PLACES:
+        owner = getattr(sys.modules.get(path), kind, None) if kind else sys.modules.get(path)
+        if hasattr(owner, name):
+            yield ("attention",), (owner, name), windows.noting
 
 
 def _counted(reason: str, own: Function) -> Function:

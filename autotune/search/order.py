@@ -12,6 +12,8 @@ from autotune.ops.problem import Problem
 
 _MOST_USUAL_TOKENS, _MOST_DECODED_TOKENS = 8, 16
 _SHORT_PROMPT, _LONG_PROMPT = 128, 512
+# mlx-lm reads no more of one prompt at once.
+_LONGEST_PROMPT = 2048
 # The best tile changes about every three doublings: up to 8 rows, 64, 512 and so on.
 _DOUBLINGS_IN_A_BAND = 3
 
@@ -30,6 +32,8 @@ class Tier(IntEnum):
     # What a step needs only when it is not replayed.
     UNREPLAYED = 6
     PROMPT = 7
+    # More rows than one prompt has. They take longest to time, and only a busy server has them.
+    BATCHED_PROMPTS = 8
 
 
 TITLES = {
@@ -41,6 +45,7 @@ TITLES = {
     Tier.MANY_TOKENS: "steps of up to 16 tokens",
     Tier.UNREPLAYED: "steps that are not replayed",
     Tier.PROMPT: "other prompts",
+    Tier.BATCHED_PROMPTS: "batches of long prompts",
 }
 
 
@@ -62,9 +67,12 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
     It does if that other is among these, or if the steps are known to be `replayed`.
     """
     keys = {problem.key for problem in problems}
-    longest = {weights_of(p): p for p in sorted(problems, key=attrgetter("size"))}
+    single = (problem for problem in problems if problem.step_tokens <= _LONGEST_PROMPT)
+    longest = {weights_of(p): p for p in sorted(single, key=attrgetter("size"))}
 
     def among(problem: Problem) -> Tier:
+        if problem.step_tokens > _LONGEST_PROMPT:
+            return Tier.BATCHED_PROMPTS
         if problem.step_tokens >= _LONG_PROMPT and longest[weights_of(problem)] is problem:
             return Tier.LONGEST_PROMPT
         if tier(problem) is Tier.PROMPT and problem.step_tokens <= _SHORT_PROMPT:

@@ -14,6 +14,7 @@ from autotune.dispatch import dispatcher
 from autotune.errors import AutotuneError
 from autotune.lm import model_hook
 from autotune.lm import problems as replayed
+from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, layouts, recording
@@ -52,12 +53,16 @@ def trace(
     found = Trace(Counter(), [], {}, set())
     with watching(model):
         for step in steps.fresh(ms):
-            calls, vocabulary = _calls(model, step, caches.empty(model), alone=True)
-            if not ms and step.m > _LARGEST_BATCH:
-                calls -= Counter(p for p in calls if isinstance(p, Matmul) and p.n == vocabulary)
-            found.plain[step] = calls
+            found.plain[step] = calls = _evaluated(model, step, caches.empty(model), ms)
             found.calls.update({problem: count * step.times for problem, count in calls.items()})
-        # Only from here do the reasons matter: a prompt's attention is always MLX's own.
+        prompts = steps.more_prompts(ms, context or models.longest_context(model), kv_bits)
+        # A model that cannot take one of these is never given one.
+        with suppress(AutotuneError):
+            for step, cache in _after_a_prompt(model, prompts, caches.empty(model)):
+                for problem, count in _evaluated(model, step, cache, ms).items():
+                    if not isinstance(problem, Attention) or problem.prompt:
+                        found.calls.setdefault(problem, count * step.times)
+        # Only from here do the reasons matter: most prompts' attention is MLX's own.
         read = dispatcher.meter()
         generating = steps.generating(ms, models.longest_context(model), context, kv_bits)
         for step, cache in _after_a_prompt(model, generating, caches.empty(model)):
@@ -142,7 +147,7 @@ def _after_a_prompt(
     _calls(model, Step(1, 4, 0, 1), begun)
     with layers.once(model, every=False):
         batches = any(step.batch > 1 for step in chosen) and caches.can_batch(model, begun)
-    longer: dict[object, caches.Cache] = {}
+    longer: dict[object, caches.Cache] = {(0, None): caches.empty(model)}
     for step in chosen:
         if (kind := (step.cached, step.kv_bits)) not in longer:
             longer[kind] = caches.lengthened(begun, *kind)
@@ -162,6 +167,16 @@ def _on_the_way(problem: Problem, step: Step) -> list[Problem]:
 
 def _tokens(step: Step) -> mx.array:
     return mx.zeros((step.batch, step.tokens), mx.int32)
+
+
+def _evaluated(
+    model: Any, step: Step, cache: caches.Cache, ms: Sequence[int] | None
+) -> Counter[Problem]:
+    """Give the calls of a step by itself. A prompt's logits count only at an M that was named."""
+    calls, vocabulary = _calls(model, step, cache, alone=True)
+    if not ms and step.m > _LARGEST_BATCH:
+        calls -= Counter(p for p in calls if isinstance(p, Matmul) and p.n == vocabulary)
+    return calls
 
 
 def _calls(

@@ -17,6 +17,12 @@ SHORT, MIDDLING, _LONG = 200, 4000, 32600
 # One size from each range that a context passes through as it grows.
 PASSED = (1024, MIDDLING, 16000, 64000)
 _LONG_CHATS = ((1, 1), (1, 4), (4, 1))
+# mlx-lm reads this many tokens of a prompt at once, for each sequence of a batch.
+_CHUNK = 2048
+_LATER_PROMPTS = (512, 1024, _CHUNK)
+# Their sequences, tokens and cached tokens. A batch that began empty masks its recurrent layers,
+# even for one token.
+_BATCHED_PROMPTS = (*((4, n, 0) for n in (1, 8, 64, _CHUNK)), (2, _CHUNK, 0), (2, _CHUNK, _CHUNK))
 # One step in this many is late in a long chat.
 _RARITY = 16
 # LoRA training: batches of four sequences of 32 to 2,048 tokens, and how common each M is.
@@ -65,6 +71,17 @@ def generating(
         and (cached := longest if step.batch == 1 else min(longest, MIDDLING)) > SHORT
     ]
     return found + [step._replace(kv_bits=kv_bits) for step in found if kv_bits and step.batch == 1]
+
+
+def more_prompts(ms: Sequence[int] | None, longest: int | None, kv_bits: int | None) -> list[Step]:
+    """List the prompts that follow cached tokens or come in a batch, up to `longest` tokens.
+
+    They pose what a first prompt does not: a full window, a quantized cache, padding, more rows.
+    """
+    lengths = [m for m in ms or _LATER_PROMPTS if m > _DRAFTS[-1]]
+    found = [Step(1, tokens, _CHUNK, 1, bits) for tokens in lengths for bits in {None, kv_bits}]
+    found += [] if ms else [Step(*shape, 1) for shape in _BATCHED_PROMPTS]
+    return [step for step in found if step.cached + step.tokens <= (longest or 2**31)]
 
 
 def replayed(generating: list[Step], ms: Sequence[int] | None) -> list[Step]:

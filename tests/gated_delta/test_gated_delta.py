@@ -173,6 +173,21 @@ def test_a_model_lists_its_recurrence_for_generation_and_for_training():
     assert listed(calls) == {(4, 64, False), (4, 64, True)}
 
 
+def test_a_model_lists_all_that_a_server_poses():
+    model = build("qwen3_5")
+
+    def serve():
+        generator = BatchGenerator(model, max_tokens=3)
+        for lengths in ((24, 9), (20,), (5,)):
+            generator.insert([TOKENS[0, :length].tolist() for length in lengths])
+            list(iter(generator.next_generated, []))
+
+    with hooks.counting():
+        _, posed = tuned_calls(serve)
+    assert len(posed) == 4
+    assert {p.key for p in posed} <= {p.key for p in model_problems.trace(model, None).calls}
+
+
 ON_A_MAC = """
 import json
 from mlx_lm.models import gated_delta as theirs

@@ -13,7 +13,7 @@ from autotune.families import legality, registry
 from autotune.families.metal import mlx_steel, tiled_gemm
 from autotune.ops import registry as operations
 from autotune.ops.append.problem import Append
-from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.problem import PROMPT, Attention
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.formats import ITEM_BYTES, Quantization
 from autotune.ops.matmul.problem import LAYOUTS, Epilogue, Matmul
@@ -181,12 +181,15 @@ REAL_SIZES = (
 )
 
 
-@pytest.mark.parametrize("operation", operations.every().values(), ids=lambda each: each.name)
+WITH_KERNELS = [each for name, each in operations.every().items() if name != "gated_delta"]
+
+
+@pytest.mark.parametrize("operation", WITH_KERNELS, ids=lambda each: each.name)
 def test_first_guesses_use_at_most_256_threads(operation):
     """A Mac may refuse a larger threadgroup to a kernel that needs many registers."""
     real = [problem for problem in REAL_SIZES if problem.operation == operation.name]
     dry = replace(BACKEND, launcher=dry_run)
-    for problem in (*operation.examples, *real):
+    for problem in (p for p in (*operation.examples, *real) if PROMPT not in p.features):
         operands = operation.inputs(problem, 0, None)
         with collecting() as launches:
             for family in registry.serving("metal", operation.name).values():

@@ -44,7 +44,7 @@ def test_an_8b_model_is_traced_without_its_weights():
     assert {problem.kind for problem in calls} == {"bfloat16 nt q4/g64"}
     one_step = {(p.n, p.k): count // steps.STEPS[1] for p, count in calls.items() if p.m == 1}
     assert one_step == presets.weights("llama-3-8b")
-    assert {p.m for p in calls} == {*range(1, 17), *(2**power for power in range(5, 12))}
+    assert {p.m for p in calls} == {*range(1, 17), *(2**power for power in range(5, 14))}
     assert max(p.m for p in calls if p.n == 128256) == 32
 
 

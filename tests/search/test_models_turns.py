@@ -37,8 +37,8 @@ def test_each_race_comes_after_its_own_steps_and_before_any_other():
 
 
 def test_short_prompts_come_before_the_longest_and_that_before_the_rarer_steps():
-    workload = {ONE.at(m): 1 for m in (1, 2, 4, 16, 32, 512, 2048)}
-    assert [problem.m for problem in order.ordered(workload)] == [1, 4, 32, 2048, 2, 16, 512]
+    workload = {ONE.at(m): 1 for m in (1, 2, 4, 16, 32, 512, 2048, 8192)}
+    assert [problem.m for problem in order.ordered(workload)] == [1, 4, 32, 2048, 2, 16, 512, 8192]
 
 
 @pytest.mark.parametrize("m", [1, 4])

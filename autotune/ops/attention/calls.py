@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from autotune.errors import AutotuneError
 from autotune.ops.arrays import NOT_ARRAYS
+from autotune.ops.attention import windows
 from autotune.ops.attention.operands import SIGNATURE, Cache, Operands
 from autotune.ops.attention.problem import MOST_ROWS, Attention
 from autotune.ops.formats import DTYPE_NAMES, packing_from_record, promoted
@@ -51,6 +52,19 @@ def _masked(
     return Operands(queries, keys, values, scale, causal, window, None if causal else mask, sinks)
 
 
+def _split(queries: Any, slots: int, mask: Any, window: Any = -1) -> tuple[Any, Any, Any]:
+    """Give a call's mask as a word, a window and an array. A known window leaves only padding."""
+    if mask is None or type(mask) is str:
+        return mask, window, None
+    if (
+        type(window) is int
+        and window == -1
+        and (known := windows.of(mask, queries.shape[2], slots))
+    ):
+        return "causal", known.size, mask if known.padded else None
+    return None, window, mask
+
+
 def bind_attention(
     q: Any,
     k: Any,
@@ -63,7 +77,7 @@ def bind_attention(
     force_fused: Any = False,
 ) -> Bound:
     _, kv_heads, slots, _ = k.shape
-    word, mask = (mask, None) if type(mask) is str else (None, mask)
+    word, window_size, mask = _split(q, slots, mask, window_size)
     # MLX takes the scale as a float, and evaluates an array for it.
     settings = (float(scale) if type(scale) is mx.array else scale, window_size, word, force_fused)
     optional = None if mask is None else mask.dtype, sinks is None, type(window_size)
@@ -77,6 +91,8 @@ def read_attention(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *settings: Any
         raise AutotuneError("force_fused asks for MLX's own kernel")
     q, k, v, mask, sinks = promoted((q, k, v), (mask, sinks))
     operands = operands_of(q, k, v, scale, window_size, mask if word is None else word, sinks)
+    if operands.causal:
+        operands = operands._replace(mask=mask)
     return read(operands), operands.arrays
 
 
@@ -90,25 +106,27 @@ def bind_quantized(
     bits: Any = 8,
 ) -> Bound:
     (keys, _, _), (values, _, _) = q_keys, q_values
-    word, mask = (mask, None) if type(mask) is str else (None, mask)
     _, kv_heads, slots, _ = keys.shape
+    word, window, mask = _split(queries, slots, mask)
     cache = kv_heads, (slots - 1).bit_length(), values.shape[3]
-    settings, masked = (scale, word, group_size, bits), None if mask is None else mask.dtype
+    settings, masked = (scale, word, window, group_size, bits), None if mask is None else mask.dtype
     key = (settings, queries.shape, queries.dtype, cache, masked)
     return (queries, *q_keys, *q_values, mask), key
 
 
 def read_quantized(queries: Any, *given: Any) -> Posed:
-    *cache, mask, scale, word, group_size, bits = given
-    mask = mask if word is None else word
-    operands = quantized_operands_of(queries, cache[:3], cache[3:], scale, mask, group_size, bits)
+    *cache, mask, scale, word, window, group_size, bits = given
+    either = mask if word is None else word
+    operands = quantized_operands_of(queries, cache[:3], cache[3:], scale, either, group_size, bits)
+    if operands.causal:
+        operands = operands._replace(window=max(window, 0), mask=mask)
     return read(operands), operands.arrays
 
 
 def _form(parts: int, arrays: Arrays) -> object:
     """Give every shape and dtype, but for the number of keys. The cache is in `parts` arrays."""
     slots = arrays[1].shape[2]
-    form: list[object] = [min(slots, MOST_ROWS), (slots - 1).bit_length()]
+    form: list[object] = [min(slots, max(MOST_ROWS, arrays[0].shape[2])), (slots - 1).bit_length()]
     for index, array in enumerate(arrays):
         if isinstance(array, mx.array):
             shape: list[int | None] = list(array.shape)

@@ -106,10 +106,12 @@ def declare(problem: Attention) -> Operands:
         return on_device([[start, keys, 0] for start in left_padding(problem)])
 
     additive, size = problem.mask == "additive", abs(problem.scale) * problem.head_size**0.5
+    # A prompt's scores are rounded to its dtype, and large ones would drown its check in that.
+    queries = normal((1.0 if problem.prompt else _QUERY_SIZE) / size)
     scores = Free("mask", (problem.batch, heads if additive else 1, problem.rows, keys))
     mask = Array((scores,), dtype) if additive else Array((scores,), "bool_", causal_mask)
     return Operands(
-        Array(("batch", heads, "rows", problem.head_size), dtype, normal(_QUERY_SIZE / size)),
+        Array(("batch", heads, "rows", problem.head_size), dtype, queries),
         _declare_cache(problem, problem.head_size),
         _declare_cache(problem, problem.value_size),
         problem.scale,

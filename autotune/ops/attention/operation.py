@@ -19,12 +19,15 @@ _EXAMPLES = (
     Attention(6, 2, 128, 290, 2, "float16", quantization=Quantization(8, 64), causal=True),
     Attention(6, 1, 96, 77, 7, "float16", 2, value_size=64, mask="boolean"),
     Attention(2, 1, 256, 70, quantization=Quantization(4, 64), mask="additive"),
+    Attention(4, 2, 64, 333, 150, causal=True, window=40, sinks=True),
+    Attention(4, 2, 64, 90, 33, "float16", quantization=Quantization(4, 64), causal=True),
 )
 
 
 def cuda_warmup(problem: P, backend: Backend) -> P | None:
     """Shrink a problem for whose mask or fallback MLX compiles kernels, which serve any size."""
-    if not problem.bounded and stock_kernel(problem, backend, None).name != FALLBACK:
+    fused = not problem.bounded and stock_kernel(problem, backend, None).name != FALLBACK
+    if fused or problem.prompt:
         return None
     return replace(problem, keys=64, rows=min(problem.row_range[1], 4), batch=1)
 

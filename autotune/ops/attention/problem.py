@@ -1,4 +1,4 @@
-"""Describes attention for a few query rows, as in decoding."""
+"""Describes attention for the few query rows of a step, or for the many of a prompt."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,14 +8,20 @@ from typing import Annotated, Any, ClassVar, Self
 from autotune.errors import AutotuneError
 from autotune.ops.fields import Flag, Size, SizeOrZero, one_of, such_that
 from autotune.ops.formats import ITEM_BYTES, Dtype, Packing
-from autotune.ops.problem import Problem, words
+from autotune.ops.problem import Problem, octave, words
 
 MASKS = (None, "boolean", "additive")
+# The most rows of a step. More are a prompt, which is a feature that a family must list.
 MOST_ROWS = 16
+PROMPT = f"over {MOST_ROWS} query rows"
 # Positions, with a window on either side, are 32-bit in the kernels.
 MOST_KEYS = 2**28
 _FIRST_RANGE = 1024
 _ROW_RANGES = ((1, 1), (2, 4), (5, 8), (9, MOST_ROWS))
+# A prompt's last ranges also serve all that is longer. What its rewrites save only grows with the
+# rows and keys, and stock would store gigabytes of scores for each timed call.
+_PROMPT_ROW_RANGES = ((MOST_ROWS + 1, 128), (129, 512), (513, 1024), (1025, 2048))
+_MOST_TIMED_KEYS = 4096
 _check_scale = such_that(lambda v: type(v) in (int, float) and abs(v) < 2**127, "a finite number")
 
 
@@ -71,10 +77,15 @@ class Attention(Problem):
         object.__setattr__(self, "causal", self.causal and self.rows > 1)
         if self.heads % self.kv_heads:
             raise AutotuneError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
-        if self.rows > MOST_ROWS:
-            raise AutotuneError(f"attention for over {MOST_ROWS} query rows is left to MLX")
-        # Every problem of an entry has the same range of keys, and none has more rows than keys.
-        if not (least := self.row_range[1]) <= self.keys <= MOST_KEYS:
+        if self.prompt and (
+            self.bounded or not (self.causal if self.window else self.quantization)
+        ):
+            raise AutotuneError(
+                f"attention for {PROMPT} is tuned only with a known sliding window "
+                "or a quantized cache"
+            )
+        # Every step of an entry has the same range of keys, and nothing has more rows than keys.
+        if not (least := self.rows if self.prompt else self.row_range[1]) <= self.keys <= MOST_KEYS:
             raise AutotuneError(
                 f"attention for {self.rows} query rows is tuned for {least} to {MOST_KEYS} keys"
             )
@@ -95,6 +106,19 @@ class Attention(Problem):
         return self.heads // self.kv_heads
 
     @property
+    def prompt(self) -> bool:
+        return self.rows > MOST_ROWS
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset([PROMPT] * self.prompt)
+
+    @property
+    def traceable(self) -> bool:
+        """Only a step is compiled when it is replayed."""
+        return not self.prompt
+
+    @property
     def step_tokens(self) -> int:
         return self.batch * self.rows
 
@@ -104,12 +128,21 @@ class Attention(Problem):
 
     @property
     def row_range(self) -> tuple[int, int]:
-        return next(rows for rows in _ROW_RANGES if self.rows <= rows[1])
+        ranges = _PROMPT_ROW_RANGES if self.prompt else _ROW_RANGES
+        return next((rows for rows in ranges if self.rows <= rows[1]), ranges[-1])
 
     @property
     def size_range(self) -> tuple[int, int]:
-        least, most = key_range(self.keys)
-        return max(least, self.row_range[1]), most
+        if not self.prompt:
+            least, most = key_range(self.keys)
+            return max(least, self.row_range[1]), most
+        timed = min(self.keys, max(_MOST_TIMED_KEYS, 2 * self.window))
+        least, most = key_range(timed) if timed <= _FIRST_RANGE else octave(timed)
+        return max(least, self.row_range[0]), most
+
+    def at(self, size: int) -> Self:
+        """Give the same problem with this many keys. A prompt keeps no more rows than that."""
+        return replace(self, keys=size, rows=min(self.rows, size) if self.prompt else self.rows)
 
     @property
     def compiled(self) -> Self:
@@ -118,7 +151,7 @@ class Attention(Problem):
     @property
     def as_replayed(self) -> Self:
         """The same problem, with bounds in place of the mask that a cache makes."""
-        return replace(self, bounded=True, mask=None)
+        return self if self.prompt else replace(self, bounded=True, mask=None)
 
     @property
     def rival(self) -> str:
@@ -127,7 +160,12 @@ class Attention(Problem):
 
     @property
     def as_recorded(self) -> Self:
-        """A few keys say nothing about the best split, so the first range is tuned at its top."""
+        """A few keys say nothing about the best split, so the first range is tuned at its top.
+
+        A prompt is tuned for one sequence and the fewest rows of its range, where it gains least.
+        """
+        if self.prompt:
+            return replace(self.compiled, rows=self.row_range[0], batch=1)
         return self.at(max(self.keys, _FIRST_RANGE))
 
     @property
@@ -149,12 +187,14 @@ class Attention(Problem):
     def key(self) -> str:
         """The key leaves out the scale and the window's length, which kernels take as values.
 
-        A replayed step has one entry for every batch.
+        A replayed step has one entry for every batch, and so has a prompt. A prompt's key holds
+        the window's length, since that decides what can be skipped.
         """
-        batch = "any" if self.bounded else _two_octaves(self.batch)[1]
+        batch = "any" if self.bounded or self.prompt else _two_octaves(self.batch)[1]
         sizes = f"{self.heads}/{self.kv_heads}x{self.head_size}/{self.value_size}"
         ranges = f"rows<={self.row_range[1]} keys<={self.size_range[1]} batch<={batch}"
-        return f"attention {sizes} {ranges} {self._words('window')}"
+        window = words("window", self.prompt and self.window)
+        return f"attention {sizes} {ranges} {self._words(window)}"
 
     @property
     def shape(self) -> str:
@@ -198,7 +238,7 @@ class Attention(Problem):
 
     @property
     def flops(self) -> int:
-        return 2 * self._query_items * self._seen_keys
+        return 2 * self._query_items * min(self.keys, self.window or self.keys)
 
     @property
     def moved_bytes(self) -> int:
@@ -218,7 +258,8 @@ class Attention(Problem):
         """Compare caches and packed rows. Masks, sinks and bounds hardly change the best tile."""
         if not isinstance(other, Attention) or other.quantization != self.quantization:
             return inf
-        if (other.head_size, other.value_size) != (self.head_size, self.value_size):
+        sizes = (other.head_size, other.value_size) == (self.head_size, self.value_size)
+        if not sizes or other.prompt != self.prompt:
             return inf
         packed = other.group * other.rows / (self.group * self.rows)
         return abs(log2(other.weight_bytes / self.weight_bytes)) + 2 * abs(log2(packed))

@@ -18,6 +18,8 @@ def stock_call(problem: Attention) -> Call:
 
 
 def program_call(problem: Attention, backend: Backend) -> Call:
+    if problem.prompt:
+        return _prompt_as_mlx_lm(problem, backend)
     if problem.bounded or problem.quantization or problem.mask or problem.sinks:
         run = as_mlx_lm(problem, backend)
         return lambda *arrays: [run(unflatten(problem, arrays))]
@@ -27,13 +29,32 @@ def program_call(problem: Attention, backend: Backend) -> Call:
     return lambda *arrays: [direct(*arrays)]
 
 
+def _prompt_as_mlx_lm(problem: Attention, backend: Backend) -> Call:
+    """Give a window as an array mask, and a quantized cache to two separate products."""
+    band = _band(problem, problem.window) if problem.window else None
+
+    def run(*arrays: mx.array) -> list[mx.array]:
+        call = unflatten(problem, arrays)
+        if problem.window:
+            call = call._replace(causal=False, window=0, mask=call.mask if problem.mask else band)
+        if problem.quantization and backend.name == "cuda" and not problem.sinks:
+            return [_by_products(dequantized(call))]
+        return [attend(call)]
+
+    return run
+
+
+def _band(problem: Attention, window: int) -> mx.array:
+    """Make a window's mask. A model makes it once for all its layers, so that is not timed."""
+    behind = mx.arange(problem.keys - problem.rows, problem.keys)[:, None] - mx.arange(problem.keys)
+    mx.eval(band := (behind >= 0) & (behind < window))
+    return band
+
+
 def as_mlx_lm(problem: Attention, backend: Backend) -> Callable[[Operands], mx.array]:
     """Make the call of `problem.unreplayed`. Its length is the problem's, whatever bounds say."""
-    plain, band = problem.unreplayed, None
-    if plain.mask != problem.mask:
-        # A model makes its mask once for all its layers, so that is not timed.
-        behind = mx.arange(plain.keys - plain.rows, plain.keys)[:, None] - mx.arange(plain.keys)
-        mx.eval(band := (behind >= 0) & (behind < problem.window))
+    plain = problem.unreplayed
+    band = _band(plain, problem.window) if plain.mask != problem.mask else None
 
     def run(call: Operands) -> mx.array:
         caches = [call.keys, call.values]
@@ -55,7 +76,7 @@ def attend(call: Operands) -> mx.array:
         # On CUDA, mlx-lm's products with a quantized cache have no kernel. Nor can they take sinks.
         on_cuda = mx.cuda.is_available() and mx.default_device().type == mx.gpu
         if not on_cuda and call.sinks is None:
-            return _by_quantized_products(call)
+            return _by_products(call)
         call = dequantized(call)
     mask: mx.array | str | None = "causal" if call.causal else call.mask
     window = call.window or -1
@@ -106,17 +127,22 @@ def _both(seen: mx.array | None, also: mx.array) -> mx.array:
     return also if seen is None else seen & also
 
 
-def _by_quantized_products(call: Operands) -> mx.array:
+def _by_products(call: Operands) -> mx.array:
     """Attend by mlx-lm's two products, where the heads that share a KV head are a batch axis."""
+
+    def product(x: mx.array, cache: list[mx.array], transpose: bool) -> mx.array:
+        if len(cache) == 3:
+            return stock.quantized_matmul(x, *cache, transpose=transpose, **call.packing)
+        return stock.matmul(x, cache[0].swapaxes(-1, -2) if transpose else cache[0])
+
     batch, heads, rows, size = call.queries.shape
     kv_heads = call.keys[0].shape[1]
     queries = (call.queries * call.scale).reshape(batch, kv_heads, -1, rows, size)
     keys, values = ([part[:, :, None] for part in cache] for cache in (call.keys, call.values))
-    scores = stock.quantized_matmul(queries, *keys, transpose=True, **call.packing)
+    scores = product(queries, keys, transpose=True)
     grouped, scores = scores.shape, scores.reshape(batch, heads, rows, -1)
     if (mask := whole_mask(call)) is not None:
         lowest = mx.finfo(scores.dtype).min
         scores = mx.where(mask, scores, lowest) if mask.dtype == mx.bool_ else scores + mask
     weights = mx.softmax(scores, axis=-1, precise=True).reshape(grouped)
-    output = stock.quantized_matmul(weights, *values, transpose=False, **call.packing)
-    return output.reshape(batch, heads, rows, -1)
+    return product(weights, values, transpose=False).reshape(batch, heads, rows, -1)

@@ -54,6 +54,9 @@ def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
     if problem.rows > 8:
         if sizes in _FULL_SIZES:
             return _fused("sdpa_full", "the kernel for prompts, which does not split the keys")
+        if problem.prompt and sizes in {(256, 256), (512, 512)}:
+            detail = f"MLX fuses {_size_words(problem)} only for long prompts, and mostly on M5."
+            return StockKernel.of_unknown_tile("sdpa_full_or_fallback", detail)
         return _fallback(f"from 9 query rows, no fused kernel takes {_size_words(problem)}")
     if sizes == (512, 512):
         if problem.rows > 1 or problem.group != 8 or problem.keys < 1024 or problem.mask:

@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 from autotune.ops import accuracy
-from autotune.ops.accuracy import Matrix, WrongResult, to_float64, to_numpy
+from autotune.ops.accuracy import Indices, Matrix, WrongResult, to_float64, to_numpy
 from autotune.ops.attention import stock
 from autotune.ops.attention.operands import GROWTH, Cache, Operands, random_operands
-from autotune.ops.attention.problem import Attention
+from autotune.ops.attention.problem import MOST_ROWS, Attention
 from autotune.stock import matmul
 
 # A float32 score is only this exact, relative to its size, and so then is its weight.
@@ -22,6 +22,11 @@ _SLACK = 0.1
 _SMALL_CACHE = 2**21
 # A query that is this multiple of a key scores over 88, the most whose exponential is finite.
 _SHARPNESS = 32.0
+# Of a prompt, this many rows are checked in float64.
+_CHECKED_ROWS = 48
+# Where MLX's attention is not fused it rounds scores and weights to the dtype, for mlx-lm and for
+# a prompt's rewrites alike. They get a wider limit, and a pointed score that is only just enough.
+_PROMPT_SLACK, _PROMPT_SCORE = 2, 16.0
 
 
 def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) -> float:
@@ -30,17 +35,20 @@ def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) ->
     accuracy.check_shapes(found, [(batch, heads, rows, problem.value_size)], operands.queries.dtype)
     sequences, kv_heads = range(batch), range(problem.kv_heads)
     items = batch * problem.kv_heads * operands.slots * (problem.head_size + problem.value_size)
-    if items > _SMALL_CACHE:
-        _compare_whole(operands, found[0])
+    slack = _PROMPT_SLACK if problem.prompt else 1
+    picked = accuracy.spread(rows, _CHECKED_ROWS, seed=0)
+    if items > _SMALL_CACHE or len(picked) < rows:
+        _compare_whole(operands, found[0], _SLACK * slack)
         sequences, kv_heads = sequences[-1:], kv_heads[-1:]
-    ours = to_float64(found[0])[sequences.start :, kv_heads.start * problem.group :]
-    wanted, tops = zip(*(_reference(operands, i, kv_heads.start) for i in sequences), strict=True)
-    limit = max(accuracy.LIMITS[problem.dtype], _SCORE_ROUNDING * max(tops))
+    ours = to_float64(found[0][sequences.start :, kv_heads.start * problem.group :])[:, :, picked]
+    references = (_reference(operands, i, kv_heads.start, picked) for i in sequences)
+    wanted, tops = zip(*references, strict=True)
+    limit = max(accuracy.LIMITS[problem.dtype] * slack, _SCORE_ROUNDING * max(tops))
     return accuracy.check_values(ours, np.array(wanted), limit)
 
 
-def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float]:
-    """Compute in float64 the output from KV head `first` on, and the largest score's size.
+def _reference(call: Operands, sequence: int, first: int, picked: Indices) -> tuple[Matrix, float]:
+    """Compute in float64 the `picked` rows from KV head `first` on, and the largest score's size.
 
     Those heads are taken together, since each array that is fetched from a GPU costs a wait.
     """
@@ -55,16 +63,16 @@ def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float
     keys, values = (_decoded(call, c, sequence, first) for c in (call.keys, call.values))
     if len(slots) < call.slots or oldest:
         keys, values = keys[:, slots], values[:, slots]
-    queries = to_float64(call.queries[sequence, own])
-    packed = len(keys), group * rows
+    queries = to_float64(call.queries[sequence, own])[:, picked]
+    packed = len(keys), group * len(picked)
     scores = call.scale * (queries.reshape(*packed, -1) @ keys.swapaxes(1, 2))
-    scores = scores.reshape(len(queries), rows, len(slots))
+    scores = scores.reshape(*queries.shape[:2], len(slots))
     largest = float(abs(scores).max(initial=0.0))
-    behind = np.arange(length - rows, length)[:, None] - positions
+    behind = (length - rows + picked)[:, None] - positions
     seen = ((behind >= 0) | (not call.causal)) & (abs(behind) < (call.window or np.inf))
     if call.mask is not None:
         whole = mx.broadcast_to(call.mask, (batch, heads, rows, call.slots))
-        mask = to_float64(whole[sequence, own])[..., slots]
+        mask = to_float64(whole[sequence, own])[:, picked][..., slots]
         scores += np.where(mask, 0.0, -np.inf) if call.mask.dtype == mx.bool_ else mask
     scores = np.where(seen, scores, -np.inf)
     sinks = -np.inf if call.sinks is None else to_float64(call.sinks[own])[:, None, None]
@@ -72,7 +80,7 @@ def _reference(call: Operands, sequence: int, first: int) -> tuple[Matrix, float
     top[np.isneginf(top)] = 0.0
     weights = np.exp(scores - top)
     totals = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - top)
-    sums = (weights.reshape(*packed, len(slots)) @ values).reshape(len(queries), rows, -1)
+    sums = (weights.reshape(*packed, len(slots)) @ values).reshape(*queries.shape[:2], -1)
     return sums / np.where(totals == 0, 1.0, totals), largest
 
 
@@ -87,7 +95,7 @@ def _decoded(call: Operands, cache: Cache, sequence: int, first: int) -> Matrix:
     return (groups * scales + biases).reshape(*words.shape[:2], -1)
 
 
-def _compare_whole(call: Operands, found: mx.array) -> None:
+def _compare_whole(call: Operands, found: mx.array, slack: float) -> None:
     """Bound every element, on the device. NaN fails."""
     plain = stock.dequantized(filled(call, 0.0))
     mask, sinks = stock.whole_mask(call), call.sinks
@@ -102,13 +110,19 @@ def _compare_whole(call: Operands, found: mx.array) -> None:
     wanted = stock.attend(Operands(q, (k,), (v,), call.scale, mask=mask, sinks=sinks))
     wanted = mx.where(seen, wanted, 0.0)
     typical = mx.sqrt(mx.mean(wanted**2, axis=-1, keepdims=True))
-    if not mx.all(mx.abs(found - wanted) <= _SLACK * (typical + mx.abs(wanted)) + 1e-6).item():
+    if not mx.all(mx.abs(found - wanted) <= slack * (typical + mx.abs(wanted)) + 1e-6).item():
         raise WrongResult("an element is further from stock's than rounding explains")
 
 
 def hard_cases(problem: Attention, operands: Operands) -> Iterator[tuple[str, Operands]]:
     """Yield calls that share the problem's entry, and that ordinary operands would not try."""
     least, most = problem.size_range
+    if problem.prompt:
+        rows = problem.row_range[1] - 3
+        longest = replace(problem, rows=rows, keys=max(rows, least), batch=2 if problem.mask else 1)
+        for each in (problem, longest):
+            yield f"{each.rows} rows, pointed at the edges", _pointed(random_operands(each, 1))
+        return
     yield "scores that overflow a naive softmax", _pointed(random_operands(problem, 1, operands))
     # A short cache keeps these cheap.
     ragged = min(least + 2 * GROWTH + 35, most)
@@ -137,7 +151,8 @@ def _pointed(call: Operands) -> Operands:
     # On CUDA a product picks rows at once, where a gather would first be compiled.
     picks = mx.array(chosen).reshape(keys.shape[1], -1, 1) == mx.arange(call.slots)
     queries = matmul(picks.astype(keys.dtype), keys).reshape(call.queries.shape)
-    return call._replace(queries=queries * (_SHARPNESS / (abs(call.scale) * size**0.5)))
+    sharpness = _PROMPT_SCORE / size**0.5 if rows > MOST_ROWS else _SHARPNESS
+    return call._replace(queries=queries * (sharpness / (abs(call.scale) * size**0.5)))
 
 
 def _first_row_masked(call: Operands) -> Operands:

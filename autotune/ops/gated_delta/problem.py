@@ -80,7 +80,11 @@ class GatedDelta(Problem):
 
     @property
     def step_tokens(self) -> int:
-        return self.batch * (_CHUNK if self.size_range == _RANGES[-1] else self.tokens)
+        """A prompt is as urgent in a batch as alone, and the last range stands for a chunk."""
+        usual = self.as_recorded
+        if self.tokens <= _MOST_STEP_TOKENS:
+            return usual.batch * usual.tokens
+        return _CHUNK if self.size_range == _RANGES[-1] else usual.tokens
 
     @property
     def backward(self) -> "GatedDelta | None":
@@ -95,7 +99,7 @@ class GatedDelta(Problem):
     def shape(self) -> str:
         heads = f"{self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
         batch = f"{self.batch}x" * (self.batch > 1)
-        return f"{heads}, {batch}{self.tokens} token{'s' * (self.step_tokens > 1)}"
+        return f"{heads}, {batch}{self.tokens} token{'s' * (self.batch * self.tokens > 1)}"
 
     @property
     def kind(self) -> str:

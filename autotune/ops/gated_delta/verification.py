@@ -21,7 +21,8 @@ def verify(problem: GatedDelta, call: Operands, found: Sequence[mx.array]) -> fl
     """Give the worst relative error in norm of a candidate's results, or raise `WrongResult`."""
     like = call.arrays[:-2] if problem.gradient else [call.values, call.state]
     accuracy.check_shapes(found, [a.shape for a in like], *(a.dtype for a in like))
-    ours, given = [*map(to_float64, found)], [*map(to_float64, call.arrays)]
+    # NumPy reads copies: on CUDA it would move arrays that are still to be timed to unified memory.
+    ours, given = ([to_float64(array + 0) for array in each] for each in (found, call.arrays))
     if not all(np.isfinite(each).all() for each in ours):
         raise WrongResult("an element is not finite")
     pairs = (_gradient_pairs if problem.gradient else _result_pairs)(problem, given, ours)

@@ -1,0 +1,73 @@
+"""Remembers which array masks are sliding windows, from the calls of mlx-lm that made them."""
+
+import inspect
+import io
+import weakref
+import zlib
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from autotune.ops.attention.problem import MOST_ROWS
+
+
+class Window(NamedTuple):
+    """A row sees no key after its own, nor one `size` before. If `padded`, it may see fewer."""
+
+    size: int
+    padded: bool
+
+
+def _of_a_causal_mask(given: dict[str, Any]) -> Window:
+    padded = given.get("left_padding") is not None or given.get("right_padding") is not None
+    return Window(given.get("window_size") or 0, padded)
+
+
+def _of_a_rotating_batch(given: dict[str, Any]) -> Window:
+    return Window(given.get("window_size") or given["self"].max_size, True)
+
+
+# Where mlx-lm 0.32.2 keeps its makers of masks: each one's module, its class, and its name.
+PLACES = (
+    ("mlx_lm.models.base", "", "create_causal_mask"),
+    ("mlx_lm.models.cache", "", "create_causal_mask"),
+    ("mlx_lm.models.cache", "BatchRotatingKVCache", "make_mask"),
+)
+# By the checksum of a maker's source. Any other code may mean something else by its arguments.
+_READERS = {0x7CF127A4: _of_a_causal_mask, 0xBD387F79: _of_a_rotating_batch}
+# By each living mask's `id`: its window, and a second handle on the array that it was made with.
+_made: dict[int, tuple[Window, mx.array]] = {}
+
+
+def noting(own: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a maker of masks so that the windows of prompts' masks are known to `of`."""
+    try:
+        read = _READERS[zlib.crc32(inspect.getsource(own.__code__).encode())]
+    except (AttributeError, KeyError, OSError):
+        return own
+    bind = inspect.signature(own).bind
+
+    @wraps(own)
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        mask = own(*arguments, **keywords)
+        if mask.shape[-2] > MOST_ROWS:
+            window = read(bind(*arguments, **keywords).arguments)
+            if type(window.size) is int and 0 < window.size < mask.shape[-1]:
+                _made[id(mask)] = window, mask.__copy__()
+                weakref.finalize(mask, _made.pop, id(mask))
+        return mask
+
+    return hook
+
+
+def of(mask: mx.array, rows: int, keys: int) -> Window | None:
+    """Give the window of a mask for these scores, if that is certain. Nothing is evaluated."""
+    if (noted := _made.get(id(mask))) is None or mask.shape[-2:] != (rows, keys):
+        return None
+    # Changing a mask in place gives its handle another array. Only in a drawn graph does MLX show
+    # whether two handles hold one array, which then gets just one of the two names.
+    mx.export_to_dot(drawn := io.StringIO(), given=mask, kept=noted[1])
+    text = drawn.getvalue()
+    return noted[0] if ('"given"' in text) != ('"kept"' in text) else None
