@@ -16,7 +16,7 @@ from autotune import backends, locations
 from autotune.errors import AutotuneError
 from autotune.lm.verdicts import SHORT_CONTEXT, fingerprint
 from autotune.ops.formats import Quantization
-from autotune.workloads import caches, models
+from autotune.workloads import caches, models, vision
 from autotune.workloads.caches import Cache
 
 # Of the device's memory. The rest is for caches, and for making random weights.
@@ -64,7 +64,11 @@ def _adapt(model: Any, folder: Path, layers: tuple[int, int] | None) -> None:
     """Add a LoRA adapter. A shortened model gets random weights, on the same share of layers."""
     from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 
-    if layers is None:
+    if isinstance(model, vision.TextOnly) and layers is None:
+        from mlx_vlm.trainer import apply_lora_layers
+
+        apply_lora_layers(model.whole(), folder)
+    elif layers is None:
         load_adapters(model, str(folder))
     else:
         config = json.loads((folder / "adapter_config.json").read_bytes())

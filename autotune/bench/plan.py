@@ -10,6 +10,7 @@ from autotune import backends, locations
 from autotune.bench import generators, loading, scaling
 from autotune.bench.jobs import FULL_SIZES, Job
 from autotune.bench.loading import ModelSpec
+from autotune.errors import AutotuneError
 from autotune.lm import verdicts
 from autotune.lm.model_hook import MOST_TOKENS
 from autotune.lm.verdicts import SHORT_CONTEXT
@@ -17,7 +18,7 @@ from autotune.ops.problem import Problem
 from autotune.results import STOCK, Entry, Strategy, Verdict
 from autotune.search import order
 from autotune.search.order import Tier
-from autotune.workloads import Workload, caches, model_problems, models, steps
+from autotune.workloads import Workload, caches, model_problems, models, steps, vision
 
 DEFAULT_BUDGET = 300.0
 # A race over fewer cached tokens than this would only repeat the short one.
@@ -69,6 +70,8 @@ class ModelPlan:
             jobs = _fitted(built, _jobs(ms, context, kv_bits), context, notes.append)
         finally:
             built.update(weights)
+        if isinstance(model, ModelSpec):
+            trace = _with_vision(trace, model, built, (ms, context, kv_bits), notes.append)
         notes += [f"left to MLX: {reason}" for reason in trace.notes]
         size, names = loading.weight_bytes(built), verdicts.fingerprints(built)
         label = models.label(name, built)
@@ -141,6 +144,24 @@ class ModelPlan:
             return weights in covered and _few(problem) and problem.key not in lost
 
         return is_needless
+
+
+def _with_vision(
+    trace: model_problems.Trace, spec: ModelSpec, built: Any, usage: Any, note: models.Note
+) -> model_problems.Trace:
+    """Add a model's vision tower, and its steps as mlx-vlm takes them, whose fusions may differ."""
+    try:
+        if not isinstance(built, vision.TextOnly):
+            if not models.has_vision(spec.name):
+                return trace
+            if not vision.is_installed():
+                raise AutotuneError(vision.NOT_INSTALLED)
+            built, _ = models.build(spec.name, spec.dtype, spec.packing, sighted=True)
+            trace = model_problems.with_steps_of(trace, model_problems.trace(built, *usage))
+        return model_problems.with_tower(trace, built.whole(), usage[0], note)
+    except AutotuneError as error:
+        note(f"the vision tower is left out: {error}")
+        return trace
 
 
 def combined(named: Workload, plans: Sequence[ModelPlan]) -> Workload:

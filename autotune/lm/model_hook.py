@@ -73,7 +73,7 @@ def _why_never(model: Any) -> str | None:
 @contextmanager
 def forced(model: Any, strategy: Strategy) -> Iterator[None]:
     """While MLX is patched, run the model by this strategy, whatever its verdict."""
-    runner = _runner(model)
+    runner = _runner(_stepped(model))
     earlier, runner.forced = runner.forced, strategy
     try:
         hooks.refresh()
@@ -95,8 +95,15 @@ def keeping_traces() -> Iterator[None]:
 
 def refusal(model: Any) -> str | None:
     """Say why the model's latest step was not replayed."""
-    known = _is_model(type(model))
+    known = _is_model(type(model := _stepped(model)))
     return _runner(model).reason if known else "it is not a language model that replay knows"
+
+
+def _stepped(model: Any) -> Any:
+    """Find the language model within a model that wraps one, as mlx-vlm's do."""
+    if _is_model(type(model)):
+        return model
+    return next((module for module in model.modules() if _is_model(type(module))), model)
 
 
 def _runner(model: Any) -> Runner:

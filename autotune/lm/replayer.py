@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -23,7 +23,8 @@ from autotune.lm.step import Call, Step, capture_either_way
 FIRST = "it was the first step of its size"
 CHANGED = "the model had just changed"
 NO_ATTENTION = "its attention has no winner at this length, and a replay would be slower without"
-MOST_PROGRAMS = 32
+# A server has some 32 sizes of batch, each at a few capacities. A program holds no array.
+MOST_PROGRAMS = 256
 # A capture costs some ten steps. After the first few, one is earned by this many steps.
 _FREE_CAPTURES, _STEPS_PER_CAPTURE = 24, 64
 # A second copy of the cache may take this share of the memory that the weights do.
@@ -34,14 +35,23 @@ _HARMLESS = frozenset({"step"})
 
 @dataclass(slots=True)
 class Budget:
-    """Keeps capturing a small share of the time, however often shapes or settings change."""
+    """Keeps capturing a small share of the time, however often shapes or settings change.
+
+    Attributes:
+        batches: The hash of each form of batch that has been captured. A server meets a few dozen
+            in its first minute and keeps coming back to them, so the first capture of each is free.
+    """
 
     steps: int = _FREE_CAPTURES * _STEPS_PER_CAPTURE
+    batches: set[int] = field(default_factory=set)
 
     def earn(self) -> None:
         self.steps = min(self.steps + 1, _FREE_CAPTURES * _STEPS_PER_CAPTURE)
 
-    def spend(self) -> None:
+    def spend(self, call: Call, form: object) -> None:
+        if call.is_batch and hash(form) not in self.batches and len(self.batches) < MOST_PROGRAMS:
+            self.batches.add(hash(form))
+            return
         if self.steps < _STEPS_PER_CAPTURE:
             raise Fallback("its shapes or settings change too often for a capture to pay")
         self.steps -= _STEPS_PER_CAPTURE
@@ -59,7 +69,7 @@ class Limits(NamedTuple):
     longest_masked: float
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class _Capture:
     """A step with its guards, or the reason why there is none while those hold.
 
@@ -72,6 +82,15 @@ class _Capture:
     graph: Graph | None = None
     resizable: bool = False
     record: check.Record = field(default_factory=check.Record)
+
+    @cached_property
+    def outline(self) -> int | None:
+        """A hash of the graph's operations, dtypes and edges, which leaves out its shapes."""
+        if self.graph is None:
+            return None
+        nodes = [*self.graph.inputs, *self.graph.nodes]
+        places = {node: index for index, node in enumerate(nodes)}
+        return hash(tuple((n.kind, str(n.dtype), *map(places.get, n.inputs)) for n in nodes))
 
 
 class Replayer:
@@ -142,8 +161,11 @@ class Replayer:
         like, tokens = caches.placeholders([move.capacity for move in moves]), call.size[1]
         captured = self._latest.get(form)
         if not (captured and captured.resizable and captured.guards.hold()):
-            self._budget.spend()
-            captured = _keep(self._latest, form, _captured(model, call, caches, like))
+            self._budget.spend(call, form)
+            captured = _captured(model, call, caches, like)
+            if call.is_batch:
+                captured.record = self._record_of_batches(captured)
+            _keep(self._latest, form, captured)
         if isinstance(captured.step, Fallback):
             return captured, captured.step
         assert captured.graph is not None
@@ -165,6 +187,16 @@ class Replayer:
         if not dispatcher.counting:
             ready.fused.count()
         return captured, ready
+
+    def _record_of_batches(self, new: _Capture) -> check.Record:
+        """Let batches that differ only in size share their checks, as they share their kernels.
+
+        A check runs the operations that a launch replaced, whose kernels MLX may have to compile.
+        """
+        for old in self._latest.values():
+            if new.outline and old.outline == new.outline and old.guards.hold():
+                return old.record
+        return new.record
 
     def _run(
         self,

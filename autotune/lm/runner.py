@@ -7,16 +7,14 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from autotune.compiler.capture import NEEDS_VALUES
 from autotune.compiler.passes.fusing import Fused
 from autotune.dispatch import dispatcher, table
 from autotune.dispatch.state import REPLAYED
 from autotune.errors import Fallback
 from autotune.lm import caches, problems, verdicts
 from autotune.lm.replayer import CHANGED, FIRST, Budget, Limits, Replayer
-from autotune.lm.shadow import CHANGES_ITSELF
-from autotune.lm.standins import USES_CACHE
 from autotune.lm.step import Call
+from autotune.ops.problem import octave
 from autotune.patching import hooks
 from autotune.results import Strategy
 
@@ -26,6 +24,7 @@ _BY_VERDICT = {
     Strategy.TUNED: "tuned calls won this model's race",
 }
 # A size is captured once it comes twice in this many steps, which the tail of a prompt does not.
+# A batch keeps its size for many steps, and so is captured at once.
 _RECENT = 8
 # A fallback takes a fraction of a step to find, so one that will last is not looked for again soon.
 _REST = 64
@@ -33,8 +32,6 @@ _REST = 64
 _FINGERPRINT_STEPS = 256
 # On a GPU, attention under a mask falls behind on a longer cache than this, unless a race says not.
 _MASKED_SLOTS = 2048
-# A model that works out its positions on the host fails in these ways, and its backbone may not.
-_OF_POSITIONS = (NEEDS_VALUES, CHANGES_ITSELF, USES_CACHE)
 
 
 @dataclass(slots=True)
@@ -117,7 +114,7 @@ class Runner:
                 reason = fallback.reason
                 if not choice.asked:
                     choice.resting = reason, self._steps + _REST * fallback.lasting
-                if fallback.lasting and reason.startswith(_OF_POSITIONS):
+                if problems.leaves_to_backbone(fallback):
                     self.split.setdefault(size, True)
             else:
                 self.note(None)
@@ -134,7 +131,7 @@ class Runner:
         dispatcher.steps[reason or REPLAYED] += 1
 
     def _replay(self, model: Any, call: Call, choice: _Choice, recent: bool) -> Any:
-        limits = Limits(recent or choice.asked, choice.longest_masked)
+        limits = Limits(recent or choice.asked or call.is_batch, choice.longest_masked)
         with self._lock:
             try:
                 return self.replayer.step(model, call, limits)
@@ -151,7 +148,12 @@ class Runner:
         if not dispatcher.recording:
             return True
         if (key := _key(call)) not in self._listings:
-            self._listings[key] = problems.listed(model, call)
+            try:
+                self._listings[key] = problems.listed(model, call)
+            except Fallback as fallback:
+                self._listings[key] = None
+                if problems.leaves_to_backbone(fallback):
+                    self.split.setdefault(call.size, True)
         if listing := self._listings[key]:
             listing.count(launched=False)
         return listing is not None
@@ -170,6 +172,7 @@ class Runner:
         """Choose by the verdict, or else by what a step of this size has shown."""
         if (choice := self._choices.get(key := _key(call))) is None:
             choice = self._by_verdict(model, call) or self._choices.get(call.size)
+            choice = choice or self._choices.get(_range(call))
             if choice:
                 self._choices[key] = choice
         return choice
@@ -199,7 +202,8 @@ class Runner:
             # A step of one token waits on the host, so hooks may cost it more than kernels gain.
             strategy = Strategy.TUNED if several and _hooks_pay(counts) else Strategy.STOCK
             slots = _on_a_gpu(_MASKED_SLOTS * several)
-            self._choices[call.size] = _Choice(strategy, longest_masked=slots)
+            choice = _Choice(strategy, longest_masked=slots)
+            self._choices[call.size] = self._choices[_range(call)] = choice
         else:
             self._choices[call.size] = _Choice(Strategy.STOCK, NO_WINNER)
         self.note(reason or (FIRST if fits else NO_WINNER))
@@ -209,6 +213,11 @@ class Runner:
 def _key(call: Call) -> object:
     context, bits = caches.describe(call.cache)
     return call.size, context.bit_length(), bits
+
+
+def _range(call: Call) -> object:
+    """Name the batches that are likely to have a winner if this one does."""
+    return ("batches", octave(call.size[0])) if call.is_batch else call.size
 
 
 def _hooks_pay(counts: Mapping[Any, Any]) -> bool:

@@ -49,6 +49,11 @@ class Call(NamedTuple):
     size: tuple[int, ...]
     where: str | int = "cache"
 
+    @property
+    def is_batch(self) -> bool:
+        """Whether it decodes several sequences, one token of each."""
+        return self.size[0] > self.size[1] == 1
+
     def arrays(self) -> list[mx.array]:
         return trees.arrays((self.arguments, self.keywords))
 

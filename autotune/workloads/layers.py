@@ -10,6 +10,7 @@ from typing import Any
 from mlx.utils import tree_flatten
 
 from autotune.dispatch import dispatcher
+from autotune.lm.adapters import ROLES, STATE
 from autotune.ops.problem import Problem
 from autotune.patching import recording
 from autotune.patching.patcher import patcher
@@ -26,8 +27,6 @@ def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
     Recurrent layers are always reused, since off Metal they build a graph for every token. Pass
     `every` to reuse the others too, if the cache was empty and will not be used again.
     """
-    from mlx_lm.models.cache import ArraysCache, _BaseCache
-
     skipped: Counter[Problem] = Counter()
     answers: dict[object, tuple[Any, Counter[Problem], Any]] = {}
     layers = {id(layer) for layer in getattr(model, "layers", ())}
@@ -35,8 +34,8 @@ def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
     def hook(own: Callable[..., Any]) -> Callable[..., Any]:
         def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
             given = (*arguments, *keywords.values())
-            cache = next((each for each in given if isinstance(each, _BaseCache)), None)
-            if id(layer) not in layers or not (every or type(cache) is ArraysCache):
+            cache = next((each for each in given if hasattr(type(each), "is_trimmable")), None)
+            if id(layer) not in layers or not (every or ROLES[type(cache)] is STATE):
                 return own(layer, *arguments, **keywords)
             forms = tuple(getattr(each, "dtype", type(each)) for each in given)
             kind = (forms, getattr(cache, "max_size", None), _kind(layer))

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
 from autotune.dispatch import dispatcher
@@ -28,6 +30,7 @@ Calls = dict[Step, Counter[Problem]]
 _LARGEST_BATCH = 32
 # A recurrent layer's graph grows with the sequence, and its products depend only on M.
 _LONGEST_TRAINED = 64
+_RUN_AND_TUNE = "`run --tune` tunes what a program really runs"
 
 
 class Trace(NamedTuple):
@@ -78,6 +81,43 @@ def trace(
     if not found.calls:
         raise AutotuneError(f"the model's step has no product to tune; {models.RECORD_INSTEAD}")
     return found._replace(calls=_one_for_each_entry(found.calls))
+
+
+def with_steps_of(found: Trace, other: Trace) -> Trace:
+    """Add the problems that only another front end's steps of the same model pose."""
+    known = {problem.key for problem in found.calls}
+    new = {problem: calls for problem, calls in other.calls.items() if problem.key not in known}
+    return found._replace(calls={**found.calls, **new}, replayed=found.replayed | other.replayed)
+
+
+def with_tower(found: Trace, whole: Any, ms: Sequence[int] | None, note: models.Note) -> Trace:
+    """Add the products of the linear layers outside the language model, for each size of image.
+
+    Each architecture's tower takes its image in another form, so the layers are called one by one.
+    """
+    linear = {
+        path: layer
+        for path, layer in whole.named_modules()
+        if isinstance(layer, nn.Linear | nn.QuantizedLinear)
+        and not path.startswith("language_model.")
+    }
+    seeing = [layer for path, layer in linear.items() if "audio" not in path]
+    sizes = [m for m in ms or steps.PATCHES if m > _LARGEST_BATCH]
+    if len(seeing) < len(linear):
+        note(f"the audio tower is left out; {_RUN_AND_TUNE}")
+    if seeing and not sizes:
+        note(f"the vision tower is left out, since --m has no size over {_LARGEST_BATCH}")
+    elif seeing:
+        note(f"the vision tower's attention and convolutions are left out; {_RUN_AND_TUNE}")
+    with watching(whole):
+        read = dispatcher.meter()
+        for layer, m in product(seeing, sizes):
+            width = layer.weight.shape[1] * 32 // getattr(layer, "bits", 32)
+            # Only affine scales are in the activations' dtype.
+            dtype = layer.get("biases", layer.weight).dtype
+            layer(mx.zeros((m, width), mx.bfloat16 if dtype == mx.uint32 else dtype))
+        calls = Counter(found.calls) + recording.problems(read())
+    return found._replace(calls=_one_for_each_entry(calls))
 
 
 def trace_training(model: Any, ms: Sequence[int] | None) -> Workload:

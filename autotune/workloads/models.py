@@ -1,4 +1,4 @@
-"""Builds an mlx-lm model lazily: from its weights, or else their headers, or else its config."""
+"""Builds a language model lazily: from its weights, or else their headers, or else its config."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,7 +17,7 @@ import mlx.nn as nn
 from autotune import locations
 from autotune.errors import AutotuneError
 from autotune.ops.formats import Quantization
-from autotune.workloads import hub, without_weights
+from autotune.workloads import hub, vision, without_weights
 from autotune.workloads.values import parse_dtype
 from autotune.workloads.without_weights import Config
 
@@ -51,11 +52,13 @@ def build(
     packing: Quantization | None,
     note: Note = lambda remark: None,
     layers: tuple[int, int] | None = None,
+    sighted: bool = False,
 ) -> tuple[nn.Module, bool]:
     """Build the model with nothing evaluated, and say whether it has its own weights.
 
     `dtype` and `packing` take the place of the model's own, as `mlx_lm.convert` would do it.
     `note` is told of each guess. `layers` of (8, 32) keeps 8 of its 32, with random weights.
+    mlx-lm builds it, unless only mlx-vlm can or it is to be `sighted`, with its vision tower.
     """
     dtype = dtype and parse_dtype(dtype)
     try:
@@ -74,34 +77,56 @@ def build(
             if config.get("model_file"):
                 raise AutotuneError("its architecture is code in its folder, which is never run")
             stored = without_weights.stored_format(scratch)
+            sighted = sighted or _needs_mlx_vlm(config)
             packing = None if packing == stored.packing else packing
             # Weights that are packed already cannot show what another format would be.
             loadable = not layers and not (packing and stored.settings)
-            if loadable and (loaded := _load(name, folder, scratch, note)):
+            if loadable and (loaded := _load(name, folder, scratch, note, sighted)):
+                whole = loaded[0].whole() if sighted else loaded[0]
                 if dtype:
-                    without_weights.cast(loaded[0], dtype)
-                if packing:
+                    without_weights.cast(whole, dtype)
+                if packing and sighted:
+                    vision.quantize(whole, packing, {})
+                elif packing:
                     without_weights.quantize(loaded[0], packing)
                 return loaded
             dtype, guess = (dtype, None) if dtype else without_weights.likely_dtype(config, stored)
             config = without_weights.with_layers(config, *layers) if layers else config
-            model = without_weights.from_config(scratch, config, stored, dtype, packing)
+            make = vision.from_config if sighted else partial(without_weights.from_config, scratch)
+            model = make(config, stored, dtype, packing)
     if guess:
         note(f"{name}: the model is taken to be {dtype}, {guess}; if it is not, give --dtype")
     return model, False
 
 
-def _load(name: str, folder: Path, scratch: Path, note: Note) -> tuple[Any, bool] | None:
+def _needs_mlx_vlm(config: Config) -> bool:
+    """Say whether mlx-vlm has this architecture, and mlx-lm does not."""
+    from mlx_lm import utils
+
+    try:
+        utils._get_classes(config)
+    except ValueError as error:
+        if config.get("vision_config") and not vision.is_installed():
+            raise AutotuneError(
+                f"{describe(error)} by mlx-lm, and {vision.NOT_INSTALLED}"
+            ) from None
+        return vision.knows(config)
+    return False
+
+
+def _load(
+    name: str, folder: Path, scratch: Path, note: Note, sighted: bool
+) -> tuple[Any, bool] | None:
     """Load the model from its weights, or failing that from their headers on the hub."""
     from mlx_lm import utils
 
     cause = None
     if files := sorted(folder.glob(_WEIGHTS)):
         try:
-            return utils.load_model(folder, lazy=True)[0], True
+            return vision.load(folder) if sighted else utils.load_model(folder, lazy=True)[0], True
         except (OSError, ValueError, RuntimeError, LookupError) as error:
             cause = _unusable(folder, files) or describe(error)
-    if _own_folder(name) is None:
+    if _own_folder(name) is None and not sighted:
         try:
             return without_weights.from_headers(scratch, hub.fetch_headers(name, scratch)), False
         except (OSError, ValueError, RuntimeError, LookupError) as error:
@@ -131,9 +156,20 @@ def label(name: str, model: Any) -> str:
             mode = getattr(layer, "mode", None) if "scales" in layer else None
             kind = f"{layer.bits}-bit" if mode == "affine" else mode or str(weight.dtype)
             sizes[kind.removeprefix("mlx.core.")] += weight.nbytes
-    architecture = type(model).__module__.rpartition(".")[2]
+    whole = model.whole() if isinstance(model, vision.TextOnly) else model
+    architecture = type(whole).__module__.rpartition(".")[2]
     details = [architecture, *(kind for kind, _ in sizes.most_common(1))]
     return f"{name.rstrip('/')} ({', '.join(details)})"
+
+
+def has_vision(name: str) -> bool:
+    """Say whether the model's config has a vision tower."""
+    from mlx_lm import utils
+
+    with TemporaryDirectory() as temporary:
+        if (folder := locate(name)) is None:
+            hub.fetch_settings(name, folder := Path(temporary))
+        return bool(_read_config(utils, folder).get("vision_config"))
 
 
 def longest_context(model: Any) -> int | None:

@@ -27,6 +27,8 @@ _BATCHED_PROMPTS = (*((4, n, 0) for n in (1, 8, 64, _CHUNK)), (2, _CHUNK, 0), (2
 _RARITY = 16
 # LoRA training: batches of four sequences of 32 to 2,048 tokens, and how common each M is.
 TRAINING = {128: 1, 256: 2, 512: 4, 1024: 4, 2048: 4, 4096: 2, 8192: 1}
+# The patches of an image, from a thumbnail to a megapixel. Each size comes once.
+PATCHES = (256, 512, 1024, 2048, 4096)
 _DRAFTS, _BATCHES = (1, 4, 8, 16), (2, 3, 4, 8)
 
 

@@ -10,6 +10,8 @@ import pytest
 from mlx_lm import utils
 
 import autotune
+from autotune.bench.loading import ModelSpec
+from autotune.bench.plan import ModelPlan
 from autotune.compiler.capture import NEEDS_VALUES
 from autotune.errors import Fallback
 from autotune.lm import frontends, model_hook, rehearsal, verdicts
@@ -62,6 +64,13 @@ def test_mlx_vlms_generator_replays_after_an_image(tmp_path, name):
 def test_mlx_vlms_generator_replays_over_a_quantized_cache(tmp_path):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0}
     assert same_replies(loaded(tmp_path, "qwen3_5"), "qwen3_5", **options) >= 23
+
+
+def test_tune_lists_the_fusions_of_each_front_end(tmp_path, paged):
+    folder = vision.saved(tmp_path, "qwen3_5", mx.bfloat16, 4)
+    listed = ModelPlan.of(ModelSpec(str(folder)), [1], context=600).trace.calls
+    # mlx-vlm rotates by its own operations, so its launch takes keys that are rotated already.
+    assert {problem.dims for problem in listed if problem.operation == "append"} == {0, 8}
 
 
 class Logits:

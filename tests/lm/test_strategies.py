@@ -2,11 +2,13 @@
 
 import json
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
@@ -15,7 +17,7 @@ import autotune
 from autotune.bench import race
 from autotune.bench.jobs import Job
 from autotune.dispatch import dispatcher
-from autotune.lm import caches, model_hook, runner, verdicts
+from autotune.lm import caches, model_hook, replayer, runner, verdicts
 from autotune.lm.problems import problems
 from autotune.lm.replayer import NO_ATTENTION
 from autotune.ops.matmul.problem import Matmul
@@ -199,9 +201,36 @@ def test_a_step_that_cannot_replay_gets_no_strategy_that_may_lose(
         store(db, raced(model, tokens=count, stock=2, tuned=tuned, replay=1))
     twins = Twins(model, fuse=fuse)
     assert REPLAYED not in [twins.step(count) for _ in range(2)]
-    read = recording.meter()
+    read = dispatcher.meter()
     twins.step(count)
     assert (recording.totals(read())[0] > 0) == (tuned == 1.5)
+
+
+def draining(model, users):
+    """Decode ragged requests, of which one ends at every other step. Gives tokens and steps."""
+    before, found = dispatcher.steps.copy(), []
+    sizes = {"completion_batch_size": users, "prefill_batch_size": users}
+    with closing(BatchGenerator(model, **sizes)) as batch:
+        prompts = [list(range(user, 2 * user + 20)) for user in range(users)]
+        batch.insert(prompts, max_tokens=[2 * user + 2 for user in range(users)])
+        while responses := batch.next_generated():
+            found += [response.token for response in responses]
+    return found, dispatcher.steps - before
+
+
+def test_every_size_of_a_servers_batch_is_replayed_from_its_first_step(db, monkeypatch):
+    wanted, _ = draining(model := build("llama", num_hidden_layers=1), 34)
+    store(db, raced(model, batch=4, stock=2, replay=1))
+    store(db, raced(model, stock=2, replay=1))
+    autotune.patch()
+    found, steps = draining(model, 34)
+    assert found == wanted
+    # One sequence alone is captured at its second step.
+    assert steps.total() >= 68 and steps[FIRST] == 1 and len(steps) == 2
+    captures = model_hook._runner(model).replayer.programs.values()
+    assert len({id(captured.record) for captured, _ in captures}) <= 3
+    monkeypatch.setattr(replayer, "_captured", None)
+    assert draining(model, 34)[1].keys() == steps.keys() - {FIRST}
 
 
 def test_a_recording_counts_every_step(db, monkeypatch, tmp_path):

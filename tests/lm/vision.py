@@ -38,7 +38,13 @@ _GEMMA_TOWER = {
 
 
 def config(name):
-    found = CONFIGS[name] | {"image_token_id": IMAGE, "vocab_size": 96}
+    common = {"image_token_id": IMAGE, "vocab_size": 96}
+    if name == "llava_next":
+        tower = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 2}
+        tower |= {"hidden_size": 32, "intermediate_size": 96}
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+        return {"model_type": name, "text_config": CONFIGS["llama"], "vision_config": tower}
+    found = CONFIGS[name] | common
     if name.startswith("gemma4"):
         return found | {"vision_config": _GEMMA_TOWER, "audio_config": None}
     rope = {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.25}}
