@@ -152,7 +152,7 @@ def _with_vision(
     """Add a model's vision tower, and its steps as mlx-vlm takes them, whose fusions may differ."""
     try:
         if not isinstance(built, vision.TextOnly):
-            if not models.has_vision(spec.name):
+            if not models.has_vision(built):
                 return trace
             if not vision.is_installed():
                 raise AutotuneError(vision.NOT_INSTALLED)

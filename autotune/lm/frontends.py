@@ -21,6 +21,7 @@ class FrontEnd:
         state: The attributes behind an `ArraysCache`'s arrays, left padding and lengths.
         offsets_in_place: Whether a batch's cache adds to its array of offsets in place.
         tests_offsets: Whether its models take another path when an offset is an array.
+        composites: Its functions that a capture keeps as one node, of the function's name.
     """
 
     models: str
@@ -29,6 +30,7 @@ class FrontEnd:
     state: frozenset[str] = frozenset({"cache", "left_padding", "lengths"})
     offsets_in_place: bool = False
     tests_offsets: bool = False
+    composites: tuple[str, ...] = ()
 
     @property
     def package(self) -> str:
@@ -49,6 +51,13 @@ MLX_VLM = FrontEnd(
     frozenset({"cache", "_left_padding", "_left_padding_advance", "_lengths", "_lengths_advance"}),
     offsets_in_place=True,
     tests_offsets=True,
+    composites=(
+        # Copies of mlx-lm's, which have the same winners.
+        "qwen3_5.gated_delta.gated_delta_ops",
+        "qwen3_5.gated_delta.gated_delta_kernel",
+        # On Metal it makes an `mx.custom_function`, which MLX cannot export.
+        "rope_utils._fast_mrope_apply",
+    ),
 )
 MLX_AUDIO = FrontEnd("mlx_audio.lm.models", "Model", _COMMON, offsets_in_place=True)
 # patching/startup/sitecustomize.py, which can import nothing of ours, names their packages too.

@@ -22,7 +22,7 @@ from autotune.lm.frontends import FRONT_ENDS
 from autotune.lm.guards import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow, Slot
 from autotune.lm.standins import StandIns
-from autotune.patching.patcher import Hooks, Place, is_native, patcher
+from autotune.patching.patcher import Hooks, Maker, Place, is_native, patcher
 
 RANDOM = "it draws random numbers, as dropout does in training mode, and a replay would repeat them"
 _ATTENTION = mx.fast, "scaled_dot_product_attention"
@@ -191,17 +191,21 @@ def _trimmed(whole: Graph, given: int, slots: Sequence[Slot], **found: Any) -> S
 
 
 def _hooks() -> Hooks:
-    """Make a front end's attention over a quantized cache one node, and forbid random numbers."""
+    """Make each of a front end's composite calls one node, and forbid random numbers."""
     from autotune.compiler.passes.attention import QUANTIZED
 
-    names = ("queries", "q_keys", "q_values", "scale", "mask", "group_size", "bits")
-
-    def attention(own: Any) -> Any:
-        return capture.composite(QUANTIZED, own, *names) if type(own) is FunctionType else own
+    def one_node(kind: str, own: Any) -> Any:
+        if type(own) is not FunctionType:
+            return own
+        return capture.composite(kind, own, *own.__code__.co_varnames[: own.__code__.co_argcount])
 
     drawing = (name for name, value in patcher.unhooked(mx.random).items() if is_native(value))
-    hooks = {(mx.random, name): _forbidden for name in drawing}
-    return hooks | dict.fromkeys(_quantized_attentions(), attention)
+    hooks: dict[Place, Maker] = {(mx.random, name): _forbidden for name in drawing}
+    for front in FRONT_ENDS:
+        for path, _, name in (each.rpartition(".") for each in front.composites):
+            if hasattr(module := front.module(path), name):
+                hooks[module, name] = partial(one_node, name)
+    return hooks | dict.fromkeys(_quantized_attentions(), partial(one_node, QUANTIZED))
 
 
 def _quantized_attentions() -> list[Place]:

@@ -89,14 +89,14 @@ def build(
                     vision.quantize(whole, packing, {})
                 elif packing:
                     without_weights.quantize(loaded[0], packing)
-                return loaded
+                return _marked(loaded[0], config), loaded[1]
             dtype, guess = (dtype, None) if dtype else without_weights.likely_dtype(config, stored)
             config = without_weights.with_layers(config, *layers) if layers else config
             make = vision.from_config if sighted else partial(without_weights.from_config, scratch)
             model = make(config, stored, dtype, packing)
     if guess:
         note(f"{name}: the model is taken to be {dtype}, {guess}; if it is not, give --dtype")
-    return model, False
+    return _marked(model, config), False
 
 
 def _needs_mlx_vlm(config: Config) -> bool:
@@ -162,14 +162,15 @@ def label(name: str, model: Any) -> str:
     return f"{name.rstrip('/')} ({', '.join(details)})"
 
 
-def has_vision(name: str) -> bool:
-    """Say whether the model's config has a vision tower."""
-    from mlx_lm import utils
+def _marked(model: Any, config: Config) -> Any:
+    if config.get("vision_config"):
+        model.config_has_vision = True
+    return model
 
-    with TemporaryDirectory() as temporary:
-        if (folder := locate(name)) is None:
-            hub.fetch_settings(name, folder := Path(temporary))
-        return bool(_read_config(utils, folder).get("vision_config"))
+
+def has_vision(model: Any) -> bool:
+    """Say whether the config that a model was built from has a tower, which mlx-lm drops."""
+    return hasattr(model, "config_has_vision")
 
 
 def longest_context(model: Any) -> int | None:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -17,10 +18,13 @@ from autotune.errors import Fallback
 from autotune.lm import frontends, model_hook, rehearsal, verdicts
 from autotune.lm.adapters import ROLES
 from autotune.lm.guards import Reads
+from autotune.lm.problems import problems
 from autotune.results import Strategy
+from autotune.workloads.vision import load
 from tests.lm import vision
 from tests.lm.architectures import CONFIGS
 from tests.lm.twins import REPLAYED, Twins, close, merged, same_caches, tokens
+from tests.metalsim import UNAVAILABLE, mac
 from tests.models.commands import cli
 
 
@@ -56,7 +60,7 @@ def same_replies(model, name, tolerance=1e-4, **options):
 
 
 @pytest.mark.usefixtures("either_write")
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gemma4_shared"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl", "gemma4", "gemma4_shared"])
 def test_mlx_vlms_generator_replays_after_an_image(tmp_path, name):
     assert same_replies(loaded(tmp_path, name), name) >= 23
 
@@ -67,10 +71,36 @@ def test_mlx_vlms_generator_replays_over_a_quantized_cache(tmp_path):
 
 
 def test_tune_lists_the_fusions_of_each_front_end(tmp_path, paged):
-    folder = vision.saved(tmp_path, "qwen3_5", mx.bfloat16, 4)
+    folder = vision.saved(tmp_path, "qwen3_vl", mx.bfloat16, 4)
     listed = ModelPlan.of(ModelSpec(str(folder)), [1], context=600).trace.calls
     # mlx-vlm rotates by its own operations, so its launch takes keys that are rotated already.
-    assert {problem.dims for problem in listed if problem.operation == "append"} == {0, 8}
+    assert {problem.dims for problem in listed if problem.operation == "append"} == {0, 32}
+
+
+def test_mlx_vlms_gated_delta_rule_poses_the_problem_that_mlx_lms_does(tmp_path):
+    folder, posed = vision.saved(tmp_path, "qwen3_5"), []
+    for model in (utils.load_model(folder)[0], load(folder)):
+        model(tokens(3), cache=(cache := model.make_cache()))
+        model(tokens(1), cache=cache)
+        posed.append([p for p in problems(model, tokens(1), cache) if p.op == "gated_delta"])
+    assert posed[0] == posed[1] != []
+
+
+ON_A_MAC = """
+import sys
+from pathlib import Path
+from tests.lm import test_frontends as t
+print(t.same_replies(t.loaded(Path(sys.argv[1]), "qwen3_5"), "qwen3_5"))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.metal
+@pytest.mark.skipif(bool(UNAVAILABLE), reason=str(UNAVAILABLE))
+def test_mlx_vlms_own_metal_kernels_replay(tmp_path):
+    command, variables = [sys.executable, "-c", ON_A_MAC, tmp_path], mac.environment(tmp_path)
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0 and int(result.stdout) >= 23, result.stderr
 
 
 class Logits:

@@ -44,6 +44,10 @@ def config(name):
         tower |= {"hidden_size": 32, "intermediate_size": 96}
         tower |= {"num_hidden_layers": 1, "num_attention_heads": 1}
         return {"model_type": name, "text_config": CONFIGS["llama"], "vision_config": tower}
+    if name == "qwen3_vl":
+        text = CONFIGS["qwen3"] | {"rope_scaling": {"type": "default", "mrope_section": [6, 5, 5]}}
+        tower = _QWEN_TOWER | {"model_type": name}
+        return config("qwen3_5") | {"model_type": name, "text_config": text, "vision_config": tower}
     found = CONFIGS[name] | common
     if name.startswith("gemma4"):
         return found | {"vision_config": _GEMMA_TOWER, "audio_config": None}
