@@ -52,7 +52,11 @@ def compare(title, generate, options):
     for strategy in (Strategy.STOCK, Strategy.REPLAY if options.fuse else None):
         with sampling.running(model, strategy):
             found = rate(generate(model), options.tokens)
-            how = "" if strategy is Strategy.STOCK else model_hook.refusal(model) or "replayed"
+            how = (
+                ""
+                if strategy is Strategy.STOCK
+                else model_hook.why_not_replayed(model) or "replayed"
+            )
         print(f"{title}, {sampling.TITLES[strategy]}: {found:.1f} tokens/s  {how}", flush=True)
 
 

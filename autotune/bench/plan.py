@@ -14,7 +14,7 @@ from autotune.errors import AutotuneError
 from autotune.lm import verdicts
 from autotune.lm.model_hook import MOST_TOKENS
 from autotune.lm.verdicts import SHORT_CONTEXT
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.results import STOCK, Entry, Strategy, Verdict
 from autotune.search import order
 from autotune.search.order import Tier
@@ -121,12 +121,12 @@ class ModelPlan:
         Those are the parts of a fused winner, and attention that is not in a replay's own form.
         """
         found = self.verdicts(stored)
-        launched = set(map(order.weights_of, self.trace.replayed))
-        fused = [e for e in entries if order.weights_of(e.problem) in launched and e.problem.parts]
-        won = {order.weights_of(e.problem) for e in fused if e.config != STOCK and _few(e.problem)}
+        launched = set(map(weights_of, self.trace.replayed))
+        fused = [e for e in entries if weights_of(e.problem) in launched and e.problem.parts]
+        won = {weights_of(e.problem) for e in fused if e.config != STOCK and _few(e.problem)}
         lost = {part.key for e in fused if e.config == STOCK for part in _parts(e.problem)}
         parts = [
-            (order.weights_of(part), order.weights_of(whole) in won)
+            (weights_of(part), weights_of(whole) in won)
             for whole in self.trace.replayed
             for part in _parts(whole)
         ]
@@ -136,7 +136,7 @@ class ModelPlan:
         def is_needless(problem: Problem) -> bool:
             raced = [v for job, v in found.items() if (job.m == 1) == (problem.step_tokens == 1)]
             replays = bool(raced) and all(verdict.way is Strategy.REPLAY for verdict in raced)
-            weights = order.weights_of(problem)
+            weights = weights_of(problem)
             if not replays or weights in launched or order.tier(problem) is Tier.PROMPT:
                 return False
             if problem.as_replayed != problem:
@@ -204,7 +204,7 @@ def _fitted(model: Any, jobs: list[Job], context: int | None, note: models.Note)
     cache = caches.empty(model)
     with loading.failing_plainly(), model_problems.watching(model):
         model(mx.zeros((1, 1), mx.int32), cache=cache)
-        refusals = {job: generators.why_unsupported(model, job, cache) for job in jobs}
+        reasons = {job: generators.why_unsupported(model, job, cache) for job in jobs}
     positions = models.longest_context(model)
     if context and positions and context > positions:
         note(f"contexts over {positions:,} tokens are left out, since the model allows no more")
@@ -212,7 +212,7 @@ def _fitted(model: Any, jobs: list[Job], context: int | None, note: models.Note)
         note(reason)
     fitted = []
     for job in jobs:
-        if refusals[job]:
+        if reasons[job]:
             continue
         if job.cached != SHORT_CONTEXT:
             job = replace(job, cached=min(job.cached, (positions or 2**31) - scaling.GENERATED))
@@ -227,6 +227,6 @@ def _fitted(model: Any, jobs: list[Job], context: int | None, note: models.Note)
                     continue
             job = replace(job, cached=fits)
         fitted.append(job)
-    for reason in dict.fromkeys(filter(None, refusals.values())):
+    for reason in dict.fromkeys(filter(None, reasons.values())):
         note(f"batches are left out: {reason}")
     return tuple(dict.fromkeys(fitted))

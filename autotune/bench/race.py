@@ -19,7 +19,7 @@ from autotune.families.staleness import trusted
 from autotune.lm import verdicts
 from autotune.measure import statistics
 from autotune.measure.session import Session
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.results import Entry, Strategy, Verdict
 from autotune.search import order, tuner
 from autotune.search.effort import Effort
@@ -78,8 +78,8 @@ class Races:
         self._session, self._store, self._note = session, store, note
         # Programs read their verdicts from a file.
         self._plans = [plan for plan in plans if plan.jobs and store.path]
-        self._named = set(map(order.weights_of, named))
-        self._weights = [set(map(order.weights_of, plan.trace.calls)) for plan in self._plans]
+        self._named = set(map(weights_of, named))
+        self._weights = [set(map(weights_of, plan.trace.calls)) for plan in self._plans]
         self._tests: list[Callable[[Problem], bool]] = []
         self._noted: set[str] = set()
         # The races that this run does not repeat, by model and job. None is the race of limits.
@@ -118,14 +118,14 @@ class Races:
                 except AutotuneError as error:
                     self._tell(f"a race of {plan.name} ended early: {error}")
         backend = self._session.backend
-        replayed = {order.weights_of(p) for plan in self._plans for p in plan.trace.replayed}
+        replayed = {weights_of(p) for plan in self._plans for p in plan.trace.replayed}
         stored = self._store.entries(backend.device)
-        fused = (e for e in stored if e.problem.parts and order.weights_of(e.problem) in replayed)
+        fused = (e for e in stored if e.problem.parts and weights_of(e.problem) in replayed)
         entries = [entry for entry in fused if trusted(entry, backend)]
         self._tests = [plan.needless(self._verdicts(), entries) for plan in self._plans]
 
     def _needless(self, problem: Problem) -> bool:
-        weights = order.weights_of(problem)
+        weights = weights_of(problem)
         users = zip(self._tests, self._weights, strict=True)
         answers = [test(problem) for test, used in users if weights in used]
         return weights not in self._named and bool(answers) and all(answers)
@@ -160,8 +160,8 @@ class Races:
 
     def _keep(self, plan: ModelPlan, job: Job, timings: Timings) -> None:
         """Store the verdict. It inherits the limits that were raced with the same strategy."""
-        if timings.refusal:
-            self._tell(f"{plan.name} is not replayed: {timings.refusal}")
+        if timings.why_not_replayed:
+            self._tell(f"{plan.name} is not replayed: {timings.why_not_replayed}")
         verdict = decide(plan.fingerprint, plan.label, job, timings.samples)
         if (earlier := plan.verdicts(self._verdicts()).get(job)) and earlier.way is verdict.way:
             verdict = replace(verdict, limits=earlier.limits)

@@ -36,7 +36,7 @@ class Timings(NamedTuple):
     """Each strategy's seconds a step, round by round, and why replay is missing if it is."""
 
     samples: dict[Strategy, list[float]]
-    refusal: str | None
+    why_not_replayed: str | None
 
 
 class Racer:
@@ -72,9 +72,9 @@ class Racer:
                 if 2 * time.monotonic() - began > deadline or _is_decided(runs):
                     break
         mx.clear_cache()
-        refusal = runs[Strategy.REPLAY].refusal
-        raced = (each for each in Strategy if each is not Strategy.REPLAY or not refusal)
-        return Timings({strategy: runs[strategy].samples for strategy in raced}, refusal)
+        why_not_replayed = runs[Strategy.REPLAY].why_not_replayed
+        raced = (each for each in Strategy if each is not Strategy.REPLAY or not why_not_replayed)
+        return Timings({strategy: runs[strategy].samples for strategy in raced}, why_not_replayed)
 
     def begin(self, job: Job) -> None:
         """Warm a job up as `patch()` would run it, so that `sample` can time it."""

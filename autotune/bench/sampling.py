@@ -16,7 +16,7 @@ from autotune.bench import generators
 from autotune.bench.jobs import Job
 from autotune.bench.loading import LoadedModel, failing_plainly
 from autotune.errors import AutotuneError
-from autotune.lm.model_hook import forced, keeping_traces, refusal
+from autotune.lm.model_hook import forced, keeping_traces, why_not_replayed
 from autotune.measure import statistics, timing
 from autotune.patching import hooks
 from autotune.results import Strategy
@@ -52,7 +52,7 @@ class Run:
     Attributes:
         text: The greedy tokens that it has given.
         samples: Seconds a step, in each round.
-        refusal: Why its latest step was not replayed.
+        why_not_replayed: Why its latest step was not replayed.
         deadline: When, on `time.monotonic`, it gives up.
         count, lead_in: The steps that each sample times, and those that it takes before them.
     """
@@ -62,7 +62,7 @@ class Run:
     steps: generators.Steps
     text: list[int] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
-    refusal: str | None = None
+    why_not_replayed: str | None = None
     deadline: float = math.inf
     count: int = 1
     lead_in: int = 0
@@ -81,9 +81,8 @@ class Run:
                 generators.finish()
             taken = time.perf_counter() - began
             generators.finish()
-            self.refusal = (
-                refusal(self.model) if self.strategy is not Strategy.STOCK else "it is stock"
-            )
+            is_stock = self.strategy is Strategy.STOCK
+            self.why_not_replayed = "it is stock" if is_stock else why_not_replayed(self.model)
         return taken / count
 
     def warm(self, first_steps: int) -> float:

@@ -28,7 +28,7 @@ from autotune.workloads.caches import Cache
 Record = dict[str, Any]
 
 # Each strategy as the JSON field `way` spells it.
-WAYS: dict[Forced, str] = {
+JSON_NAMES: dict[Forced, str] = {
     Strategy.STOCK: "stock",
     None: "tuned",
     Strategy.TUNED: "calls",
@@ -69,8 +69,9 @@ def run(
                 sampling.take_rounds(runs, statistics.LEAST_ROUNDS)
                 if sampling.is_quick(max(median(run.samples) for run in runs.values())):
                     sampling.take_rounds(runs, _ROUNDS - statistics.LEAST_ROUNDS)
-            if (replay := runs.get(Strategy.REPLAY)) and replay.refusal and job.name != "prompt":
-                note(f"{fitted} was not replayed: {replay.refusal}")
+            replay = runs.get(Strategy.REPLAY)
+            if replay and replay.why_not_replayed and job.name != "prompt":
+                note(f"{fitted} was not replayed: {replay.why_not_replayed}")
             yield from _records(loaded, fitted, cache, runs)
             mx.clear_cache()
 
@@ -94,7 +95,7 @@ def _records(
             "job": job.name,
             "m": job.m,
             "cached_tokens": job.context,
-            "way": WAYS[strategy],
+            "way": JSON_NAMES[strategy],
             "tokens_per_second": job.m / median(samples[strategy]),
             "mean_tokens_per_second": job.m / fmean(samples[strategy]),
             "step_ms": median(samples[strategy]) * 1e3,
@@ -118,7 +119,7 @@ def _probe(
     with sampling.running(loaded.model, strategy):
         taken = [step() for _ in range(_PROBES if quick else 1)]
         # The first steps of a size are the model's own, and a replay is compared with a replay.
-        while run.refusal is None and not taken[-1].replayed and len(taken) < 2 * _PROBES:
+        while run.why_not_replayed is None and not taken[-1].replayed and len(taken) < 2 * _PROBES:
             taken.append(step())
         tuned, fallback = (0, 0) if strategy is Strategy.STOCK else _calls(loaded, job, cache)
     if strategy is not Strategy.STOCK and not tuned + fallback:

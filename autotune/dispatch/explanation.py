@@ -149,10 +149,8 @@ def describe(
 
 def _uncovered(problem: Problem, backend: Backend) -> dict[str, str]:
     families = registry.serving(backend.name, problem.operation).values()
-    refusals = {
-        f.name: legality.why_unsupported(f, problem, backend) for f in families if f.sources
-    }
-    return {name: why for name, why in refusals.items() if why} if all(refusals.values()) else {}
+    reasons = {f.name: legality.why_unsupported(f, problem, backend) for f in families if f.sources}
+    return {name: why for name, why in reasons.items() if why} if all(reasons.values()) else {}
 
 
 def _route_text(route: dict[str, Any]) -> str:

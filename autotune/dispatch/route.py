@@ -18,7 +18,7 @@ from autotune.dispatch.state import Tally
 from autotune.dispatch.table import Choice, Table
 from autotune.errors import AutotuneError
 from autotune.ops import registry as operations
-from autotune.ops.operation import Arrays, Function, Key, Posed, Settings, unknown_layout
+from autotune.ops.operation import Arrays, Function, Key, ProblemCall, Settings, unknown_layout
 from autotune.ops.problem import Problem
 
 ODD_ARGUMENTS = "the call has arguments that no kernel takes"
@@ -48,7 +48,7 @@ class Route:
 
 
 class Reading(NamedTuple):
-    """What a call is taken to pose, with the settings that give that reading."""
+    """The problem that a call is read as, with the settings that give that reading."""
 
     problem: Problem
     operands: Sequence[mx.array]
@@ -99,7 +99,7 @@ def read(function: Function, table: Table, arrays: Arrays, settings: Settings) -
     """Read a call as a problem. Where its weight's layout is unknown, take the one that is tuned.
 
     Raises:
-        AutotuneError: With the reason, if the call poses no problem.
+        AutotuneError: With the reason, if the call is of no problem.
     """
 
     def under(settings: Settings) -> Reading:
@@ -128,7 +128,7 @@ def read(function: Function, table: Table, arrays: Arrays, settings: Settings) -
 def _learn(function: Function, arrays: Arrays, key: Key) -> Route:
     """Find the route of a call whose key is not known.
 
-    A key leaves out most shapes and dtypes, so only a call that poses its problem as it stands may
+    A key leaves out most shapes and dtypes, so only a call that fits its problem as it stands may
     decide the key's route. One that is refused, or is cast first, is kept under all of them.
     """
     routes = dispatcher.routes[function]
@@ -171,15 +171,15 @@ def _launch(
     if table.backend is None or not (plan or table.serves_calls(filter(None, [problem.backward]))):
         return
 
-    def pose(*arrays: Any) -> Posed | None:
+    def identify(*arrays: Any) -> ProblemCall | None:
         try:
-            posed = function.read(*arrays, *settings)
+            found = function.read(*arrays, *settings)
         except AutotuneError:
             return None
-        return posed if posed[0].key == key else None
+        return found if found[0].key == key else None
 
     launch = transforms.flat(problem, plan) if plan else operations.of(problem).stock_call(problem)
-    guarded = transforms.Guarded(launch, table.backend.target, pose, _pullback, function.form)
+    guarded = transforms.Guarded(launch, table.backend.target, identify, _pullback, function.form)
 
     def run(arrays: Arrays, transformed: bool) -> Any:
         if not (plan or transformed) or not (outputs := guarded.outputs(arrays, transformed)):

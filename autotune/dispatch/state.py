@@ -31,7 +31,7 @@ class Tally:
     fallback: int = 0
 
 
-# Calls are counted under their problem, or under the reason why they pose none.
+# Calls are counted under their problem, or under the reason why they have none.
 Counts = dict[Problem | str, Tally]
 
 

@@ -15,7 +15,7 @@ from autotune.dispatch import probes, thread_exit
 from autotune.dispatch.probes import is_placeholder
 from autotune.families.family import Plan
 from autotune.ops import registry as operations
-from autotune.ops.operation import Arrays, Call, Posed
+from autotune.ops.operation import Arrays, Call, ProblemCall
 from autotune.ops.problem import Problem
 
 T = TypeVar("T")
@@ -31,18 +31,18 @@ _bare = ContextVar("bare", default=False)
 class Guarded:
     """Runs a plan for the calls that it may serve, and gives no outputs for any other.
 
-    It may serve a call on the `target` device for which `pose` gives a problem and operands.
+    It may serve a call on the `target` device for which `identify` gives a problem and operands.
     """
 
     def __init__(
         self,
         launch: Call,
         target: mx.DeviceType,
-        pose: Callable[..., Posed | None],
+        identify: Callable[..., ProblemCall | None],
         pullback: Pullback | None = None,
         form: Callable[[Arrays], object] | None = None,
     ) -> None:
-        self._launch, self._target, self._pose = launch, target, pose
+        self._launch, self._target, self._identify = launch, target, identify
         self._form = form or kinds
         self._with_rules = lru_cache(_MOST_CHECKED)(partial(_with_rules, launch, pullback))
         # Reading takes longer than a small kernel, so the forms of calls that passed are noted.
@@ -50,23 +50,23 @@ class Guarded:
 
     def outputs(self, arrays: Arrays, transformed: bool) -> Sequence[mx.array]:
         """`transformed` says that a compile, grad or vmap may see the call, so it needs rules."""
-        if mx.default_device().type != self._target or not (posed := self._read(arrays)):
+        if mx.default_device().type != self._target or not (found := self._read(arrays)):
             return ()
-        problem, operands = posed
+        problem, operands = found
         if not transformed or _bare.get():
             return self._launch(*operands)
         # A plan is made for fixed shapes, and a shapeless trace is replayed with others.
         return () if probes.is_shapeless() else self._with_rules(problem)(*operands)
 
-    def _read(self, arrays: Arrays) -> Posed | None:
+    def _read(self, arrays: Arrays) -> ProblemCall | None:
         given, present = self._form(arrays), [array for array in arrays if array is not None]
         for checked, problem in self._checked.copy():
             if checked == given:
                 return problem, present
-        posed = self._pose(*arrays)
-        if posed and [*map(id, posed[1])] == [*map(id, present)]:
-            self._checked.appendleft((given, posed[0]))
-        return posed
+        found = self._identify(*arrays)
+        if found and [*map(id, found[1])] == [*map(id, present)]:
+            self._checked.appendleft((given, found[0]))
+        return found
 
 
 def kinds(arrays: Arrays) -> Kinds:
@@ -84,11 +84,11 @@ def guard(problem: Problem, plan: Plan, target: mx.DeviceType) -> Guarded:
     """Guard a plan that is given its problem's own operands."""
     operation = operations.of(problem)
 
-    def pose(*arrays: mx.array) -> Posed | None:
+    def identify(*arrays: mx.array) -> ProblemCall | None:
         matches = operation.matches(problem, operation.unflatten(problem, arrays))
         return (problem, arrays) if matches else None
 
-    return Guarded(flat(problem, plan), target, pose)
+    return Guarded(flat(problem, plan), target, identify)
 
 
 def traced(

@@ -15,7 +15,7 @@ from autotune.ops.formats import Quantization, promoted
 from autotune.ops.matmul import calls, expression
 from autotune.ops.matmul.operands import Operands, Weight
 from autotune.ops.matmul.regions import LARGEST_EXACT_M
-from autotune.ops.operation import Bound, Function, Posed, unknown_layout
+from autotune.ops.operation import Bound, Function, ProblemCall, unknown_layout
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pair = tuple[mx.array, mx.array]
@@ -199,7 +199,7 @@ def _bind_linear(x: Any, weight: Any, residual: Any, packing: Any, activation: A
     return (x, *weight[:4], residual), ((packing, activation), *sizes, *optional)
 
 
-def _read_linear(x: Any, w: Any, scales: Any, biases: Any, bias: Any, *others: Any) -> Posed:
+def _read_linear(x: Any, w: Any, scales: Any, biases: Any, bias: Any, *others: Any) -> ProblemCall:
     residual, packing, activation = others
     x, w, scales, biases, bias, residual = promoted((x, w, scales, biases), (bias, residual))
     operands = Operands(x, (Weight(w, scales, biases, bias),), residual)
@@ -255,7 +255,7 @@ def _bind_extended(operands: Operands, layout: str) -> Bound:
     return operands.arrays, ((layout,), operands.x.shape, operands.weights[0].values.shape)
 
 
-def _read_extended(x: Any, values: Any, low: Any, x_low: Any, layout: str) -> Posed:
+def _read_extended(x: Any, values: Any, low: Any, x_low: Any, layout: str) -> ProblemCall:
     operands = Operands(x, (Weight(values, low=low),), x_low=x_low)
     return calls.read(operands, layout), operands.arrays
 

@@ -15,7 +15,7 @@ from mlx.utils import tree_flatten
 from autotune.errors import Fallback
 from autotune.lm import frontends, loans
 from autotune.lm.adapters import LEAST_GROWTH, LIST, ROLES, STATE, Adapter, Move
-from autotune.lm.loans import Group
+from autotune.lm.loans import CacheGroup
 
 KEYS = "keys"
 # The most spare slots that are worth reading past a mask.
@@ -185,7 +185,7 @@ class Caches:
     def state_arrays(self) -> list[mx.array]:
         return [array for cache in self.states for array in state_of(cache) if array is not None]
 
-    def offset(self, group: Group) -> int:
+    def offset(self, group: CacheGroup) -> int:
         """Give the position of a step's first token. A batch has those on the device."""
         return self._attributes[group.members[0]].get("offset", 0)
 

@@ -36,7 +36,7 @@ _attribute = object.__getattribute__
 
 
 @dataclass(slots=True)
-class Group:
+class CacheGroup:
     """The caches of one kind and with the same settings, which a step moves together.
 
     Attributes:
@@ -123,7 +123,7 @@ class Loan:
         self._kinds = list(map(type, caches))
         self._packings: list[Any] = []
         self._sizes: list[int] = []
-        groups: dict[object, Group] = {}
+        groups: dict[object, CacheGroup] = {}
         for index, cache in enumerate(caches):
             adapter, attributes = ROLES[type(cache)], vars(cache)
             if attributes["keys"] is None:
@@ -132,7 +132,7 @@ class Loan:
             buffers = [keys, values] if adapter.parts == 1 else [*keys, *values]
             settings = tuple(attributes[name] for name in adapter.settings)
             capacity = buffers[0].shape[2]
-            group = groups.setdefault((adapter, settings), Group(adapter, settings, capacity))
+            group = groups.setdefault((adapter, settings), CacheGroup(adapter, settings, capacity))
             # A model makes one mask for all layers of a kind, which must then hold the same keys.
             if any(buffer.shape[2] != group.capacity for buffer in buffers):
                 raise Fallback(DISAGREE)
@@ -247,7 +247,7 @@ def give_all_back() -> None:
         patcher.request(_NAME, {})
 
 
-def _positions_agree(group: Group) -> bool:
+def _positions_agree(group: CacheGroup) -> bool:
     """A replay reads one layer's offsets for all. This waits for the device, once for a loan."""
     try:
         mx.eval(group.positions)

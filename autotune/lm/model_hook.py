@@ -93,7 +93,7 @@ def keeping_traces() -> Iterator[None]:
         hooks.refresh()
 
 
-def refusal(model: Any) -> str | None:
+def why_not_replayed(model: Any) -> str | None:
     """Say why the model's latest step was not replayed."""
     known = _is_model(type(model := _stepped(model)))
     return _runner(model).reason if known else "it is not a language model that replay knows"

@@ -1,4 +1,4 @@
-"""Lists the problems that a replayed step poses: its fusions, and attention over whole buffers."""
+"""Lists the problems that a replayed step runs: its fusions, and attention over whole buffers."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -144,7 +144,7 @@ class Runner:
             return self.replayer.step(model, call, limits)
 
     def _count_for_recording(self, model: Any, call: Call) -> bool:
-        """Count what a step that is left to MLX would pose, or say that only hooks can."""
+        """Count what a step that is left to MLX would run, or say that only hooks can."""
         if not dispatcher.recording:
             return True
         if (key := _key(call)) not in self._listings:
@@ -196,8 +196,8 @@ class Runner:
         read = dispatcher.meter()
         result = call.run(model)
         counts = read()
-        posed = (counted for counted in counts if not isinstance(counted, str))
-        if fits := dispatcher.current_table().has_winners(posed):
+        listed = (counted for counted in counts if not isinstance(counted, str))
+        if fits := dispatcher.current_table().has_winners(listed):
             several = call.size != (1, 1)
             # A step of one token waits on the host, so hooks may cost it more than kernels gain.
             strategy = Strategy.TUNED if several and _hooks_pay(counts) else Strategy.STOCK

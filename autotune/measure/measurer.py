@@ -25,7 +25,7 @@ from autotune.ops import registry as operations
 from autotune.ops.accuracy import WrongResult
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.operation import Call
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.results import STOCK, Config, Status
 
 _TRIAL_ROUNDS = 3
@@ -179,7 +179,7 @@ class Measurer:
     def _inputs(self, problem: Problem) -> Inputs:
         if self._held and self._held.problem == problem:
             return self._held
-        if self._held and problem.same_weights(self._held.problem):
+        if self._held and weights_of(problem) == weights_of(self._held.problem):
             self._calls.clear()
             self._samplers.clear()
             self._held = self._held.at(problem.size)

@@ -40,7 +40,7 @@ class Random(NamedTuple):
     """What a draw is given.
 
     Attributes:
-        shape, dtype: Those of the array to make; for a `Group`, of its first array.
+        shape, dtype: Those of the array to make; for a `DrawnTogether`, of its first array.
         key: A key for `mx.random` that no other draw gets.
         lent: What earlier operands hold in this place, if that has the right shapes.
     """
@@ -102,7 +102,7 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class DrawnTogether:
     """A tuple of `Array`s that one `draw` makes together, such as packed words and their scales."""
 
     parts: tuple[Any, ...]
@@ -133,7 +133,7 @@ class Signature(Generic[P, A]):
     Args:
         declare: Gives a problem's `Operands`, made of `Array`s. A number in them is a setting,
             named as the problem's field is, and is free as an axis is.
-        posed: Gives the problem of a call, from a problem and the call's free values by name. It
+        problem_of: Gives a call's problem, from a problem and the call's free values by name. It
             raises `AutotuneError` if they do not go together.
         finish: Adjusts random operands where one array depends on another.
     """
@@ -141,12 +141,12 @@ class Signature(Generic[P, A]):
     def __init__(
         self,
         declare: Callable[[P], A],
-        posed: Callable[..., P] = resized,
+        problem_of: Callable[..., P] = resized,
         finish: Callable[[A], A] = lambda operands: operands,
     ) -> None:
         self._declared, self._finish = lru_cache(1024)(declare), finish
         self._builder = lru_cache(1024)(lambda problem: _builder(self._declared(problem)))
-        self._same_key = lru_cache(4096)(lambda p, **free: posed(p, **free).key == p.key)
+        self._same_key = lru_cache(4096)(lambda p, **free: problem_of(p, **free).key == p.key)
 
     def unflatten(self, problem: P, arrays: Sequence[mx.array]) -> A:
         """Give the operands whose `arrays` these are."""
@@ -168,7 +168,7 @@ class Signature(Generic[P, A]):
             raise AutotuneError("the arrays are those of another problem")
 
     def matches(self, problem: P, operands: A) -> bool:
-        """Say whether the operands pose the problem, at any size that shares its key."""
+        """Say whether the operands are the problem's, at any size that shares its key."""
         try:
             self.check(problem, operands)
         except AutotuneError:
@@ -187,8 +187,8 @@ def _like(declared: tuple[Any, ...], items: list[Any]) -> Any:
 
 
 def _expanded(declared: Any) -> Any:
-    """Put each `Group`'s parts in its place."""
-    if isinstance(declared, Group):
+    """Put each `DrawnTogether`'s parts in its place."""
+    if isinstance(declared, DrawnTogether):
         return _expanded(declared.parts)
     return _like(declared, [*map(_expanded, declared)]) if isinstance(declared, tuple) else declared
 
@@ -225,7 +225,7 @@ def _bind(name: str, declared: Any, given: Any, free: dict[str, Any]) -> None:
             raise AutotuneError(f"{name} should be {state} for this format")
     elif isinstance(declared, Array):
         _bind_array(name, declared, given, free)
-    elif isinstance(declared, Group):
+    elif isinstance(declared, DrawnTogether):
         _bind(name, declared.parts, given, free)
     elif not isinstance(declared, tuple):
         free[name] = given
@@ -282,7 +282,7 @@ def _drawn_shape(problem: Problem, array: Array) -> Shape:
 
 
 def _draw(problem: Problem, declared: Any, key: mx.array, seed: int, lent: Any) -> Any:
-    if isinstance(declared, Array | Group):
+    if isinstance(declared, Array | DrawnTogether):
         arrays = flatten((_expanded(declared),))
         shapes = [_drawn_shape(problem, array) for array in arrays]
         lent = lent if [tuple(array.shape) for array in flatten((lent,))] == shapes else None

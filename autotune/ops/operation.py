@@ -34,12 +34,12 @@ Settings = tuple[Any, ...]
 Key = tuple[Any, ...]
 Bound = tuple[Arrays, Key]
 # A problem, and its `Operands.arrays`.
-Posed = tuple[Problem, Sequence[mx.array]]
+ProblemCall = tuple[Problem, Sequence[mx.array]]
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A function whose calls pose an operation's problems. Dispatch knows no more of it than this.
+    """A function whose calls are an operation's problems. Dispatch knows no more of it than this.
 
     Attributes:
         name: Its full name, such as "mlx.core.matmul".
@@ -48,7 +48,7 @@ class Function:
             arguments.
         read: Takes those arrays and then those settings, checks them all, and gives the problem
             with its operands, cast as MLX would cast them. It raises `AutotuneError` with the
-            reason if the call poses none.
+            reason if the call has none.
         ops: The `op` of the winners for which `patch()` replaces it; empty for any.
         is_view: For a weight that may be a transposed view. The last setting says whether it is
             one, and where that is None, this is asked with the weight and its layer or None.
@@ -58,7 +58,7 @@ class Function:
 
     name: str
     bind: Callable[..., Bound]
-    read: Callable[..., Posed]
+    read: Callable[..., ProblemCall]
     ops: tuple[str, ...] = ()
     is_view: Callable[[Any, object], bool | None] | None = None
     form: Callable[[Arrays], object] | None = None

@@ -1,8 +1,11 @@
 """Describes a problem of any operation, for search, the store and reports. It holds no arrays."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from math import inf, log2
+from operator import attrgetter
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from autotune.ops.fields import LARGEST_SIZE, Declared, Record, Size
@@ -182,11 +185,6 @@ class Problem(Declared, ABC):
         """A rough time, in bytes fetched: on any chip, one takes as long as some 100 operations."""
         return self.moved_bytes + self.flops / 100
 
-    def same_weights(self, other: "Problem") -> bool:
-        """Say whether the two differ in nothing but their size."""
-        size = max(self.size, other.size)
-        return type(other) is type(self) and self.at(size) == other.at(size)
-
     def distance(self, other: "Problem") -> float:
         """Measure how unlike the two are, in doublings. Infinite if their winners are unrelated."""
         alike = type(other) is type(self) and other.kind == self.kind
@@ -221,3 +219,14 @@ class LaunchBound(Problem):
     @property
     def region(self) -> str:
         return "elementwise"
+
+
+def weights_of(problem: Problem) -> Hashable:
+    """Make a key that is equal for problems that differ only in their size."""
+    return _other_fields(type(problem))(problem)
+
+
+@cache
+def _other_fields(kind: type[Problem]) -> Callable[[Problem], Hashable]:
+    compared = (f.name for f in fields(kind) if f.compare and f.name != kind.size_field)
+    return attrgetter("operation", *compared)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from autotune.backends.backend import Backend
 from autotune.backends.device import Device
 from autotune.families import staleness
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.report import wording
 from autotune.results import STOCK, Entry, State, Strategy, Trial, Verdict
 from autotune.store.rows import trial_order
@@ -92,7 +92,7 @@ class Summary:
     @property
     def series(self) -> dict[str, list[Series]]:
         """Group the entries by operation, and then by all but their size."""
-        groups = _grouped(self.current, lambda entry: _but_for_size(entry.problem))
+        groups = _grouped(self.current, lambda entry: weights_of(entry.problem))
         found = [tuple(sorted(group, key=lambda e: e.problem.size)) for group in groups.values()]
         return _grouped(found, lambda series: series[0].problem.operation)
 
@@ -174,10 +174,6 @@ def longest(found: Sequence[Series], most: int) -> list[Series]:
     """Keep the series with the most sizes, in their own order."""
     ranked = sorted(range(len(found)), key=lambda i: (-len(found[i]), -best_of(found[i]).speedup))
     return [found[index] for index in sorted(ranked[:most])]
-
-
-def _but_for_size(problem: Problem) -> str:
-    return repr(problem.to_record() | {problem.size_field: None})
 
 
 def _grouped(values: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:

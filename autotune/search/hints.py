@@ -11,7 +11,7 @@ from autotune import locations
 from autotune.backends.device import Device, Environment
 from autotune.measure.harness import Harness
 from autotune.ops.norm import without_offset
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.results import STOCK, Config, Entry, State, Trial
 from autotune.search import order
 from autotune.search.study import Study
@@ -48,7 +48,7 @@ class History:
 
     def add(self, entry: Entry) -> None:
         key = entry.problem.key
-        self.entries[key] = self._by_weights[order.weights_of(entry.problem)][key] = entry
+        self.entries[key] = self._by_weights[weights_of(entry.problem)][key] = entry
 
     def add_trials(self, problem: Problem, trials: tuple[Trial, ...]) -> None:
         self._trials.get(problem.key, []).extend(trials)
@@ -66,7 +66,7 @@ class History:
 
     def neighbours(self, problem: Problem) -> list[Entry]:
         """List the confirmed entries of the same weights at other sizes, nearest first."""
-        same = self._by_weights[order.weights_of(problem)]
+        same = self._by_weights[weights_of(problem)]
         key = problem.key
         found = [e for other, e in same.items() if other != key and e.state is State.CONFIRMED]
         return sorted(found, key=lambda entry: problem.distance(entry.problem))

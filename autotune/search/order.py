@@ -1,14 +1,12 @@
 """Orders a workload's problems so that what users gain most from is tuned first."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from enum import IntEnum
-from functools import cache
 from itertools import pairwise
 from operator import attrgetter
 
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 
 _MOST_USUAL_TOKENS, _MOST_DECODED_TOKENS = 8, 16
 _SHORT_PROMPT, _LONG_PROMPT = 128, 512
@@ -82,17 +80,6 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
         return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)
 
     return {problem: among(problem) for problem in problems}
-
-
-def weights_of(problem: Problem) -> Hashable:
-    """Make a key that is equal for problems that differ only in their size."""
-    return _other_fields(type(problem))(problem)
-
-
-@cache
-def _other_fields(kind: type[Problem]) -> Callable[[Problem], Hashable]:
-    compared = (f.name for f in fields(kind) if f.compare and f.name != kind.size_field)
-    return attrgetter("operation", *compared)
 
 
 def band(problem: Problem) -> Hashable:

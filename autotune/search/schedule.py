@@ -10,7 +10,7 @@ from itertools import islice
 from autotune import results
 from autotune.backends.backend import Backend
 from autotune.families.staleness import trusted
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.results import Entry, Trial
 from autotune.search import hints, order
 from autotune.search.effort import Effort
@@ -78,7 +78,7 @@ class Schedule:
         self.history = History(store, backend.device, backend.environment)
         self.reserved = 0.0
         self._aside: dict[Problem, float] = {}
-        self._replayed = set(map(order.weights_of, replayed))
+        self._replayed = set(map(weights_of, replayed))
         asked = order.ordered(calls, bool(replayed), effort.by_time)
         # To list more problems than the budget can settle would only use it up.
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
@@ -178,7 +178,7 @@ class Schedule:
             tuple(history.trials(problem)),
             between,
             self._tiers[problem],
-            order.tier(problem) < Tier.PROMPT and order.weights_of(problem) in self._replayed,
+            order.tier(problem) < Tier.PROMPT and weights_of(problem) in self._replayed,
         )
 
     def hints(self, problem: Problem) -> Hints:

@@ -152,7 +152,7 @@ def _compare(measurer: Measurer, backend: Backend) -> float:
         before = dispatcher.stats()["tuned"]
         try:
             found = _decode(model_hook.fuse(model), cache)
-            reason, tuned = model_hook.refusal(model), dispatcher.stats()["tuned"] - before
+            reason, tuned = model_hook.why_not_replayed(model), dispatcher.stats()["tuned"] - before
         finally:
             hooks.unpatch()
     if reason or not tuned:

@@ -84,7 +84,7 @@ def trace(
 
 
 def with_steps_of(found: Trace, other: Trace) -> Trace:
-    """Add the problems that only another front end's steps of the same model pose."""
+    """Add the problems that only another front end's steps of the same model run."""
     known = {problem.key for problem in found.calls}
     new = {problem: calls for problem, calls in other.calls.items() if problem.key not in known}
     return found._replace(calls={**found.calls, **new}, replayed=found.replayed | other.replayed)

@@ -78,7 +78,7 @@ def generating(
 def more_prompts(ms: Sequence[int] | None, longest: int | None, kv_bits: int | None) -> list[Step]:
     """List the prompts that follow cached tokens or come in a batch, up to `longest` tokens.
 
-    They pose what a first prompt does not: a full window, a quantized cache, padding, more rows.
+    They run what a first prompt does not: a full window, a quantized cache, padding, more rows.
     """
     lengths = [m for m in ms or _LATER_PROMPTS if m > _DRAFTS[-1]]
     found = [Step(1, tokens, _CHUNK, 1, bits) for tokens in lengths for bits in {None, kv_bits}]

@@ -76,6 +76,6 @@ def test_every_architecture_is_lowered_exactly_and_replays_or_says_why_not(name)
         cache = make_prompt_cache(autotune.fuse(model))
         for count in (3, 1):
             model(tokens(count), cache=cache)
-        assert model_hook.refusal(model) == NEVER[name]
+        assert model_hook.why_not_replayed(model) == NEVER[name]
     else:
         Twins(model, prompt=3, tolerance=1e-3).replays(1, 1, 3)

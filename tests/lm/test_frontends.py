@@ -112,7 +112,7 @@ class Logits:
     def step(self, count=1, batch=1, tolerance=1e-4):
         given = tokens(count, batch)
         found = self.model(given, cache=self.ours)
-        outcome = model_hook.refusal(self.model)
+        outcome = model_hook.why_not_replayed(self.model)
         with model_hook.forced(self.model, Strategy.STOCK):
             close(found.logits, self.model(given, cache=self.theirs).logits, tolerance)
         same_caches(self.ours, self.theirs, tolerance)
@@ -171,7 +171,10 @@ def test_a_step_from_embeddings_alone_replays():
     model(tokens(3), cache=(ours := cache.make_prompt_cache(model)))
     theirs, given = copy.deepcopy(ours), mx.random.normal((1, 1, 64))
     found = model.model(None, ours, input_embeddings=given)
-    assert model_hook.refusal(model.model) is REPLAYED and model_hook._runner(model.model).fused
+    assert (
+        model_hook.why_not_replayed(model.model) is REPLAYED
+        and model_hook._runner(model.model).fused
+    )
     with model_hook.forced(model.model, Strategy.STOCK):
         close(found, model.model(None, theirs, input_embeddings=given))
 

@@ -286,7 +286,7 @@ def test_a_method_set_on_one_cache_is_the_users(name, either_write):
     for cache in (twins.ours, twins.theirs):
         setattr(cache[0], name, partial(getattr(KVCache, name), cache[0]))
     twins.model(tokens(1), cache=twins.ours)
-    assert f"one of its caches has its own {name}" in model_hook.refusal(twins.model)
+    assert f"one of its caches has its own {name}" in model_hook.why_not_replayed(twins.model)
 
 
 @pytest.mark.parametrize(
@@ -313,7 +313,7 @@ def test_a_hook_sees_every_step_once_and_never_a_placeholder(home, name, monkeyp
         for _ in range(2):
             calls.clear()
             twins.model(given := tokens(1), cache=twins.ours)
-            assert model_hook.refusal(twins.model).endswith(WOULD_SKIP)
+            assert model_hook.why_not_replayed(twins.model).endswith(WOULD_SKIP)
             ours = len(calls)
             twins.stock(given, twins.theirs)
             assert len(calls) == 2 * ours > 0
@@ -406,7 +406,9 @@ def test_samples_from_the_lora_trainers_callback_use_the_latest_weights(tmp_path
         trainer.train(
             model, optim.Adam(1e-3), [([*range(1, 20)], 0)], None, how, training_callback=callback
         )
-    assert model_hook.refusal(model) is REPLAYED and not np.allclose(shown[0], shown[-1], atol=1e-2)
+    assert model_hook.why_not_replayed(model) is REPLAYED and not np.allclose(
+        shown[0], shown[-1], atol=1e-2
+    )
     autotune.unpatch()
     assert np.allclose(shown[-1], sample(), atol=1e-2)
 

@@ -46,7 +46,7 @@ def test_a_count_from_a_view_of_the_keys_is_not_replayed():
     cache = make_prompt_cache(model)
     for count in (3, 1):
         model(tokens(count), cache=cache)
-    assert model_hook.refusal(model) == rehearsal.COUNTS_KEYS
+    assert model_hook.why_not_replayed(model) == rehearsal.COUNTS_KEYS
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gemma3", "gemma4_shared", "gpt_oss"])

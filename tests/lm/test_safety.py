@@ -63,7 +63,7 @@ def test_embeddings_in_place_of_tokens_are_replayed():
     twins = warmed()
     for given in mx.random.normal((2, 1, 1, 64)):
         found = twins.model(ids := tokens(1), cache=twins.ours, input_embeddings=given)
-        assert model_hook.refusal(twins.model) is REPLAYED
+        assert model_hook.why_not_replayed(twins.model) is REPLAYED
         with model_hook.forced(twins.model, Strategy.STOCK):
             close(found, twins.model(ids, cache=twins.theirs, input_embeddings=given))
 
@@ -71,14 +71,14 @@ def test_embeddings_in_place_of_tokens_are_replayed():
 def test_an_argument_that_the_model_changes_in_place_is_changed():
     twins, given = warmed("gemma3"), mx.ones((1, 1, 64))
     twins.model(tokens(1), cache=twins.ours, input_embeddings=given)
-    assert "changes one of its arguments in place" in model_hook.refusal(twins.model)
+    assert "changes one of its arguments in place" in model_hook.why_not_replayed(twins.model)
     assert given.max().item() == 8
 
 
 def test_a_cache_may_be_given_by_place():
     twins, given = warmed(), tokens(1)
     found = twins.model(given, twins.ours, input_embeddings=None)
-    assert model_hook.refusal(twins.model) is REPLAYED
+    assert model_hook.why_not_replayed(twins.model) is REPLAYED
     close(found, twins.stock(given, twins.theirs))
 
 
@@ -95,7 +95,7 @@ def test_bad_tokens_raise_stocks_error(given):
 def test_gradients_are_stocks():
     twins, given = warmed(), tokens(1)
     found = nn.value_and_grad(twins.model, lambda: twins.model(given, cache=twins.ours).sum())()
-    assert model_hook.refusal(twins.model) == TRANSFORMED
+    assert model_hook.why_not_replayed(twins.model) == TRANSFORMED
     wanted = nn.value_and_grad(twins.model, lambda: twins.stock(given, twins.theirs).sum())()
     for (_, ours), (_, theirs) in zip(tree_flatten(found), tree_flatten(wanted), strict=True):
         close(ours, theirs)
@@ -104,7 +104,7 @@ def test_gradients_are_stocks():
 def test_an_outer_compile_runs_the_models_own_code():
     twins, given = warmed(), tokens(1)
     found = mx.compile(lambda x: twins.model(x, cache=twins.ours))(given)
-    assert model_hook.refusal(twins.model) == TRANSFORMED
+    assert model_hook.why_not_replayed(twins.model) == TRANSFORMED
     close(found, twins.stock(given, twins.theirs))
     Twins(twins.model).replays(1)
 

@@ -100,7 +100,7 @@ class Twins:
         """Why the step was not replayed, after comparing its logits and caches with stock's."""
         given, before = tokens(count, batch), autotune.stats()["replayed"]
         found = self.model(given, cache=self.ours)
-        outcome = model_hook.refusal(self.model)
+        outcome = model_hook.why_not_replayed(self.model)
         assert autotune.stats()["replayed"] - before == (outcome is REPLAYED and count <= 16)
         close(found, self.stock(given, self.theirs), self.tolerance)
         same_caches(self.ours, self.theirs, self.tolerance)

@@ -9,7 +9,7 @@ from autotune.families import legality, registry
 from autotune.families.metal import nax
 from autotune.ops.formats import ITEM_BYTES
 from autotune.ops.matmul.operands import random_operands
-from autotune.ops.matmul.problem import ACTIVATIONS, GATES, LAYOUTS, Epilogue, Matmul
+from autotune.ops.matmul.problem import ACTIVATIONS, GLU_GATES, LAYOUTS, Epilogue, Matmul
 from tests.accuracy import assert_matches_float64, offset_operands
 from tests.metal import device
 from tests.metal.device import described
@@ -87,7 +87,7 @@ def _any_problem(name, rng):
         n, k = (packed, k) if layout == "nn" else (n, packed)
     activation = rng.choice((None,) * 5 + ACTIVATIONS)
     group = rng.choice(((), (), (), (n, edge(8, 32)), (edge(1, 16), n, edge(8))))
-    group = (n, n) if activation in GATES else group
+    group = (n, n) if activation in GLU_GATES else group
     epilogue = Epilogue(rng.random() < 0.4, activation, rng.random() < 0.3)
     dtype = rng.choice(list(ITEM_BYTES))
     norm = rng.choice((None, 1e-5))

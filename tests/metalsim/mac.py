@@ -72,7 +72,7 @@ def change_race(sampling):
 
     def seconds(run, *arguments):
         own(run, *arguments)
-        return (0.1 if run.refusal else 0.09) * random.uniform(0.999, 1.001)
+        return (0.1 if run.why_not_replayed else 0.09) * random.uniform(0.999, 1.001)
 
     sampling.Run.seconds = seconds
 

@@ -138,7 +138,7 @@ def _print_model(name: str, real: bool, records: list[output.Record], as_json: b
         "tuned calls",
         "logit error",
     ]
-    titles = {way: sampling.TITLES[strategy] for strategy, way in throughput.WAYS.items()}
+    titles = {way: sampling.TITLES[strategy] for strategy, way in throughput.JSON_NAMES.items()}
     rows = (_model_row(record, titles[record["way"]]) for record in records)
     output.print_table([*headers, "greedy text"], rows, right=range(2, len(headers)))
     if not real and not all(record["same_text"] for record in records):

@@ -13,7 +13,7 @@ from autotune.cli.selection import Kind, Selection
 from autotune.errors import AutotuneError
 from autotune.families import staleness
 from autotune.lm.verdicts import with_cache
-from autotune.ops.problem import Problem
+from autotune.ops.problem import Problem, weights_of
 from autotune.results import Entry, State, Verdict
 
 
@@ -89,13 +89,13 @@ def _named(selection: Selection) -> tuple[Callable[[Problem], bool], set[str]]:
     """Make a test for the problems that were named, and list the named models' fingerprints."""
     keys, fingerprints = {problem.key for problem in selection.named()}, set()
     # Without --m, a model's entries include the sizes between those that it lists.
-    any_size: list[Problem] = []
+    any_size: set[object] = set()
     for model in selection.plans():
         for name in model.fingerprints:
             fingerprints |= {name, with_cache(name, selection.usage.kv_bits)}
         keys.update(problem.key for problem in model.trace.calls)
-        any_size += model.trace.calls if selection.m is None else ()
-    return lambda p: p.key in keys or any(map(p.same_weights, any_size)), fingerprints
+        any_size.update(map(weights_of, model.trace.calls if selection.m is None else ()))
+    return lambda p: p.key in keys or weights_of(p) in any_size, fingerprints
 
 
 def _devices(name: str | None, known: set[Device]) -> set[Device]:

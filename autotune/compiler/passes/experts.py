@@ -11,11 +11,11 @@ from autotune.compiler.passes.simplify import swapped, unbroadcast
 from autotune.ops.experts import calls
 from autotune.ops.experts.expression import clamped_gate
 from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import CLAMPED, GATES, ExpertProduct
+from autotune.ops.experts.problem import CLAMPED, GLU_GATES, ExpertProduct
 from autotune.ops.matmul.operands import Weight
 
 GATHERS = ("GatherMM", "GatherQMM")
-_GATES = {name: clamped_gate if name == CLAMPED else products.FORMULAS[name] for name in GATES}
+_GATES = {name: clamped_gate if name == CLAMPED else products.FORMULAS[name] for name in GLU_GATES}
 
 
 def fusions(graph: Graph) -> Iterator[rules.Fusion]:

@@ -23,7 +23,7 @@ _make: Callable[..., Any] = tuple.__new__
 
 
 class Fusion:
-    """Some nodes of a graph that one launch could make, if they pose a problem.
+    """Some nodes of a graph that one launch could make, if they amount to a problem.
 
     Attributes:
         replaces: The nodes that it makes needless. Two fusions that share one are rivals.

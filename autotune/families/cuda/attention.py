@@ -58,7 +58,7 @@ def why_unsupported(problem: Attention, backend: Backend) -> str | None:
 
 def why_illegal(problem: Attention, params: Params, backend: Backend) -> str | None:
     tiling, resident = Tiling(problem, params, backend), params["resident"]
-    packed, splits = problem.group * problem.rows, params["splits"]
+    packed, splits = problem.heads_per_kv * problem.rows, params["splits"]
     if params["row_warps"] > 1 and tiling.rows >= 2 * packed:
         return "half of the warps would have no rows"
     columns = 16 * cdiv(problem.value_size, 16)
@@ -106,7 +106,7 @@ def _doubt(problem: Attention, backend: Backend, block: Params) -> float:
     """
     tiling, resident = Tiling(problem, block, backend), block["resident"]
     long = problem.keys > ONE_LAUNCH_KEYS
-    rows = min(max(problem.group * problem.rows, 16), 128) if long else 16
+    rows = min(max(problem.heads_per_kv * problem.rows, 16), 128) if long else 16
     items = resident * tiling.keys * (problem.head_size + problem.value_size)
     weighted = (
         (4, tiling.rows / rows),

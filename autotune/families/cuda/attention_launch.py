@@ -104,11 +104,11 @@ class Tiling:
 
     def teams(self, rows: int) -> int:
         """Count the teams for a KV head, rounded up to a power of two to spare a division."""
-        return 1 << (cdiv(self.problem.group * rows, self.rows) - 1).bit_length()
+        return 1 << (cdiv(self.problem.heads_per_kv * rows, self.rows) - 1).bit_length()
 
     def grid(self, batch: int, rows: int, slots: int) -> tuple[int, int]:
         """Return the teams for each KV head, and the splits for each team."""
-        teams, packed = self.teams(rows), self.problem.group * rows
+        teams, packed = self.teams(rows), self.problem.heads_per_kv * rows
         room = (
             self.params["resident"] * self.backend.device.cores // (batch * self.problem.kv_heads)
         )

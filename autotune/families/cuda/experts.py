@@ -16,7 +16,7 @@ from autotune.families import legality, segments
 from autotune.families.cuda import launching, streaming, tiling, warpgroup
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import CLAMPED, GATES, ExpertProduct
+from autotune.ops.experts.problem import CLAMPED, GLU_GATES, ExpertProduct
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import LARGEST_SIZE, cdiv
@@ -150,7 +150,7 @@ SKINNY = Family(
     _skinny_guesses,
     sources=(_SKINNY_SOURCE,),
     operation="experts",
-    features=frozenset(GATES),
+    features=frozenset(GLU_GATES),
 )
 
 
@@ -264,7 +264,7 @@ TILED = Family(
     _tiled_guesses,
     sources=(_TILED_SOURCE, _SEGMENTS),
     operation="experts",
-    features=frozenset(GATES),
+    features=frozenset(GLU_GATES),
 )
 
 
@@ -325,5 +325,5 @@ WARPGROUP = Family(
     _warpgroup_guesses,
     sources=(*_WARPGROUP_SOURCES.values(), _SEGMENTS),
     operation="experts",
-    features=frozenset(GATES),
+    features=frozenset(GLU_GATES),
 )

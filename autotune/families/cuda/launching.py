@@ -9,7 +9,7 @@ from autotune.backends.backend import Backend
 from autotune.families import plans
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
-from autotune.ops.matmul.problem import ACTIVATIONS, FEATURES, GATES, Matmul
+from autotune.ops.matmul.problem import ACTIVATIONS, FEATURES, GLU_GATES, Matmul
 from autotune.ops.norm import Normed
 from autotune.ops.problem import LARGEST_SIZE, cdiv
 
@@ -122,7 +122,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
     """Return a product's constants. M and N are left out, so one binary serves many shapes."""
     packing, epilogue = problem.quantization, problem.epilogue
     mode = packing.mode if packing else ""
-    activation = GATES.get(epilogue.activation or "", epilogue.activation)
+    activation = GLU_GATES.get(epilogue.activation or "", epilogue.activation)
     return {
         **element_constants(problem.dtype),
         **norm_constants(problem),
@@ -140,7 +140,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
         "GATED": problem.gated,
         "WITH_BIAS": epilogue.bias,
         "WITH_RESIDUAL": epilogue.residual,
-        **{name.upper(): activation == name for name in ACTIVATIONS if name not in GATES},
+        **{name.upper(): activation == name for name in ACTIVATIONS if name not in GLU_GATES},
         **{name.upper(): value for name, value in params.items()},
     }
 

@@ -41,7 +41,7 @@ def why_illegal(
 ) -> str | None:
     """Say why a point is illegal, if the kernel needs `more_bytes` of threadgroup memory too."""
     tiling, splits = Tiling(problem, params), params["splits"]
-    if constraints.oversized(tiling.rows, problem.group * problem.rows, 8):
+    if constraints.oversized(tiling.rows, problem.heads_per_kv * problem.rows, 8):
         return "half of the tile's rows would be empty"
     if tiling.simdgroups * params["chunks"] * 32 >= 2 * max(problem.value_size, 32):
         return "half of the simdgroup's columns would be empty"

@@ -55,7 +55,7 @@ class Tiling:
         return self.rows * (query + 4 * (self.keys + 3))
 
     def teams(self, batch: int, rows: int) -> int:
-        return batch * self.problem.kv_heads * cdiv(self.problem.group * rows, self.rows)
+        return batch * self.problem.kv_heads * cdiv(self.problem.heads_per_kv * rows, self.rows)
 
 
 @dataclass(frozen=True, slots=True)

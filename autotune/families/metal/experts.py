@@ -14,7 +14,7 @@ from autotune.families import segments
 from autotune.families.family import Family, Params, Plan
 from autotune.families.metal import constraints, gemv, launch, nax, nax_gemm, tiled_gemm
 from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import CLAMPED, FEATURES, GATES, ExpertProduct
+from autotune.ops.experts.problem import CLAMPED, FEATURES, GLU_GATES, ExpertProduct
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import cdiv
 
@@ -202,7 +202,7 @@ GEMM = Family(
     _gemm_guesses,
     sources=(_GEMM_SOURCE, _SEGMENTS),
     operation="experts",
-    features=frozenset(GATES),
+    features=frozenset(GLU_GATES),
 )
 
 
@@ -244,5 +244,5 @@ NAX = Family(
     _nax_guesses,
     sources=(_NAX_SOURCE, _SEGMENTS),
     operation="experts",
-    features=frozenset(GATES),
+    features=frozenset(GLU_GATES),
 )

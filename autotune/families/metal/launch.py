@@ -18,7 +18,7 @@ from autotune.families import plans
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.formats import DTYPES, ITEM_BYTES
 from autotune.ops.matmul.operands import Operands, row_shape
-from autotune.ops.matmul.problem import FEATURES, GATES, Matmul
+from autotune.ops.matmul.problem import FEATURES, GLU_GATES, Matmul
 from autotune.ops.problem import cdiv
 
 BODY = "metal/body.metal"
@@ -225,7 +225,7 @@ def declarations(problem: Matmul, tiling: Tiling) -> str:
 def _constants(problem: Matmul, tiling: Tiling) -> dict[str, float]:
     widest = WIDEST_LOAD_BYTES // ITEM_BYTES[problem.dtype]
     packing, activation = problem.quantization, problem.epilogue.activation or ""
-    activation = GATES.get(activation, activation)
+    activation = GLU_GATES.get(activation, activation)
     constants: dict[str, float] = {
         "N": problem.n,
         "K": problem.k,

@@ -107,7 +107,7 @@ def _declare(problem: Append) -> Operands:
     )
 
 
-def _posed(problem: Append, page: int, **free: Any) -> Append:
+def _problem_of(problem: Append, page: int, **free: Any) -> Append:
     if page < free["rows"] or not free["scale"]:
         raise AutotuneError("the page is shorter than the step, or the scale is zero")
     return resized(problem, **free)
@@ -122,5 +122,5 @@ def _lean(drawn: Operands) -> Operands:
     return drawn._replace(queries=queries.reshape(drawn.queries.shape) / scale)
 
 
-SIGNATURE = Signature(_declare, _posed, _lean)
+SIGNATURE = Signature(_declare, _problem_of, _lean)
 unflatten, matches, random_operands = SIGNATURE.unflatten, SIGNATURE.matches, SIGNATURE.random

@@ -11,7 +11,7 @@ from autotune.ops.attention import windows
 from autotune.ops.attention.operands import SIGNATURE, Cache, Operands
 from autotune.ops.attention.problem import MOST_ROWS, Attention
 from autotune.ops.formats import DTYPE_NAMES, packing_from_record, promoted
-from autotune.ops.operation import Arrays, Bound, Function, Posed
+from autotune.ops.operation import Arrays, Bound, Function, ProblemCall
 from autotune.ops.problem import LARGEST_SIZE
 
 
@@ -85,7 +85,7 @@ def bind_attention(
     return (q, k, v, mask, sinks), (settings, q.shape, q.dtype, cache, optional)
 
 
-def read_attention(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *settings: Any) -> Posed:
+def read_attention(q: Any, k: Any, v: Any, mask: Any, sinks: Any, *settings: Any) -> ProblemCall:
     scale, window_size, word, force_fused = settings
     if force_fused is not False:
         raise AutotuneError("force_fused asks for MLX's own kernel")
@@ -114,7 +114,7 @@ def bind_quantized(
     return (queries, *q_keys, *q_values, mask), key
 
 
-def read_quantized(queries: Any, *given: Any) -> Posed:
+def read_quantized(queries: Any, *given: Any) -> ProblemCall:
     *cache, mask, scale, word, window, group_size, bits = given
     either = mask if word is None else word
     operands = quantized_operands_of(queries, cache[:3], cache[3:], scale, either, group_size, bits)
@@ -155,7 +155,7 @@ QUANTIZED = Function(
 
 
 def read(operands: Operands) -> Attention:
-    """The problem that a call poses. Kernels trust it, so every array is checked.
+    """Find a call's problem. Kernels trust it, so every array is checked.
 
     Raises:
         AutotuneError: With the reason, when the call can only be left to MLX.

@@ -10,8 +10,8 @@ from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
 from autotune.ops.arrays import (
     Array,
+    DrawnTogether,
     Free,
-    Group,
     Random,
     Signature,
     flatten,
@@ -129,10 +129,10 @@ def _declare_cache(problem: Attention, size: int) -> Any:
         groups = size // packing.group_size, problem.dtype
         parts = [(size * packing.bits // 32, "uint32"), groups, groups]
     arrays = (Array(("batch", problem.kv_heads, "keys", n), dtype) for n, dtype in parts)
-    return Group(tuple(arrays), partial(_draw_cache, problem, size))
+    return DrawnTogether(tuple(arrays), partial(_draw_cache, problem, size))
 
 
-def _posed(problem: Attention, mask: Shape = (), **free: Any) -> Attention:
+def _problem_of(problem: Attention, mask: Shape = (), **free: Any) -> Attention:
     scores = free["batch"], problem.heads, free["rows"], free["keys"]
     pairs = zip(reversed(mask), reversed(scores), strict=False)
     if len(mask) > 4 or prod(mask) > LARGEST_SIZE or any(n not in (1, own) for n, own in pairs):
@@ -142,7 +142,7 @@ def _posed(problem: Attention, mask: Shape = (), **free: Any) -> Attention:
     return resized(problem, **free)
 
 
-SIGNATURE = Signature(declare, _posed)
+SIGNATURE = Signature(declare, _problem_of)
 unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
 
 

@@ -101,7 +101,7 @@ class Attention(Problem):
         return super(Attention, cls).from_record({"causal": record.get("mask") is None, **record})
 
     @property
-    def group(self) -> int:
+    def heads_per_kv(self) -> int:
         """The query heads that share each KV head."""
         return self.heads // self.kv_heads
 
@@ -261,5 +261,5 @@ class Attention(Problem):
         sizes = (other.head_size, other.value_size) == (self.head_size, self.value_size)
         if not sizes or other.prompt != self.prompt:
             return inf
-        packed = other.group * other.rows / (self.group * self.rows)
+        packed = other.heads_per_kv * other.rows / (self.heads_per_kv * self.rows)
         return abs(log2(other.weight_bytes / self.weight_bytes)) + 2 * abs(log2(packed))

@@ -50,7 +50,7 @@ def _size_words(problem: Attention) -> str:
 
 
 def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
-    sizes, packed = (problem.head_size, problem.value_size), problem.rows * problem.group
+    sizes, packed = (problem.head_size, problem.value_size), problem.rows * problem.heads_per_kv
     if problem.rows > 8:
         if sizes in _FULL_SIZES:
             return _fused("sdpa_full", "the kernel for prompts, which does not split the keys")
@@ -59,7 +59,7 @@ def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
             return StockKernel.of_unknown_tile("sdpa_full_or_fallback", detail)
         return _fallback(f"from 9 query rows, no fused kernel takes {_size_words(problem)}")
     if sizes == (512, 512):
-        if problem.rows > 1 or problem.group != 8 or problem.keys < 1024 or problem.mask:
+        if problem.rows > 1 or problem.heads_per_kv != 8 or problem.keys < 1024 or problem.mask:
             return _fallback(
                 "heads of size 512 are fused only for one row, 8 heads to a KV head, "
                 "1024 keys or more, and no array mask"
@@ -68,7 +68,10 @@ def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
         return _split_kv(problem, chip)
     elif sizes not in _VECTOR_SIZES:
         return _fallback(f"the vector kernel does not take {_size_words(problem)}")
-    shares = (problem.group, sizes) in {(8, (64, 64)), *((g, (128, 128)) for g in (8, 12, 16))}
+    shares = (problem.heads_per_kv, sizes) in {
+        (8, (64, 64)),
+        *((g, (128, 128)) for g in (8, 12, 16)),
+    }
     plain = not (problem.mask or problem.sinks or problem.window)
     if shares and plain and problem.rows == 1 and problem.keys >= 8192:
         return _fused("sdpa_vector", "the heads that share a KV head also share their reads")
@@ -77,7 +80,7 @@ def _on_metal(problem: Attention, chip: Chip) -> StockKernel:
 
 
 def _split_kv(problem: Attention, chip: Chip) -> StockKernel:
-    packed, sizes = problem.rows * problem.group, (problem.head_size, problem.value_size)
+    packed, sizes = problem.rows * problem.heads_per_kv, (problem.head_size, problem.value_size)
     lack = _first(
         {
             "takes at most 128": packed > 128,

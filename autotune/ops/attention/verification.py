@@ -40,7 +40,9 @@ def verify(problem: Attention, operands: Operands, found: Sequence[mx.array]) ->
     if items > _SMALL_CACHE or len(picked) < rows:
         _compare_whole(operands, found[0], _SLACK * slack)
         sequences, kv_heads = sequences[-1:], kv_heads[-1:]
-    ours = to_float64(found[0][sequences.start :, kv_heads.start * problem.group :])[:, :, picked]
+    ours = to_float64(found[0][sequences.start :, kv_heads.start * problem.heads_per_kv :])[
+        :, :, picked
+    ]
     references = (_reference(operands, i, kv_heads.start, picked) for i in sequences)
     wanted, tops = zip(*references, strict=True)
     limit = max(accuracy.LIMITS[problem.dtype] * slack, _SCORE_ROUNDING * max(tops))

@@ -11,7 +11,7 @@ from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.fields import check_choice
 from autotune.ops.formats import DTYPE_NAMES, Quantization, promoted
 from autotune.ops.matmul.operands import Weight
-from autotune.ops.operation import Bound, Function, Posed
+from autotune.ops.operation import Bound, Function, ProblemCall
 
 NO_ARRAYS = "expert kernels need MLX arrays, with rhs_indices and no lhs_indices"
 _INDEX_TYPES = (mx.uint32, mx.int32)
@@ -88,7 +88,7 @@ def bind_gather_qmm(
 
 def read_gather_qmm(
     x: Any, w: Any, scales: Any, biases: Any, indices: Any, *settings: Any
-) -> Posed:
+) -> ProblemCall:
     (right_only, unscaled), transpose, group_size, bits, mode, promised_sorted = settings
     if not (right_only and unscaled):
         raise AutotuneError("expert kernels take no global_scale" if right_only else NO_ARRAYS)
@@ -116,7 +116,7 @@ def bind_gather_mm(
 
 def read_gather_mm(
     a: Any, b: Any, indices: Any, right_only: bool, promised_sorted: Any, view: bool
-) -> Posed:
+) -> ProblemCall:
     """Kernels read stacks that are stored as (experts, N, K), so b must be a `view` of one."""
     if not (right_only and isinstance(b, mx.array) and b.ndim > 1):
         raise AutotuneError(NO_ARRAYS)

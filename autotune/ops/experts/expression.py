@@ -9,7 +9,7 @@ from autotune import stock
 from autotune.ops.experts.operands import Operands, unflatten
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.matmul.expression import ACTIVATIONS
-from autotune.ops.matmul.problem import GATES
+from autotune.ops.matmul.problem import GLU_GATES
 from autotune.ops.operation import Call
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
@@ -45,7 +45,7 @@ def assemble(problem: ExpertProduct, calls: Sequence[Call]) -> Call:
 
 
 def _gate(name: str, gate: mx.array, up: mx.array) -> mx.array:
-    return clamped_gate(gate, up) if name == CLAMPED else ACTIVATIONS[GATES[name]](gate) * up
+    return clamped_gate(gate, up) if name == CLAMPED else ACTIVATIONS[GLU_GATES[name]](gate) * up
 
 
 def clamped_gate(gate: mx.array, up: mx.array) -> mx.array:

@@ -9,7 +9,16 @@ import numpy as np
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.arrays import Array, Free, Group, Random, Signature, flatten, on_device, reused
+from autotune.ops.arrays import (
+    Array,
+    DrawnTogether,
+    Free,
+    Random,
+    Signature,
+    flatten,
+    on_device,
+    reused,
+)
 from autotune.ops.experts import routing
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.operands import Weight, declare_weight, draw_weight
@@ -63,14 +72,14 @@ def _declare(problem: ExpertProduct) -> Operands:
     tokens = Free("tokens", (problem.m,))
     return Operands(
         Array((Free("rows", (problem.m, *top_k)), 1, problem.k), dtype),
-        (Group(stack, reused(partial(_draw_stack, problem))),) * problem.stacks,  # type: ignore[arg-type]
+        (DrawnTogether(stack, reused(partial(_draw_stack, problem))),) * problem.stacks,  # type: ignore[arg-type]
         Array((tokens, *top_k), ("uint32", "int32"), indices),
         Array((tokens, *top_k, 1), problem.score_dtype, scores) if problem.combine else None,
         Array((tokens, problem.n), dtype) if problem.residual else None,
     )
 
 
-def _posed(problem: ExpertProduct, rows: Shape, tokens: Shape) -> ExpertProduct:
+def _problem_of(problem: ExpertProduct, rows: Shape, tokens: Shape) -> ExpertProduct:
     """Check that x's leading axes are those of the indices, but for last ones of length 1."""
     choices = (*tokens, problem.combine) if problem.combine else tokens
     rank = max(len(rows), len(choices))
@@ -83,7 +92,7 @@ def _posed(problem: ExpertProduct, rows: Shape, tokens: Shape) -> ExpertProduct:
     return problem.at(prod(tokens))
 
 
-SIGNATURE = Signature(_declare, _posed)
+SIGNATURE = Signature(_declare, _problem_of)
 unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
 
 

@@ -18,15 +18,15 @@ from autotune.ops.fields import (
     unless,
 )
 from autotune.ops.formats import Dtype, Packing
-from autotune.ops.matmul.problem import GATES as PLAIN_GATES
+from autotune.ops.matmul.problem import GLU_GATES as PLAIN_GLU_GATES
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import Problem, cdiv, words
 
 # gpt-oss's gate, with both factors limited to 7: g * sigmoid(1.702 g) * (u + 1).
 CLAMPED = "swiglu_clamped"
-GATES = (*PLAIN_GATES, CLAMPED)
-FEATURES = frozenset({"combine", *GATES})
+GLU_GATES = (*PLAIN_GLU_GATES, CLAMPED)
+FEATURES = frozenset({"combine", *GLU_GATES})
 # Up to this many rows for each expert, the time goes to reading weights.
 _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
@@ -66,7 +66,7 @@ class ExpertProduct(Problem):
     quantization: Packing = None
     sorted: Flag = False
     bias: Flag = False
-    activation: Annotated[str | None, unless(None, one_of(*GATES, label=_OF_EXPERTS))] = None
+    activation: Annotated[str | None, unless(None, one_of(*GLU_GATES, label=_OF_EXPERTS))] = None
     combine: SizeOrZero = 0
     residual: Flag = False
     float32_scores: Annotated[Flag, OMIT_DEFAULT] = False

@@ -15,7 +15,7 @@ from autotune.ops.experts.operands import Operands, output_shape
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.matmul import reference as matmul
 from autotune.ops.matmul.operands import Weight
-from autotune.ops.matmul.problem import GATES
+from autotune.ops.matmul.problem import GLU_GATES
 from autotune.ops.matmul.reference import pick
 
 _CHOICES, _COLUMNS = 24, 36
@@ -140,6 +140,6 @@ def _columns(
 
 def _gate(name: str, gate: Matrix, up: Matrix) -> Matrix:
     if name != CLAMPED:
-        return matmul.ACTIVATIONS[GATES[name]](gate) * up
+        return matmul.ACTIVATIONS[GLU_GATES[name]](gate) * up
     gate, up = np.minimum(gate, CLAMP_LIMIT), np.clip(up, -CLAMP_LIMIT, CLAMP_LIMIT)
     return gate * (1 + np.tanh(CLAMP_SLOPE * gate / 2)) / 2 * (up + 1)

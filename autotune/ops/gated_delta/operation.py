@@ -14,11 +14,11 @@ from autotune.ops.formats import DTYPE_NAMES
 from autotune.ops.gated_delta import stock, verification
 from autotune.ops.gated_delta.operands import SIGNATURE, Operands
 from autotune.ops.gated_delta.problem import GatedDelta, token_range
-from autotune.ops.operation import Bound, Function, Operation, Posed, StockKernel
+from autotune.ops.operation import Bound, Function, Operation, ProblemCall, StockKernel
 
 
 def read(call: Operands, function: str) -> GatedDelta:
-    """Give the problem that a call of mlx-lm's loop or kernel poses, or raise the reason."""
+    """Find the problem of a call of mlx-lm's loop or kernel, or raise the reason."""
     keys, values, gates = call.keys, call.values, call.gates
     if not all(isinstance(array, mx.array) for array in call[:6]):
         raise AutotuneError(NOT_ARRAYS)
@@ -52,7 +52,7 @@ def _bind(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any = None, mask: An
     return (k, q, v, g, beta, state, mask), ((), batch > 1, token_range(tokens), form)
 
 
-def _posed(function: str, *arrays: Any) -> Posed:
+def _problem_of(function: str, *arrays: Any) -> ProblemCall:
     call = Operands(*arrays)
     return read(call, function), call.arrays
 
@@ -77,7 +77,7 @@ OPERATION = Operation(
     stock_kernel=_stock_kernel,
     # Models import `gated_delta_update` by name. It looks these two up in its module at each call.
     functions=tuple(
-        Function(f"{stock.MODULE}.{name}", _bind, partial(_posed, name))
+        Function(f"{stock.MODULE}.{name}", _bind, partial(_problem_of, name))
         for name in (stock.LOOP, stock.KERNEL)
     ),
     backward_arrays=lambda arrays, cotangents: [*arrays, *cotangents],

@@ -13,7 +13,7 @@ from autotune.ops.formats import DTYPE_NAMES, Quantization, promoted
 from autotune.ops.matmul.operands import SIGNATURE, Operands, Weight, check_stacks
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.ops.matmul.regions import LARGEST_EXACT_M
-from autotune.ops.operation import Bound, Function, Posed, unknown_layout
+from autotune.ops.operation import Bound, Function, ProblemCall, unknown_layout
 
 # The settings of `read_dense` for a call that scales nothing, and states nothing of its layout.
 _PLAIN = (True, False, False, None)
@@ -107,7 +107,7 @@ def is_unit(alpha: Any, beta: Any) -> bool:
 
 def read_dense(
     a: Any, b: Any, c: Any, unit: bool, transpose_a: bool, transpose_b: bool, view: bool
-) -> Posed:
+) -> ProblemCall:
     """Read `a @ b + c`. `view` says whether b, after any `transpose_b`, is a transposed view."""
     if not unit:
         raise AutotuneError("addmm is given an alpha or beta other than 1")
@@ -123,7 +123,7 @@ def read_dense(
 
 def read_quantized(
     x: Any, w: Any, scales: Any, biases: Any, transpose: Any, group_size: Any, bits: Any, mode: Any
-) -> Posed:
+) -> ProblemCall:
     if not isinstance(transpose, bool):
         raise AutotuneError("transpose is not a bool")
     packing = Quantization.of(bits, group_size, mode)

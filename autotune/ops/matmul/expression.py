@@ -10,7 +10,7 @@ import numpy as np
 from autotune import stock
 from autotune.ops.accuracy import to_numpy
 from autotune.ops.matmul.operands import Operands, Weight, unflatten
-from autotune.ops.matmul.problem import GATES, Matmul
+from autotune.ops.matmul.problem import GLU_GATES, Matmul
 from autotune.ops.norm import stock_norm
 from autotune.ops.operation import Call
 
@@ -75,7 +75,7 @@ def evaluate(problem: Matmul, operands: Operands) -> list[mx.array]:
 
 
 def _activate(problem: Matmul, sums: list[mx.array], residual: mx.array | None) -> list[mx.array]:
-    if gate := GATES.get(problem.epilogue.activation or ""):
+    if gate := GLU_GATES.get(problem.epilogue.activation or ""):
         return [ACTIVATIONS[gate](sums[0]) * sums[1]]
     if problem.epilogue.activation:
         sums = [ACTIVATIONS[problem.epilogue.activation](y) for y in sums]

@@ -9,7 +9,17 @@ import mlx.core as mx
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.arrays import Array, Axes, Free, Group, Random, Signature, flatten, normal, reused
+from autotune.ops.arrays import (
+    Array,
+    Axes,
+    DrawnTogether,
+    Free,
+    Random,
+    Signature,
+    flatten,
+    normal,
+    reused,
+)
 from autotune.ops.formats import DTYPES
 from autotune.ops.matmul.problem import DRAWN_ELEMENTS, Matmul
 from autotune.ops.norm import norm_weight
@@ -84,7 +94,9 @@ def declare(problem: Matmul) -> Operands:
     rows = "m" if batched or transposed else "*m"
     shape: Axes = (*stacks, problem.k, rows) if transposed else (*stacks, rows, problem.k)
     weights = [
-        Group(declare_weight(problem, width, *batch), reused(partial(draw_weight, problem, width)))
+        DrawnTogether(
+            declare_weight(problem, width, *batch), reused(partial(draw_weight, problem, width))
+        )
         for width in problem.widths
     ]
     return Operands(
@@ -102,7 +114,7 @@ def check_stacks(left: Shape, right: Shape) -> None:
         raise AutotuneError("the operands are stacks of matrices that do not pair up one to one")
 
 
-def _posed(problem: Matmul, m: int | Shape, stacks: Shape = (), batch: Shape = ()) -> Matmul:
+def _problem_of(problem: Matmul, m: int | Shape, stacks: Shape = (), batch: Shape = ()) -> Matmul:
     check_stacks(stacks, batch)
     return replace(problem, m=m if isinstance(m, int) else prod(m), batch=prod(batch))
 
@@ -111,7 +123,7 @@ def _finish(drawn: Operands) -> Operands:
     return drawn if drawn.x_low is None else drawn._replace(x_low=drawn.x * drawn.x_low)
 
 
-SIGNATURE = Signature(declare, _posed, _finish)
+SIGNATURE = Signature(declare, _problem_of, _finish)
 unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
 
 

@@ -24,8 +24,8 @@ from autotune.ops.problem import Problem, octave, words
 
 LAYOUTS = ("nt", "nn", "tn", "tt")
 # Each of these joins a group of two: the activation of the first, times the second.
-GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATES)
+GLU_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GLU_GATES)
 LARGEST_GROUP = 3
 # The most random values that are drawn for one weight.
 DRAWN_ELEMENTS = 2**22
@@ -138,7 +138,7 @@ class Matmul(Problem):
 
     @property
     def gated(self) -> bool:
-        return self.epilogue.activation in GATES
+        return self.epilogue.activation in GLU_GATES
 
     @property
     def plain(self) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from autotune.ops.accuracy import Indices, Matrix, to_float64
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.operands import Operands, Weight
-from autotune.ops.matmul.problem import GATES, Matmul
+from autotune.ops.matmul.problem import GLU_GATES, Matmul
 from autotune.ops.norm import float64_norm
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -110,7 +110,7 @@ def outputs(
     for index, (weight, indices) in enumerate(zip(operands.weights, chosen, strict=True)):
         y = x @ (decoded[index] if decoded else weight_columns(problem, weight, indices))
         sums.append(y if weight.bias is None else y + to_float64(pick(weight.bias, indices, -1)))
-    if gate := GATES.get(problem.epilogue.activation or ""):
+    if gate := GLU_GATES.get(problem.epilogue.activation or ""):
         return [ACTIVATIONS[gate](sums[0]) * sums[1]]
     if problem.epilogue.activation:
         sums = [ACTIVATIONS[problem.epilogue.activation](y) for y in sums]
