@@ -54,7 +54,7 @@ def test_every_size_between_two_is_verified_and_each_band_is_searched_once():
     ranges = sorted(entry.problem.size_range for entry in stored()[0] if entry.config == UPCAST)
     assert [size for low, high in ranges for size in range(low, high + 1)] == [*range(1, 129)]
     searched = [o.problem.m for o in outcomes if len(device.tried(o.problem)) > 1]
-    assert searched == [1, 4, 9, 100, 32]
+    assert searched == [1, 4, 100, 32, 9]
 
 
 def test_a_second_run_measures_nothing_and_a_retune_searches_each_band_once():
