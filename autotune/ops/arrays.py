@@ -40,7 +40,7 @@ class Random(NamedTuple):
     """What a draw is given.
 
     Attributes:
-        shape, dtype: Those of the array to make; for a `DrawnTogether`, of its first array.
+        shape, dtype: Those of the array to make; for a `Joint`, of its first array.
         key: A key for `mx.random` that no other draw gets.
         lent: What earlier operands hold in this place, if that has the right shapes.
     """
@@ -102,7 +102,7 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
-class DrawnTogether:
+class Joint:
     """A tuple of `Array`s that one `draw` makes together, such as packed words and their scales."""
 
     parts: tuple[Any, ...]
@@ -187,8 +187,8 @@ def _like(declared: tuple[Any, ...], items: list[Any]) -> Any:
 
 
 def _expanded(declared: Any) -> Any:
-    """Put each `DrawnTogether`'s parts in its place."""
-    if isinstance(declared, DrawnTogether):
+    """Put each `Joint`'s parts in its place."""
+    if isinstance(declared, Joint):
         return _expanded(declared.parts)
     return _like(declared, [*map(_expanded, declared)]) if isinstance(declared, tuple) else declared
 
@@ -225,7 +225,7 @@ def _bind(name: str, declared: Any, given: Any, free: dict[str, Any]) -> None:
             raise AutotuneError(f"{name} should be {state} for this format")
     elif isinstance(declared, Array):
         _bind_array(name, declared, given, free)
-    elif isinstance(declared, DrawnTogether):
+    elif isinstance(declared, Joint):
         _bind(name, declared.parts, given, free)
     elif not isinstance(declared, tuple):
         free[name] = given
@@ -282,7 +282,7 @@ def _drawn_shape(problem: Problem, array: Array) -> Shape:
 
 
 def _draw(problem: Problem, declared: Any, key: mx.array, seed: int, lent: Any) -> Any:
-    if isinstance(declared, Array | DrawnTogether):
+    if isinstance(declared, Array | Joint):
         arrays = flatten((_expanded(declared),))
         shapes = [_drawn_shape(problem, array) for array in arrays]
         lent = lent if [tuple(array.shape) for array in flatten((lent,))] == shapes else None

@@ -10,8 +10,8 @@ from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
 from autotune.ops.arrays import (
     Array,
-    DrawnTogether,
     Free,
+    Joint,
     Random,
     Signature,
     flatten,
@@ -129,7 +129,7 @@ def _declare_cache(problem: Attention, size: int) -> Any:
         groups = size // packing.group_size, problem.dtype
         parts = [(size * packing.bits // 32, "uint32"), groups, groups]
     arrays = (Array(("batch", problem.kv_heads, "keys", n), dtype) for n, dtype in parts)
-    return DrawnTogether(tuple(arrays), partial(_draw_cache, problem, size))
+    return Joint(tuple(arrays), partial(_draw_cache, problem, size))
 
 
 def _problem_of(problem: Attention, mask: Shape = (), **free: Any) -> Attention:

@@ -9,16 +9,7 @@ import numpy as np
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.arrays import (
-    Array,
-    DrawnTogether,
-    Free,
-    Random,
-    Signature,
-    flatten,
-    on_device,
-    reused,
-)
+from autotune.ops.arrays import Array, Free, Joint, Random, Signature, flatten, on_device, reused
 from autotune.ops.experts import routing
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.operands import Weight, declare_weight, draw_weight
@@ -72,7 +63,7 @@ def _declare(problem: ExpertProduct) -> Operands:
     tokens = Free("tokens", (problem.m,))
     return Operands(
         Array((Free("rows", (problem.m, *top_k)), 1, problem.k), dtype),
-        (DrawnTogether(stack, reused(partial(_draw_stack, problem))),) * problem.stacks,  # type: ignore[arg-type]
+        (Joint(stack, reused(partial(_draw_stack, problem))),) * problem.stacks,  # type: ignore[arg-type]
         Array((tokens, *top_k), ("uint32", "int32"), indices),
         Array((tokens, *top_k, 1), problem.score_dtype, scores) if problem.combine else None,
         Array((tokens, problem.n), dtype) if problem.residual else None,

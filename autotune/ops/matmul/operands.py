@@ -9,17 +9,7 @@ import mlx.core as mx
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.arrays import (
-    Array,
-    Axes,
-    DrawnTogether,
-    Free,
-    Random,
-    Signature,
-    flatten,
-    normal,
-    reused,
-)
+from autotune.ops.arrays import Array, Axes, Free, Joint, Random, Signature, flatten, normal, reused
 from autotune.ops.formats import DTYPES
 from autotune.ops.matmul.problem import DRAWN_ELEMENTS, Matmul
 from autotune.ops.norm import norm_weight
@@ -94,9 +84,7 @@ def declare(problem: Matmul) -> Operands:
     rows = "m" if batched or transposed else "*m"
     shape: Axes = (*stacks, problem.k, rows) if transposed else (*stacks, rows, problem.k)
     weights = [
-        DrawnTogether(
-            declare_weight(problem, width, *batch), reused(partial(draw_weight, problem, width))
-        )
+        Joint(declare_weight(problem, width, *batch), reused(partial(draw_weight, problem, width)))
         for width in problem.widths
     ]
     return Operands(
