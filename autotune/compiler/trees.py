@@ -6,14 +6,13 @@ from typing import Any
 
 import mlx.core as mx
 
-_SEQUENCES = (list, tuple, type(mx.random.state))
-
 
 def parts(value: Any) -> Any:
     """Give what a container holds, or None for anything else."""
     if isinstance(value, dict):
         return value.values()
-    if isinstance(value, _SEQUENCES):
+    # `mx.random.state` is known by its type's module, since asking for it starts the device.
+    if isinstance(value, list | tuple) or type(value).__module__ == mx.random.__name__:
         return value
     if is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name) for field in fields(value)]

@@ -118,7 +118,8 @@ def try_adapter(adapter: Adapter, reads: Reads) -> None:
     reads.names.update(words(_scripted.__code__))
     # Not on the CPU: `mx.stream` sets the default device of every thread.
     pairs: list[Any] = observe(partial(list, chain.from_iterable(_scripted(adapter))), reads, {})
-    if adapter not in _proved and not all(_plain(a) == _plain(b) for a, b in pairs):
+    mx.eval(pairs)
+    if not all(_plain(a) == _plain(b) for a, b in pairs):
         raise Fallback(f"this release's {adapter.kind.__name__} is not the one that replay knows")
     _proved.add(adapter)
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
-from autotune.dispatch.attention import bare_plan
 from mlx_lm.models import base, cache
 
 import autotune
-from autotune import backends, stock, tuned_attention
+from autotune import AutotuneError, backends, stock, tuned_attention
 from autotune.dispatch import dispatcher
 from autotune.families import registry
 from autotune.families.family import Family
@@ -189,12 +188,11 @@ def test_patch_routes_the_caches_of_mlx_lm(force, packing):
     assert mx.fast.scaled_dot_product_attention is stock.attention
 
 
-def test_a_replay_gets_a_bare_plan_for_any_batch_or_none(force):
+def test_a_replay_gets_a_plan_for_any_batch_or_none(force):
     bounded = replace(FOUR, bounded=True)
     force(bounded)
     call = random_operands(replace(bounded, batch=3, keys=256), 0)
-    with counting(2, 2):
-        assert_close(bare_plan(call)(call)[0], stock_attention.attend(call))
-        assert bare_plan(call._replace(window=256))
-        assert bare_plan(call._replace(window=255)) is None
-        assert bare_plan(call._replace(bounds=call.bounds[:2])) is None
+    assert_close(dispatcher.plan(calls.read(call))(*call.arrays)[0], stock_attention.attend(call))
+    assert dispatcher.plan(calls.read(call._replace(window=255))) is None
+    with pytest.raises(AutotuneError):
+        calls.read(call._replace(bounds=call.bounds[:2]))

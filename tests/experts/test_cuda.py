@@ -73,7 +73,7 @@ def test_segments_are_the_runs_cut_at_the_height(where, m, threads):
         if clamped[row] != clamped[row - 1] or row - starts[-1] == height:
             starts.append(row)
     named, backend = {"threads": threads, "height": height}, cards.running(where)
-    cut = launching.build(Matmul(1, 1, 1), backend, experts.SEGMENTS, named, threads, 4 * threads)
+    cut = launching.build(Matmul(1, 1, 1), backend, "cuda/segments.cu", named, threads, 4 * threads)
     [table] = cut([mx.array(indices)], [(m + 2, 2)], mx.uint32, (m, experts), (1, 1))
     wanted = [[len(starts), 0], *([row, int(clamped[row])] for row in starts), [m, 0]]
     assert table[: len(wanted)].tolist() == wanted

@@ -12,6 +12,7 @@ from autotune import backends
 from autotune.bench import generators, jobs, loading, sampling, scaling, throughput
 from autotune.bench.jobs import Job
 from autotune.bench.loading import ModelSpec
+from autotune.compiler import check
 from autotune.errors import AutotuneError
 from autotune.results import Strategy
 from autotune.workloads import caches, model_problems, models
@@ -110,6 +111,8 @@ def test_a_kernel_that_is_off_shows(tmp_path, db, monkeypatch, factor, error, sa
         return lambda operands: [y * factor for y in plain(operands)]
 
     name = folder(tmp_path)
+    # A replay's own check would leave the kernel out.
+    monkeypatch.setattr(check, "_judge", lambda comparisons: set())
     monkeypatch.setattr(forcing, "PLAIN", replace(forcing.PLAIN, plan=plan))
     force_plain(db, monkeypatch, [p for p in problems(name, 1) if getattr(p, "n", 0) == 320])
     _, tuned = bench(name, "decode")

@@ -57,7 +57,7 @@ def test_models_and_workloads_add_up(tmp_path):
 
 
 def test_a_short_chat_is_listed_however_many_spare_slots_its_buffers_have(tmp_path, monkeypatch):
-    monkeypatch.setattr(Caches, "granule", lambda caches, weight_bytes: 2048)
+    monkeypatch.setattr(Caches, "growth", lambda caches, weight_bytes: 2048)
     listed = data("tune", "--model", folder(tmp_path), "--m=1,4", "--dry-run")
     bounded = {(e["rows"], e["keys"]) for e in listed if e["op"] == "attention" and e["bounded"]}
     assert bounded >= {(1, 1024), (4, 1024)}

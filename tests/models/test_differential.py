@@ -49,7 +49,7 @@ def test_values_errors_memory_and_status_are_the_same(db):
     assert 0 < sum(not outcome["values"] for outcome in plain) < PROGRAMS / 2
     run = [*COMMAND, "run", "--"]
     untuned, report = outcomes(under=run)
-    assert untuned == plain and "mlx-autotune: 0 of" in report
+    assert untuned == plain and "mlx-autotune: 0% of the work ran tuned (0 of" in report
 
     n, k = programs.N, programs.K
     forward = [Matmul(m, n, k, "float32", **form) for m in programs.ROWS for form in FORMS]

@@ -52,9 +52,9 @@ def test_an_8b_model_is_traced_without_its_weights():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_tracing_an_8b_model_takes_under_a_gigabyte():
     code = (
-        "from autotune.cli.selection import Format\n"
-        "from autotune.workloads import model_problems\n"
-        f"model_problems.trace(Format(bits=4).build({LLAMA_8B!r}), None)\n"
+        "from autotune.ops.formats import Quantization\n"
+        "from autotune.workloads import model_problems, models\n"
+        f"model_problems.trace(models.build({LLAMA_8B!r}, None, Quantization())[0], None)\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 10**6

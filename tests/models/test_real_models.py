@@ -96,10 +96,18 @@ def test_speculative_decoding_runs_tuned(db, tmp_path, folders):
     for kind in ("4-bit", "bfloat16"):
         force_all(db, folders[kind], [1, 2, 3, 4, 5])
     pair = ["--model", folders["bfloat16"], "--draft-model", folders["4-bit"]]
-    command = [sys.executable, *GENERATE, *pair, "--num-draft-tokens", "2", "--max-tokens", "3"]
-    result = cli("run", "--record", tmp_path / "calls.json", "--", *command)
-    assert "Paris" in result.stdout and tuned_share(result.stderr) == 1
-    assert 3 in {p.m for p in read_workload(tmp_path / "calls.json") if p.op == "matmul"}
+    code = (
+        "import autotune, mlx_lm.cli as c; c.main(); print(*autotune.stats()['untuned'], sep='\\n')"
+    )
+    options = [*GENERATE[2:], *pair, "--num-draft-tokens", "2", "--max-tokens", "3"]
+    result = cli(
+        "run", "--record", tmp_path / "calls.json", "--", sys.executable, "-c", code, *options
+    )
+    reply, *untuned = result.stdout.splitlines()
+    recorded = read_workload(tmp_path / "calls.json")
+    products = {p for p in recorded if p.operation == "matmul" and p == p.bare}
+    assert "Paris" in reply and 3 in {p.m for p in products}
+    assert untuned and set(untuned) <= set(map(str, set(recorded) - products))
 
 
 def test_the_server_answers_and_reports_when_it_is_interrupted(db, tmp_path, folders):

@@ -276,7 +276,7 @@ def test_layers_that_only_a_list_counts_can_be_left_out(tmp_path):
     name = folder(tmp_path, config | dict.fromkeys(biases, False))
     model, _ = models.build(name, None, None)
     room = loading.weight_bytes(model) - 1
-    assert len(loading.shortened(model, name, None, room).layers) == 5
+    assert len(loading.shortened(model, loading.ModelSpec(name), room).layers) == 5
 
 
 def test_a_broken_side_file_is_named(tmp_path):
