@@ -124,6 +124,10 @@ class Caches:
         self.layout = Layout(places, tuple(groups), self.loan.forms, states, tuple(self._notes))
 
     def _place(self, entries: Sequence[Any]) -> tuple[Any, ...]:
+        # Most models have only keys and values, and this is paid for at every step.
+        if {type(ROLES[kind]) for kind in set(map(type, entries))} == {Adapter}:
+            self.layers += entries
+            return (KEYS,) * len(entries)
         places: list[Any] = []
         for cache in entries:
             if type(role := ROLES[type(cache)]) is Adapter:

@@ -20,6 +20,7 @@ from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
 from autotune.patching import hooks, layouts, recording
+from autotune.patching.patcher import Hooks, patcher
 from autotune.results import Strategy
 from autotune.workloads import Workload, caches, layers, models, steps, without_weights
 from autotune.workloads.steps import Step
@@ -30,6 +31,10 @@ Calls = dict[Step, Counter[Problem]]
 _LARGEST_BATCH = 32
 # A recurrent layer's graph grows with the sequence, and its products depend only on M.
 _LONGEST_TRAINED = 64
+# Some models evaluate as they go, to save memory, which here would run all their layers.
+_NEVER_EVALUATING: Hooks = dict.fromkeys(
+    [(mx, "eval"), (mx, "async_eval")], lambda own: lambda *arrays: None
+)
 _RUN_AND_TUNE = "`run --tune` tunes what a program really runs"
 
 
@@ -129,7 +134,8 @@ def trace_training(model: Any, ms: Sequence[int] | None) -> Workload:
             length = max(size for size in range(1, _LONGEST_TRAINED + 1) if m % size == 0)
             read = dispatcher.meter()
             with models.explaining("its training step cannot be traced"):
-                model(mx.zeros((m // length, length), mx.int32))
+                tokens = mx.zeros((m // length, length), mx.int32)
+                patcher.call(partial(model, tokens), lazy=_NEVER_EVALUATING)
             for problem, count in recording.problems(read()).items():
                 both = filter(None, (problem, problem.backward))
                 calls.update(dict.fromkeys(both, count * times))
@@ -229,7 +235,7 @@ def _calls(
     read = dispatcher.meter()
     failure = f"its step cannot be traced at M={step.m}"
     with models.explaining(failure), layers.once(model, every=alone) as skipped:
-        logits = model(_tokens(step), cache=cache)
+        logits = patcher.call(partial(model, _tokens(step), cache=cache), lazy=_NEVER_EVALUATING)
     return recording.problems(read()) + skipped, logits.shape[-1]
 
 

@@ -9,7 +9,7 @@ from autotune.bench.loading import ModelSpec
 from autotune.bench.plan import ModelPlan
 from autotune.errors import AutotuneError
 from autotune.ops.matmul.problem import Matmul
-from autotune.workloads import vision
+from autotune.workloads import model_problems, vision
 from tests.lm.vision import config, saved
 from tests.models.commands import cli
 
@@ -44,6 +44,16 @@ def test_a_model_of_mlx_vlms_alone_is_the_same_from_its_weights_and_its_config(t
     assert (real.trace.calls, real.fingerprint) == (guessed.trace.calls, guessed.fingerprint)
     assert real.label.endswith("(llava_next, 4-bit)")
     assert any("no size over 32" in note for note in planned(folder, [1]).notes)
+
+
+def test_a_model_that_evaluates_as_it_goes_is_listed_without_running(tmp_path):
+    model = vision.load(saved(tmp_path, "qwen3_5"))
+    mx.clear_cache()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    model_problems.trace(model, [1024])
+    # Its hidden states alone would take this much.
+    assert mx.get_peak_memory() - before < 1024 * 64 * 4
 
 
 def test_without_mlx_vlm_such_a_model_is_refused_by_name(tmp_path, monkeypatch):
