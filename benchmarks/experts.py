@@ -1,8 +1,8 @@
 """Expert products of real models on one NVIDIA GPU: stock MLX, our kernels and PyTorch.
 
-    python benchmarks/experts.py [--tokens 1 4 16 512 2048] [--seeds 6] [--every] [--fast-stock]
+    python benchmarks/experts.py [--tokens 1 4 16 512 2048] [--guesses 6] [--every] [--fast-stock]
 
-It needs no database. The first seeds of each family are checked against float64 and timed, and the
+It needs no database. The first guesses of each family are checked against float64 and timed, and the
 best is then raced against stock and against PyTorch's grouped product of dense bfloat16 weights.
 Times are microseconds by the GPU's clock, in a dependent chain whose link is taken off, over
 uniform and skewed routings in turn. PyTorch is needed for this script alone.
@@ -49,7 +49,7 @@ def problems(tokens):
             yield ExpertProduct(m, n, k, experts, quantization=packing, sorted=m >= LEAST_SORTED)
 
 
-def seeds(problem, backend, count):
+def guesses(problem, backend, count):
     top = problem.compiled
     for family in registry.serving("cuda", problem.operation).values():
         if not legality.why_unsupported(family, top, backend):
@@ -107,13 +107,13 @@ def race(problem, configs, backend, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 512, 2048])
-    parser.add_argument("--seeds", type=int, default=6, help="seeds to try of each family")
+    parser.add_argument("--guesses", type=int, default=6, help="guesses to try of each family")
     parser.add_argument("--every", action="store_true", help="print each seed's time")
     parser.add_argument(
         "--fast-stock", action="store_true", help="time stock for 4-bit affine weights only"
     )
     options, backend = parser.parse_args(), backends.current()
-    configs = {p: list(seeds(p, backend, options.seeds)) for p in problems(options.tokens)}
+    configs = {p: list(guesses(p, backend, options.guesses)) for p in problems(options.tokens)}
     compilers = Compilers(harness.for_backend(backend))
     try:
         compilers.compile([(p, config) for p, some in configs.items() for config in some])

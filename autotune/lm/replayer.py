@@ -23,7 +23,7 @@ from autotune.lm.step import Call, Step, capture_either_way
 FIRST = "it was the first step of its size"
 CHANGED = "the model had just changed"
 NO_ATTENTION = "its attention has no winner at this length, and a replay would be slower without"
-# A server has some 32 sizes of batch, each at a few capacities. A program holds no array.
+# A server has some 32 sizes of batch, each at a few capacities. A program holds no cache.
 MOST_PROGRAMS = 256
 # A capture costs some ten steps. After the first few, one is earned by this many steps.
 _FREE_CAPTURES, _STEPS_PER_CAPTURE = 24, 64

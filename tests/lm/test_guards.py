@@ -433,7 +433,7 @@ CACHES = {
 )
 def test_anything_may_change_at_random_between_steps(either_write, monkeypatch, seed):
     chance, held = random.Random(seed), []
-    monkeypatch.setattr(replayer.Budget, "spend", lambda self: None)
+    monkeypatch.setattr(replayer.Budget, "spend", lambda *_: None)
     twins = Twins(build("llama", attention_bias=True), prompt=3, tolerance=1e-3)
     with monkeypatch.context() as patches:
         changes = [
