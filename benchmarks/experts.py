@@ -2,7 +2,7 @@
 
     python benchmarks/experts.py [--tokens 1 4 16 512 2048] [--guesses 6] [--every] [--fast-stock]
 
-It needs no database. The first guesses of each family are checked against float64 and timed, and the
+It needs no database. Each family's first guesses are checked against float64 and timed, and the
 best is then raced against stock and against PyTorch's grouped product of dense bfloat16 weights.
 Times are microseconds by the GPU's clock, in a dependent chain whose link is taken off, over
 uniform and skewed routings in turn. PyTorch is needed for this script alone.
