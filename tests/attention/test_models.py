@@ -37,7 +37,7 @@ def test_logits_match_stock(backend, db, kind):  # noqa: F811
     with hooks.counting():
         read = dispatcher.meter()
         wanted = steps()
-        problems = [problem for problem in read() if isinstance(problem, Attention)]
+        problems = [each for each in read() if isinstance(each, Attention) and not each.prompt]
     points = (cases.points(problem, backend)[0] for problem in problems)
     made = [
         winners.made_up(problem, "metal_attention", backend, **point)

@@ -56,11 +56,11 @@ def force_all(db, folder, ms):
 
 
 def tuned_share(report):
-    """Of the products. Attention is counted among them, and has no winner here."""
+    """Of the bare products. Attention and a fused residual are counted too, and have no winner."""
     counts = re.search(r"ran tuned \(([\d,]+) of ([\d,]+) calls", report).groups()
     tuned, total = (int(count.replace(",", "")) for count in counts)
-    attention = re.findall(r"^ +([\d,]+) x .*attention", report, re.M)
-    return tuned / (total - sum(int(count.replace(",", "")) for count in attention))
+    others = re.findall(r"^ +([\d,]+) x .*(?:attention|residual)", report, re.M)
+    return tuned / (total - sum(int(count.replace(",", "")) for count in others))
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "4-bit", "gpt2"])
