@@ -59,7 +59,7 @@ def tuned_share(report):
     """Of the bare products. Attention and a fused residual are counted too, and have no winner."""
     counts = re.search(r"ran tuned \(([\d,]+) of ([\d,]+) calls", report).groups()
     tuned, total = (int(count.replace(",", "")) for count in counts)
-    others = re.findall(r"^ +([\d,]+) x .*(?:attention|residual)", report, re.M)
+    others = re.findall(r"^ +([\d,]+) x .*(?:attention|residual$)", report, re.M)
     return tuned / (total - sum(int(count.replace(",", "")) for count in others))
 
 
