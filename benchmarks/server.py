@@ -6,6 +6,8 @@
 The weights are random and 4-bit, and the tokenizer is made up. Each server answers one request
 before the clock starts, so every capture for a batch is timed. The slowest token is the longest
 wait between two tokens of one reply. `run` prints how many steps it replayed.
+
+On a new machine the first run is spent on compiling kernels, which are then kept. Time the second.
 """
 
 import argparse
@@ -113,6 +115,9 @@ def main():
     for title, command in (("stock", stock), ("run", under_run)):
         replies = measure(command, options)
         rate = sum((times <= options.seconds).sum() for times in replies) / options.seconds
+        if not rate:
+            print(f"{title}: no token came in time, as when kernels compile; run this again")
+            continue
         waits = [later - earlier for times in replies for earlier, later in pairwise(times)]
         median, rare, slowest = 1e3 * np.percentile(waits, [50, 99, 100])
         print(
