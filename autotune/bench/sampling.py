@@ -16,7 +16,7 @@ from autotune.bench import generators
 from autotune.bench.jobs import Job
 from autotune.bench.loading import LoadedModel, failing_plainly
 from autotune.errors import AutotuneError
-from autotune.lm.model_hook import forced, keeping_traces, why_not_replayed
+from autotune.lm.model_hook import forced, keeping_captures, why_not_replayed
 from autotune.measure import statistics, timing
 from autotune.patching import hooks
 from autotune.results import Strategy
@@ -121,7 +121,7 @@ def measuring(loaded: LoadedModel) -> Iterator[None]:
     """Keep the model's traces, and wire its memory as mlx-lm's commands do, while it is timed."""
     from mlx_lm.generate import wired_limit
 
-    with failing_plainly(), wired_limit(loaded.model), keeping_traces():
+    with failing_plainly(), wired_limit(loaded.model), keeping_captures():
         yield
 
 

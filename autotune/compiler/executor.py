@@ -2,23 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import Any
 
 import mlx.core as mx
 
-from autotune import stock
 from autotune.backends import shared_buffer
 from autotune.compiler import gc_pause, primitives
 from autotune.compiler.graph import Graph, Node
-from autotune.dispatch import probes, thread_exit
+from autotune.dispatch import transforms
 from autotune.errors import Fallback
 from autotune.patching import hooks
 
 Run = Callable[..., list[mx.array]]
 
 TRANSFORMED = "it ran inside mx.compile, mx.grad or mx.vmap, or MLX cannot compile here"
-_serials = count()
 
 
 def build(
@@ -54,18 +51,15 @@ def build(
 def compiled(graph: Graph) -> Run:
     """Give the graph as a function, which runs none of our Python after its first call.
 
-    MLX traces it again for another thread or stream. For the arrays of an outer transform it runs
-    `body` inline and not on placeholders, so refusing those costs an ordinary call nothing.
+    MLX traces it again for another thread or stream. The arrays of an outer transform are refused.
     """
 
-    def body(marker: mx.array, serial: int, *arrays: mx.array) -> list[mx.array]:
-        thread_exit.note()
-        if not probes.is_placeholder(marker):
+    def run(arrays: Sequence[mx.array], transformed: bool) -> list[mx.array]:
+        if transformed:
             raise Fallback(TRANSFORMED, lasting=False)
         return build(graph, arrays)
 
-    # Each thread caches traces by the function's address, which a later function may reuse.
-    return partial(stock.compile(body), probes.scalar(), next(_serials))
+    return transforms.traced(run)
 
 
 def pipelined(whole: Graph, sections: Sequence[Graph]) -> Run:

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from autotune import stock
 from autotune.compiler import capture, check, custom_kernels, executor, trees
-from autotune.compiler.graph import INPUT, Graph, Node
+from autotune.compiler.graph import CONSTANT, INPUT, Graph, Node
 from autotune.compiler.passes import fusing, layouts
 from autotune.compiler.passes.simplify import simplify
 from autotune.dispatch import dispatcher, probes, thread_exit
@@ -98,7 +98,7 @@ def _fused(
     for handle, node, array in zip(
         trees.arrays((results, state)), graph.outputs, made, strict=True
     ):
-        if node.kind != "constant":
+        if node.kind != CONSTANT:
             handle[...] = array
     return results[0]
 

@@ -1,13 +1,11 @@
 """Checks, at every step, that all that a captured step read is as it was.
 
 If it is, running the model's Python now would build the same graph. No hook is relied on: each
-check reads the model itself. Arrays are inputs of the graph, so their values need no check.
+check reads the model itself. A weight's values need no check, since the graph reads its memory.
 """
 
 import enum
-import gc
 import numbers
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -15,8 +13,6 @@ from itertools import compress, count
 from operator import getitem, is_, is_not
 from types import (
     BuiltinFunctionType,
-    CodeType,
-    FrameType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -26,14 +22,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from autotune.compiler import capture
 from autotune.dispatch import probes
 from autotune.errors import Fallback
 from autotune.lm import provenance, shadow, stamps
+from autotune.lm.reads import ABSENT, Namespace, Reads
 from autotune.lm.shadow import Shadow, Slot
-from autotune.patching.patcher import patcher
 
-_ABSENT: Any = object()
 _VALUES = (numbers.Number, str, bytes, range, slice, enum.Enum, type(None), type(...))
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
@@ -42,60 +36,6 @@ _MEMOIZED = type(lru_cache(len))
 _BOOKKEEPING = ("_training", "_no_grad")
 # What a change to an item means, unless it is a weight, whose index stands here instead.
 _READ, _UNREAD = -1, -2
-
-
-class Reads:
-    """Learns which code a step runs, and stops it before any code of the user's.
-
-    Attributes:
-        names: Every name by which that code could reach an attribute, a global or a key.
-        spaces: The globals of that code and the attributes of MLX, as they were at first.
-    """
-
-    def __init__(self) -> None:
-        self.codes: set[CodeType] = set()
-        self.names: set[str] = set()
-        self.spaces = {id(owner): _Namespace(owner) for owner in (mx, mx.fast, mx.array)}
-
-    def __call__(self, frame: FrameType) -> bool:
-        code = frame.f_code
-        if capture.is_ours(code):
-            return True
-        if provenance.is_installed(frame):
-            module = sys.modules.get(frame.f_globals.get("__name__", ""))
-            if module is not None and vars(module) is frame.f_globals:
-                if id(module) not in self.spaces:
-                    self.spaces[id(module)] = _Namespace(module)
-            elif code.co_filename != "<string>":
-                raise provenance.users_code(f"{code.co_qualname} outside its module")
-            self.codes.add(code)
-            self.names.update(capture.words(code))
-            return True
-        if provenance.is_beside_the_step(frame):
-            return False
-        raise provenance.users_code(f"{code.co_qualname} of {frame.f_globals.get('__name__')}")
-
-
-class _Namespace:
-    """A module or a class, with its attributes as they were without our hooks."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner, self.then = owner, patcher.unhooked(owner)
-        # A class shows only a proxy of its dictionary.
-        self.live = vars(owner) if type(vars(owner)) is dict else gc.get_referents(vars(owner))[0]
-
-    def is_read(self, name: str, value: Any, names: set[str]) -> bool:
-        """Python calls special methods without naming them."""
-        return name in names or (
-            name[:2] == "__" and (callable(value) or hasattr(value, "__get__"))
-        )
-
-    def holds(self, names: set[str]) -> bool:
-        now, then = patcher.unhooked(self.owner), self.then
-        changed = (
-            n for n in now.keys() | then.keys() if now.get(n, _ABSENT) is not then.get(n, _ABSENT)
-        )
-        return not any(self.is_read(n, s.get(n), names) for n in changed for s in (now, then))
 
 
 class _Column:
@@ -323,7 +263,7 @@ class _Walk:
                     self._attribute(value, name, name)
 
     def _attribute(self, owner: Any, key: str, name: str) -> None:
-        self.others.attributes.add(owner, key, value := getattr(owner, key, _ABSENT))
+        self.others.attributes.add(owner, key, value := getattr(owner, key, ABSENT))
         self._waiting.append((value, name, False))
 
     def _container(self, holder: Any, name: str, copied: bool, by_name: bool = False) -> None:
@@ -356,7 +296,7 @@ class _Walk:
             return
         self._seen.add((id(owner), True))
         spaces = self.spaces
-        space = spaces.get(id(owner)) or spaces.setdefault(id(owner), _Namespace(owner))
+        space = spaces.get(id(owner)) or spaces.setdefault(id(owner), Namespace(owner))
         # A step cannot run the Python of another library, and so uses only its functions in C.
         if isinstance(owner, ModuleType) and not provenance.is_library(home):
             return

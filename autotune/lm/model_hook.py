@@ -13,7 +13,8 @@ import mlx.core as mx
 from autotune.dispatch import dispatcher, probes
 from autotune.errors import AutotuneError, Fallback, warn
 from autotune.lm import frontends, loans, provenance
-from autotune.lm.guards import Guards, Reads
+from autotune.lm.guards import Guards
+from autotune.lm.reads import Reads
 from autotune.lm.runner import Runner
 from autotune.lm.shadow import Shadow
 from autotune.lm.step import RANDOM, Call, capture_step
@@ -83,7 +84,7 @@ def forced(model: Any, strategy: Strategy) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_traces() -> Iterator[None]:
+def keeping_captures() -> Iterator[None]:
     """Let captures outlive `unpatch()`, as a race needs."""
     _keepers.append(None)
     try:

@@ -16,7 +16,7 @@ from autotune.compiler.passes.fusing import Fused
 from autotune.errors import Fallback
 from autotune.lm import frontends, program
 from autotune.lm.caches import Caches
-from autotune.lm.guards import Reads
+from autotune.lm.reads import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow
 from autotune.lm.standins import USES_CACHE
 from autotune.lm.step import Call, capture_either_way

@@ -20,7 +20,7 @@ from autotune.lm import caches as inputs
 from autotune.lm import standins
 from autotune.lm.adapters import Adapter, Move
 from autotune.lm.caches import Caches
-from autotune.lm.guards import Reads
+from autotune.lm.reads import Reads
 from autotune.lm.step import Step
 
 COUNTS_KEYS = "its code counts its cache's keys, and a replay would count spare slots too"

@@ -15,8 +15,9 @@ from autotune.errors import Fallback
 from autotune.lm import program, rehearsal
 from autotune.lm.adapters import Move
 from autotune.lm.caches import Caches
-from autotune.lm.guards import Guards, Reads
+from autotune.lm.guards import Guards
 from autotune.lm.program import Program
+from autotune.lm.reads import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow
 from autotune.lm.step import Call, Step, capture_either_way
 

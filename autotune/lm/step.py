@@ -19,7 +19,7 @@ from autotune.errors import Fallback
 from autotune.lm import provenance
 from autotune.lm.caches import Layout
 from autotune.lm.frontends import FRONT_ENDS
-from autotune.lm.guards import Reads
+from autotune.lm.reads import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow, Slot
 from autotune.lm.standins import StandIns
 from autotune.patching.patcher import Hooks, Maker, Place, is_native, patcher

@@ -17,8 +17,8 @@ from autotune.compiler.capture import NEEDS_VALUES
 from autotune.errors import Fallback
 from autotune.lm import frontends, model_hook, rehearsal, verdicts
 from autotune.lm.adapters import ROLES
-from autotune.lm.guards import Reads
 from autotune.lm.problems import problems
+from autotune.lm.reads import Reads
 from autotune.results import Strategy
 from autotune.workloads.vision import load
 from tests.lm import vision

@@ -254,7 +254,7 @@ def test_traces_may_be_kept_across_unpatch():
     twins = Twins(build("llama"))
     twins.replays(1)
     (old,) = traces(twins.model)
-    with model_hook.keeping_traces():
+    with model_hook.keeping_captures():
         autotune.unpatch()
         autotune.patch()
         twins.replays(1)
