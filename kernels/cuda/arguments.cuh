@@ -14,7 +14,7 @@ struct Weight {
 
 struct Call {
   const char* x;
-  Weight weights[3];
+  Weight weights[4];
   const Element* residual;
   int m;
 };
@@ -27,8 +27,9 @@ struct Call {
 // IF(FLAG)(text) is the text when FLAG is 1, and nothing when it is 0.
 #define IF(flag) CHOOSE(flag)
 
-#define EACH_WEIGHT(F) F(0) IF(SECOND_WEIGHT)(F(1)) IF(THIRD_WEIGHT)(F(2))
-#define EACH_OUTPUT(F) F(0) IF(SECOND_OUTPUT)(F(1)) IF(THIRD_WEIGHT)(F(2))
+#define AFTER_TWO(F) IF(THIRD_WEIGHT)(F(2)) IF(FOURTH_WEIGHT)(F(3))
+#define EACH_WEIGHT(F) F(0) IF(SECOND_WEIGHT)(F(1)) AFTER_TWO(F)
+#define EACH_OUTPUT(F) F(0) IF(SECOND_OUTPUT)(F(1)) AFTER_TWO(F)
 
 #define WEIGHT_INPUTS(i)                                                                  \
   , const char* values##i IF(SCALED)(, const char* scales##i) IF(AFFINE)(, const char* biases##i) \
@@ -94,7 +95,7 @@ DEVICE Tile find_tile(const Call& call, int index, int pairs) {
   if constexpr (GATED) return {{call.weights[0], call.weights[1]}, index * pairs};
   Weight weight = call.weights[0];
 #pragma unroll
-  for (int next = 1; next <= SECOND_WEIGHT + THIRD_WEIGHT; ++next) {
+  for (int next = 1; next <= SECOND_WEIGHT + THIRD_WEIGHT + FOURTH_WEIGHT; ++next) {
     const int tiles = cdiv(weight.n, 2 * pairs);
     if (index < tiles) break;
     index -= tiles;

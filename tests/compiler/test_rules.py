@@ -126,14 +126,26 @@ def test_gates_are_told_by_their_formula(db, parts):
     assert found(db, lambda x: nn.silu(a(x)) * b(x + 1)) == {"1w silu": 1, "1w": 1}
 
 
-def test_four_products_of_one_input_are_two_launches(db, parts):
+def test_five_products_of_one_input_are_two_launches(db, parts):
     *layers, norm = parts
+    layers.append(nn.Linear(64, 64, bias=False))
+    mx.eval(layers[-1].weight)
 
     def block(x):
         y = norm(x)
         return mx.stack([layer(y) for layer in layers])
 
-    assert found(db, block) == {"norm 3w": 1, "norm 1w": 1}
+    assert found(db, block) == {"norm 4w": 1, "norm 1w": 1}
+
+
+def test_one_bias_does_not_keep_a_product_from_the_others(db, parts):
+    *layers, norm = parts
+
+    def block(x):
+        first, *others = (layer(y) for y in [norm(x)] for layer in layers)
+        return mx.stack([first + norm.weight, *others])
+
+    assert found(db, block) == {"norm 4w": 1}
 
 
 def test_an_addend_that_broadcasts_or_widens_is_no_residual(db, parts):

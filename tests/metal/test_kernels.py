@@ -40,7 +40,7 @@ EPILOGUES = {
     "gelu": {"epilogue": Epilogue(True, "gelu", True), "dtype": "float32"},
     "silu": {"epilogue": Epilogue(False, "silu", True), "dtype": "float32"},
     "two weights": {"group": (32, 5)},
-    "three weights": {"group": (19, 2, 16), "epilogue": Epilogue(True, "relu")},
+    "four weights": {"group": (19, 2, 15, 1), "epilogue": Epilogue(True, "relu")},
     "swiglu": {"n": 42, "group": (21, 21), "epilogue": Epilogue(True, "swiglu")},
     "gelu_tanh": {"epilogue": Epilogue(True, "gelu_tanh")},
     "geglu": {"n": 42, "group": (21, 21), "epilogue": Epilogue(False, "geglu")},

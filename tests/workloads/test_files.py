@@ -231,7 +231,7 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_b
         ("heads,kv_heads,head_size\n8,2,64", "or op and that operation's sizes"),
         ("op,heads,kv_heads,head_size\nattention,8,2,64", "line 2: keys is missing"),
         ("m,n,k,calls\n4,8,8,-1", "line 2: calls must be"),
-        ("m,n,k,bits,group\n4,8,64,4,32", "line 2: a group needs 2 to 3 widths"),
+        ("m,n,k,bits,group\n4,8,64,4,32", "line 2: a group needs 2 to 4 widths"),
         ("m,n,k,dtype\n4,8,8,int8", "line 2: unknown dtype 'int8'"),
         ("m,n,k,bits\n4,8,100,4", "line 2: K=100 is not a multiple"),
         ('m,n,k,note\n4,8,8,"open\n5,8,8,', "line 2: a quoted cell"),

@@ -1,6 +1,6 @@
 """Rules for products: a norm before them, a shared input, and a gate or an epilogue after them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -85,8 +85,14 @@ def fusions(graph: Graph) -> Iterator[Fusion]:
 
 @rules.once
 def by_result(graph: Graph) -> dict[Node, Product]:
-    """Find every product by a weight, with any bias."""
-    products = (_with_bias(graph, product) for product in _bare(graph))
+    """Find every product by a weight, with any bias.
+
+    The products of one launch all have a bias, or none has. So where most of those that share an
+    input have none, the others leave theirs to be added later.
+    """
+    pairs = [(bare, _with_bias(graph, bare)) for bare in _bare(graph)]
+    count = Counter(biased.kind for _, biased in pairs)
+    products = (bare if count[bare.kind] > count[biased.kind] else biased for bare, biased in pairs)
     return {product.result: product for product in products}
 
 

@@ -135,6 +135,7 @@ def constants(problem: Matmul, params: Params) -> dict[str, int]:
         "NV": mode == "nvfp4",
         "SECOND_WEIGHT": len(problem.widths) > 1,
         "THIRD_WEIGHT": len(problem.widths) > 2,
+        "FOURTH_WEIGHT": len(problem.widths) > 3,
         "SECOND_OUTPUT": len(problem.output_widths) > 1,
         "ONE_BUFFER": _has_one_buffer(problem),
         "GATED": problem.gated,

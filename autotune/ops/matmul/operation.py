@@ -16,6 +16,7 @@ _GEMMA_NORM: dict[str, Any] = {"norm": 1e-6, "unit_offset": True}
 _EXAMPLES = (
     Matmul(4, 301, 576, "bfloat16", quantization=_Q4),
     Matmul(1, 301, 576, "bfloat16", quantization=_Q4, group=(201, 50, 50)),
+    Matmul(2, 301, 576, "bfloat16", quantization=_Q4, group=(200, 95, 3, 3), norm=1e-6),
     Matmul(2, 302, 576, "float16", quantization=_Q4, group=(151, 151), epilogue=_GATED, norm=1e-5),
     Matmul(40, 192, 141, "bfloat16", "nn", _Q4),
     Matmul(3, 192, 141, "bfloat16", "nn", _Q4),

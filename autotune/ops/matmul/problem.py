@@ -26,7 +26,7 @@ LAYOUTS = ("nt", "nn", "tn", "tt")
 # Each of these joins a group of two: the activation of the first, times the second.
 GLU_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GLU_GATES)
-LARGEST_GROUP = 3
+LARGEST_GROUP = 4
 # The most random values that are drawn for one weight.
 DRAWN_ELEMENTS = 2**22
 # Every family has the other activations.
