@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -33,6 +34,7 @@ def tune(
     Returns:
         An entry for each problem, as `mlx-autotune tune --json` prints them.
     """
+    began = time.monotonic()
     from autotune.bench import race
     from autotune.bench.plan import DEFAULT_BUDGET, ModelPlan
     from autotune.measure import harness
@@ -49,6 +51,7 @@ def tune(
         limits = effort.Effort(DEFAULT_BUDGET, trials, retune)
     try:
         with Session(harness.for_backend()) as session, open_store() as store:
+            limits = limits.after(time.monotonic() - began)
             found = race.tune(session, store, named, plans, limits, _warn)
             return [outcome.as_record(each) for each in found if not each.between]
     finally:

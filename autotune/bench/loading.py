@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,8 +22,8 @@ from autotune.workloads.caches import Cache
 
 # Of the device's memory. The rest is for caches, and for making random weights.
 WEIGHTS_SHARE = 0.8
-# More would make MLX compile its tiled kernels on CUDA, which takes a minute.
-_FEW_TOKENS = 4
+# Enough that a cache's keys and values are not all alike.
+_FEW_TOKENS = 3
 
 _TEXT = (
     "A lighthouse keeper on a northern island kept a log for forty years. Each evening she wrote "
@@ -94,6 +95,19 @@ class LoadedModel:
 
     def tokens(self, count: int, start: int = 0) -> list[int]:
         return list(islice(cycle(self.text), start, start + count))
+
+
+def import_mlx_lm() -> None:
+    """Import mlx-lm without PyTorch, which takes seconds. It is for our own processes only."""
+    if "torch" not in sys.modules:
+        # transformers then takes it to be absent.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            # Building the model says what to install.
+            with suppress(ImportError):
+                import mlx_lm  # noqa: F401
+        finally:
+            del sys.modules["torch"]
 
 
 def load(spec: ModelSpec, note: models.Note = lambda remark: None) -> LoadedModel:
@@ -172,10 +186,15 @@ def _encoded(name: str) -> tuple[int, ...] | None:
     return None
 
 
-def filled_cache(loaded: LoadedModel, read: int = _FEW_TOKENS) -> Cache:
-    """Make a short cache, of which the model has really read the first few tokens."""
+def filled_cache(loaded: LoadedModel, prompt: bool = False) -> Cache:
+    """Make a short cache: by reading a whole `prompt`, or by repeating the keys of a few steps.
+
+    Steps of one token need only the kernels of decoding. On CUDA, a prompt's take long to compile.
+    """
     cache = caches.empty(loaded.model)
-    loaded.model(mx.array([loaded.tokens(read)]), cache=cache)
+    tokens = mx.array([loaded.tokens(SHORT_CONTEXT if prompt else _FEW_TOKENS)], mx.uint32)
+    for step in [tokens] if prompt else tokens.split(_FEW_TOKENS, axis=1):
+        loaded.model(step, cache=cache)
     return lengthened(cache, SHORT_CONTEXT)
 
 

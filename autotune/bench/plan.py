@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from autotune import backends, locations
+from autotune import backends
 from autotune.bench import generators, loading, scaling
 from autotune.bench.jobs import FULL_SIZES, Job
 from autotune.bench.loading import ModelSpec
@@ -58,8 +58,7 @@ class ModelPlan:
     ) -> Self:
         """Trace a `ModelSpec` or a loaded model. Nothing is evaluated."""
         if isinstance(model, ModelSpec):
-            name, (built, real) = model.name, model.build(note)
-            as_named = not model.converted or (not real and locations.expand(name).exists())
+            name, built, as_named = model.name, model.build(note)[0], not model.converted
         else:
             name, built, as_named = type(model).__module__.rpartition(".")[2], model, False
         weights, notes = built.parameters(), list[str]()
@@ -106,7 +105,7 @@ class ModelPlan:
                 entries[problem.key]
                 for problem, tier in tiers.items()
                 if problem.key in entries
-                and order.tier(problem) == order.tier_of_step(job.m)
+                and order.tier(problem) in (tier_of(job), order.tier_of_step(job.m, 0))
                 and (tier is not Tier.UNREPLAYED or verdict.way is not Strategy.REPLAY)
             )
             return all(entry.created < verdict.created for entry in used)
@@ -164,6 +163,11 @@ def _with_vision(
         return trace
 
 
+def tier_of(job: Job) -> Tier:
+    """Give the stage of the search after which this job can be raced."""
+    return order.tier_of_step(job.m, job.context)
+
+
 def combined(named: Workload, plans: Sequence[ModelPlan]) -> Workload:
     """Add up the calls of the named problems and of each model."""
     calls = dict(named)
@@ -173,7 +177,7 @@ def combined(named: Workload, plans: Sequence[ModelPlan]) -> Workload:
 
 
 def _few(problem: Problem) -> bool:
-    return Tier.ONE_TOKEN < order.tier(problem) < Tier.PROMPT
+    return Tier.LONG_CONTEXT < order.tier(problem) < Tier.PROMPT
 
 
 def _parts(problem: Problem) -> Iterator[Problem]:

@@ -3,25 +3,29 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 from autotune import backends
+from autotune.backends.backend import Backend
 from autotune.bench import buffer_limits, loading, sampling
 from autotune.bench.jobs import Job
 from autotune.bench.loading import ModelSpec
-from autotune.bench.plan import ModelPlan, combined
+from autotune.bench.plan import ModelPlan, combined, tier_of
 from autotune.bench.racer import Racer, RacerProcess, Timings
 from autotune.errors import AutotuneError
 from autotune.families.staleness import trusted
 from autotune.lm import verdicts
+from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.measure import statistics
 from autotune.measure.session import Session
 from autotune.ops.problem import Problem, weights_of
 from autotune.results import Entry, Strategy, Verdict
-from autotune.search import order, tuner
+from autotune.search import tuner
 from autotune.search.effort import Effort
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome
@@ -34,6 +38,8 @@ from autotune.workloads.models import Note
 _PAUSE_SECONDS, _PAUSE_SHARE = 25.0, 1 / 3
 # However quick its steps are, a job warms up and samples for this long.
 _LEAST_SECONDS = 1.5
+# A model stays on the device during the search if it takes no more than this share of the memory.
+_KEPT_SHARE = 1 / 3
 
 
 def tune(
@@ -43,10 +49,14 @@ def tune(
     plans: Sequence[ModelPlan],
     effort: Effort,
     note: Note,
+    child: RacerProcess | None = None,
 ) -> Iterator[Outcome]:
-    """Tune the named problems and the models' own, with the models' races inside the budget."""
+    """Tune the named problems and the models' own, with the models' races inside the budget.
+
+    `child` is a racing process that the caller has started already.
+    """
     replayed = [problem for plan in plans for problem in plan.trace.replayed]
-    with closing(Races(session, store, named, plans, note)) as races:
+    with closing(Races(session, store, named, plans, note, child)) as races:
         interludes = races.interludes(effort.budget or math.inf)
         yield from tuner.tune(session, store, combined(named, plans), effort, replayed, interludes)
 
@@ -54,11 +64,18 @@ def tune(
 def decide(
     fingerprint: str, name: str, job: Job, samples: Mapping[Strategy, Sequence[float]]
 ) -> Verdict:
-    """Choose the fastest strategy that beat stock beyond noise, from interleaved step times."""
+    """Choose the fastest strategy that beat stock beyond noise, from interleaved step times.
+
+    Only those that stayed to the end can win, and they meet stock in the rounds that it ran.
+    """
     stock, backend = samples[Strategy.STOCK], backends.current()
-    gains = {strategy: statistics.ratio(stock, times) for strategy, times in samples.items()}
-    proved = [strategy for strategy, gain in gains.items() if gain.low > 1]
-    winner = max(proved, key=lambda strategy: gains[strategy].middle, default=Strategy.STOCK)
+    rounds = max(map(len, samples.values()))
+    proved = [
+        strategy
+        for strategy, times in samples.items()
+        if len(times) == rounds and statistics.ratio(stock, times[: len(stock)]).low > 1
+    ]
+    winner = min(proved, key=lambda strategy: median(samples[strategy]), default=Strategy.STOCK)
     rates = tuple((strategy, job.m / median(times)) for strategy, times in samples.items())
     step = verdicts.with_cache(fingerprint, job.kv_bits), name, *job.shape
     return Verdict(backend.device, backend.environment, *step, winner, rates, context=job.context)
@@ -74,6 +91,7 @@ class Races:
         named: Workload,
         plans: Sequence[ModelPlan],
         note: Note,
+        child: RacerProcess | None = None,
     ) -> None:
         self._session, self._store, self._note = session, store, note
         # Programs read their verdicts from a file.
@@ -84,28 +102,55 @@ class Races:
         self._noted: set[str] = set()
         # The races that this run does not repeat, by model and job. None is the race of limits.
         self._tried: set[tuple[str, Job | None]] = set()
-        self._child, self._here = RacerProcess(), RacerProcess(apart=False)
+        self._child, self._here = child or RacerProcess(), RacerProcess(apart=False)
 
     def interludes(self, budget: float) -> list[Interlude]:
         """List the pauses: for decoding, for other steps, for MLX's limits, and for the rest."""
         if not self._plans:
             return []
-        last = max(order.tier_of_step(job.m) for plan in self._plans for job in plan.jobs)
+        steps = {tier_of(job) for plan in self._plans for job in plan.jobs}
         reserved = min(budget * _PAUSE_SHARE, _PAUSE_SECONDS * len(self._plans))
-        tiers = sorted({Tier.ONE_TOKEN, last, Tier.LONGEST_PROMPT, Tier.PROMPT})
-        first = min(order.tier_of_step(job.m) for plan in self._plans for job in plan.jobs)
-        if self._session.backend.name != "cpu" and any(map(self._unraced, self._plans)):
-            # A process that is starting on the GPU would spoil the ceilings.
-            _ = self._session.ceilings
-            self._racer(self._plans[0]).start()
+        self._prepare(after=-1)
         return [
-            Interlude(tier, reserved * (tier is first), partial(self._pause, tier), self._needless)
-            for tier in tiers
-            if tier >= first
+            Interlude(
+                tier,
+                reserved * (tier is min(steps)),
+                partial(self._pause, tier),
+                self._needless,
+                lambda: not self._child.busy,
+            )
+            for tier in sorted({*steps, Tier.LONGEST_PROMPT, Tier.PROMPT})
         ]
 
     def close(self) -> None:
         self._child.stop()
+
+    def _prepare(self, after: int) -> None:
+        """Get the racing process ready for the first races that come `after` this tier."""
+        session, plan = self._session, self._plans[0]
+        jobs = [job for job in self._unraced(plan) if tier_of(job) > after]
+        if not jobs or session.backend.name == "cpu" or self._racer(plan) is not self._child:
+            return
+        # A process that is at work on the GPU would spoil the ceilings.
+        _ = session.ceilings
+        self._child.start()
+        # On CUDA a race's first steps are nearly all compiling, which leaves the device idle.
+        if session.warmup.available and self._is_kept(plan):
+            self._child.ahead(Racer.load, *self._setting(plan))
+            for job in (job for job in jobs if tier_of(job) is min(map(tier_of, jobs))):
+                self._child.ahead(Racer.rehearse, job, Strategy.STOCK)
+                if job.context == SHORT_CONTEXT:
+                    self._child.ahead(Racer.rehearse, job, Strategy.REPLAY)
+
+    def _is_kept(self, plan: ModelPlan) -> bool:
+        fits = plan.weight_bytes <= _KEPT_SHARE * self._session.backend.limits.memory_bytes
+        return fits and self._racer(plan) is self._child
+
+    def _setting(self, plan: ModelPlan) -> tuple[Any, float, Path, Backend]:
+        """Give the arguments of `Racer.load`."""
+        backend, path = self._session.backend, self._store.path
+        assert path is not None
+        return plan.model, backend.limits.memory_bytes * loading.WEIGHTS_SHARE, path, backend
 
     def _pause(self, finished: Tier, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -117,6 +162,8 @@ class Races:
                     work(plan, finished, now + (end - now) / (len(self._plans) - index))
                 except AutotuneError as error:
                     self._tell(f"a race of {plan.name} ended early: {error}")
+        if time.monotonic() + _LEAST_SECONDS < end:
+            self._prepare(finished)
         backend = self._session.backend
         replayed = {weights_of(p) for plan in self._plans for p in plan.trace.replayed}
         stored = self._store.entries(backend.device)
@@ -132,31 +179,28 @@ class Races:
 
     def _race_steps(self, plan: ModelPlan, finished: Tier, deadline: float) -> None:
         """Race the jobs whose steps are tuned. Slow ones but the first wait for the last pause."""
-        jobs = [job for job in self._unraced(plan) if order.tier_of_step(job.m) <= finished]
-        if not (jobs and self._store.path and self._entries(plan)):
+        jobs = [job for job in self._unraced(plan) if tier_of(job) <= finished]
+        if not (jobs and self._entries(plan)):
             return
-        racer, backend, loaded = self._racer(plan), self._session.backend, False
-        now = time.monotonic()
+        racer, now = self._racer(plan), time.monotonic()
         soon = now + min(_PAUSE_SECONDS, (deadline - now) * _PAUSE_SHARE)
-        with ExitStack() as stack:
-            stack.callback(racer.release)
+        try:
             for job in jobs:
                 urgent = finished is Tier.PROMPT or job == plan.jobs[0]
                 late = time.monotonic() + self._seconds(plan, job) > (deadline if urgent else soon)
                 if late or (plan.name, job) in self._tried:
                     continue
                 self._session.say(f"racing {plan.name}, {job}")
-                if not loaded:
-                    room, loaded = backend.limits.memory_bytes * loading.WEIGHTS_SHARE, True
-                    setting = plan.model, room, self._store.path, backend
-                    self._tell(*racer.call(deadline, Racer.load, *setting))
+                self._tell(*racer.call(deadline, Racer.load, *self._setting(plan)))
                 try:
                     self._keep(plan, job, racer.call(deadline, Racer.race, job, deadline))
                 except AutotuneError as error:
                     # One job that fails, as for want of memory, must not cost the others.
                     self._tried.add((plan.name, job))
                     self._tell(f"the race of {plan.name} for {job} ended early: {error}")
-                    loaded = False
+        finally:
+            if not self._is_kept(plan):
+                racer.release(deadline)
 
     def _keep(self, plan: ModelPlan, job: Job, timings: Timings) -> None:
         """Store the verdict. It inherits the limits that were raced with the same strategy."""
@@ -179,6 +223,7 @@ class Races:
         if verdict and time.monotonic() + buffer_limits.LEAST_SECONDS < deadline:
             self._tried.add((plan.name, None))
             self._session.say(f"racing {plan.name}, MLX's limits on a command buffer")
+            self._child.release(deadline)
             result = buffer_limits.race(self._session.backend, plan, self._store.path, deadline)
             self._store.put_verdict(replace(verdict, limits=result.limits))
             if result.remark:

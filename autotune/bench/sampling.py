@@ -4,9 +4,10 @@ A generator builds the next step while the device runs this one, so the slower o
 sets its pace. A step that is timed alone costs their sum, which flatters a faster kernel.
 """
 
+import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
@@ -36,13 +37,15 @@ _SAMPLE_SECONDS, _MOST_STEPS = 0.1, 32
 # A GPU's clocks, and MLX's caches of buffers and graphs, take some tens of steps to settle.
 _WINDOW, _STEADY, _WARM_SECONDS, _MOST_WINDOWS = 6, 1.04, 0.5, 8
 # The first step compiles kernels, and the second is traced for replay.
-_FIRST_STEPS = 2
+FIRST_STEPS = 2
 # Steps this long are not bound by the host, and need neither a lead-in nor many rounds.
 _LONG_SECONDS = 0.05
 # After a pause, the host is not yet ahead of the device for this many steps.
 _LEAD_IN = 2
-# Each strategy takes at least this many steps.
-FEWEST_STEPS = _FIRST_STEPS + 1 + statistics.LEAST_ROUNDS
+# The steps that each strategy takes in a close race, if they are long.
+FEWEST_STEPS = FIRST_STEPS + 1 + statistics.LEAST_ROUNDS
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -76,7 +79,7 @@ class Run:
             self._advance(lead_in)
             began = time.perf_counter()
             self._advance(count)
-            # After a lead-in, the step now under strategy stands for the one that was at the start.
+            # After a lead-in, the step now under way stands for the one that was at the start.
             if not lead_in:
                 generators.finish()
             taken = time.perf_counter() - began
@@ -85,10 +88,10 @@ class Run:
             self.why_not_replayed = "it is stock" if is_stock else why_not_replayed(self.model)
         return taken / count
 
-    def warm(self, first_steps: int) -> float:
+    def warm(self, first_steps: int, share: float) -> float:
         """Run until three windows of steps agree, and give the seconds of one step."""
         self.seconds(first_steps)
-        deadline, seconds = time.perf_counter() + _WARM_SECONDS, self.seconds(1)
+        deadline, seconds = time.perf_counter() + share * _WARM_SECONDS, self.seconds(1)
         windows: list[float] = []
         while len(windows) < _MOST_WINDOWS and time.perf_counter() + _WINDOW * seconds < deadline:
             windows.append(seconds := self.seconds(_WINDOW))
@@ -133,16 +136,20 @@ def warmed(
     chosen: Sequence[Forced],
     share: float = 1.0,
     deadline: float = math.inf,
+    report: Callable[[str], None] = _log.info,
 ) -> Iterator[dict[Forced, Run]]:
-    """Start and warm a generator for each strategy. `share` shortens their samples."""
+    """Start and warm a generator for each strategy. `share` shortens that and its samples."""
     # A resting generator holds MLX's default stream, so they are closed in reverse order.
     with ExitStack() as stack:
         runs = {}
         for strategy in chosen:
             steps = stack.enter_context(closing(generators.start(loaded, job, cache)))
             runs[strategy] = Run(loaded.model, strategy, steps, deadline=deadline)
-        prompt = job.name == "prompt"
-        slowest = max(run.warm(1 if prompt else _FIRST_STEPS) for run in runs.values())
+        prompt, slowest = job.name == "prompt", 0.0
+        for strategy, run in runs.items():
+            report(f"warming up {job}, {TITLES[strategy]}")
+            slowest = max(slowest, run.warm(1 if prompt else FIRST_STEPS, share))
+        report(f"timing {job}")
         for run in runs.values():
             run.count = math.ceil(share * min(_MOST_STEPS, _SAMPLE_SECONDS / slowest))
             run.lead_in = _LEAD_IN if is_quick(slowest) and not prompt else 0

@@ -1,5 +1,6 @@
 """Measures a whole model's tokens a second under each strategy, for `bench --model`."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -52,9 +53,9 @@ def run(
         raise AutotuneError(reason)
     with sampling.measuring(loaded):
         progress(f"filling the cache with {SHORT_CONTEXT} tokens", 0)
-        with sampling.running(loaded.model, None):
-            # Text is worth comparing after a real prompt, and only with real weights.
-            cache = filled_cache(loaded, SHORT_CONTEXT) if loaded.real else filled_cache(loaded)
+        # Text is worth comparing after a real prompt, and only with real weights.
+        with sampling.running(loaded.model, None if loaded.real else Strategy.STOCK):
+            cache = filled_cache(loaded, prompt=loaded.real)
         if kv_bits and (reason := caches.why_partly_quantized(cache)):
             note(reason)
         for index, job in enumerate(jobs):
@@ -72,6 +73,7 @@ def run(
             replay = runs.get(Strategy.REPLAY)
             if replay and replay.why_not_replayed and job.name != "prompt":
                 note(f"{fitted} was not replayed: {replay.why_not_replayed}")
+            logging.getLogger(__name__).info("comparing the logits, and counting the calls")
             yield from _records(loaded, fitted, cache, runs)
             mx.clear_cache()
 

@@ -23,6 +23,9 @@ Database = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print data alone, as JSON.")]
+Verbose = Annotated[
+    bool, Option("--verbose", help="Print when each phase begins, and every result.")
+]
 File = Annotated[str, Argument(metavar="FILE")]
 Shapes = Annotated[list[str] | None, Argument(metavar="[MxNxK]...", show_default=False)]
 Workloads = Annotated[

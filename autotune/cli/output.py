@@ -1,6 +1,7 @@
 """Prints tables, progress and JSON. Only results go to standard output."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from autotune.ops import registry
 Record = Mapping[str, Any]
 # Wider than any table: a figure cut short with an ellipsis is of no use.
 _WIDTH = 400
+
+_log = logging.getLogger("autotune")
 
 
 def print_json(data: object) -> None:
@@ -78,18 +81,41 @@ def _result_row(record: Record) -> list[str]:
     return [*row, record["kernel"], *times, f"{record['speedup']:.2f}x", limit]
 
 
+class _Timed(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"[{record.relativeCreated / 1e3:5.1f} s] {record.getMessage()}"
+
+
+@contextmanager
+def timeline(shown: bool) -> Iterator[None]:
+    """Print each phase that is logged inside the block, with the seconds since the start."""
+    handler, level = logging.StreamHandler(), _log.level
+    handler.setFormatter(_Timed())
+    if shown:
+        _log.addHandler(handler)
+        _log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+        _log.setLevel(level)
+
+
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """Show a bar on a terminal. In a log, print the text before the colon whenever it changes."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
+    """Show a bar on a terminal. In a log, print the text before the colon whenever it changes.
+
+    In a `timeline` it is the text before the last colon, which names each problem.
+    """
+    console, timed = Console(stderr=True), _log.isEnabledFor(logging.INFO)
+    if timed or not console.is_terminal:
         shown = ""
 
         def log(text: str, done: float) -> None:
             nonlocal shown
-            if (topic := text.partition(":")[0]) != shown:
+            if (topic := text.rsplit(":", 1)[0] if timed else text.partition(":")[0]) != shown:
                 shown = topic
-                tell(f"[{done:4.0%}] {topic}")
+                _log.info("%s", topic) if timed else tell(f"[{done:4.0%}] {topic}")
 
         yield log
         return

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from threading import TIMEOUT_MAX
 from typing import Concatenate, Self
 
 import mlx.core as mx
@@ -29,12 +30,15 @@ _CALLS_ALLOWED = 60
 _ATTEMPTS = 3
 # A warm-up that finds its kernels in the cache takes less than this.
 _CACHED_SECONDS = 3.0
+_COMPILING = "MLX is preparing its own kernels, which the first time takes minutes"
 # Under a second's work in the slowest of MLX's CPU kernels.
 _PROBE_FLOPS = 1e8
 
+_log = logging.getLogger(__name__)
+
 
 class OutOfTime(Exception):
-    """The deadline came first. That says nothing about the candidate."""
+    """The deadline came first. That says nothing about the candidate. It may give a cause."""
 
 
 def silent(text: str, done: float) -> None:
@@ -77,7 +81,7 @@ class Session:
         self.progress(self.topic + text, self.done)
 
     def clock(self) -> float:
-        """Read seconds, less those spent waiting for another tuner or for MLX's compiler."""
+        """Read seconds, less those spent waiting for another tuner."""
         return time.monotonic() - self._waited
 
     def sleep(self, seconds: float) -> None:
@@ -149,6 +153,7 @@ class Session:
 
     @cached_property
     def ceilings(self) -> Ceilings:
+        _log.info("measuring the device")
         try:
             with self.device():
                 return self.call(_SETUP_SECONDS, Measurer.ceilings)
@@ -170,13 +175,12 @@ class Session:
         self.warmup.start(problems, rehearse, first=lambda: self.ceilings)
 
     def wait_for_stock(self, problem: Problem) -> None:
-        """Let MLX finish compiling its own kernels, which no budget or time limit should count."""
+        """Let MLX finish compiling its own kernels, which no trial's time limit should count."""
         self.warm([problem])
-        if not self.warmup.wait(problem, _CACHED_SECONDS):
-            began = time.monotonic()
-            self._announce("MLX is preparing its own kernels, which the first time takes minutes")
-            self.warmup.wait(problem)
-            self._waited += time.monotonic() - began
+        if not self.warmup.wait(problem, min(_CACHED_SECONDS, self._deadline - self.clock())):
+            self._announce(_COMPILING)
+            if not self.warmup.wait(problem, min(self._deadline - self.clock(), TIMEOUT_MAX / 2)):
+                raise OutOfTime(f"{_COMPILING}, so give a longer budget")
 
     def prepare(self, problem: Problem, unrivalled: bool = False) -> tuple[float, float]:
         """Make the problem's arrays. Returns stock's microseconds, and a trial's time limit.
@@ -196,5 +200,5 @@ class Session:
 
     def _announce(self, wait: str) -> None:
         if self.progress is silent:
-            logging.getLogger(__name__).warning("mlx-autotune: %s", wait)
+            _log.warning("mlx-autotune: %s", wait)
         self.progress(wait, self.done)

@@ -1,8 +1,14 @@
 """Checks the limits that a user sets on a search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from autotune.errors import AutotuneError
+
+# Work that is under way at the end of a budget may go on for this long.
+GRACE_SECONDS = 2.5
+# However long starting up took, or a short budget would buy only imports.
+_LEAST_SECONDS = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,3 +34,10 @@ class Effort:
             raise AutotuneError(f"the budget must be a positive number of seconds: {self.budget!r}")
         if self.trials is not None and not (isinstance(self.trials, int) and self.trials > 0):
             raise AutotuneError(f"trials must be a positive whole number: {self.trials!r}")
+
+    def after(self, spent: float) -> Self:
+        """Take the seconds of starting up out of the budget, and the grace out of a long one."""
+        if not self.budget:
+            return self
+        left = self.budget - spent - min(GRACE_SECONDS, self.budget / 20)
+        return replace(self, budget=max(left, min(self.budget, _LEAST_SECONDS)))

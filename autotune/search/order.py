@@ -6,10 +6,14 @@ from enum import IntEnum
 from itertools import pairwise
 from operator import attrgetter
 
+from autotune.ops.append.problem import Append
+from autotune.ops.attention.problem import Attention
 from autotune.ops.problem import Problem, weights_of
 
 _MOST_USUAL_TOKENS, _MOST_DECODED_TOKENS = 8, 16
 _SHORT_PROMPT, _LONG_PROMPT = 128, 512
+# The top of attention's first range of keys.
+_SHORT_CHAT = 1024
 # mlx-lm reads no more of one prompt at once.
 _LONGEST_PROMPT = 2048
 # The best tile changes about every three doublings: up to 8 rows, 64, 512 and so on.
@@ -20,22 +24,25 @@ class Tier(IntEnum):
     """A stage of a run. Each is finished before the next, so a stopped run leaves whole steps."""
 
     ONE_TOKEN = 0
-    FOUR_TOKENS = 1
+    # Attention for one token late in a long chat, which is slow to time.
+    LONG_CONTEXT = 1
+    FOUR_TOKENS = 2
     # What a chat's first message is.
-    SHORT_PROMPT = 2
+    SHORT_PROMPT = 3
     # The longest prompt's share of each weight. Among experts, nothing else gains as much.
-    LONGEST_PROMPT = 3
-    FEW_TOKENS = 4
-    MANY_TOKENS = 5
-    # What a step needs only when it is not replayed.
-    UNREPLAYED = 6
-    PROMPT = 7
+    LONGEST_PROMPT = 4
+    FEW_TOKENS = 5
+    MANY_TOKENS = 6
+    # What a step needs only when it is not replayed, or not with all its fusions.
+    UNREPLAYED = 7
+    PROMPT = 8
     # More rows than one prompt has. They take longest to time, and only a busy server has them.
-    BATCHED_PROMPTS = 8
+    BATCHED_PROMPTS = 9
 
 
 TITLES = {
     Tier.ONE_TOKEN: "decoding",
+    Tier.LONG_CONTEXT: "decoding in a long chat",
     Tier.FOUR_TOKENS: "steps of 4 tokens",
     Tier.SHORT_PROMPT: "short prompts",
     Tier.LONGEST_PROMPT: "long prompts",
@@ -48,10 +55,13 @@ TITLES = {
 
 
 def tier(problem: Problem) -> Tier:
-    return tier_of_step(problem.step_tokens)
+    keys = problem.size_range[0] if isinstance(problem, Attention) else 0
+    return tier_of_step(problem.step_tokens, keys)
 
 
-def tier_of_step(tokens: int) -> Tier:
+def tier_of_step(tokens: int, cached: int) -> Tier:
+    if tokens == 1 and cached > _SHORT_CHAT:
+        return Tier.LONG_CONTEXT
     if tokens > _MOST_DECODED_TOKENS:
         return Tier.PROMPT
     if tokens > _MOST_USUAL_TOKENS:
@@ -65,6 +75,7 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
     It does if that other is among these, or if the steps are known to be `replayed`.
     """
     keys = {problem.key for problem in problems}
+    appended = {weights_of(p.attention) for p in problems if isinstance(p, Append)}
     single = (problem for problem in problems if problem.step_tokens <= _LONGEST_PROMPT)
     longest = {weights_of(p): p for p in sorted(single, key=attrgetter("size"))}
 
@@ -77,7 +88,8 @@ def tiers(problems: Collection[Problem], replayed: bool = False) -> dict[Problem
             return Tier.SHORT_PROMPT
         twin = problem.as_replayed
         spare = twin != problem and twin.key != problem.key and (replayed or twin.key in keys)
-        return max(tier(problem), Tier.UNREPLAYED) if spare else tier(problem)
+        late = spare or weights_of(problem) in appended
+        return max(tier(problem), Tier.UNREPLAYED) if late else tier(problem)
 
     return {problem: among(problem) for problem in problems}
 

@@ -9,11 +9,12 @@ from autotune.families.staleness import trusted
 from autotune.measure import dependency, inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.measurer import Measurement, Measurer
-from autotune.measure.session import Session
+from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import STOCK, Config, Trial
 from autotune.search import hints
 from autotune.search.confirming import Judge
+from autotune.search.effort import GRACE_SECONDS
 from autotune.search.heat import HeatWatch
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
@@ -158,7 +159,8 @@ class ProblemSearch:
     def _try_few(self, configs: Iterable[Config]) -> None:
         waiting = [config for config in configs if config not in self._study.shares]
         while waiting and not (self._past_share() and self._is_winning()):
-            self._try_one(waiting)
+            if not self._try_one(waiting, self._end + GRACE_SECONDS):
+                raise OutOfTime
 
     def _try_many(self, trials: int) -> bool:
         """Run the study for the problem's share, and say whether it had anything to try."""

@@ -14,13 +14,12 @@ from autotune.measure.session import OutOfTime, Session
 from autotune.results import STOCK, Config, Entry, Strategy
 from autotune.search import hints, order
 from autotune.search.confirming import Judge
+from autotune.search.effort import GRACE_SECONDS
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.tuner import Interlude
 from autotune.store.database import Store
 
 _LEAST_RACE_SECONDS, _MOST_RACE_SECONDS = 0.5, 5.0
-# Work that is under way at the end of the budget may go on for this long.
-_GRACE_SECONDS = 2.5
 
 
 def due(store: Store, backend: Backend, everything: bool = False) -> list[Entry]:
@@ -69,10 +68,10 @@ def _confirm(session: Session, store: Store, entry: Entry, replays: bool, left: 
     try:
         inputs.check_fits(problem, backend)
         finalists = _finalists(store, entry, backend)
-        with session.device(left + _GRACE_SECONDS):
+        with session.device(left + GRACE_SECONDS):
             outcome = judge.decide(finalists, *session.prepare(problem), seconds)
-    except OutOfTime:
-        outcome = Outcome(problem, Reason.HURRIED)
+    except OutOfTime as late:
+        outcome = Outcome(problem, Reason.HURRIED, *late.args)
     except HolderStoppedError:
         raise
     except (AutotuneError, Failure) as error:

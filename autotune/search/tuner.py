@@ -11,15 +11,13 @@ from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import Trial
 from autotune.search import hints, order
-from autotune.search.effort import Effort
+from autotune.search.effort import GRACE_SECONDS, Effort
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.problem_search import ProblemSearch, Skipped
 from autotune.search.schedule import Schedule, Turn
 from autotune.store.database import Store
 
-# Work that is under way at the end of the budget may go on for this much of it, and these seconds.
-_GRACE_SHARE, _GRACE_SECONDS = 0.02, 2.5
 # Compiling starts early for the next problems, and for the next searches however far off they are.
 _PROBLEMS_AHEAD, _SEARCHES_AHEAD = 2, 4
 # A commit takes a quarter as long as a quick trial, so those are saved a few at a time.
@@ -34,12 +32,14 @@ class Interlude:
         after: It is run once this tier is finished, or sooner if only its `seconds` are left.
         run: Is given the seconds that are left of the budget.
         needless: Tells, once it has run, which problems the workload can do without.
+        ready: Tells whether it could start at once. Until it can, the search goes on.
     """
 
     after: Tier
     seconds: float
     run: Callable[[float], None]
     needless: Callable[[Problem], bool] = lambda problem: False
+    ready: Callable[[], bool] = lambda: True
 
 
 def tune(
@@ -70,11 +70,16 @@ def tune(
         begun.update(searches)
         _compile(session, schedule, dict.fromkeys(soon))
 
+    def is_due(interlude: Interlude) -> bool:
+        if schedule.left <= schedule.reserved or not schedule.waiting:
+            return True
+        return schedule.is_past(interlude.after) and interlude.ready()
+
     compile_ahead()
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]
     session.warm(untuned, rehearse=True)
     while True:
-        while due and (schedule.is_past(due[0].after) or schedule.left <= schedule.reserved):
+        while due and is_due(due[0]):
             _pause(session, schedule, due.pop(0))
         held = session.warmup.busy if schedule.left > 0 else None
         if not (problem := schedule.ready(held=held) or schedule.ready()):
@@ -110,14 +115,13 @@ def run_turn(
 ) -> Outcome:
     """Search for one problem. `on_trial` is given each trial as it ends, so that none is lost."""
     problem, search = turn.problem, ProblemSearch(session, turn, on_trial)
-    grace = _GRACE_SECONDS + _GRACE_SHARE * (turn.effort.budget or 0)
-    with session.device(turn.left + grace):
+    with session.device(turn.left + GRACE_SECONDS):
         try:
             outcome = search.run()
         except Skipped as skipped:
             outcome = Outcome(problem, *skipped.args)
-        except OutOfTime:
-            outcome = Outcome(problem, Reason.HURRIED)
+        except OutOfTime as late:
+            outcome = Outcome(problem, Reason.HURRIED, *late.args)
         except Failure as failure:
             outcome = Outcome.failure(problem, f"stock MLX cannot run it ({failure})")
             if failure.transient:

@@ -173,7 +173,9 @@ def test_a_quantized_cache_is_what_every_job_runs_over(tmp_path, monkeypatch):
     result = here("bench", "--model", folder(tmp_path, head_dim=64), *options)
     found = {(r["job"], r["cached_tokens"]) for r in json.loads(result.stdout)["results"]}
     assert found == {("decode", 64), ("prompt", 0), ("long", 700)}
-    assert seen >= {(8, 0), (8, 64), (8, 700)} and all(bits or not at for bits, at in seen)
+    assert seen >= {(8, 0), (8, 64), (8, 700)}
+    # Only the steps that fill the first cache run over a plain one.
+    assert {at for bits, at in seen if not bits} == {0, 1, 2}
     assert "batch is left out: mlx-lm cannot batch a quantized cache" in result.stderr
 
 

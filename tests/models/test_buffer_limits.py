@@ -133,7 +133,8 @@ def test_limits_are_kept_only_if_they_gain_and_harm_nothing(
 
 
 def test_limits_are_not_raced_where_run_could_not_use_them(tmp_path, db, monkeypatch):
-    plan = ModelPlan.of(ModelSpec(folder(tmp_path), packing=Quantization()), [1])
+    plan = ModelPlan.of(ModelSpec(folder(tmp_path)), [1])
+    assert not ModelPlan.of(ModelSpec(plan.name, packing=Quantization()), [1]).as_named
     known = [race.decide(plan.fingerprint, plan.name, Job("decode"), {Strategy.STOCK: [1.0]})]
     monkeypatch.setattr(buffer_limits, "BACKENDS", (backends.current().name,))
     assert buffer_limits.unraced(plan, known) == known[0]

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 
 from autotune import AutotuneError
+from autotune.measure.compile_pools import StockWarmup
 from autotune.measure.statistics import Decision
 from autotune.ops.matmul.problem import Matmul
 from autotune.results import STOCK
+from autotune.search.effort import GRACE_SECONDS, Effort
 from autotune.search.outcome import Reason
 from tests.search import faults
 from tests.search.faults import PROBLEM, stored
@@ -51,6 +53,24 @@ def test_a_candidate_that_overruns_is_stopped_and_not_blamed(budget):
     [outcome] = tune(device := Device(lambda problem, config: 1e7), [PROBLEM], budget=budget)
     assert (outcome.reason, stored()) == (Reason.HURRIED, ([], []))
     assert device.now <= 1.1 * budget + 5
+
+
+def test_the_wait_for_mlx_s_compiler_ends_with_the_budget(monkeypatch):
+    device = Device()
+
+    def wait(warmup, problem, seconds):
+        device.now += seconds
+        return False
+
+    monkeypatch.setattr(StockWarmup, "wait", wait)
+    [outcome] = tune(device, [PROBLEM], budget=20)
+    assert outcome.reason is Reason.HURRIED and "give a longer budget" in outcome.note
+    assert device.now == 20 + GRACE_SECONDS
+
+
+def test_starting_up_and_the_grace_are_inside_a_long_budget():
+    assert Effort(115).after(20).budget + GRACE_SECONDS == 95
+    assert [Effort(budget).after(9).budget for budget in (None, 1, 10)] == [None, 1, 3]
 
 
 @pytest.mark.parametrize("budget", [2, 20])

@@ -6,6 +6,7 @@ import pytest
 
 from autotune import backends
 from autotune.measure.harness import Harness
+from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import STOCK, Strategy, Verdict
@@ -34,6 +35,23 @@ def test_each_race_comes_after_its_own_steps_and_before_any_other():
     pauses = [pause(device, 5, calls, t) for t in (Tier.ONE_TOKEN, Tier.FOUR_TOKENS, Tier.PROMPT)]
     tune(device, [ONE, ONE.at(4), ONE.at(32)], interludes=pauses, budget=100)
     assert [ms for ms, _ in calls] == [[1], [1, 4], [*range(1, 17), 32]]
+
+
+def test_the_search_goes_on_until_a_race_is_ready_or_nothing_else_is_left():
+    device, calls = Device(), []
+    pauses = [
+        replace(pause(device, 0, calls, Tier.ONE_TOKEN), ready=lambda: len(device.reached) > 1),
+        replace(pause(device, 0, calls), ready=lambda: False),
+    ]
+    tune(device, [ONE, ONE.at(4), ONE.at(5)], interludes=pauses)
+    assert [ms for ms, _ in calls] == [[1, 4], [1, 2, 3, 4, 5]]
+
+
+def test_decoding_waits_neither_for_a_long_chat_nor_for_attention_that_appends_nothing():
+    short, long = (Append(8, 2, 64, keys) for keys in (1024, 4000))
+    tiers = order.tiers([short, long, short.attention], replayed=True)
+    assert list(tiers.values()) == [Tier.ONE_TOKEN, Tier.LONG_CONTEXT, Tier.UNREPLAYED]
+    assert order.tiers([short.attention], replayed=True) == {short.attention: Tier.ONE_TOKEN}
 
 
 def test_short_prompts_come_before_the_longest_and_that_before_the_rarer_steps():

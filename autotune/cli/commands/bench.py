@@ -30,19 +30,22 @@ def bench(
     fuse: Annotated[
         bool, Option("--fuse", help="With --model: also force replay, and tuned calls alone.")
     ] = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Time a model or some problems beside stock MLX. With neither, time every stored problem."""
     selection.need_model(fuse=fuse, jobs=job_list is not None)
     if not selection.models:
-        _bench_problems(list(selection.named()) or _stored_problems(), as_json)
+        with output.timeline(verbose):
+            _bench_problems(list(selection.named()) or _stored_problems(), as_json)
     elif selection.shapes or selection.files or selection.preset or len(selection.models) > 1:
         raise AutotuneError("bench --model times one whole model, and takes nothing beside it")
     else:
         chosen = jobs.choose(
             job_list, selection.ms, selection.usage.context, selection.usage.kv_bits
         )
-        _bench_model(selection, chosen, fuse, as_json)
+        with output.timeline(verbose):
+            _bench_model(selection, chosen, fuse, as_json)
 
 
 def _bench_problems(problems: list[Problem], as_json: bool) -> None:
@@ -109,6 +112,8 @@ def _bench_model(selection: Selection, chosen: list[Job], fuse: bool, as_json: b
     name, strategies = spec.name, list(sampling.TITLES) if fuse else [Strategy.STOCK, None]
     try:
         with output.progress_bar() as progress:
+            progress("importing mlx-lm", 0)
+            loading.import_mlx_lm()
             progress(f"loading {name}", 0)
             loaded = loading.load(spec, output.note)
             for record in throughput.run(loaded, chosen, strategies, progress, output.note):

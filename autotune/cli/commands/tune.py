@@ -1,6 +1,7 @@
 """The `tune` command."""
 
 import gc
+import logging
 import sys
 import time
 from collections import Counter
@@ -23,10 +24,7 @@ if TYPE_CHECKING:
     from autotune.bench.plan import ModelPlan
     from autotune.search.outcome import Outcome
 
-# Of the budget: what the search has however long tracing took.
-_LEAST_SEARCH = 0.1
-# Starting up may take this long for free, or a short budget would buy only imports.
-_START_SECONDS = 2.0
+_log = logging.getLogger(__name__)
 
 
 def tune(
@@ -45,25 +43,29 @@ def tune(
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Share the search among a cluster.")
     ] = None,
-    verbose: Annotated[
-        bool, Option("--verbose", help="With --model: print every problem's result too.")
-    ] = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
     began = time.monotonic()
     from autotune.bench.plan import DEFAULT_BUDGET, combined
+    from autotune.bench.racer import RacerProcess
     from autotune.measure import harness, inputs
     from autotune.measure.session import Session
 
     selection.need_model(train=train)
     effort = Effort(budget, trials, retune)
     with ExitStack() as stack:
-        session = None
+        stack.enter_context(output.timeline(verbose))
+        _log.info("starting the other processes")
+        session, racer = None, RacerProcess()
+        stack.callback(racer.stop)
         if not dry_run and scheduler is None:
             session = stack.enter_context(Session(harness.for_backend()))
             if selection.models:
                 session.launch()
+                if not (train or session.backend.name == "cpu" or session.backend.simulated):
+                    racer.start()
         named, plans = gc_pause.during(lambda: _work(selection, train))
         # Nearly all the objects so far live to the end, and need not be looked at again.
         gc.freeze()
@@ -82,6 +84,7 @@ def tune(
             # A problem that is too big is skipped, unless even the smallest is.
             smallest = min(calls, key=lambda p: p.weight_bytes + p.tuning_bytes)
             inputs.check_fits(smallest, session.backend)
+        _log.info("opening the database")
         from autotune.bench import race
         from autotune.cli import coverage
         from autotune.store.database import open_store
@@ -95,16 +98,14 @@ def tune(
         if plans and (scheduler or store.path is None):
             output.note("a model is raced only by a `tune` on its own machine, into a file")
             named, plans = calls, []
-        if budget:
-            spent = max(0.0, time.monotonic() - began - _START_SECONDS)
-            effort = replace(effort, budget=max(budget - spent, budget * _LEAST_SEARCH))
+        effort = replace(effort, budget=budget).after(time.monotonic() - began)
         reached: list[Outcome] = []
 
         def search() -> Iterator["Outcome"]:
             with output.progress_bar() as progress:
                 if session:
                     session.progress = progress
-                    found = race.tune(session, store, named, plans, effort, output.note)
+                    found = race.tune(session, store, named, plans, effort, output.note, racer)
                 else:
                     from autotune.service import cluster
 
@@ -112,6 +113,7 @@ def tune(
                 for outcome in found:
                     reached.append(outcome)
                     yield outcome
+            _log.info("done")
 
         status = outcomes.report(search(), as_json, brief=bool(selection.models) and not verbose)
         if selection.models:
@@ -123,9 +125,14 @@ def tune(
 
 def _work(selection: Selection, train: bool) -> tuple[Workload, list["ModelPlan"]]:
     """List the problems that are only tuned, and plan the models that are raced too."""
+    from autotune.bench import loading
     from autotune.workloads import model_problems
 
     calls = Counter(selection.named())
+    if selection.models:
+        _log.info("importing mlx-lm")
+        loading.import_mlx_lm()
+        _log.info("listing the problems")
     if not train:
         plans = selection.plans()
         for remark in dict.fromkeys(remark for plan in plans for remark in plan.notes):
