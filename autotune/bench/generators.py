@@ -1,8 +1,9 @@
 """Runs each job through mlx-lm's own generator, one step at a time and without end."""
 
 import copy
+import itertools
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.workloads import caches
 from autotune.workloads.caches import Cache
 
-# Each item is the greedy tokens of one step.
+# Each item is the tokens of one step.
 Steps = Generator[list[int], None, None]
+Sampler = Callable[[mx.array], mx.array]
 
+_SAMPLED = {"temp": 0.7, "top_p": 0.8, "top_k": 20}
 _ENDLESS = 2**31
 # Each draft costs the generator a few launches of its own, which would swamp a longer step.
 _MOST_DRAFTS = 15
@@ -49,7 +52,7 @@ def start(loaded: LoadedModel, job: Job, short: Cache) -> Steps:
     if job.name == "batch":
         return _batch(loaded, job.m, cache)
     if job.name != "verify":
-        return _decode(loaded, cache)
+        return _decode(loaded, cache, _sampler() if job.name == "sampled" else None)
     drafts = caches.can_trim(short, job.context) and job.m - 1 <= _MOST_DRAFTS
     return (_speculate if drafts else _undrafted)(loaded, job.m, cache)
 
@@ -90,11 +93,25 @@ def lone_step(loaded: LoadedModel, job: Job, cache: Cache) -> LoneStep:
     return LoneStep(logits, built - began, dispatcher.steps[REPLAYED] > replays)
 
 
-def _decode(loaded: LoadedModel, cache: Cache) -> Steps:
+def _sampler() -> Sampler:
+    """Make mlx-lm's sampler. Each draw is seeded, since the strategies share one random state."""
+    from mlx_lm.sample_utils import make_sampler
+
+    sampler, seeds = make_sampler(**_SAMPLED), itertools.count()
+
+    def sample(logprobs: mx.array) -> Any:
+        mx.random.seed(next(seeds))
+        return sampler(logprobs)
+
+    return sample
+
+
+def _decode(loaded: LoadedModel, cache: Cache, sampler: Sampler | None) -> Steps:
     from mlx_lm.generate import generate_step
 
     first = mx.array(loaded.tokens(1, SHORT_CONTEXT))
-    with closing(generate_step(first, loaded.model, max_tokens=-1, prompt_cache=cache)) as tokens:
+    how = {"max_tokens": -1, "prompt_cache": cache, "sampler": sampler}
+    with closing(generate_step(first, loaded.model, **how)) as tokens:
         for token, _ in tokens:
             yield [token]
 

@@ -1,4 +1,4 @@
-"""Defines the uses of a model that are timed: decoding, verifying drafts, batches and prompts."""
+"""Defines the uses of a model that are timed: decoding, sampling, drafts, batches and prompts."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,13 @@ from autotune.ops.fields import check_size
 from autotune.workloads.values import clean, whole_number
 
 # The size of each job on a machine that is fast and large enough for it.
-FULL_SIZES = {"decode": 1, "verify": 4, "batch": 4, "prompt": 2048, "long": 16384}
-_TITLES = {"verify": "verify {:,} tokens", "batch": "batch of {:,}", "prompt": "prompt of {:,}"}
+FULL_SIZES = {"decode": 1, "sampled": 1, "verify": 4, "batch": 4, "prompt": 2048, "long": 16384}
+_TITLES = {
+    "sampled": "sampled decode",
+    "verify": "verify {:,} tokens",
+    "batch": "batch of {:,}",
+    "prompt": "prompt of {:,}",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +37,8 @@ class Job:
             raise AutotuneError(f"unknown job {self.name!r}; choose from {', '.join(FULL_SIZES)}")
         if self.size is not None:
             check_size(f"the size of {self.name}", self.size)
-        if self.name == "decode" and self.size not in (None, 1):
-            raise AutotuneError("decode takes no size; long=N decodes after N tokens")
+        if FULL_SIZES[self.name] == 1 and self.size not in (None, 1):
+            raise AutotuneError(f"{self.name} takes no size; long=N decodes after N tokens")
 
     @property
     def full_size(self) -> int:
@@ -63,7 +68,7 @@ class Job:
 def choose(
     text: str | None, ms: list[int] | None, context: int | None = None, kv_bits: int | None = None
 ) -> list[Job]:
-    """List a job for each M, and those in a text such as `decode,long=32768`; or else all five.
+    """List a job for each M, and those in a text such as `decode,long=32768`; or else all.
 
     A `context` is the size of `long`, and adds that job if it is missing.
     """

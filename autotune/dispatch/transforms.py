@@ -181,7 +181,11 @@ def _with_rules(forward: Call, pullback: Pullback | None, problem: Problem) -> C
 
     @function.vmap
     def vmap(inputs: Any, axes: Any) -> Any:
-        outputs = mx.vmap(fallback, in_axes=tuple(_listed(axes)))(*_listed(inputs))
+        rows = [mx.moveaxis(inputs, axes, 0)] if operation.rowwise else None
+        if rows and operation.matches(problem, operation.unflatten(problem, rows)):
+            outputs = function(*rows)
+        else:
+            outputs = mx.vmap(fallback, in_axes=tuple(_listed(axes)))(*_listed(inputs))
         return outputs, [0] * len(outputs)
 
     def call(*arrays: mx.array) -> Sequence[mx.array]:

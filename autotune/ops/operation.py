@@ -129,6 +129,8 @@ class Operation(Generic[P, A]):
             that the backward problem does not take come last.
         differentiable: Whether `stock_call` is known to have a gradient for every float array.
             If not, dispatch finds out by building each.
+        rowwise: Whether it takes one array, and treats each row of it by itself. Under `vmap` its
+            winner then gets all the rows at once.
     """
 
     problem: type[P]
@@ -146,6 +148,7 @@ class Operation(Generic[P, A]):
     functions: tuple[Function, ...] = ()
     backward_arrays: Callable[[Arrays, Arrays], Arrays] = _cotangent_and_weights
     differentiable: bool = False
+    rowwise: bool = False
 
     @property
     def name(self) -> str:

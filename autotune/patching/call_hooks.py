@@ -12,7 +12,7 @@ from autotune.dispatch import dispatcher
 from autotune.dispatch.wrapping import dispatching
 from autotune.ops import registry as operations
 from autotune.ops.attention import windows
-from autotune.patching import layers
+from autotune.patching import layers, samplers
 from autotune.patching.patcher import Function, Maker, Place, is_native
 
 _NEVER_TUNED = ("qqmm", "gather_qqmm", "block_masked_mm", "segmented_mm")
@@ -24,7 +24,7 @@ def for_calls() -> dict[Place, Maker]:
     table = None if dispatcher.counting and not stock.TOO_OLD else dispatcher.current_table()
     hooks = {
         place: make
-        for ops, place, make in (*_declared(), *_mask_makers(), *layers.hooks())
+        for ops, place, make in (*_declared(), *_mask_makers(), *layers.hooks(), *samplers.hooks())
         if table is None or table.serves_calls(p for p in table.candidates() if p.op in ops)
     }
     for name in _NEVER_TUNED if hooks else ():

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ from autotune.errors import AutotuneError
 from autotune.lm import model_hook
 from autotune.lm import problems as replayed
 from autotune.ops.attention.problem import Attention
+from autotune.ops.formats import DTYPE_NAMES
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.problem import Problem
+from autotune.ops.sampling.problem import Sampling
 from autotune.patching import hooks, layouts, recording
 from autotune.patching.patcher import Hooks, patcher
 from autotune.results import Strategy
@@ -74,7 +77,8 @@ def trace(
         read = dispatcher.meter()
         generating = steps.generating(ms, models.longest_context(model), context, kv_bits)
         for step, cache in _after_a_prompt(model, generating, caches.empty(model)):
-            found.plain[step], _ = _calls(model, step, cache)
+            found.plain[step], logits = _calls(model, step, cache)
+            found.calls.setdefault(_sampling(logits), step.times)
         found.notes.extend(sorted(reason for reason in read() if isinstance(reason, str)))
         replays = _replays(model, steps.replayed(generating, ms), found.plain)
         for calls in replays.values():
@@ -122,6 +126,8 @@ def with_tower(found: Trace, whole: Any, ms: Sequence[int] | None, note: models.
             dtype = layer.get("biases", layer.weight).dtype
             layer(mx.zeros((m, width), mx.bfloat16 if dtype == mx.uint32 else dtype))
         calls = Counter(found.calls) + recording.problems(read())
+    # mlx-vlm's server runs top-p in float32.
+    calls |= {replace(p, dtype="float32"): calls[p] for p in calls if isinstance(p, Sampling)}
     return found._replace(calls=_one_for_each_entry(calls))
 
 
@@ -211,6 +217,11 @@ def _on_the_way(problem: Problem, step: Step) -> list[Problem]:
     return [problem, *(problem.at(size) for size in steps.PASSED if size < problem.size)]
 
 
+def _sampling(logits: mx.array) -> Sampling:
+    """Name the filters that a sampler runs on these logits. One entry serves any step's rows."""
+    return Sampling(1, logits.shape[-1], DTYPE_NAMES[logits.dtype])
+
+
 def _tokens(step: Step) -> mx.array:
     return mx.zeros((step.batch, step.tokens), mx.int32)
 
@@ -219,16 +230,16 @@ def _evaluated(
     model: Any, step: Step, cache: caches.Cache, ms: Sequence[int] | None
 ) -> Counter[Problem]:
     """Give the calls of a step by itself. A prompt's logits count only at an M that was named."""
-    calls, vocabulary = _calls(model, step, cache, alone=True)
+    calls, logits = _calls(model, step, cache, alone=True)
     if not ms and step.m > _LARGEST_BATCH:
-        calls -= Counter(p for p in calls if isinstance(p, Matmul) and p.n == vocabulary)
+        calls -= Counter(p for p in calls if isinstance(p, Matmul) and p.n == logits.shape[-1])
     return calls
 
 
 def _calls(
     model: Any, step: Step, cache: caches.Cache, alone: bool = False
-) -> tuple[Counter[Problem], int]:
-    """Build one step, which moves the cache on. Return its calls and the vocabulary's size.
+) -> tuple[Counter[Problem], mx.array]:
+    """Build one step, which moves the cache on. Return its calls and its logits.
 
     A step that is `alone` has none before or after it.
     """
@@ -236,7 +247,7 @@ def _calls(
     failure = f"its step cannot be traced at M={step.m}"
     with models.explaining(failure), layers.once(model, every=alone) as skipped:
         logits = patcher.call(partial(model, _tokens(step), cache=cache), lazy=_NEVER_EVALUATING)
-    return recording.problems(read()) + skipped, logits.shape[-1]
+    return recording.problems(read()) + skipped, logits
 
 
 def _one_for_each_entry(calls: Workload) -> Workload:

@@ -141,7 +141,7 @@ def test_options_that_a_model_decides_are_refused():
 
 def test_dry_run_lists_fused_problems_after_their_parts(tmp_path):
     listed = data("tune", "--model", folder(tmp_path), "--bits=4", "--m=4", "--dry-run")
-    products = [entry for entry in listed if entry["op"] != "attention"]
+    products = [entry for entry in listed if entry["op"] not in ("attention", "sampling")]
     shapes = [(entry["n"], entry["k"], entry["residual"]) for entry in products]
     assert shapes.index((128, 192, False)) < shapes.index((128, 192, True))
     assert {(entry["m"], entry["bits"]) for entry in products} == {(4, 4)}

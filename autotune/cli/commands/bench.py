@@ -21,7 +21,7 @@ from autotune.ops import registry
 from autotune.ops.problem import Problem
 from autotune.results import Strategy
 
-_JOBS_HELP = "With --model: any of decode, verify, batch, prompt and long. long=32768 sets a size."
+_JOBS_HELP = "With --model: decode, sampled, verify, batch, prompt or long. long=32768 sets a size."
 
 
 def bench(

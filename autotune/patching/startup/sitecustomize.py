@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _FOLDER = __file__.rpartition("/")[0]
 # The packages of lm/frontends.py.
 _MODELS = ("mlx_lm.models.", "mlx_vlm.models.", "mlx_audio.lm.models.")
+# The last two are those of patching/samplers.py.
+_HOOKED = ("mlx.core", "mlx.nn", "autotune", "mlx_lm.sample_utils", "mlx_vlm.sample_utils")
 
 
 class _Watcher:
@@ -23,7 +25,7 @@ class _Watcher:
         self.loading = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in ("mlx.core", "mlx.nn", "autotune") and not name.startswith(_MODELS):
+        if name not in _HOOKED and not name.startswith(_MODELS):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
