@@ -71,9 +71,12 @@ def tune(
         _compile(session, schedule, dict.fromkeys(soon))
 
     def is_due(interlude: Interlude) -> bool:
-        if schedule.left <= schedule.reserved or not schedule.waiting:
+        if schedule.left <= schedule.reserved:
             return True
-        return schedule.is_past(interlude.after) and interlude.ready()
+        # Waiting for MLX's compiler could take the rest of the budget, so the interlude goes first.
+        return schedule.is_past(interlude.after) and (
+            interlude.ready() or not schedule.ready(held=session.warmup.busy)
+        )
 
     compile_ahead()
     untuned = [problem for problem in schedule.waiting if not schedule.current(problem)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autotune import backends
+from autotune.measure.compile_pools import StockWarmup
 from autotune.measure.harness import Harness
 from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
@@ -45,6 +46,14 @@ def test_the_search_goes_on_until_a_race_is_ready_or_nothing_else_is_left():
     ]
     tune(device, [ONE, ONE.at(4), ONE.at(5)], interludes=pauses)
     assert [ms for ms, _ in calls] == [[1, 4], [1, 2, 3, 4, 5]]
+
+
+def test_a_race_that_is_not_ready_still_comes_before_a_wait_for_mlx_s_compiler(monkeypatch):
+    device, calls = Device(), []
+    monkeypatch.setattr(StockWarmup, "busy", lambda warmup, problem: problem.m > 1)
+    race = replace(pause(device, 0, calls, Tier.ONE_TOKEN), ready=lambda: False)
+    tune(device, [ONE, ONE.at(2)], interludes=[race])
+    assert [ms for ms, _ in calls] == [[1]]
 
 
 def test_decoding_waits_neither_for_a_long_chat_nor_for_attention_that_appends_nothing():
