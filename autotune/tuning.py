@@ -51,8 +51,7 @@ def tune(
         limits = effort.Effort(DEFAULT_BUDGET, trials, retune)
     try:
         with Session(harness.for_backend()) as session, open_store() as store:
-            limits = limits.after(time.monotonic() - began)
-            found = race.tune(session, store, named, plans, limits, _warn)
+            found = race.tune(session, store, named, plans, limits, _warn, began)
             return [outcome.as_record(each) for each in found if not each.between]
     finally:
         dispatcher.reload()

@@ -49,15 +49,17 @@ def tune(
     plans: Sequence[ModelPlan],
     effort: Effort,
     note: Note,
+    began: float,
     child: RacerProcess | None = None,
 ) -> Iterator[Outcome]:
     """Tune the named problems and the models' own, with the models' races inside the budget.
 
-    `child` is a racing process that the caller has started already.
+    The budget runs from `began`, on the session's clock. `child` is a started racer.
     """
     replayed = [problem for plan in plans for problem in plan.trace.replayed]
     with closing(Races(session, store, named, plans, note, child)) as races:
         interludes = races.interludes(effort.budget or math.inf)
+        effort = effort.after(session.clock() - began)
         yield from tuner.tune(session, store, combined(named, plans), effort, replayed, interludes)
 
 

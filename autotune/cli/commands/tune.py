@@ -74,7 +74,8 @@ def tune(
             budget = budget or presets.STARTER_SECONDS
         budget = budget or (DEFAULT_BUDGET if selection.models else None)
         calls = combined(named, plans)
-        effort = replace(effort, by_time=selection.only_files and max(calls.values()) > 1)
+        by_time = selection.only_files and max(calls.values()) > 1
+        effort = replace(effort, budget=budget, by_time=by_time)
         if dry_run:
             replayed = any(plan.trace.replayed for plan in plans)
             ordered = order.ordered(calls, replayed, effort.by_time)
@@ -98,18 +99,20 @@ def tune(
         if plans and (scheduler or store.path is None):
             output.note("a model is raced only by a `tune` on its own machine, into a file")
             named, plans = calls, []
-        effort = replace(effort, budget=budget).after(time.monotonic() - began)
         reached: list[Outcome] = []
 
         def search() -> Iterator["Outcome"]:
             with output.progress_bar() as progress:
                 if session:
                     session.progress = progress
-                    found = race.tune(session, store, named, plans, effort, output.note, racer)
+                    found = race.tune(
+                        session, store, named, plans, effort, output.note, began, racer
+                    )
                 else:
                     from autotune.service import cluster
 
-                    found = cluster.tune(str(scheduler), store, calls, effort, progress)
+                    left = effort.after(time.monotonic() - began)
+                    found = cluster.tune(str(scheduler), store, calls, left, progress)
                 for outcome in found:
                     reached.append(outcome)
                     yield outcome
