@@ -126,6 +126,14 @@ def test_every_seed(name, backend):
                 check(name, problem, params, backend)
 
 
+@pytest.mark.parametrize("name", ["quantized_skinny", "quantized_skinny_factored"])
+def test_scaling_sums_is_a_choice_for_a_lane_of_four_rows(name, backend):
+    problem, params = typical(name, m=4, norm=1e-5), gemv.point(2, 8, 16, 1, 2, 2, 1)
+    with collecting() as launches:
+        check(name, problem, params, backend)
+    assert ("FACTORED = true" in launches[0][0].kernel.header) == name.endswith("factored")
+
+
 @pytest.mark.parametrize(("names", "packing"), [*pairs(QUANTIZED, FORMATS, quick=1)])
 def test_every_format_with_negative_scales_and_extreme_codes(names, packing, backend):
     for name in names:
@@ -213,6 +221,7 @@ def test_every_length_of_the_tail_of_k(name, layout, backend):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_inputs_under_eight_elements(name, backend):
     m = 17 if name in ("gemm_direct", "nax_gemm") else 1 if name.endswith("gemv") else 2
+    m += name.endswith("factored")
     k = 64 if name.startswith("quantized") else 17 if name == "split_k" else 3
     epilogue = Epilogue() if name == "extended" else Epilogue(bias=True, residual=True)
     n, k = (64, 3) if name.endswith("_nn") else (1, k)

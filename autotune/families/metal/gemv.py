@@ -26,6 +26,8 @@ from autotune.ops.problem import cdiv
 SOURCE = "metal/gemv.metal"
 # Past this many unrolled multiply-adds the loop outgrows the 12 KB instruction cache.
 _LOOP_PRODUCTS = 1024
+# Up to this many rows in a lane, scaling a run's sum is always less work than scaling its weights.
+_ALWAYS_FACTORED = 2
 
 
 def point(*values: int) -> Params:
@@ -41,8 +43,9 @@ def _lane_tile(problem: Matmul, params: Params) -> tuple[int, int]:
     return (params["outputs"], 1) if problem.n == 1 else (1, params["outputs"])
 
 
-def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
+def tiling_of(problem: Matmul, params: Params, factored: bool = False) -> launch.Tiling:
     rows, columns = _lane_tile(problem, params)
+    factored = factored or rows <= _ALWAYS_FACTORED
     tile_columns, simdgroups = 32 // params["lanes"] * columns, params["simdgroups"]
     return launch.Tiling(
         SOURCE,
@@ -60,12 +63,14 @@ def tiling_of(problem: Matmul, params: Params) -> launch.Tiling:
             "SPLIT": params["split"],
             # How much of each row of x a lane holds at a time.
             "PIECE": min(params["vector"], (16 if rows <= 4 else 8) // problem.item_bytes),
-            "FACTORED": problem.quantization is not None and problem.layout == "nt" and rows <= 2,
+            "FACTORED": problem.quantization is not None and problem.layout == "nt" and factored,
         },
     )
 
 
-def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+def why_illegal(
+    problem: Matmul, params: Params, backend: Backend, factored: bool = False
+) -> str | None:
     if params["split"] > params["simdgroups"]:
         return "more simdgroups would share K than a threadgroup has"
     # A run of codes lies along the weight's contiguous axis, and each has its own scale.
@@ -74,7 +79,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
         problem, params["vector" if along_k else "outputs"]
     ) or _waste(problem, params):
         return reason
-    tiling = tiling_of(problem, params)
+    tiling = tiling_of(problem, params, factored)
     columns = launch.parts(problem) * tiling.constants["COLUMNS"]
     in_flight = columns * params["vector"] * params["unroll"]
     if tiling.rows * in_flight > _LOOP_PRODUCTS:
@@ -220,6 +225,41 @@ QUANTIZED_SKINNY = _family(
     _QUANTIZED_SKINNY_SPACE,
     quantized_skinny_unsupported,
     _quantized_skinny_guesses,
+)
+
+
+def _factored_unsupported(problem: Matmul, backend: Backend) -> str | None:
+    if problem.m <= _ALWAYS_FACTORED:
+        return f"up to M of {_ALWAYS_FACTORED}, the other GEMV families scale each sum already"
+    return quantized_skinny_unsupported(problem, backend)
+
+
+def _factored_tiling(problem: Matmul, params: Params) -> launch.Tiling:
+    return tiling_of(problem, params, factored=True)
+
+
+def _factored_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None:
+    if _lane_tile(problem, params)[0] <= _ALWAYS_FACTORED:
+        return "for so few rows in a lane, metal_quantized_skinny is the same kernel"
+    return why_illegal(problem, params, backend, factored=True)
+
+
+def _factored_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
+    # A long run spreads the cost of scaling, and many columns that of adding up x.
+    for outputs, vector in ((4, 32), (2, 32), (2, 16), (1, 32)):
+        yield point(outputs, 32, vector, 1, 4, 1, 1 if problem.m <= 5 else 2)
+
+
+# It saves a multiplication for each weight, but doubles the sums in registers, and with an offset
+# adds up each row of x. Only a race can tell whether that pays.
+QUANTIZED_FACTORED = launch.template(
+    _factored_tiling, _factored_illegal, SOURCE, features=FEATURES
+)(
+    "metal_quantized_skinny_factored",
+    {Region.SKINNY},
+    _QUANTIZED_SKINNY_SPACE,
+    _factored_unsupported,
+    _factored_guesses,
 )
 
 
