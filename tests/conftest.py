@@ -7,7 +7,7 @@ import platformdirs
 import pytest
 
 from autotune import backends
-from autotune.dispatch import dispatcher
+from autotune.dispatch import dispatcher, receipts
 from tests.postgres import postgres_server, postgres_url  # noqa: F401
 
 
@@ -52,7 +52,9 @@ def _own_temporary_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def db(tmp_path, monkeypatch):
-    """Every test has a database of its own, which does not exist yet."""
+    """Every test has a database of its own, which does not exist yet, and no receipts."""
+    monkeypatch.setattr(receipts, "folder", lambda: tmp_path / "proved")
+    monkeypatch.setattr(receipts, "_kept", set())
     path = tmp_path / "tuning.db"
     monkeypatch.setenv("MLX_AUTOTUNE_DB", str(path))
     monkeypatch.delenv("MLX_AUTOTUNE_DISABLE", raising=False)

@@ -6,6 +6,9 @@
 import contextlib
 import hashlib
 import tempfile
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,10 @@ from autotune.backends.backend import CompileError
 
 OPTIONS = ("--std=c++17", "-default-device", "-w")
 _DIGEST_BYTES = 32
+# Is given each missing file, with the work that makes it. It may raise, and do that work later.
+deferring: ContextVar[Callable[[Path, Callable[[], bytes]], None] | None] = ContextVar(
+    "deferring", default=None
+)
 
 
 def cubin(source: str, architecture: str, driver: str) -> bytes:
@@ -26,6 +33,8 @@ def cubin(source: str, architecture: str, driver: str) -> bytes:
         # Damaged machine code would fail only at evaluation, too late to fall back.
         if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
             return stored[:-_DIGEST_BYTES]
+    if defer := deferring.get():
+        defer(path, partial(cubin, source, architecture, driver))
     binary = _compile(source, architecture)
     # Without a writable cache the kernel is merely compiled again next time.
     with contextlib.suppress(OSError):
@@ -35,9 +44,9 @@ def cubin(source: str, architecture: str, driver: str) -> bytes:
 
 def _store(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-        partial.write(data)
-    Path(partial.name).replace(path)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as unfinished:
+        unfinished.write(data)
+    Path(unfinished.name).replace(path)
 
 
 def _compile(source: str, architecture: str) -> bytes:

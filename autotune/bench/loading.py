@@ -122,6 +122,7 @@ def load(spec: ModelSpec, note: models.Note = lambda remark: None) -> LoadedMode
 
 def load_within(spec: ModelSpec, room: float, note: models.Note) -> LoadedModel:
     """Load the model, or as many of its first layers as fit in `room` bytes."""
+    mx.random.seed(0)
     model, real = spec.build()
     if weight_bytes(model) > room:
         whole, model, real = len(model.layers), shortened(model, spec, room), False

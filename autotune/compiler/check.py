@@ -7,7 +7,7 @@ hundredfold. One launch's result can.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -18,6 +18,7 @@ from autotune.compiler.capture import ATTENTION
 from autotune.compiler.graph import LAUNCH, Graph, Node, ordered
 from autotune.compiler.passes import fusing
 from autotune.compiler.passes.rules import Fusion, Rule
+from autotune.dispatch import background, dispatcher, receipts
 from autotune.errors import Fallback, warn
 from autotune.ops.problem import Problem
 
@@ -48,29 +49,53 @@ class _Comparison(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """The kernels that have been checked for one captured function, at any size of its inputs."""
+    """The kernels that have been checked for one captured function, at any size of its inputs.
 
+    Attributes:
+        name: A digest of the function and its weights. With one, passes are kept on disk too.
+    """
+
+    name: str | None = None
     passed: set[object] = field(default_factory=set)
     failed: set[Problem] = field(default_factory=set)
 
+    def has(self, fact: object) -> bool:
+        if fact not in self.passed and self.name and receipts.exists(self._receipt(fact)):
+            self.passed.add(fact)
+        return fact in self.passed
 
-def _unchecked(graph: Graph, passed: set[object]) -> dict[Node, set[object]]:
+    def add(self, facts: set[object]) -> None:
+        self.passed.update(facts)
+        for fact in facts if self.name else ():
+            receipts.keep(self._receipt(fact))
+
+    def _receipt(self, fact: object) -> str:
+        return receipts.name(self.name, fact)
+
+
+def _unchecked(graph: Graph, record: Record) -> dict[Node, set[object]]:
     """Give the kernels to check, each with what its passing would show.
 
     Once every launch of a rule has passed, a new size of it needs only its first launch checked.
     """
     found: dict[Node, set[object]] = {}
-    sampled = set()
+    has, identify, sampled = cache(record.has), cache(_identity), set()
     for node in graph.of_kind("CustomKernel"):
-        if node.arguments[1] not in passed:
+        if not has(node.arguments[1]):
             found[node] = {node.arguments[1]}
     for node in graph.of_kind(LAUNCH):
         fusion = node.arguments.fusion
-        key, rule = fusion.problem.key, (fusion.problem.operation, len(fusion.replaces))
-        if key not in passed and not (rule in passed and key in sampled):
-            found[node] = {key, rule}
-            sampled.add(key)
+        kernel, rule = identify(fusion.problem), (fusion.problem.operation, len(fusion.replaces))
+        if not has(kernel) and not (has(rule) and kernel in sampled):
+            found[node] = {kernel, rule}
+            sampled.add(kernel)
     return found
+
+
+def _identity(problem: Problem) -> object:
+    """Name the kernel that runs a problem. A winner that is tuned anew is another."""
+    entry = dispatcher.active_table().choose(problem).winner
+    return problem.key, entry and (entry.source, entry.created, str(entry.environment))
 
 
 class _Run:
@@ -171,13 +196,21 @@ def fuse(
     """
     while True:
         fused = fusing.fuse(graph, found_by, record.failed)
-        unchecked = _unchecked(fused.graph, record.passed)
-        if not (unchecked and (wrong := _Run(fused.graph, arrays(), unchecked).wrong)):
-            record.passed.update(*unchecked.values())
+        background.require_every_plan()
+        if passes(fused.graph, arrays, record):
             return fused
-        record.failed.update(wrong)
-        for problem in wrong:
-            warn(f"{problem} is not used: it differed from the operations that it replaces")
+
+
+def passes(graph: Graph, arrays: Callable[[], Sequence[mx.array]], record: Record) -> bool:
+    """Check the launches that the record does not cover, add the outcome to it, and warn."""
+    unchecked = _unchecked(graph, record)
+    if not (unchecked and (wrong := _Run(graph, arrays(), unchecked).wrong)):
+        record.add(set[object]().union(*unchecked.values()))
+        return True
+    record.failed.update(wrong)
+    for problem in wrong:
+        warn(f"{problem} is not used: it differed from the operations that it replaces")
+    return False
 
 
 def _require_filled(node: Node, inputs: Sequence[mx.array]) -> None:

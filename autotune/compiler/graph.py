@@ -50,7 +50,8 @@ class Node:
 
     def argument(self, name: str, default: Any = None) -> Any:
         """Give a composite call's argument, with nodes in the place of its arrays."""
-        return _filled(self.arguments.named.get(name, default), self.inputs)
+        value = self.arguments.named.get(name, default)
+        return self.inputs[value[0]] if type(value) is Operand else _filled(value, self.inputs)
 
 
 class Operand(NamedTuple):
@@ -106,21 +107,24 @@ Sources = Callable[[Node], Sequence[Node]]
 _inputs: Sources = attrgetter("inputs")
 
 
-def ordered(outputs: Iterable[Node], sources: Sources = _inputs) -> list[Node]:
-    """List the outputs and all that they need, each node after its sources."""
-    found: dict[Node, None] = {}
-    entered: set[Node] = set()
+def ordered(
+    outputs: Iterable[Node], sources: Sources = _inputs, known: Iterable[Node] = ()
+) -> list[Node]:
+    """List the outputs and all that they need, each after its sources, but for those `known`."""
+    found = dict.fromkeys(known)
+    entered, skipped = set[Node](), len(found)
     # A graph is too deep for recursion. None marks that the node below it is complete.
     waiting: list[Any] = [*outputs][::-1]
     while waiting:
         if (node := waiting.pop()) is None:
             found[waiting.pop()] = None
-        elif node not in entered:
-            entered.add(node)
-            waiting += node, None, *sources(node)[::-1]
         elif node not in found:
-            raise Fallback("two of its launches would each wait for the other")
-    return list(found)
+            if node in entered:
+                raise Fallback("two of its launches would each wait for the other")
+            entered.add(node)
+            waiting += node, None
+            waiting += sources(node)[::-1]
+    return list(found)[skipped:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,9 +142,7 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         """Every node that the outputs need, in an order in which they can be made."""
-        given = set(self.inputs)
-        found = ordered(self.outputs, lambda node: () if node in given else node.inputs)
-        return [node for node in found if node not in given]
+        return ordered(self.outputs, known=self.inputs)
 
     @cached_property
     def readers(self) -> dict[Node, list[Any]]:
@@ -176,7 +178,7 @@ class Graph:
             inputs: The nodes that take the place of the graph's inputs.
         """
         new = dict(zip(self.inputs, inputs or self.inputs, strict=True))
-        for node in ordered(self.outputs, sources) if sources else self.nodes:
-            if node not in new:
-                new[node] = make(node, tuple([new[each] for each in (sources or _inputs)(node)]))
+        replaced, made_from = new.__getitem__, sources or _inputs
+        for node in ordered(self.outputs, sources, self.inputs) if sources else self.nodes:
+            new[node] = make(node, tuple(map(replaced, made_from(node))))
         return Graph(inputs or self.inputs, [new[node] for node in self.outputs])

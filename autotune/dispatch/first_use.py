@@ -3,17 +3,13 @@
 Metal compiles a kernel when its output is evaluated, where a failure would be the program's.
 """
 
-import hashlib
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 
-from autotune import locations
 from autotune.backends import metal
 from autotune.backends.backend import Backend
-from autotune.dispatch import probes, thread_exit
+from autotune.dispatch import probes, receipts, thread_exit
 from autotune.families.family import Plan
 from autotune.ops import registry as operations
 from autotune.ops.accuracy import WrongResult
@@ -32,7 +28,7 @@ class Unproven(RuntimeError):
 
 def prove(entry: Entry, plan: Plan, backend: Backend) -> None:
     """Raise unless the plan has run, and agreed with stock, on this build of the system."""
-    if backend.name != "metal" or (receipt := _receipt(entry)).exists():
+    if backend.name != "metal" or receipts.exists(receipt := _receipt(entry)):
         return
     try:
         # A thread of its own is outside any trace, export or interception that the caller is in.
@@ -41,15 +37,12 @@ def prove(entry: Entry, plan: Plan, backend: Backend) -> None:
         raise Unproven(f"its result differs from stock's: {error}") from None
     except Exception as error:  # Whatever it is, stock can still make the call.
         raise Unproven(metal.error_lines(str(error))[:400]) from None
-    with suppress(OSError):
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.touch()
+    receipts.keep(receipt)
 
 
-def _receipt(entry: Entry) -> Path:
-    """Name the empty file that exists once this entry has been proved on this system."""
-    facts = (metal.system_build(), entry.device, entry.source, entry.problem.key, entry.created)
-    return locations.cache() / "proved" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+def _receipt(entry: Entry) -> str:
+    build = metal.system_build()
+    return receipts.name(build, entry.device, entry.source, entry.problem.key, entry.created)
 
 
 def _affordable(entry: Entry, backend: Backend) -> Problem:

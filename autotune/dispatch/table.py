@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from autotune import backends, locations, stock
 from autotune.backends.backend import Backend, CompileError
-from autotune.dispatch import first_use, probes
+from autotune.dispatch import background, first_use, probes
 from autotune.errors import warn
 from autotune.families import registry, staleness
 from autotune.families.family import Plan
@@ -101,6 +101,8 @@ class Table:
             try:
                 plan = family.plan(problem.compiled, entry.config.params, self.backend)
                 first_use.prove(entry, plan, self.backend)
+            except background.Compiling:
+                return None
             except (CompileError, first_use.Unproven) as error:
                 reason = f"its kernel, {family.name}, does not work on this system ({error})"
                 self._choices[key] = Choice(reason, entry)

@@ -40,7 +40,7 @@ def _graph(
         outputs = family.plan(problem, config.params, dry)(operation.unflatten(problem, arrays))
         return [*outputs, *(array for each, _ in launches for array in each.inputs)]
 
-    stock.export_function(events.append, traced, *operation.inputs(problem, 0, None).arrays)
+    stock.export_function(events.append, traced, *operation.signature.zeros(problem))
     return events
 
 

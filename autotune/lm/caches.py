@@ -102,7 +102,8 @@ class Caches:
         flushed_bytes: The size of the buffers to which this step has moved the rows of pages.
     """
 
-    def __init__(self, entries: Sequence[Any]) -> None:
+    def __init__(self, entries: Sequence[Any], rows: int = 0) -> None:
+        """With `rows`, a batch is padded to so many sequences, if `loan.rows` then says so."""
         self.layers: list[Any] = []
         self.states: list[Any] = []
         self.extras: set[str] = set()
@@ -115,7 +116,7 @@ class Caches:
                 raise Fallback(loans.EMPTY, lasting=False)
             if len(set(map(id, self.states))) < len(self.states):
                 raise Fallback("its list of caches holds one of them twice")
-            self.loan, self._attributes = loans.borrow(self.layers)
+            self.loan, self._attributes = loans.borrow(self.layers, 0 if states else rows)
         except (AttributeError, LookupError, TypeError):
             raise Fallback("its cache holds something that replay does not know") from None
         self.groups = self.loan.groups
@@ -182,7 +183,7 @@ class Caches:
         arrays: list[mx.array] = []
         for group, slots in zip(self.groups, capacities, strict=True):
             arrays += scalars(Move(0, 0, slots, {}), 0, 0)
-            arrays += [mx.zeros_like(array) for array in group.positions[:2]]
+            arrays += [mx.zeros_like(array) for array in group.advanced or group.positions[:2]]
             arrays += [mx.zeros((*b.shape[:2], slots, b.shape[3]), b.dtype) for b in group.buffers]
         return arrays + [mx.zeros_like(array) for array in self.state_arrays()]
 

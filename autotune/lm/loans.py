@@ -19,6 +19,7 @@ from typing import Any
 import mlx.core as mx
 
 from autotune.errors import Fallback
+from autotune.lm import padding
 from autotune.lm.adapters import ROLES, Adapter, Move, resized
 from autotune.ops.append.problem import PAGE_ROWS
 from autotune.patching.patcher import Hooks, patcher
@@ -114,9 +115,11 @@ class Loan:
         forms: The shapes and dtypes of the buffers, but for their capacity.
         extras: The names of attributes that the program has added to any of the caches.
         held: Whether the program holds one of the arrays, and so would see a change at once.
+        rows: The sequences that the arrays have been padded to, or 0 if they have not been.
     """
 
-    def __init__(self, caches: Sequence[Any]) -> None:
+    def __init__(self, caches: Sequence[Any], rows: int) -> None:
+        self.rows, self._asked_rows = 0, rows
         self.held = any(map(_is_held, caches))
         self.extras: set[str] = set()
         self._caches = [weakref.ref(cache) for cache in caches]
@@ -142,13 +145,23 @@ class Loan:
             self._packings.append((keys, values) if adapter.parts > 1 else None)
             self.extras |= attributes.keys() - adapter.attributes
         self.groups = list(groups.values())
-        buffers = [buffer for group in self.groups for buffer in group.buffers]
-        self.forms = repr([(*b.shape[:2], *b.shape[3:], b.dtype) for b in buffers])
         dictionaries = _dictionaries(caches)
         if not (self._counters_agree(dictionaries) and all(map(_positions_agree, self.groups))):
             raise Fallback(DISAGREE)
+        if rows and not self.held and all(group.adapter.batched for group in self.groups):
+            self._pad(rows)
+        buffers = [buffer for group in self.groups for buffer in group.buffers]
+        # A string keeps its hash, which every step asks for.
+        self.forms = repr([(*b.shape[:2], *b.shape[3:], b.dtype) for b in buffers])
         if caches:
             self._take(dictionaries)
+
+    def _pad(self, rows: int) -> None:
+        if padding.is_affordable([b for group in self.groups for b in group.buffers], rows):
+            self.rows = rows
+            for group in self.groups:
+                group.buffers = padding.repeated(group.buffers, rows)
+                group.advanced = padding.repeated(group.positions[:2], rows)
 
     def _take(self, dictionaries: list[dict[str, Any]]) -> None:
         with _lock:
@@ -174,10 +187,11 @@ class Loan:
                 return False
         return True
 
-    def covers(self, caches: Sequence[Any], dictionaries: list[dict[str, Any]]) -> bool:
+    def covers(self, caches: Sequence[Any], dictionaries: list[dict[str, Any]], rows: int) -> bool:
         """Say whether these are the loan's caches, changed in nothing but their counters."""
         return (
-            list(map(len, dictionaries)) == self._sizes
+            rows == self._asked_rows
+            and list(map(len, dictionaries)) == self._sizes
             and all(map(is_, caches, map(weakref.ref.__call__, self._caches)))
             and list(map(type, caches)) == self._kinds
             and self._counters_agree(dictionaries)
@@ -186,8 +200,12 @@ class Loan:
     def give_back(self) -> None:
         """Put the arrays back in the caches. If this is interrupted, it can be done again."""
         with _lock:
-            flushed = [group.buffers for group in self.groups if group.flush()]
+            flushed = [group for group in self.groups if group.flush()]
             for group in self.groups:
+                if self.rows:
+                    batch = len(group.positions[0])
+                    group.buffers = [buffer[:batch] for buffer in group.buffers]
+                    group.advanced = [array[:batch] for array in group.advanced]
                 for index in range(0, len(group.positions) * bool(group.advanced), 2):
                     if group.adapter.front.offsets_in_place:
                         group.positions[index][...] = group.advanced[0]
@@ -209,7 +227,7 @@ class Loan:
                 patcher.request(_NAME, {})
         # Stock's buffers are evaluated with the logits, and so can be handed to another thread.
         with suppress(RuntimeError, ValueError):
-            mx.async_eval(flushed)
+            mx.async_eval([group.buffers for group in flushed])
 
     def _unpacked(self, index: int, buffers: Iterator[mx.array], parts: int) -> list[Any]:
         """Take one cache's keys and values. Quantized ones go back in their own containers."""
@@ -221,19 +239,19 @@ class Loan:
         )
 
 
-def borrow(caches: Sequence[Any]) -> tuple[Loan, list[dict[str, Any]]]:
+def borrow(caches: Sequence[Any], rows: int) -> tuple[Loan, list[dict[str, Any]]]:
     """Give the loan of exactly these caches, new if need be, and each one's attributes."""
-    loans = {id(loan): loan for each in _dictionaries(caches) if (loan := each.get(_NAME))}
-    if len(loans) == 1:
-        [loan], dictionaries = loans.values(), _dictionaries(caches)
-        if loan.covers(caches, dictionaries):
-            return loan, dictionaries
-        del dictionaries
-    for loan in loans.values():
-        loan.give_back()
+    dictionaries = _dictionaries(caches)
+    if caches and (loan := dictionaries[0].get(_NAME)) and loan.covers(caches, dictionaries, rows):
+        return loan, dictionaries
+    for loan in {each.get(_NAME) for each in dictionaries}:
+        if loan:
+            loan.give_back()
+    # A new loan counts the references to these.
+    del dictionaries
     if len(set(map(id, caches))) < len(caches):
         raise Fallback("its list of caches holds one of them twice")
-    return Loan(caches), _dictionaries(caches)
+    return Loan(caches, rows), _dictionaries(caches)
 
 
 def _dictionaries(caches: Sequence[Any]) -> list[dict[str, Any]]:

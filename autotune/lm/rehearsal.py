@@ -8,6 +8,7 @@ each is tested by itself, on short buffers, where all else is the same to the la
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from types import CodeType
 from typing import Any
 
 import mlx.core as mx
@@ -15,9 +16,10 @@ import mlx.core as mx
 from autotune.compiler import check, executor
 from autotune.compiler.capture import observe, words
 from autotune.compiler.graph import CONSTANT, INPUT, Call, Graph, Node
+from autotune.dispatch import receipts
 from autotune.errors import Fallback
 from autotune.lm import caches as inputs
-from autotune.lm import standins
+from autotune.lm import digests, standins
 from autotune.lm.adapters import Adapter, Move
 from autotune.lm.caches import Caches
 from autotune.lm.reads import Reads
@@ -34,8 +36,6 @@ _SCRIPT, _RING, _WINDOW, _WIDTH = (2, 1, 1, 1, 1, 3, 1, 1), 5, 3, 32
 
 # Captures the step on these arrays for its caches, and with these numbers for offsets, if any.
 Capture = Callable[[Sequence[mx.array], Sequence[int] | None], Step]
-
-_proved: set[Adapter] = set()
 
 
 def rehearse(
@@ -113,22 +113,30 @@ def _are_in_step(short: Graph, long: Graph, slots: int, lengths: Collection[int]
 def try_adapter(adapter: Adapter, reads: Reads) -> None:
     """Take a real cache of this kind through some steps, and compare it with its adapter.
 
-    The comparison is made once in a process. The cache's code runs each time, for `reads` to see.
+    The cache's code runs each time, for `reads` to see. The comparison is made once for that code.
     """
+
+    def run(compares: bool) -> list[Any]:
+        return observe(lambda: [*chain(*_scripted(adapter, compares))], reads, codes)
+
+    codes: dict[int, CodeType] = {}
     reads.names.update(words(_scripted.__code__))
+    run(compares=False)
+    declared = adapter.kind, adapter.front.offsets_in_place
+    if receipts.exists(receipt := receipts.name(declared, digests.of_code(codes.values()))):
+        return
     # Not on the CPU: `mx.stream` sets the default device of every thread.
-    pairs: list[Any] = observe(partial(list, chain.from_iterable(_scripted(adapter))), reads, {})
-    mx.eval(pairs)
+    mx.eval(pairs := run(compares=True))
     if not all(_plain(a) == _plain(b) for a, b in pairs):
         raise Fallback(f"this release's {adapter.kind.__name__} is not the one that replay knows")
-    _proved.add(adapter)
+    receipts.keep(receipt)
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, mx.array) else value
 
 
-def _scripted(adapter: Adapter) -> Iterator[list[tuple[Any, Any]]]:
+def _scripted(adapter: Adapter, compares: bool) -> Iterator[list[tuple[Any, Any]]]:
     """Give, for each step, pairs of what the adapter foresaw and what the real cache did."""
     settings = {"max_size": _RING, "group_size": _WIDTH}
     named = {name: settings[name] for name in adapter.settings if name in settings}
@@ -144,7 +152,7 @@ def _scripted(adapter: Adapter) -> Iterator[list[tuple[Any, Any]]]:
         offset, make_mask, windows = cache.offset, cache.make_mask, (None, _WINDOW)
         masks = [make_mask(tokens, return_array=True, window_size=w) for w in windows]
         keys, _ = cache.update_and_fetch(*mx.full((2, 1, 1, tokens, _WIDTH), float(mark)))
-        if move is None or adapter in _proved:
+        if move is None or not compares:
             continue
         keys = keys if adapter.parts == 1 else mx.dequantize(*keys, cache.group_size, cache.bits)
         marked = mx.round(keys[0, 0, :, 0]) == mark

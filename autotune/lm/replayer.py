@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from autotune.compiler import check, executor, gc_pause
-from autotune.compiler.graph import Graph
+from autotune.compiler import check, executor, gc_pause, trees
+from autotune.compiler.graph import Graph, Node
 from autotune.compiler.passes import layouts
-from autotune.dispatch import dispatcher, probes
+from autotune.dispatch import background, dispatcher, probes
 from autotune.errors import Fallback
-from autotune.lm import program, rehearsal
+from autotune.lm import digests, padding, program, rehearsal
 from autotune.lm.adapters import Move
 from autotune.lm.caches import Caches
 from autotune.lm.guards import Guards
@@ -20,6 +20,8 @@ from autotune.lm.program import Program
 from autotune.lm.reads import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow
 from autotune.lm.step import Call, Step, capture_either_way
+
+T = TypeVar("T")
 
 FIRST = "it was the first step of its size"
 CHANGED = "the model had just changed"
@@ -63,10 +65,12 @@ class Limits(NamedTuple):
 
     Attributes:
         may_capture: Whether a step of a new size is worth a capture.
+        may_wait: Whether it waits for kernels to be compiled, or runs another way until they are.
         longest_masked: A longer buffer is replayed only if its attention has a winner.
     """
 
     may_capture: bool
+    may_wait: bool
     longest_masked: float
 
 
@@ -84,14 +88,18 @@ class _Capture:
     resizable: bool = False
     record: check.Record = field(default_factory=check.Record)
 
-    @cached_property
-    def outline(self) -> int | None:
-        """A hash of the graph's operations, dtypes and edges, which leaves out its shapes."""
-        if self.graph is None:
-            return None
-        nodes = [*self.graph.inputs, *self.graph.nodes]
-        places = {node: index for index, node in enumerate(nodes)}
-        return hash(tuple((n.kind, str(n.dtype), *map(places.get, n.inputs)) for n in nodes))
+
+@dataclass(eq=False, slots=True)
+class _Form:
+    """The steps whose arguments and caches are alike in all but the buffers' capacity.
+
+    Attributes:
+        growth: The slots by which their buffers grow.
+        latest: Their latest capture.
+    """
+
+    growth: int
+    latest: _Capture | None = None
 
 
 class Replayer:
@@ -100,17 +108,22 @@ class Replayer:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._weight_bytes = 0
-        # By the form of a call: the slots by which its buffers grow, and its latest capture.
-        self._growths: dict[object, int] = {}
-        self._latest: dict[object, _Capture] = {}
+        self._forms: dict[object, _Form] = {}
         # By form and capacities, least recently used first.
         self.programs: dict[object, tuple[_Capture, Program | Fallback]] = {}
+        # Steps that differ only in their sizes share their checks, as they share their kernels.
+        self._records: dict[str, check.Record] = {}
+        # Whether every capture has read its tokens only as indices, whose sign cannot matter.
+        self._only_indexes = True
+        # By a batch's sequences: whether it is padded, once that has been tried.
+        self._pads: dict[int, bool] = {}
 
     def holds(self) -> bool:
         """Check every capture's guards, which also lets go of weights that have been replaced."""
-        captures = {*self._latest.values(), *(captured for captured, _ in self.programs.values())}
+        captures = {form.latest for form in self._forms.values() if form.latest}
+        captures.update(captured for captured, _ in self.programs.values())
         if not (holds := all(captured.guards.hold() for captured in captures)):
-            self._growths, self._latest, self.programs = {}, {}, {}
+            self._forms, self.programs, self._records, self._pads = {}, {}, {}, {}
         for key, (captured, ready) in self.programs.items():
             if isinstance(ready, Program) and not _is_current(captured, ready):
                 self.programs[key] = captured, ready.unfixed()
@@ -118,55 +131,76 @@ class Replayer:
 
     def step(self, model: Any, call: Call, limits: Limits) -> Any:
         """Give the call's result. A `Fallback` leaves the caches holding what they did."""
-        form, tokens = call.form(), call.size[1]
-        caches = Caches(call.cache)
+        batch = call.size[0]
+        caches = Caches(call.cache, self._rows_for(call) if call.is_batch else 0)
         try:
-            form = (form, caches.layout, mx.default_device().type)
-            if (growth := self._growths.get(form)) is None:
-                growth = self._growth(model, form, caches, limits)
-            moves = caches.moves(tokens, growth)
-            key = (form, caches.loan.held, *[move.capacity for move in moves])
-            found = self.programs.get(key)
-            if found and not (found[0].guards.hold() and _is_current(*found)) and not self.holds():
-                raise Fallback(CHANGED, lasting=False)
-            if not (found := self.programs.pop(key, None)):
-                found = gc_pause.during(
-                    partial(self._prepare, model, call, caches, moves, form, limits)
-                )
-            _keep(self.programs, key, found)
-            return self._run(call, caches, moves, *found, limits)
+            # A generator's first token is signed, and its sampler's are not.
+            usual = signed = call.signed() if self._only_indexes else call
+            if rows := caches.loan.rows:
+                usual = signed.with_tokens(*padding.repeated(signed.arguments[:1], rows))
+            moves, captured, ready = self._find(model, usual, caches, limits)
+            if rows and batch not in self._pads:
+                self._pads[batch] = _serves_padded(captured, ready, batch, rows)
+            if (rows and not self._pads[batch]) or not (signed is call or self._only_indexes):
+                return self.step(model, call, limits)
+            result = self._run(usual, caches, moves, captured, ready, limits)
+            if rows:
+                return trees.refilled(result, (array[:batch] for array in trees.arrays(result)))
+            return result
         finally:
             if caches.loan.held:
                 caches.loan.give_back()
 
-    def _growth(self, model: Any, form: object, caches: Caches, limits: Limits) -> int:
+    def _rows_for(self, call: Call) -> int:
+        """Give the sequences that a batch should be padded to, or 0."""
+        batch, only_tokens = call.size[0], call.has_tokens and len(call.arrays()) == 1
+        pads = only_tokens and padding.pays() and self._pads.get(batch, True)
+        return rows if pads and (rows := padding.size_for(batch)) > batch else 0
+
+    def _find(
+        self, model: Any, call: Call, caches: Caches, limits: Limits
+    ) -> tuple[list[Move], _Capture, Program | Fallback]:
+        """Give the caches' moves, and the step's capture and program, which are made if need be."""
+        alike = call.form(), caches.layout, mx.default_device().type
+        form = self._forms.get(alike) or _keep(
+            self._forms, alike, self._form(model, caches, limits)
+        )
+        moves = caches.moves(call.size[1], form.growth)
+        key = (form, caches.loan.held, *[move.capacity for move in moves])
+        found = self.programs.get(key)
+        if found and not (found[0].guards.hold() and _is_current(*found)) and not self.holds():
+            raise Fallback(CHANGED, lasting=False)
+        if not (found := self.programs.pop(key, None)):
+            work = partial(
+                gc_pause.during, partial(self._prepare, model, call, caches, moves, form)
+            )
+            if not limits.may_capture:
+                raise Fallback(FIRST, lasting=False)
+            found = work() if limits.may_wait else background.without_waiting(work)
+        _keep(self.programs, key, found)
+        return moves, *found
+
+    def _form(self, model: Any, caches: Caches, limits: Limits) -> _Form:
         if not limits.may_capture:
             raise Fallback(FIRST, lasting=False)
-        if not self._growths:
+        if not self._forms:
             self._weight_bytes = Shadow(model).bytes
-        return _keep(self._growths, form, caches.growth(self._weight_bytes))
+        return _Form(caches.growth(self._weight_bytes))
 
     def _prepare(
-        self,
-        model: Any,
-        call: Call,
-        caches: Caches,
-        moves: list[Move],
-        form: object,
-        limits: Limits,
+        self, model: Any, call: Call, caches: Caches, moves: list[Move], form: _Form
     ) -> tuple[_Capture, Program | Fallback]:
         from autotune.lm import cache_passes
 
-        if not limits.may_capture:
-            raise Fallback(FIRST, lasting=False)
         like, tokens = caches.placeholders([move.capacity for move in moves]), call.size[1]
-        captured = self._latest.get(form)
+        captured = form.latest
         if not (captured and captured.resizable and captured.guards.hold()):
-            self._budget.spend(call, form)
-            captured = _captured(model, call, caches, like)
-            if call.is_batch:
-                captured.record = self._record_of_batches(captured)
-            _keep(self._latest, form, captured)
+            self._budget.spend(call, (call.form(), caches.layout))
+            form.latest = captured = _captured(model, call, caches, like)
+            if graph := captured.graph:
+                name = digests.of_step(graph, captured.guards.weights)
+                captured.record = self._records.setdefault(name, check.Record(name))
+                self._only_indexes &= not call.has_tokens or _only_indexes(graph, graph.inputs[0])
         if isinstance(captured.step, Fallback):
             return captured, captured.step
         assert captured.graph is not None
@@ -184,20 +218,12 @@ class Replayer:
                 graph, caches.layout, tokens, arrays, captured.record, not caches.loan.held, fixed
             )
         except Fallback as fallback:
+            if fallback.reason == background.COMPILING:
+                raise
             return captured, fallback
         if not dispatcher.counting:
             ready.fused.count()
         return captured, ready
-
-    def _record_of_batches(self, new: _Capture) -> check.Record:
-        """Let batches that differ only in size share their checks, as they share their kernels.
-
-        A check runs the operations that a launch replaced, whose kernels MLX may have to compile.
-        """
-        for old in self._latest.values():
-            if new.outline and old.outline == new.outline and old.guards.hold():
-                return old.record
-        return new.record
 
     def _run(
         self,
@@ -240,6 +266,29 @@ class Replayer:
 def _is_current(captured: _Capture, ready: Program | Fallback) -> bool:
     """Say whether the weights that a program holds as constants are still the model's."""
     return isinstance(ready, Fallback) or ready.fixed == len(captured.guards.fixed)
+
+
+def _serves_padded(captured: _Capture, ready: Program | Fallback, batch: int, rows: int) -> bool:
+    """Say whether each result has a row for each sequence, and padding loses no winner."""
+    if isinstance(ready, Fallback) or isinstance(step := captured.step, Fallback):
+        return False
+    results = step.graph.outputs[: step.results]
+    lost = padding.unpadded_problems(ready.fused.missed, batch, rows)
+    by_row = all(node.shape[:1] == (rows,) for node in results)
+    return by_row and not dispatcher.active_table().has_winners(lost)
+
+
+def _only_indexes(graph: Graph, node: Node) -> bool:
+    """Say whether an array is read only as the indices of gathers, through any views."""
+    return all(
+        reader is not None
+        and (
+            _only_indexes(graph, reader)
+            if reader.kind in ("Reshape", "Broadcast")
+            else reader.kind == "Gather" and reader.inputs[0] is not node
+        )
+        for reader in graph.readers[node]
+    )
 
 
 def _captured(model: Any, call: Call, caches: Caches, like: list[mx.array]) -> _Capture:
@@ -289,7 +338,7 @@ def _require_untransformed(arrays: Sequence[mx.array]) -> None:
         raise Fallback(executor.TRANSFORMED, lasting=False)
 
 
-def _keep(kept: dict[object, Any], key: object, value: Any) -> Any:
+def _keep(kept: dict[object, T], key: object, value: T) -> T:
     kept[key] = value
     if len(kept) > MOST_PROGRAMS:
         del kept[next(iter(kept))]

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from autotune.compiler.passes.fusing import Fused
-from autotune.dispatch import dispatcher, table
+from autotune.dispatch import background, dispatcher, table
 from autotune.dispatch.state import REPLAYED
 from autotune.errors import Fallback
 from autotune.lm import caches, problems, verdicts
@@ -24,7 +24,7 @@ _BY_VERDICT = {
     Strategy.TUNED: "tuned calls won this model's race",
 }
 # A size is captured once it comes twice in this many steps, which the tail of a prompt does not.
-# A batch keeps its size for many steps, and so is captured at once.
+# A step of one token starts a reply, and so is captured at once.
 _RECENT = 8
 # A fallback takes a fraction of a step to find, so one that will last is not looked for again soon.
 _REST = 64
@@ -106,7 +106,9 @@ class Runner:
         self._latest[size] = self._steps
         if (choice := self._choice(model, call)) is None:
             return self._probe(model, call, None)
-        reason = choice.reason or (choice.resting[0] if self._steps < choice.resting[1] else None)
+        reason, (cause, until) = choice.reason, choice.resting
+        if self._steps < until or (cause == background.COMPILING and background.is_busy()):
+            reason = cause
         if reason is None:
             try:
                 result = self._replay(model, call, choice, recent)
@@ -117,12 +119,16 @@ class Runner:
                 if problems.leaves_to_backbone(fallback):
                     self.split.setdefault(size, True)
             else:
+                if cause:
+                    choice.resting = "", 0
                 self.note(None)
                 return result
         if choice.asked and (choice := self._unasked(model, call)) is None:
             return self._probe(model, call, reason)
         self.note(reason)
-        if choice.strategy is Strategy.TUNED or not self._count_for_recording(model, call):
+        # Tuned calls would wait for kernels of their own.
+        tuned = choice.strategy is Strategy.TUNED and reason != background.COMPILING
+        if tuned or not self._count_for_recording(model, call):
             return call.run(model)
         return hooks.unhooked(partial(call.run, model))
 
@@ -131,7 +137,8 @@ class Runner:
         dispatcher.steps[reason or REPLAYED] += 1
 
     def _replay(self, model: Any, call: Call, choice: _Choice, recent: bool) -> Any:
-        limits = Limits(recent or choice.asked or call.is_batch, choice.longest_masked)
+        may_capture = recent or choice.asked or call.size[1] == 1
+        limits = Limits(may_capture, choice.asked, choice.longest_masked)
         with self._lock:
             try:
                 return self.replayer.step(model, call, limits)

@@ -27,6 +27,7 @@ from autotune.patching.patcher import Hooks, Maker, Place, is_native, patcher
 RANDOM = "it draws random numbers, as dropout does in training mode, and a replay would repeat them"
 _ATTENTION = mx.fast, "scaled_dot_product_attention"
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
+_TOKEN_DTYPES = mx.int32, mx.uint32
 # Stands for an array in a result that is kept as a template.
 _ARRAY = type("Array", (), {})
 # The stand-ins of the capture in progress, if they hand out terse masks.
@@ -53,6 +54,22 @@ class Call(NamedTuple):
     def is_batch(self) -> bool:
         """Whether it decodes several sequences, one token of each."""
         return self.size[0] > self.size[1] == 1
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether its first argument is an array of 32-bit integers."""
+        first: Any = self.arguments and self.arguments[0]
+        return type(first) is mx.array and first.dtype in _TOKEN_DTYPES
+
+    def signed(self) -> "Call":
+        """Give the same call with signed tokens. That launches nothing."""
+        if self.has_tokens and self.arguments[0].dtype == mx.uint32:
+            return self.with_tokens(self.arguments[0].view(mx.int32))
+        return self
+
+    def with_tokens(self, tokens: mx.array) -> "Call":
+        forward, (_, *rest), keywords, cache, _, where = self
+        return Call(forward, (tokens, *rest), keywords, cache, tokens.shape[:2], where)
 
     def arrays(self) -> list[mx.array]:
         return trees.arrays((self.arguments, self.keywords))
@@ -88,6 +105,7 @@ class Step:
     Attributes:
         slots: Where the model holds each weight.
         result: What the call returns, with a mark in place of each array.
+        results: How many arrays that is.
         kept: For each array of a state, whether the model changes it in place.
         stored: For each weight that the model stores anew, its node and that of its new value.
         counted: Whether the model's code read a shape that holds a buffer's capacity.
@@ -96,6 +114,7 @@ class Step:
     graph: Graph
     slots: Sequence[Slot]
     result: Any
+    results: int
     kept: Sequence[bool]
     stored: Sequence[tuple[Node, Node]]
     counted: bool
@@ -131,7 +150,8 @@ def capture_step(
         model = capture.unobserved(partial(shadow.copy, list(handles)))
         entries = standins and standins.entries
         result = call._replace(arguments=arguments, keywords=keywords, cache=entries).run(model)
-        outputs = trees.arrays(result) + (standins.outputs() if standins else [])
+        found["results"] = len(outputs := trees.arrays(result))
+        outputs += standins.outputs() if standins else []
         found.update(result=_template(result), kept=standins.kept if standins else ())
         return [*outputs, *own, *capture.unobserved(shadow.arrays)]
 

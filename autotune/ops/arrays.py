@@ -175,6 +175,11 @@ class Signature(Generic[P, A]):
             return False
         return True
 
+    def zeros(self, problem: P) -> list[mx.array]:
+        """Give unevaluated arrays with the shapes and dtypes of random operands, for a trace."""
+        arrays = _expanded(self._declared(problem)).arrays
+        return [mx.zeros(_drawn_shape(problem, array), array.dtypes[0]) for array in arrays]
+
     def random(self, problem: P, seed: int, like: A | None = None) -> A:
         """Draw operands, left unevaluated. They take over the `reused` arrays of `like`."""
         return self._finish(

@@ -28,7 +28,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import autotune
 from autotune.dispatch import probes
-from autotune.lm import model_hook, rehearsal, replayer, shadow, stamps
+from autotune.lm import model_hook, replayer, shadow, stamps
 from autotune.lm.provenance import WOULD_SKIP
 from tests.lm.architectures import build
 from tests.lm.twins import REPLAYED, Twins, tokens, traces, trusting
@@ -193,7 +193,6 @@ def test_stamps_are_used_only_if_every_change_shows(monkeypatch, either_check):
 
 def test_a_capture_leaves_the_default_device_alone(monkeypatch):
     """It is one setting for all threads, and one that saves it meanwhile would stay on the CPU."""
-    monkeypatch.setattr(rehearsal, "_proved", set())
     with mock.patch.object(mx, "stream", wraps=mx.stream) as stream:
         assert probes.probes_work.__wrapped__()
         warmed()

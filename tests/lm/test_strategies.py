@@ -2,13 +2,11 @@
 
 import json
 import sys
-from contextlib import closing
 from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
@@ -17,7 +15,7 @@ import autotune
 from autotune.bench import race
 from autotune.bench.jobs import Job
 from autotune.dispatch import dispatcher
-from autotune.lm import caches, model_hook, replayer, runner, verdicts
+from autotune.lm import caches, model_hook, runner, verdicts
 from autotune.lm.problems import problems
 from autotune.lm.replayer import NO_ATTENTION
 from autotune.ops.matmul.problem import Matmul
@@ -133,7 +131,7 @@ def test_steps_follow_the_verdict(db, monkeypatch, seconds, way):
     twins = Twins(model, fuse=False)
     twins.step(), twins.step()
     assert (calls(twins)[0] > 0) == (way is Strategy.TUNED)
-    assert (twins.outcomes[REPLAYED] == 2) == (way is Strategy.REPLAY)
+    assert (twins.outcomes[REPLAYED] == 3) == (way is Strategy.REPLAY)
 
 
 def test_a_gain_within_the_noise_leaves_stock_the_winner():
@@ -149,7 +147,7 @@ def test_a_verdict_needs_no_winner_and_fuse_overrules_it(db):
     store(db, raced(model, stock=2, replay=1))
     store(db, raced(model, tokens=4, stock=1, replay=2))
     twins = Twins(model, fuse=False)
-    assert [twins.step(), twins.step()] == [FIRST, REPLAYED]
+    twins.replays(1, 1)
     assert [twins.step(3), twins.step(3)] == ["stock MLX won this model's race"] * 2
     autotune.fuse(model)
     twins.replays(3)
@@ -182,13 +180,13 @@ def test_a_verdict_is_found_with_an_adapter_and_under_its_released_name(db, adap
         linear_to_lora_layers(model, 1, {"rank": 4, "scale": 2.0, "dropout": 0.0})
         model.eval()
     twins = Twins(model, fuse=False)
-    assert [twins.step(), twins.step()] == [FIRST, REPLAYED]
+    twins.replays(1, 1)
 
 
 def test_a_backbone_alone_follows_its_models_verdict(db):
     store(db, raced(model := build("qwen3"), stock=2, replay=1))
     twins = Twins(model.model, make_prompt_cache(model), fuse=False)
-    assert [twins.step(), twins.step()] == [FIRST, REPLAYED]
+    twins.replays(1, 1)
 
 
 @pytest.mark.parametrize("fuse", [False, True])
@@ -204,33 +202,6 @@ def test_a_step_that_cannot_replay_gets_no_strategy_that_may_lose(
     read = dispatcher.meter()
     twins.step(count)
     assert (recording.totals(read())[0] > 0) == (tuned == 1.5)
-
-
-def draining(model, users):
-    """Decode ragged requests, of which one ends at every other step. Gives tokens and steps."""
-    before, found = dispatcher.steps.copy(), []
-    sizes = {"completion_batch_size": users, "prefill_batch_size": users}
-    with closing(BatchGenerator(model, **sizes)) as batch:
-        prompts = [list(range(user, 2 * user + 20)) for user in range(users)]
-        batch.insert(prompts, max_tokens=[2 * user + 2 for user in range(users)])
-        while responses := batch.next_generated():
-            found += [response.token for response in responses]
-    return found, dispatcher.steps - before
-
-
-def test_every_size_of_a_servers_batch_is_replayed_from_its_first_step(db, monkeypatch):
-    wanted, _ = draining(model := build("llama", num_hidden_layers=1), 34)
-    store(db, raced(model, batch=4, stock=2, replay=1))
-    store(db, raced(model, stock=2, replay=1))
-    autotune.patch()
-    found, steps = draining(model, 34)
-    assert found == wanted
-    # One sequence alone is captured at its second step.
-    assert steps.total() >= 68 and steps[FIRST] == 1 and len(steps) == 2
-    captures = model_hook._runner(model).replayer.programs.values()
-    assert len({id(captured.record) for captured, _ in captures}) <= 3
-    monkeypatch.setattr(replayer, "_captured", None)
-    assert draining(model, 34)[1].keys() == steps.keys() - {FIRST}
 
 
 def test_a_recording_counts_every_step(db, monkeypatch, tmp_path):
@@ -307,4 +278,4 @@ def test_a_model_that_is_imported_after_patch_is_hooked(db, monkeypatch):
     model = build("llama")
     assert type(model) is not llama.Model
     twins = Twins(model, fuse=False)
-    assert [twins.step(), twins.step()] == [FIRST, REPLAYED]
+    twins.replays(1, 1)

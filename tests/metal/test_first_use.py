@@ -3,7 +3,6 @@
 import threading
 import warnings
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import mlx.core as mx
@@ -13,7 +12,7 @@ import pytest
 import autotune
 from autotune import explain, stock, tuned_matmul
 from autotune.backends import metal
-from autotune.dispatch import dispatcher, first_use, table
+from autotune.dispatch import dispatcher, table
 from autotune.families import legality, registry
 from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
@@ -37,7 +36,6 @@ LOG = (
 @pytest.fixture
 def system(backend, db, tmp_path, monkeypatch):
     """Starts dispatch afresh on a build of the system, whose kernels pass through `fault`."""
-    monkeypatch.setattr(first_use, "locations", SimpleNamespace(cache=lambda: tmp_path))
     family = FAMILIES["skinny"]
     points = [(p, next(legality.legal_points(family, p, backend))) for p in PROBLEMS]
     entries = [winners.made_up(p, family.name, backend, **point) for p, point in points]
@@ -106,7 +104,6 @@ LARGE = {
 @pytest.fixture
 def table_of(backend, tmp_path, monkeypatch):
     """Makes a table of one winner, on a Mac with so much memory, and lists the plan's launches."""
-    monkeypatch.setattr(first_use, "locations", SimpleNamespace(cache=lambda: tmp_path))
 
     def make(problem, memory, fault=lambda launch: launch):
         def launcher(launch):

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import linecache
 import weakref
 import zlib
 from collections.abc import Callable
@@ -44,8 +45,11 @@ _made: dict[int, tuple[Window, mx.array]] = {}
 def noting(own: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a maker of masks so that the windows of prompts' masks are known to `of`."""
     try:
-        read = _READERS[zlib.crc32(inspect.getsource(own.__code__).encode())]
-    except (AttributeError, KeyError, OSError):
+        # `inspect.getsource` would first resolve the path of every module that is loaded.
+        code = own.__code__
+        lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+        read = _READERS[zlib.crc32("".join(inspect.getblock(lines)).encode())]
+    except (AttributeError, KeyError):
         return own
     bind = inspect.signature(own).bind
 

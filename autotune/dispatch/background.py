@@ -1,0 +1,58 @@
+"""Compiles missing CUDA kernels on other threads, so that a step need not wait for NVRTC."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from autotune.backends import nvrtc
+from autotune.errors import Fallback
+
+T = TypeVar("T")
+
+COMPILING = "its kernels were still being compiled"
+_THREADS = 4
+
+_started: dict[Path, Future[bytes]] = {}
+_deferred = ContextVar("deferred", default=False)
+
+
+class Compiling(Exception):
+    """A plan needs a kernel that is not ready yet."""
+
+
+def without_waiting(work: Callable[[], T]) -> T:
+    """Run `work`, in which a plan raises `Compiling` where it would have compiled a kernel."""
+
+    def deferred() -> T:
+        nvrtc.deferring.set(_defer)
+        return work()
+
+    return copy_context().run(deferred)
+
+
+def is_busy() -> bool:
+    return not all(each.done() for each in list(_started.values()))
+
+
+def require_every_plan() -> None:
+    """Raise a `Fallback` if this call of `without_waiting` has left out a plan."""
+    if _deferred.get():
+        raise Fallback(COMPILING, lasting=False)
+
+
+def _defer(path: Path, compile_it: Callable[[], bytes]) -> None:
+    # If that has ended and left no file, the caller compiles it, and meets any error itself.
+    if path not in _started:
+        _started[path] = _pool().submit(compile_it)
+    elif _started[path].done():
+        return
+    _deferred.set(True)
+    raise Compiling
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS, "autotune-nvrtc")

@@ -1,0 +1,45 @@
+"""Runs a batch at one of a few sizes, by repeating its last sequence.
+
+A server's batch changes size whenever a request starts or ends, and each size would need a capture
+that takes as long as dozens of steps. A front end batches only sequences that do not affect each
+other, so the copies change nothing for the others.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import mlx.core as mx
+
+from autotune import backends
+from autotune.ops.problem import Problem, cdiv, octave
+
+# A tensor core takes eight rows at once, so a few more rows cost a product little.
+_LEAST_ROWS, _LARGEST_STRIDE = 4, 16
+# The copies' keys and values may take this share of the device's memory.
+_MEMORY_SHARE = 0.05
+
+
+def pays() -> bool:
+    """Say whether to pad here. Off CUDA, each row costs time, and a capture only a few steps."""
+    return mx.default_device().type == mx.gpu and mx.cuda.is_available()
+
+
+def size_for(batch: int) -> int:
+    """Give the sequences that a batch of so many is padded to: 4, 8, or a multiple of 16."""
+    return max(_LEAST_ROWS, min(octave(batch)[1], cdiv(batch, _LARGEST_STRIDE) * _LARGEST_STRIDE))
+
+
+def is_affordable(buffers: Sequence[mx.array], rows: int) -> bool:
+    added = sum(buffer.nbytes * (rows / len(buffer) - 1) for buffer in buffers)
+    return 0 < added <= _MEMORY_SHARE * backends.current().limits.memory_bytes
+
+
+def repeated(arrays: Iterable[mx.array], rows: int) -> list[mx.array]:
+    """Bring each array's first axis to `rows`."""
+    return [
+        mx.concatenate([a, mx.broadcast_to(a[-1:], (rows - len(a), *a.shape[1:]))]) for a in arrays
+    ]
+
+
+def unpadded_problems(problems: Iterable[Problem], batch: int, rows: int) -> list[Problem]:
+    """Give the problems that a batch would pose in place of those of its padded step."""
+    return [p.at(p.size // rows * batch) for p in problems if p.step_tokens == p.size == rows]

@@ -1,0 +1,92 @@
+"""A server's batch changes size all the time, and each size is replayed from its first step."""
+
+from contextlib import closing
+
+import mlx.core as mx
+import pytest
+from mlx_lm.generate import BatchGenerator
+
+import autotune
+from autotune.dispatch import dispatcher
+from autotune.dispatch.state import REPLAYED
+from autotune.lm import padding, replayer
+from autotune.lm.problems import problems
+from tests.compiler import steps
+from tests.lm.architectures import build
+from tests.lm.test_strategies import raced, store
+from tests.lm.twins import Twins, merged, on_loan, tokens, traces
+
+
+@pytest.fixture
+def padded(monkeypatch):
+    monkeypatch.setattr(padding, "pays", lambda: True)
+
+
+def draining(model, users):
+    """Decode ragged requests, of which one ends at every other step. Gives tokens and steps."""
+    before, found = dispatcher.steps.copy(), []
+    sizes = {"completion_batch_size": users, "prefill_batch_size": users}
+    with closing(BatchGenerator(model, **sizes)) as batch:
+        prompts = [list(range(user, 2 * user + 20)) for user in range(users)]
+        batch.insert(prompts, max_tokens=[2 * user + 2 for user in range(users)])
+        while responses := batch.next_generated():
+            found += [response.token for response in responses]
+    return found, dispatcher.steps - before
+
+
+@pytest.mark.parametrize(("pads", "programs"), [(False, 34), (True, 6)])
+def test_every_size_is_replayed_from_its_first_step(db, monkeypatch, pads, programs):
+    monkeypatch.setattr(padding, "pays", lambda: pads)
+    wanted, _ = draining(model := build("llama", num_hidden_layers=1), 34)
+    store(db, raced(model, batch=4, stock=2, replay=1))
+    store(db, raced(model, stock=2, replay=1))
+    autotune.patch()
+    found, counts = draining(model, 34)
+    assert found == wanted and counts == {REPLAYED: 69}
+    assert len(traces(model)) == programs
+    monkeypatch.setattr(replayer, "_captured", None)
+    assert draining(model, 34) == (found, counts)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "qwen3_moe"])
+def test_a_padded_batch_leaves_stocks_caches(padded, either_write, name):
+    model = build(name)
+    twins = Twins(model, merged(model, [3, 7, 5]), prompt=0)
+    twins.replays(*[1] * 6, batch=3)
+    assert on_loan(twins.ours[0]).rows == 4
+    twins.both(lambda caches: [cache.filter([0, 2]) for cache in caches] and None)
+    twins.replays(1, 1, batch=2)
+    assert len(traces(model)) == 1
+
+
+@pytest.mark.parametrize("why", ["state", "held", "memory", "winners"])
+def test_a_batch_keeps_its_size_where_padding_would_cost(padded, db, monkeypatch, why):
+    model = build("qwen3_next" if why == "state" else "llama")
+    cache = merged(model, [3, 7, 5])
+    if why == "memory":
+        monkeypatch.setattr(padding, "_MEMORY_SHARE", 0)
+    elif why == "winners":
+        steps.add_stock_like_families(monkeypatch)
+        steps.force(db, [])
+        steps.force(db, problems(model, tokens(1, batch=3), cache))
+    model(tokens(1, batch=3), cache=cache)
+    twins = Twins(model, cache, prompt=0)
+    _held = why == "held" and cache[0].keys
+    twins.replays(1, 1, batch=3)
+    assert traces(model)[-1].fused.graph.outputs[0].shape[0] == 3
+
+
+def test_signed_and_unsigned_tokens_share_a_capture():
+    twins = Twins(model := build("llama"))
+    for given in (mx.array([[-2]]), mx.array([[7]], mx.uint32)):
+        assert mx.allclose(
+            model(given, cache=twins.ours), twins.stock(given, twins.theirs), atol=1e-2
+        )
+    assert len(traces(model)) == 1
+
+
+def test_tokens_that_are_more_than_indices_keep_their_dtype():
+    twins = Twins(model := build("gemma3n"))
+    for _ in range(3):
+        model(mx.array([[7]], mx.uint32), cache=twins.ours)
+    assert traces(model)[-1].fused.graph.inputs[0].dtype == mx.uint32
