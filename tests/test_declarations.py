@@ -39,10 +39,9 @@ def matches(problem, arrays):
 def test_a_problem_is_read_back_from_its_record_and_its_text(problem):
     record = problem.to_record()
     assert registry.from_record(record) == problem
-    listed = [f"{name}={str(value).lower()}" for name, value in record.items() if name != "op"]
-    if not record.get("group"):
-        text = ",".join(item for item in listed if not item.startswith("group="))
-        assert registry.from_text(f"{problem.operation}:{text}", {}) == problem
+    cells = {n: "+".join(map(str, v)) if type(v) is list else v for n, v in record.items()}
+    text = ",".join(f"{name}={value}".lower() for name, value in cells.items() if name != "op")
+    assert registry.from_text(f"{problem.operation}:{text}", {}) == problem
 
 
 @every_example

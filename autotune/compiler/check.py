@@ -137,6 +137,9 @@ class _Run:
     ) -> Iterator[_Comparison]:
         """Expect each output from the launch's other ones, so that a near tie upstream is free."""
         known = dict(zip((*fusion.operands, *fusion.outputs), (*operands, *outputs), strict=True))
+        # A rule may take an array in a shape that the replaced operations never give it.
+        for node in (node for node in fusion.operands if node.kind == "Reshape"):
+            known.setdefault(node.inputs[0], known[node].reshape(node.inputs[0].shape))
         for output, array in zip(fusion.outputs, outputs, strict=True):
             node = fusion.compared.get(output, output)
             found = array if node is output else self._value(node, known)

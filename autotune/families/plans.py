@@ -1,4 +1,4 @@
-"""Holds what every back end shares of norms and rotations: a constant, and two launches."""
+"""Holds what every back end shares of norms, rotations and programs over rows."""
 
 import mlx.core as mx
 
@@ -12,6 +12,7 @@ from autotune.ops.problem import cdiv
 from autotune.ops.rope.operation import Operands as RopeOperands
 from autotune.ops.rope.operation import output_shapes
 from autotune.ops.rope.problem import Rope
+from autotune.ops.rowwise.problem import Rowwise
 
 
 def offset_constants(problem: Normed) -> dict[str, bool]:
@@ -42,3 +43,24 @@ def rope_plan(problem: Rope, kernel: Kernel, unused_inputs: int = 0) -> Plan:
         )
 
     return run
+
+
+# A thread holds its share of every array's row in registers.
+_WIDEST_NORM = 8192
+
+
+def rowwise_unsupported(problem: Rowwise) -> str | None:
+    if problem.tokens > problem.few_tokens:
+        return f"it covers up to {problem.few_tokens} such rows"
+    if problem.has_norm and problem.width > _WIDEST_NORM:
+        return f"it covers norms of up to {_WIDEST_NORM} elements"
+    return None
+
+
+def rowwise_layout(problem: Rowwise, most_warps: int) -> tuple[int, int, int]:
+    """Count a group's warps of 32 threads, each thread's columns, and the groups for one row."""
+    # A norm needs its row in one group. Otherwise short pieces spread it over the device.
+    span = problem.width if problem.has_norm else min(problem.width, 512)
+    warps = min(cdiv(span, 64), most_warps)
+    each = cdiv(span, 32 * warps)
+    return warps, each, cdiv(problem.width, 32 * warps * each)

@@ -164,9 +164,9 @@ def _appending(graph: Graph) -> Iterator[rules.Fusion]:
         output = page.argument("attention")
         given = _over_buffers(output.inputs[0])
         keys, values = given.keys[0], given.values[0]
-        rotated = given.queries, keys.argument("rows")
         plain = append.Operands(
-            *rotated,
+            rope.tokens_first(given.queries),
+            rope.tokens_first(keys.argument("rows")),
             rope.tokens_first(values.argument("rows")),
             *(keys.inputs[0], values.inputs[0], page.inputs[0], keys.argument("page_bounds")),
             given.sinks,

@@ -90,7 +90,8 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
         return race
     near = ours.bare and race.candidate_us - race.baseline_us <= _LAUNCH_US
     # The host would take longer over the rival's launches than the device does over ours.
-    if near and rival.launches > 1 and race.candidate_us <= rival.launches * _HOST_LAUNCH_US:
+    saves = rival.launches > 1 and race.candidate_us <= rival.launches * _HOST_LAUNCH_US
+    if near and (saves or rival.inputs.problem.wins_a_tie):
         return replace(race, decision=Decision.WIN)
     if not (near or race.gain.middle >= _TOLERATED_LOSS):
         return race

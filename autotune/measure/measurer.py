@@ -166,7 +166,7 @@ class Measurer:
             assert assemble is not None
             unfused = assemble(problem, list(map(self._call, problem.parts, parts)))
             rivals.append(Rival("the unfused form", ends[0], unfused, len(parts)))
-        bare = replayed or bool(problem.parts)
+        bare = replayed or bool(problem.parts) or problem.wins_a_tie
         ours = timing.Contender(config, self._call(problem, config), bare=bare)
         return confirmation.against(rivals, ours, self._timer, seconds, error)
 

@@ -153,6 +153,11 @@ class Problem(Declared, ABC):
         return ()
 
     @property
+    def wins_a_tie(self) -> bool:
+        """Whether it exists only to keep MLX's operations from between a graph's own launches."""
+        return False
+
+    @property
     def rival(self) -> str:
         """A name for what it is raced against, once that has changed since a release.
 

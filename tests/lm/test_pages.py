@@ -35,7 +35,7 @@ FUSED = {
     "llama": (None, True, False),
     "qwen3": (1e-6, True, False),
     "gemma3": (1e-6, True, False),
-    "qwen3_5": (None, False, False),
+    "qwen3_5": (1e-6, True, False),
     "nemotron_h": (None, False, False),
 }
 

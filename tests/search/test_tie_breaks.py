@@ -11,10 +11,12 @@ from autotune.measure.statistics import Decision
 from autotune.measure.timing import Contender
 from autotune.ops.ceilings import Ceilings
 from autotune.ops.matmul.problem import Epilogue
+from autotune.ops.rowwise import operation as rowwise
 from autotune.results import STOCK, Config
 from tests.search.faults import PROBLEM, faulty, harness, unfused_is_as_fast
 
 FUSED = replace(PROBLEM, epilogue=Epilogue(activation="relu"))
+ROWWISE = rowwise.OPERATION.examples[0]
 CONFIG = Config.of("faulty", {"fault": 0})
 
 
@@ -93,11 +95,18 @@ def test_a_fused_kernel_that_only_ties_with_its_parts_winners_is_not_kept():
 
 
 @pytest.mark.parametrize(
-    ("launches", "theirs", "ours", "wins"),
-    [(2, 10.0, 12.0, True), (1, 8.0, 9.0, False), (2, 10.0, 16.0, False), (2, 60.0, 62.0, False)],
+    ("problem", "launches", "theirs", "ours", "wins"),
+    [
+        (FUSED, 2, 10.0, 12.0, True),
+        (FUSED, 1, 8.0, 9.0, False),
+        (FUSED, 2, 10.0, 16.0, False),
+        (FUSED, 2, 60.0, 62.0, False),
+        (ROWWISE, 1, 8.0, 9.0, True),
+        (ROWWISE, 1, 8.0, 14.0, False),
+    ],
 )
 def test_a_short_launch_replaces_several_whatever_the_hosts_noise(
-    monkeypatch, launches, theirs, ours, wins
+    monkeypatch, problem, launches, theirs, ours, wins
 ):
     def timer(inputs, contender):
         if not contender.on_device:
@@ -105,7 +114,7 @@ def test_a_short_launch_replaces_several_whatever_the_hosts_noise(
         return lambda: theirs if contender.config == STOCK else ours
 
     monkeypatch.setattr(dependency, "has_clock", lambda backend: True)
-    inputs = SimpleNamespace(problem=FUSED, backend=harness(timer, faulty("none")).backend)
+    inputs = SimpleNamespace(problem=problem, backend=harness(timer, faulty("none")).backend)
     rival = confirmation.Rival("the unfused form", inputs, None, launches)
     result = confirmation.against([rival], Contender(CONFIG, None, bare=True), timer, 1.0, 0.0)
     assert (result.decision is Decision.WIN) == wins

@@ -1,19 +1,22 @@
 """Chooses among a graph's fusions, and puts each winner's launch in place of what it replaces."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autotune import backends
+from autotune.backends.backend import Backend
 from autotune.compiler.graph import ITEM, LAUNCH, Graph, Node, ordered
-from autotune.compiler.passes import rules
+from autotune.compiler.passes import post_norm, rowwise, rules
 from autotune.compiler.passes.rules import Fusion, Rule
+from autotune.compiler.passes.simplify import reshaped
 from autotune.dispatch import dispatcher
 from autotune.families import legality, registry
 from autotune.ops.operation import Call
 from autotune.ops.problem import Problem
+from autotune.ops.rowwise.problem import Rowwise
 
 
 class Winner(NamedTuple):
@@ -52,23 +55,38 @@ def general_rules() -> tuple[Rule, ...]:
         attention,
         experts,
         gated_delta,
-        post_norm,
         products,
         rope,
         router,
     )
 
-    modules = router, products, rope, experts, post_norm, attention, gated_delta
+    modules = router, products, rope, experts, attention, gated_delta
     return tuple(each.fusions for each in modules)
 
 
 def fuse(graph: Graph, found_by: Iterable[Rule], barred: Collection[Problem] = ()) -> Fused:
-    winners, tuned, missed = choose(graph, found_by, barred)
-    return Fused(_with_launches(graph, winners) if winners else graph, tuned, missed)
+    """Put in the winners of these rules, and then those for what is left between their launches."""
+    found = [fusion for rule in found_by for fusion in rule(graph)]
+    winners, tuned, missed = choose(graph, [lambda _: found], barred)
+    fused, between = _with_launches(graph, winners), _rules_between_launches()
+    winners, also_tuned, also_missed = choose(fused, between, barred)
+    if missed:
+        # Ask only for what will still be left once the missed problems have winners.
+        wished, _, _ = choose(graph, [lambda _: found], barred, is_served)
+        _, _, also_missed = choose(_with_launches(graph, wished), between, barred)
+    return Fused(_with_launches(fused, winners), tuned + also_tuned, missed + also_missed)
+
+
+def _rules_between_launches() -> tuple[Rule, ...]:
+    served = registry.serving(_backend().name, Rowwise.operation)
+    return (rowwise.fusions, post_norm.fusions) if served else (post_norm.fusions,)
 
 
 def choose(
-    graph: Graph, found_by: Iterable[Rule], barred: Collection[Problem]
+    graph: Graph,
+    found_by: Iterable[Rule],
+    barred: Collection[Problem],
+    plan_of: Callable[[Problem], Any] | None = None,
 ) -> tuple[dict[Node, Winner], Counter[Problem], Counter[Problem]]:
     """Give the winners by their outputs, and the counts of `Fused`.
 
@@ -76,7 +94,7 @@ def choose(
     So that a recording asks for them, two kinds of rival ahead of it are counted as missed: the
     first that any family could run, and the first reading of one operation by itself.
     """
-    plan, served = cache(dispatcher.plan), cache(is_served)
+    plan, served = cache(plan_of or dispatcher.plan), cache(is_served)
     winners: dict[Node, Winner] = {}
     taken: set[Node] = set()
     asked: set[Node] = set()
@@ -101,23 +119,22 @@ def choose(
     return winners, tuned, missed
 
 
+def _backend() -> Backend:
+    return dispatcher.current_table().backend or backends.current()
+
+
 def is_served(problem: Problem) -> bool:
     """Say whether any family could run the problem on this device."""
-    backend = dispatcher.current_table().backend or backends.current()
+    backend = _backend()
     families = registry.serving(backend.name, problem.operation).values()
     return not all(legality.why_unsupported(family, problem, backend) for family in families)
-
-
-@rules.once
-def _positions(graph: Graph) -> dict[Node, int]:
-    return {node: index for index, node in enumerate(graph.nodes)}
 
 
 def _waits_for_itself(graph: Graph, fusion: Fusion) -> bool:
     """Say whether an operand comes from an output, as when two rotations are in two layers."""
     if len(fusion.outputs) == 1:
         return False
-    positions = _positions(graph)
+    positions = rules.positions(graph)
     first = min(positions[node] for node in fusion.outputs if node in positions)
     later = [node for node in fusion.operands if positions.get(node, -1) >= first]
     between = ordered(later, lambda node: node.inputs if positions.get(node, -1) > first else ())
@@ -132,13 +149,15 @@ def _with_launches(graph: Graph, winners: dict[Node, Winner]) -> Graph:
 
     def make(node: Node, inputs: tuple[Node, ...]) -> Node:
         if (winner := winners.get(node)) is None:
-            return node.with_inputs(inputs)
+            changed = node.kind == "Reshape" and inputs != node.inputs
+            return reshaped(inputs[0], node.shape) if changed else node.with_inputs(inputs)
         outputs = winner.fusion.outputs
         if len(outputs) == 1:
-            return Node(LAUNCH, node.shape, node.dtype, inputs, winner)
+            shape = winner.fusion.shape or node.shape
+            return reshaped(Node(LAUNCH, shape, node.dtype, inputs, winner), node.shape)
         if winner.fusion not in launches:
             forms = tuple([(each.shape, each.dtype) for each in outputs])
             launches[winner.fusion] = Node(LAUNCH, forms, None, inputs, winner)  # type: ignore[arg-type]
         return Node(ITEM, node.shape, node.dtype, (launches[winner.fusion],), outputs.index(node))
 
-    return graph.rewrite(make, sources)
+    return graph.rewrite(make, sources) if winners else graph

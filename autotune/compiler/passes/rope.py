@@ -11,6 +11,7 @@ from autotune.compiler import indexing
 from autotune.compiler.capture import ROPE
 from autotune.compiler.graph import Graph, Node, call, constant
 from autotune.compiler.passes import rules
+from autotune.compiler.passes.simplify import reshaped
 from autotune.ops.formats import DTYPE_NAMES
 from autotune.ops.rope import operation
 from autotune.ops.rope.problem import Rope
@@ -23,7 +24,7 @@ class Side(NamedTuple):
     """One rotation, of queries or of keys.
 
     Attributes:
-        source: The projection whose heads it takes, or failing that the array that it is given.
+        source: Its heads side by side, as a projection gives them, or failing that its own input.
         gain: What multiplies the rotated elements first.
     """
 
@@ -87,7 +88,7 @@ def read(graph: Graph, result: Node) -> list[Side]:
     while not (in_order and node.shape == (batch, length, heads * size)):
         found = rules.norms(node)
         if len(graph.readers[node]) > 1:
-            return plain
+            break
         if found and found[0].weight and not norms and node.shape[-1] == size:
             node, norms = found[0].x, found
         elif not in_order and _puts_heads_first(node) and node.shape == result.shape:
@@ -95,17 +96,17 @@ def read(graph: Graph, result: Node) -> list[Side]:
         elif node.kind == "Reshape":
             node = node.inputs[0]
         else:
-            return plain
-    return [Side(result, node, norm, gain) for norm in norms or (None,)]
+            break
+    source = reshaped(node, (batch, length, heads * size))
+    return [Side(result, source, norm, gain) for norm in norms or (None,)] if in_order else plain
 
 
 def tokens_first(heads: Node) -> Node:
-    """Give the projection of which these heads are a view, or else the heads themselves."""
+    """Give these heads side by side, if they are a view of that, and otherwise as they are."""
     batch, count, length, size = heads.shape
-    split = heads.inputs[0] if _puts_heads_first(heads) else heads
-    if split.kind != "Reshape" or (split is heads and 1 not in (count, length)):
-        return heads
-    return split.inputs[0] if split.inputs[0].shape == (batch, length, count * size) else heads
+    if _puts_heads_first(heads) or (heads.kind == "Reshape" and 1 in (count, length)):
+        return reshaped(heads.inputs[0], (batch, length, count * size))
+    return heads
 
 
 def _puts_heads_first(node: Node) -> bool:

@@ -60,7 +60,11 @@ def _fusions(graph: Graph, taken: Node) -> Iterator[rules.Fusion]:
         outputs = indices, scores, product.x, logits
         for norm in rules.norms(product.x):
             operands = Operands._make([norm.x, (product.weight,), norm.weight, correction])
-            more = {"k": norm.x.shape[-1], "quantization": product.packing, "norm": norm.eps}
+            more: Fields = {
+                "k": norm.x.shape[-1],
+                "quantization": product.packing,
+                "norm": norm.eps,
+            }
             more |= {"unit_offset": norm.unit_offset, "bias": product.weight.bias is not None}
             yield rules.Fusion(_read, operands, outputs, [product.call], compared, **fields, **more)
     operands = Operands._make([logits, (), None, correction])

@@ -28,6 +28,7 @@ class Fusion:
     Attributes:
         replaces: The nodes that it makes needless. Two fusions that share one are rivals.
         compared: For an output that may rightly differ, a node over it that may not.
+        shape: That in which the launch makes its one output, if that then has to be reshaped.
     """
 
     def __init__(
@@ -37,12 +38,15 @@ class Fusion:
         outputs: Sequence[Node],
         also: Iterable[Node] = (),
         compared: Mapping[Node, Node] | None = None,
+        shape: Shape | None = None,
         **settings: Any,
     ) -> None:
         """`read` gives the problem from the settings and from arrays like the `operands`' nodes."""
         self._read, self._operands, self._settings = read, operands, settings
         self.outputs, self.replaces = tuple(outputs), frozenset([*outputs, *also])
-        self.compared = compared or {}
+        self.shape = None if shape == outputs[0].shape else shape
+        reshaped = (Node("Reshape", n.shape, n.dtype, (n,)) for n in outputs if self.shape)
+        self.compared = compared or {node.inputs[0]: node for node in reshaped}
 
     @cached_property
     def problem(self) -> Any:
@@ -99,6 +103,11 @@ def once(find: Callable[[Graph], Found]) -> Callable[[Graph], Found]:
         return found
 
     return kept
+
+
+@once
+def positions(graph: Graph) -> dict[Node, int]:
+    return {node: index for index, node in enumerate(graph.nodes)}
 
 
 def only_readers(graph: Graph, node: Node, *kinds: str) -> list[Node] | None:

@@ -1,13 +1,18 @@
-"""Rotates queries and keys, or adds a norm to a residual, in one launch where MLX takes several."""
+"""Runs a rotation, a post-norm or a program over rows, in one launch where MLX takes several."""
 
-from autotune.backends import cuda
+import mlx.core as mx
+
+from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families import plans
 from autotune.families.cuda import launching
 from autotune.families.family import Family, Params, Plan
+from autotune.ops.formats import DTYPES
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.problem import LARGEST_SIZE, cdiv
 from autotune.ops.rope.problem import Rope
+from autotune.ops.rowwise.operation import Operands, output_shape, row_count
+from autotune.ops.rowwise.problem import MOST_STEPS, Rowwise, Step
 
 _ROPE_SOURCE = "cuda/rope.cu"
 # One for each of a multiprocessor's schedulers.
@@ -77,4 +82,44 @@ POST_NORM = Family(
     _post_norm_plan,
     sources=(_POST_NORM_SOURCE,),
     operation="post_norm",
+)
+
+
+_ROWWISE_SOURCE = "cuda/rowwise.cu"
+
+
+def _rowwise_unsupported(problem: Rowwise, backend: Backend) -> str | None:
+    return launching.card_unsupported(backend) or plans.rowwise_unsupported(problem)
+
+
+def _rowwise_plan(problem: Rowwise, params: Params, backend: Backend) -> Plan:
+    reads, steps = problem.each_read, problem.each_step
+    warps, each, across = plans.rowwise_layout(problem, 32)
+    constants = launching.element_constants(problem.dtype)
+    constants |= {"COLUMNS": problem.width, "WARPS": warps, "EACH": each}
+    constants |= {"READS": len(reads), "STEPS": len(steps), "WIDE_RESULT": problem.result.wide}
+    # The source names every step that a program could have.
+    for i, step in enumerate(steps + [Step(0, 0)] * (MOST_STEPS - len(steps))):
+        constants |= {f"STEP_{name.upper()}_{i}": n for name, n in step._asdict().items()}
+    for i, read in enumerate(reads):
+        constants |= {f"READ_{name.upper()}_{i}": n for name, n in read._asdict().items()}
+    kernel = cuda.build(backend, _ROWWISE_SOURCE, constants, 32 * warps, 4 * warps * len(steps))
+    dtype = DTYPES[problem.dtype_of(problem.result)]
+
+    def run(operands: Operands) -> list[mx.array]:
+        buffers, starts = zip(*map(shared_buffer.place, operands.inputs), strict=True)
+        blocks = row_count(problem, operands), across
+        return kernel(buffers, [output_shape(problem, operands)], dtype, starts, blocks)
+
+    return run
+
+
+ROWWISE = Family(
+    "cuda_rowwise",
+    frozenset(),
+    {},
+    _rowwise_unsupported,
+    _rowwise_plan,
+    sources=(_ROWWISE_SOURCE,),
+    operation="rowwise",
 )

@@ -1,13 +1,20 @@
-"""Rotates queries and keys, or adds a norm to a residual, in one launch where MLX takes several."""
+"""Runs a rotation, a post-norm or a program over rows, in one launch where MLX takes several."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
 
 from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
 from autotune.families import plans
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.append.problem import Append
+from autotune.ops.formats import DTYPES
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.problem import LARGEST_SIZE
 from autotune.ops.rope.problem import Rope
+from autotune.ops.rowwise.operation import Operands, output_shape, row_count
+from autotune.ops.rowwise.problem import Rowwise
 
 _ROPE_SOURCES = ("metal/rope.metal", "metal/rope_body.metal")
 _ROPE_SIMDGROUPS = 4
@@ -78,4 +85,55 @@ POST_NORM = Family(
     _post_norm_plan,
     sources=_NORM_SOURCES,
     operation="post_norm",
+)
+
+
+_ROWWISE_SOURCES = ("metal/rowwise.metal", "metal/rowwise_body.metal")
+
+
+def _rowwise_unsupported(problem: Rowwise, backend: Backend) -> str | None:
+    return plans.rowwise_unsupported(problem)
+
+
+def _program_lines(problem: Rowwise) -> Iterator[str]:
+    """Write the calls that end the kernel's body. They hold nothing but whole numbers."""
+    reads, steps = problem.each_read, problem.each_step
+    for i, (_, per_row, length, start, stride) in enumerate(reads):
+        yield f"read_row<{per_row}, {length}, {start}, {stride}>(values[{i}], array{i}, place)"
+    for i, (operator, wide, first, second, bits) in enumerate(steps, len(reads)):
+        values = f"values[{i}], values[{first}], values[{second}]"
+        yield f"run_step<{operator}, {wide}, {bits}u>({values}, shares[{i}], place)"
+    yield f"write_row(values[{len(reads) + len(steps) - 1}], out, place)"
+
+
+def _rowwise_plan(problem: Rowwise, params: Params, backend: Backend) -> Plan:
+    simdgroups, each, across = plans.rowwise_layout(problem, _NORM_SIMDGROUPS)
+    names = tuple(f"array{index}" for index in range(len(problem.each_read)))
+    result = problem.dtype_of(problem.result)
+    constants = {"WIDTH": problem.width, "SIMDGROUPS": simdgroups, "EACH": each}
+    constants["VALUES"] = len(names) + len(problem.each_step)
+    types = {"T": metal.TYPES[problem.dtype], "Result": metal.TYPES[result]}
+    known, (file, start) = metal.declarations(types, constants), _ROWWISE_SOURCES
+    body = sources.read(start) + "".join(f"autotune::{c};\n" for c in _program_lines(problem))
+    kernel = metal.build(
+        backend, file, known, body, names, ["out"], 32 * simdgroups, any_space=names
+    )
+
+    def run(operands: Operands) -> list[mx.array]:
+        # MLX would pass an array with no dimensions by value.
+        inputs = [array if array.ndim else array.reshape(1) for array in operands.inputs]
+        grid = row_count(problem, operands), across
+        return kernel(inputs, [output_shape(problem, operands)], DTYPES[result], (), grid)
+
+    return run
+
+
+ROWWISE = Family(
+    "metal_rowwise",
+    frozenset(),
+    {},
+    _rowwise_unsupported,
+    _rowwise_plan,
+    sources=_ROWWISE_SOURCES,
+    operation="rowwise",
 )

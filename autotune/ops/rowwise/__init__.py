@@ -1,0 +1,1 @@
+"""A short program of elementwise steps and RMSNorms, over a few rows."""
