@@ -1,6 +1,7 @@
 """A prompt's attention: its rewrites, and how a mask is known to be a sliding window."""
 
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -8,7 +9,7 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import base, cache
 
 import autotune
-from autotune import backends
+from autotune import backends, stock
 from autotune.dispatch import dispatcher, probes
 from autotune.families import legality, registry
 from autotune.ops.accuracy import WrongResult
@@ -25,7 +26,9 @@ from tests.lm.conftest import pristine  # noqa: F401
 
 WINDOWED = Attention(2, 1, 32, 200, 140, "float32", causal=True, window=24)
 PACKED = replace(WINDOWED, rows=20, keys=50, window=0, quantization=Quantization(4, 32))
+WIDE = Attention(2, 1, 136, 523, 515, "float32", value_size=8, causal=True)
 CASES = [
+    ("padded_keys", WIDE),
     ("window_size", replace(WINDOWED, rows=20, dtype="bfloat16")),
     ("query_blocks", replace(WINDOWED, sinks=True)),
     ("query_blocks", replace(WINDOWED, rows=20, dtype="bfloat16", mask="boolean", batch=2)),
@@ -66,6 +69,51 @@ def test_a_rewrite_agrees_with_float64(name, problem):
     for case in (call, *dict(OPERATION.hard_cases(problem, call)).values()):
         assert OPERATION.matches(problem, case)
         OPERATION.verify(problem, case, plan(case))
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "keys"),
+    [
+        ("query_blocks", replace(WINDOWED, rows=256, keys=279), [152, 152]),
+        ("query_blocks", replace(WINDOWED, rows=255, keys=255), [128, 152]),
+        ("query_blocks", replace(WINDOWED, rows=131, keys=131, window=999), [128, 131]),
+        ("padded_keys", WIDE, [528]),
+        ("padded_keys", replace(WIDE, keys=520, sinks=True), [520]),
+    ],
+    ids=str,
+)
+def test_mlx_gets_a_multiple_of_eight_keys_where_there_is_room(name, problem, keys, monkeypatch):
+    (family, point), call = first_point(name, problem), OPERATION.signature.random(problem, 0)
+    [wanted], own, seen = OPERATION.stock_call(problem)(*call.arrays), stock.attention, []
+    monkeypatch.setattr(stock, "attention", lambda *a, **k: seen.append(a[1]) or own(*a, **k))
+    [found] = family.plan(problem.compiled, point, backends.current())(call)
+    assert [each.shape[2] for each in seen] == keys and mx.allclose(found, wanted, atol=1e-5)
+
+
+def test_a_wide_prompt_is_raced_at_odd_lengths_and_serves_any(db):
+    assert [OPERATION.inputs(WIDE.at(keys), 0).slots for keys in (513, 1024)] == [513, 1023]
+    winners.force(db, WIDE, "padded_keys")
+    autotune.patch()
+    for keys in (523, 1024):
+        arrays = OPERATION.signature.random(WIDE.at(keys), 0).arrays
+        wanted = stock.attention(*arrays, scale=0.1, mask="causal")
+        call = partial(mx.fast.scaled_dot_product_attention, *arrays, scale=0.1, mask="causal")
+        found, tuned = tuned_prompts(call)
+        assert sum(tuned.values()) == 1 and mx.allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("padded_keys", Attention(24, 4, 256, 2047, 2047, causal=True)),
+        ("query_blocks", Attention(32, 16, 256, 3071, 2048, causal=True, window=1024)),
+    ],
+    ids=str,
+)
+def test_a_real_prompt(name, problem):
+    (family, point), call = first_point(name, problem), OPERATION.inputs(problem, 0)
+    OPERATION.verify(problem, call, family.plan(problem.compiled, point, backends.current())(call))
 
 
 @pytest.mark.parametrize("change", [-1, 1])

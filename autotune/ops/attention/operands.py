@@ -149,7 +149,12 @@ unflatten, random_operands = SIGNATURE.unflatten, SIGNATURE.random
 def with_spare_slots(
     signature: Signature[Any, Any], problem: Attention, seed: int, like: Any
 ) -> Any:
-    """Draw operands whose whole buffers have grown as mlx-lm's do, past the keys that they hold."""
+    """Draw operands whose whole buffers have grown as mlx-lm's do, past the keys that they hold.
+
+    A wide prompt gets an odd number of keys. Few prompts have a round one, where nothing is padded.
+    """
+    if problem.wide_prompt:
+        problem = problem.at((problem.keys - 1) | 1)
     if not problem.bounded:
         return signature.random(problem, seed, like)
     grown = signature.random(problem.at(cdiv(problem.keys, GROWTH) * GROWTH), seed, like)

@@ -21,6 +21,7 @@ _EXAMPLES = (
     Attention(2, 1, 256, 70, quantization=Quantization(4, 64), mask="additive"),
     Attention(4, 2, 64, 333, 150, causal=True, window=40, sinks=True),
     Attention(4, 2, 64, 90, 33, "float16", quantization=Quantization(4, 64), causal=True),
+    Attention(1, 1, 136, 515, 513, value_size=8, causal=True),
 )
 
 

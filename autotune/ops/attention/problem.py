@@ -22,6 +22,8 @@ _ROW_RANGES = ((1, 1), (2, 4), (5, 8), (9, MOST_ROWS))
 # rows and keys, and stock would store gigabytes of scores for each timed call.
 _PROMPT_ROW_RANGES = ((MOST_ROWS + 1, 128), (129, 512), (513, 1024), (1025, 2048))
 _MOST_TIMED_KEYS = 4096
+# For larger heads MLX mostly stores every score, and for more rows that is worth tuning.
+_LARGEST_FUSED_HEAD, _SHORT_PROMPT = 128, 512
 _check_scale = such_that(lambda v: type(v) in (int, float) and abs(v) < 2**127, "a finite number")
 
 
@@ -77,12 +79,11 @@ class Attention(Problem):
         object.__setattr__(self, "causal", self.causal and self.rows > 1)
         if self.heads % self.kv_heads:
             raise AutotuneError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
-        if self.prompt and (
-            self.bounded or not (self.causal if self.window else self.quantization)
-        ):
+        tuned = self.causal if self.window else self.quantization or self.wide_prompt
+        if self.prompt and (self.bounded or not tuned):
             raise AutotuneError(
-                f"attention for {PROMPT} is tuned only with a known sliding window "
-                "or a quantized cache"
+                f"attention for {PROMPT} is tuned only with a known sliding window, a quantized "
+                f"cache, or over {_SHORT_PROMPT} causal rows and heads over {_LARGEST_FUSED_HEAD}"
             )
         # Every step of an entry has the same range of keys, and nothing has more rows than keys.
         if not (least := self.rows if self.prompt else self.row_range[1]) <= self.keys <= MOST_KEYS:
@@ -108,6 +109,12 @@ class Attention(Problem):
     @property
     def prompt(self) -> bool:
         return self.rows > MOST_ROWS
+
+    @property
+    def wide_prompt(self) -> bool:
+        """Whether it is a long, plain, causal prompt whose heads are too large for cuDNN."""
+        plain = self.causal and not (self.window or self.mask or self.quantization)
+        return plain and self.rows > _SHORT_PROMPT and self.head_size > _LARGEST_FUSED_HEAD
 
     @property
     def features(self) -> frozenset[str]:
