@@ -19,6 +19,7 @@ from autotune.compiler.graph import INPUT, ITEM, Call, Graph, Node, Operand, con
 from autotune.dispatch import probes
 from autotune.errors import Fallback
 from autotune.ops.gated_delta import stock as gated_delta
+from autotune.ops.ssm import operation as ssm
 from autotune.patching import call_hooks, hooks
 from autotune.patching.patcher import Function, Hooks, Maker, bracket, is_native, patcher
 
@@ -154,16 +155,22 @@ _COMPOSITES: Hooks = {
 }
 
 
+_RECURRENCES = {
+    gated_delta.MODULE: ((gated_delta.LOOP, gated_delta.KERNEL), GATED_DELTA_ARGUMENTS),
+    ssm.MODULE: ((ssm.SCAN, ssm.KERNEL), ssm.ARGUMENTS),
+}
+
+
 def _composites() -> Hooks:
-    """Add mlx-lm's gated delta loop and kernel, if the program has imported them."""
+    """Add the functions of mlx-lm's recurrences, if the program has imported them."""
 
-    def make(name: str, own: Function) -> Function:
-        original = call_hooks.is_original(f"{gated_delta.MODULE}.{name}", own)
-        return composite(name, own, *GATED_DELTA_ARGUMENTS) if original else own
+    def make(path: str, name: str, own: Function) -> Function:
+        original = call_hooks.is_original(f"{path}.{name}", own)
+        return composite(name, own, *_RECURRENCES[path][1]) if original else own
 
-    module = sys.modules.get(gated_delta.MODULE)
-    names = (name for name in (gated_delta.LOOP, gated_delta.KERNEL) if hasattr(module, name))
-    return {**_COMPOSITES, **{(module, name): partial(make, name) for name in names}}
+    places = ((path, name) for path, (names, _) in _RECURRENCES.items() for name in names)
+    imported = (place for place in places if hasattr(sys.modules.get(place[0]), place[1]))
+    return {**_COMPOSITES, **{(sys.modules[p], n): partial(make, p, n) for p, n in imported}}
 
 
 def capture(

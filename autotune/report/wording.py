@@ -18,6 +18,7 @@ _TITLES = {
     "matmul": "matrix products",
     "experts": "expert products",
     "gated_delta": "gated delta rule",
+    "ssm": "Mamba-2",
 }
 # A home folder's name may hold spaces.
 _HOME = re.compile(r"/(?:Users|home)/[^/\n:'\"]+")

@@ -55,12 +55,13 @@ def general_rules() -> tuple[Rule, ...]:
         attention,
         experts,
         gated_delta,
+        mixers,
         products,
         rope,
         router,
     )
 
-    modules = router, products, rope, experts, attention, gated_delta
+    modules = mixers, router, products, rope, experts, attention, gated_delta
     return tuple(each.fusions for each in modules)
 
 

@@ -1,7 +1,7 @@
 """Runs the gated delta rule as mlx-lm does: by its kernel on Metal, and otherwise by its loop."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -24,16 +24,23 @@ def suits_kernel(problem: GatedDelta) -> bool:
     return problem.key_size % 32 == 0 and not (problem.loop or problem.gradient)
 
 
+def on_metal() -> bool:
+    """Say whether the default device is one on which mlx-lm runs its kernels."""
+    return mx.metal.is_available() and mx.default_device() == mx.gpu
+
+
 def runs_kernel(problem: GatedDelta) -> bool:
-    """Say whether it does on the default device. Its output at a masked token is then zero."""
-    return mx.metal.is_available() and mx.default_device() == mx.gpu and suits_kernel(problem)
+    """Say whether mlx-lm runs its kernel here. Its output at a masked token is then zero."""
+    return on_metal() and suits_kernel(problem)
+
+
+def by_mlx_lm(problem: GatedDelta, call: Operands) -> Sequence[mx.array]:
+    function = getattr(mlx_lm_module(MODULE), KERNEL if runs_kernel(problem) else LOOP)
+    return list(function(call.queries, call.keys, *call[2:7]))
 
 
 def stock_call(problem: GatedDelta) -> Call:
-    def rule(call: Operands) -> Sequence[mx.array]:
-        function = getattr(_mlx_lm(), KERNEL if runs_kernel(problem) else LOOP)
-        return list(function(call.queries, call.keys, *call[2:7]))
-
+    rule = partial(by_mlx_lm, problem)
     return lambda *arrays: results(rule, SIGNATURE.unflatten(problem, arrays))
 
 
@@ -46,11 +53,12 @@ def results(rule: Rule, call: Operands) -> list[mx.array]:
 
 
 @cache
-def _mlx_lm() -> ModuleType:
-    """Load a copy of mlx-lm's module. It has no hooks, and spares the seconds of a whole import."""
+def mlx_lm_module(name: str) -> ModuleType:
+    """Load a copy of a module of mlx-lm. It has no hooks, and spares the seconds of an import."""
     if not (package := find_spec("mlx_lm")) or not package.origin:
-        raise AutotuneError("the gated delta rule is raced against mlx-lm; install the lm extra")
-    spec = spec_from_file_location(MODULE, Path(package.origin).parent / "models/gated_delta.py")
+        raise AutotuneError("a recurrence is raced against mlx-lm; install the lm extra")
+    path = Path(package.origin).parent.joinpath(*name.split(".")[1:]).with_suffix(".py")
+    spec = spec_from_file_location(name, path)
     assert spec and spec.loader
     spec.loader.exec_module(module := module_from_spec(spec))
     return module

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -35,19 +36,23 @@ def _result_pairs(
     size, group = problem.value_size, problem.value_heads // problem.key_heads
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (size, _SUMS)) / size**0.5
     keys, queries = (np.repeat(each, group, axis=2) for each in given[:2])
-    values, gates, rates, state = given[2] @ signs, _with_key_axis(given[3]), given[4], given[5]
-    kept = given[6][..., None, None] if problem.masked else np.ones((*keys.shape[:2], 1, 1))
-    state, outputs = signs.T @ state, np.empty_like(values)
+    mask = given[6] > 0 if problem.masked else np.ones(keys.shape[:2], bool)
+    sums = given[2] @ signs, given[3], given[4], signs.T @ given[5]
+    outputs, state = in_float64(problem, keys, queries, *sums, mask)
+    yield found[0] @ signs, outputs
+    yield signs.T @ found[1], state
+
+
+def in_float64(problem: GatedDelta, *arrays: Any) -> tuple[Matrix, Matrix]:
+    """Run the rule on a masked call's arrays, with a key and a query for each value head."""
+    keys, queries, values, gates, rates, state, mask = arrays
+    gates, kept = gates.reshape(*rates.shape, -1), mask[..., None, None]
+    outputs = np.empty_like(values)
     for t in range(keys.shape[1]):
         new, _ = _step(state, keys[:, t], values[:, t], gates[:, t], rates[:, t])
         outputs[:, t] = _read(new, queries[:, t])
         state = np.where(kept[:, t, None], new, state)
-    yield found[0] @ signs, outputs * kept if stock.runs_kernel(problem) else outputs
-    yield signs.T @ found[1], state
-
-
-def _with_key_axis(gates: Matrix) -> Matrix:
-    return gates.reshape(*gates.shape[:3], -1)
+    return outputs * kept if stock.runs_kernel(problem) else outputs, state
 
 
 def _read(state: Matrix, vector: Matrix) -> Matrix:

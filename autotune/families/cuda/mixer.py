@@ -1,0 +1,121 @@
+"""Runs a recurrent layer's mixer in one launch, with its state in registers.
+
+Parameters:
+    rows: Rows of a head's state for one block. If a norm spans several blocks, the last to
+        arrive applies it.
+    warps: Warps in a block.
+    lanes: Lanes that share a row.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+
+from autotune.backends import cuda, shared_buffer
+from autotune.backends.backend import Backend
+from autotune.families import mixers
+from autotune.families.cuda import launching
+from autotune.families.family import Family, Params, Plan
+from autotune.ops.mixer import SMALL_WEIGHTS, Mixer, Operands, output_forms
+from autotune.ops.problem import cdiv
+
+_SOURCE = "cuda/mixer.cu"
+_SPACE = {"rows": mixers.ROWS, "warps": (2, 4, 8, 16, 32), "lanes": (8, 16)}
+# `SECTOR` in mixer.cu.
+_SECTOR_FLOATS = 8
+
+
+def _why_unsupported(problem: Mixer, backend: Backend) -> str | None:
+    return mixers.why_unsupported(problem) or launching.card_unsupported(backend)
+
+
+def _blocks(problem: Mixer, params: Params) -> int:
+    """Count the blocks for one sequence."""
+    return problem.width // params["rows"]
+
+
+def _shared_bytes(problem: Mixer, params: Params) -> int:
+    """Give the size of `Shared` in mixer.cu."""
+    floats = 2 * problem.key_size + 2 * params["rows"] + 4 + problem.decays + 1
+    return 4 * problem.tokens * floats + 4
+
+
+def _why_illegal(problem: Mixer, params: Params, backend: Backend) -> str | None:
+    rows, lanes, threads = params["rows"], params["lanes"], 32 * params["warps"]
+    if reason := mixers.why_illegal(problem, params, threads // lanes):
+        return reason
+    if problem.key_size % (4 * lanes):
+        return "the lanes do not divide a key into loads of 16 bytes"
+    # Beside its share of the state, a thread holds its channels' inputs, and later a key and query.
+    channels = cdiv(2 * problem.key_size + rows, threads) * (2 * problem.taps + problem.tokens)
+    vectors = (2 + (problem.decays > 1)) * problem.key_size // lanes
+    registers = 24 + rows * problem.key_size // threads + max(channels, vectors)
+    blocks, shared = problem.batch * _blocks(problem, params), _shared_bytes(problem, params)
+    return launching.block_illegal(backend, blocks, threads, registers, shared)
+
+
+def _first_guesses(problem: Mixer, backend: Backend) -> list[Params]:
+    """Begin with whole heads, which need no join, and give a thread two rows or four."""
+    return [
+        {"rows": rows, "warps": rows // (4 * depth), "lanes": 8}
+        for rows in mixers.ROWS[::-1]
+        for depth in (2, 4)
+        if rows // (4 * depth) in _SPACE["warps"]
+    ]
+
+
+def _scratch_floats(problem: Mixer, params: Params, batch: int, tokens: int) -> int:
+    """Size a sector for each team's counter, and each token's outputs with a sector a block."""
+    blocks, team = _blocks(problem, params), mixers.team(problem, params)
+    each = problem.width + _SECTOR_FLOATS * blocks
+    return batch * (_SECTOR_FLOATS * blocks // team + tokens * each) if team > 1 else 0
+
+
+def _scratch_bytes(problem: Mixer, params: Params) -> int:
+    return 4 * _scratch_floats(problem, params, problem.batch, problem.tokens)
+
+
+def _plan(problem: Mixer, params: Params, backend: Backend) -> Plan:
+    constants = launching.element_constants(problem.dtype)
+    for name, value in mixers.constants(problem, params).items():
+        as_bits = type(value) is float
+        constants[name + "_BITS" * as_bits] = cuda.float_bits(value) if as_bits else value
+    constants |= {f"{n.upper()}_IS_FLOAT": problem.dtype_of(n) == "float32" for n in SMALL_WEIGHTS}
+    constants["THREE_CONVOLUTIONS"] = "+" in problem.convolutions
+    threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
+    kernel = cuda.build(backend, _SOURCE, constants, threads, shared)
+    order = [each.array for each in mixers.columns(problem)]
+
+    def run(call: Operands) -> list[mx.array]:
+        shapes, dtypes = output_forms(problem, call)
+        batch, tokens, _ = shapes[0]
+        buffers, starts = zip(*(shared_buffer.place(call.projected[i]) for i in order), strict=True)
+        # The kernel is handed the state in place of each array that it will not read.
+        padded = call.padding.size > 0
+        small: list[Any] = [call.padding if padded else None, *call[-len(SMALL_WEIGHTS) :]]
+        small = [call.state if each is None else each for each in small]
+        inputs = [*buffers, call.state, *call.histories, *call.filters, *call.biases, *small]
+        count = len(shapes)
+        if floats := _scratch_floats(problem, params, batch, tokens):
+            shapes, dtypes = [*shapes, (floats,)], (*dtypes, mx.float32)
+        grid = _blocks(problem, params), batch
+        return kernel(inputs, shapes, dtypes, (tokens, int(padded), *starts), grid)[:count]
+
+    return run
+
+
+GATED_DELTA_NET, SSM = (
+    Family(
+        f"cuda_{operation}",
+        frozenset({operation}),
+        _SPACE,
+        _why_unsupported,
+        _plan,
+        _why_illegal,
+        _first_guesses,
+        _scratch_bytes,
+        (_SOURCE,),
+        operation=operation,
+    )
+    for operation in mixers.OPERATIONS
+)

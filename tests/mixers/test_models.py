@@ -1,0 +1,162 @@
+"""The rule that finds a mixer, and replayed steps of small models with the mixers' kernels."""
+
+from collections import Counter
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
+
+from autotune.compiler import capture
+from autotune.compiler.passes import fusing, mixers
+from autotune.compiler.passes.simplify import simplify
+from autotune.dispatch import dispatcher
+from autotune.lm.problems import problems
+from autotune.ops.mixer import Mixer
+from autotune.workloads import model_problems
+from tests.compiler import steps
+from tests.compiler.joining import NO_FUSE, set_compile_mode
+from tests.cuda import cards
+from tests.lm.architectures import CONFIGS, build
+from tests.lm.conftest import pristine  # noqa: F401
+from tests.lm.test_kernels import run_uncompiled
+from tests.lm.twins import Twins, tokens, traces
+from tests.metal.conftest import backend as metal_backend  # noqa: F401
+
+_HEADS = {"linear_num_value_heads": 4, "linear_num_key_heads": 2}
+_GRANITE = {
+    **{f"mamba_{name}": 32 for name in ("d_head", "d_state")},
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention"],
+    "mamba_n_heads": 2,
+    "mamba_n_groups": 1,
+    "mamba_d_conv": 4,
+    "mamba_conv_bias": True,
+    "mamba_proj_bias": False,
+    "attention_bias": False,
+    **dict.fromkeys([f"{n}_multiplier" for n in ("embedding", "attention", "residual")], 1.0),
+    "logits_scaling": 1.0,
+}
+_KIMI = {
+    "model_type": "kimi_linear",
+    "linear_attn_config": {"kda_layers": [1], "num_heads": 2, "head_dim": 32},
+    "model_max_length": 4096,
+    "num_experts": 0,
+    "qk_nope_head_dim": 32,
+}
+# Each is an architecture, its changes, and how its mixer's projections and convolutions are read.
+MODELS = {
+    "qwen3_5": ("qwen3_5", {"text_config": CONFIGS["qwen3_5"]["text_config"] | _HEADS}),
+    "qwen3_next": ("qwen3_next", _HEADS | {"num_experts": 0}),
+    "kimi_linear": ("deepseek_v3", _KIMI),
+    "nemotron_h": (
+        "nemotron_h",
+        {"mamba_num_heads": 4, "n_groups": 2, "hybrid_override_pattern": "M*"},
+    ),
+    "granite": ("llama", _GRANITE),
+}
+KINDS = {
+    "qwen3_5": "gated delta net bfloat16 qkv+z+b+a taps=4 norm=1e-06",
+    "qwen3_next": "gated delta net bfloat16 qkvz+ba interleaved taps=4 norm=1e-06",
+    "kimi_linear": "gated delta net bfloat16 q+k+v+z+b+a taps=4 norm=1e-06 vector gates sigmoid",
+    "nemotron_h": "ssm bfloat16 zvkqa taps=4 bias norm=1e-05",
+    "granite": "ssm bfloat16 zvkqa taps=4 bias dt=0.001..100",
+}
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+def model_of(name, dtype=mx.float32, bits=None):
+    """A model whose small weights are random, so that no mix-up of two of them goes unseen."""
+    model = build(MODELS[name][0], dtype, bits, **MODELS[name][1])
+    for _, layer in model.named_modules():
+        for key, array in layer.items():
+            if isinstance(array, mx.array) and array.ndim == 1:
+                layer[key] = (array + 0.3 * mx.random.normal(array.shape)).astype(array.dtype)
+    mx.eval(model.parameters())
+    return model
+
+
+def prompted(model, batch=1):
+    model(tokens(3, batch), cache=(cache := make_prompt_cache(model)))
+    return cache
+
+
+def only_mixers(calls):
+    return [problem for problem in calls if isinstance(problem, Mixer)]
+
+
+def layer_step(model, length=2, padding=None, after=lambda layer, results: results):
+    """A function of a model's first mixer with its projections, and inputs for it."""
+    layer = next(each for each in model.modules() if "A_log" in each)
+    states = prompted(model, 2)[0].cache
+
+    def step(x, *arrays):
+        cache = ArraysCache(len(states))
+        cache.cache, cache.left_padding = list(arrays[: len(states)]), padding and arrays[-1]
+        return after(layer, [layer(x, cache.make_mask(length), cache), *cache.cache])
+
+    x = mx.random.normal((2, length, 64)).astype(states[0].dtype)
+    return step, [x, *states, *([mx.array(padding)] if padding else [])]
+
+
+def found_in(step, inputs):
+    graph = simplify(capture.capture(step, inputs))
+    return [fusion for fusion in mixers.fusions(graph) if fusion.problem]
+
+
+@every_model
+@pytest.mark.parametrize("padding", [None, [1, 0]], ids=["plain", "padded"])
+def test_no_operation_is_left_between_the_products(name, padding):
+    step, inputs = layer_step(model_of(name, mx.bfloat16, 4), padding=padding)
+    [fusion] = found_in(step, inputs)
+    assert fusion.problem.kind == KINDS[name]
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(dispatcher, "plan", lambda problem: problem == fusion.problem)
+        fused = fusing.fuse(simplify(capture.capture(step, inputs)), fusing.general_rules())
+    kinds = Counter(node.kind for node in fused.graph.nodes)
+    # Granite's norm spans the row, so its output projection fuses that.
+    others = {"QuantizedMatmul", "item", "constant", "Reshape", *["rms_norm"] * (name == "granite")}
+    assert kinds.pop("launch") == 1 and kinds.keys() <= others
+
+
+@pytest.fixture(params=[*cards.WHERE, pytest.param("metal", marks=pytest.mark.metal)])
+def backend(request, monkeypatch):
+    if request.param == "metal":
+        found = request.getfixturevalue("metal_backend")
+        set_compile_mode(NO_FUSE)
+        return found
+    if request.param == "emulator":
+        run_uncompiled(monkeypatch)
+    return cards.running(request.param)
+
+
+@every_model
+def test_replayed_steps_give_stocks_logits_and_states(db, backend, name):
+    model = model_of(name)
+    cache = prompted(model)
+    steps.force(db, [], backend)
+    posed = [p for n in (1, 3) for p in only_mixers(problems(model, tokens(n), cache))]
+    steps.force(db, posed, backend)
+    Twins(model, cache, prompt=0).replays(*[1] * 8, 3, 1, 3, 1)
+    launched = sum((program.fused.tuned for program in traces(model)), Counter())
+    assert len(posed) == 2 and launched == Counter(posed)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_a_padded_batch_in_bfloat16_passes_the_check_of_its_launch(db, backend, name):
+    step, inputs = layer_step(model_of(name, mx.bfloat16), length=3, padding=[2, 0])
+    [fusion] = found_in(step, inputs)
+    steps.force(db, [fusion.problem], backend)
+    found, tuned, _ = steps.run(step, inputs)
+    assert tuned == {fusion.problem: 1}
+    for ours, theirs in zip(found, step(*inputs), strict=True):
+        gap, size = (mx.linalg.norm(a.astype(mx.float32)) for a in (ours - theirs, theirs))
+        assert gap < 0.02 * size
+
+
+@every_model
+def test_a_model_lists_its_mixer_for_each_kind_of_step(db, name):
+    steps.force(db, [], cards.H100)
+    trace = model_problems.trace(model_of(name, mx.bfloat16), [1, 4])
+    listed = only_mixers(trace.calls)
+    assert sorted((p.batch, p.tokens) for p in listed) == [(1, 1), (1, 4), (4, 1)]
+    assert set(listed) <= trace.replayed
