@@ -3,14 +3,17 @@
     mlx-autotune tune --model benchmarks/llama-3-8b --bits 4
     python benchmarks/server.py benchmarks/llama-3-8b
 
-The weights are random and 4-bit, and the tokenizer is made up. Each server answers one request
-before the clock starts, so every capture for a batch is timed. The slowest token is the longest
-wait between two tokens of one reply. `run` prints how many steps it replayed.
+The weights are random and 4-bit, and the tokenizer is made up. The users start together. Warming up
+lasts until each has had a whole reply, so it holds what a process pays once: captures, and the
+loading of kernels. The timed seconds follow. The slowest token is the longest wait between two
+tokens of one reply. `run` prints how many steps it replayed.
 
-On a new machine the first run is spent on compiling kernels, which are then kept. Time the second.
+On a new machine MLX compiles kernels for minutes, and then keeps them. Give that run a long
+`--patience`, and time the next. A server that is stuck prints its stack as it is stopped.
 """
 
 import argparse
+import faulthandler
 import random
 import subprocess
 import sys
@@ -19,13 +22,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import ThreadingHTTPServer
 from itertools import pairwise
-from threading import Thread
+from threading import Event, Thread
 
 import httpx
 import numpy as np
 
 # The words that a prompt is drawn from, which even a tiny model has.
 WORDS = 90
+LEAST_WARM_SECONDS, STOP_SECONDS = 3, 5
 
 
 def made_up_tokenizer(size):
@@ -60,49 +64,88 @@ def serve(name):
             Thread(target=http.serve_forever, daemon=True).start()
             print(http.server_port, flush=True)
             sys.stdin.read()
+            faulthandler.dump_traceback_later(STOP_SECONDS, exit=True)
             http.shutdown()
         generator.stop_and_join()
 
     server.load, server.run = load, run
     server.APIHandler.log_message = lambda *arguments: None
-    # Every user connects at once.
+    # Every user connects at once, and hangs up at the end.
+    ThreadingHTTPServer.handle_error = lambda *arguments: None
     ThreadingHTTPServer.request_queue_size = 128
     sys.argv = ["mlx_lm.server", "--model", name, "--log-level", "ERROR"]
     server.main()
 
 
-def reply(client, draw, longest):
-    """Ask for one completion, and give the time at which each of its tokens came."""
+def reply(client, draw, longest, times, over):
+    """Ask for one completion, and add the time at which each of its tokens comes to `times`."""
     words = (f"w{draw.randrange(WORDS)}" for _ in range(draw.randint(longest // 8, longest)))
     body = {"prompt": " ".join(words), "max_tokens": draw.randint(longest // 4, longest)}
     with client.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
-        events = response.raise_for_status().iter_lines()
-        return [time.perf_counter() for line in events if '"text": "w' in line]
+        for line in response.raise_for_status().iter_lines():
+            if over.is_set():
+                return
+            if '"text": "w' in line:
+                times.append(time.perf_counter())
 
 
 def measure(command, options):
-    """Give the times of each reply's tokens, in seconds from the start."""
+    """Give the times of each reply's tokens, and those of the start, the warm-up's end and the end.
+
+    The last two are missing if the server did not warm up in time.
+    """
+    replies, over, served = [], Event(), [Event() for _ in range(options.users)]
+
+    def user(seed):
+        draw = random.Random(seed)
+        try:
+            while not over.is_set():
+                replies.append(times := [])
+                reply(client, draw, options.longest, times, over)
+                served[seed].set()
+        except httpx.TransportError:
+            if not over.is_set():
+                raise
+
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         url = f"http://127.0.0.1:{int(process.stdout.readline())}"
-        with httpx.Client(base_url=url, timeout=300, trust_env=False) as client:
-            reply(client, random.Random(-1), options.longest)
-            began = time.perf_counter()
+        with (
+            httpx.Client(base_url=url, timeout=None, trust_env=False) as client,
+            ThreadPoolExecutor(options.users) as pool,
+        ):
+            marks = [began := time.perf_counter()]
+            try:
+                users = pool.map(user, range(options.users))
+                if all(e.wait(began + options.patience - time.perf_counter()) for e in served):
+                    time.sleep(max(0, began + LEAST_WARM_SECONDS - time.perf_counter()))
+                    marks.append(time.perf_counter())
+                    time.sleep(options.seconds)
+                    marks.append(time.perf_counter())
+            finally:
+                over.set()
+                process.stdin.close()
+            list(users)
+    return replies, marks
 
-            def user(seed):
-                draw = random.Random(seed)
-                while time.perf_counter() < began + options.seconds:
-                    yield np.array(reply(client, draw, options.longest)) - began
 
-            with ThreadPoolExecutor(options.users) as pool:
-                users = pool.map(list, map(user, range(options.users)))
-                return [times for replies in users for times in replies]
+def summary(replies, start, end):
+    count = sum(start < each <= end for times in replies for each in times)
+    waits = [b - a for times in replies for a, b in pairwise(times) if start < b <= end]
+    if not waits:
+        return "no token came"
+    median, rare, slowest = 1e3 * np.percentile(waits, [50, 99, 100])
+    return (
+        f"{count / (end - start):.0f} tokens/s; between tokens {median:.1f} ms at the median, "
+        f"{rare:.0f} ms at the 99th percentile and {slowest:.0f} ms at the slowest"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--users", type=int, default=16)
-    parser.add_argument("--seconds", type=float, default=10, help="for which tokens are counted")
+    parser.add_argument("--seconds", type=float, default=8, help="that are timed")
+    parser.add_argument("--patience", type=float, default=25, help="seconds to load and warm up")
     parser.add_argument("--longest", type=int, default=128, help="tokens in a prompt or a reply")
     parser.add_argument("--fuse", action="store_true", help="replay, whatever the verdict")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
@@ -113,18 +156,13 @@ def main():
     stock = [sys.executable, __file__, options.model, "--serve"]
     under_run = [sys.executable, "-m", "autotune", "run", *["--fuse"] * options.fuse, "--", *stock]
     for title, command in (("stock", stock), ("run", under_run)):
-        replies = measure(command, options)
-        rate = sum((times <= options.seconds).sum() for times in replies) / options.seconds
-        if not rate:
-            print(f"{title}: no token came in time, as when kernels compile; run this again")
-            continue
-        waits = [later - earlier for times in replies for earlier, later in pairwise(times)]
-        median, rare, slowest = 1e3 * np.percentile(waits, [50, 99, 100])
-        print(
-            f"{title}: {rate:.0f} tokens/s; between tokens {median:.1f} ms at the median, "
-            f"{rare:.0f} ms at the 99th percentile and {slowest:.0f} ms at the slowest",
-            flush=True,
-        )
+        replies, marks = measure(command, options)
+        if len(marks) == 1:
+            print(f"{title}: not warm in time, as when kernels compile; raise --patience")
+        for phase, (start, end) in zip(("warming up", "timed"), pairwise(marks), strict=False):
+            print(
+                f"{title}, {phase}, {end - start:.0f} s: {summary(replies, start, end)}", flush=True
+            )
 
 
 if __name__ == "__main__":
