@@ -40,11 +40,13 @@ class Route:
     Attributes:
         by_layout: Whether the weight's layout should be looked up, and may lead to another route.
         run: Takes a call's arrays, and gives its result or None. Without it, calls fall back.
+        misses: How many have fallen back.
     """
 
     tally: Tally
     by_layout: bool = False
     run: Callable[..., Any] | None = None
+    misses: int = 0
 
 
 class Reading(NamedTuple):

@@ -5,7 +5,9 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from functools import lru_cache
+from operator import attrgetter, sub
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +27,19 @@ _TOO_MANY = f"their shapes came after the first {_MOST_PROBLEMS:,}, and are not 
 
 @dataclass(slots=True)
 class Tally:
-    """How many calls ran a winner, and how many were left to MLX."""
+    """How many calls ran a winner, and how many were left to MLX.
+
+    Attributes:
+        unfused: How many of the latter ran as several calls, which are counted by themselves.
+    """
 
     tuned: int = 0
     fallback: int = 0
+    unfused: int = 0
 
 
+# A replayed step counts each of its problems, and spelling a key takes ten microseconds.
+_key_of: Callable[[Problem], str] = lru_cache(256)(attrgetter("key"))
 # Calls are counted under their problem, or under the reason why they have none.
 Counts = dict[Problem | str, Tally]
 
@@ -127,7 +136,7 @@ class Dispatcher:
         """Where calls are counted. All sizes of one range count under the first that was seen."""
         if isinstance(counted, str):
             return self._tallies.setdefault(counted, Tally())
-        key = counted.key
+        key = _key_of(counted)
         if key not in self._range_tallies and len(self._range_tallies) >= _MOST_PROBLEMS:
             return self.tally(_TOO_MANY)
         return self._range_tallies.get(key) or self._range_tallies.setdefault(
@@ -136,7 +145,7 @@ class Dispatcher:
 
     def counts(self) -> Counts:
         """A copy of the counts so far."""
-        return {key: Tally(t.tuned, t.fallback) for key, t in self._tallies.copy().items()}
+        return {key: replace(t) for key, t in self._tallies.copy().items()}
 
     def meter(self) -> Callable[[], Counts]:
         """A function that gives the calls made from now until it is called."""
@@ -147,7 +156,7 @@ class Dispatcher:
             for counted, now in self.counts().items():
                 before = start.get(counted, Tally())
                 if now != before:
-                    since[counted] = Tally(now.tuned - before.tuned, now.fallback - before.fallback)
+                    since[counted] = Tally(*map(sub, astuple(now), astuple(before)))
             return since
 
         return read

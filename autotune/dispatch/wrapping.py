@@ -13,15 +13,21 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from autotune.dispatch import dispatcher, route
+from autotune.ops import registry as operations
 from autotune.ops.operation import Function
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 UNKNOWN_ARGUMENT = "the call has an argument that this release does not know"
+# Reading a call costs more than MLX takes to build a small product, so it ends after this many.
+_COUNTED_MISSES = 1024
 _SOURCE = """
 def call{signature}:
     if more or others or stream is not None:
         return detour([{positional}], dict({keywords}), more, others, stream)
+    if idle and type({weight}) is array and (tally := idle.get({weight}.shape)):
+        tally.fallback += 1
+        return own({positional}, {keywords})
     try:
         bound = bind({positional}, {keywords})
         route = routes.get(bound[1])
@@ -29,6 +35,9 @@ def call{signature}:
         bound = route = None
     if route is not None and route.run is None and not route.by_layout:
         route.tally.fallback += 1
+        route.misses += 1
+        if route.misses == MISSES:
+            retire({weight})
     elif (result := serve(bound, route)) is not None:
         return result
     return own({positional}, {keywords})
@@ -48,6 +57,8 @@ def wrapper(function: Function, own: F) -> F:
     """Make a new wrapper of `own`, which takes the declared arguments, a stream and any others."""
     bind, serve = function.bind, route.server(function)
     accepted: set[Hashable] = set()
+    # By a weight's shape. It is emptied with the routes.
+    idle = dispatcher.routes[function, "idle"]
 
     def detour(
         given: list[Any], named: dict[str, Any], more: Any, others: dict[str, Any], stream: Any
@@ -71,6 +82,13 @@ def wrapper(function: Function, own: F) -> F:
             accepted.add(form)
         return result
 
+    def retire(weight: Any) -> None:
+        """Stop reading the calls with weights of this shape, if none of them can have a winner."""
+        with dispatcher.lock:
+            if type(weight) is mx.array and not (dispatcher.counting or _may_win(weight.shape)):
+                shape = "x".join(map(str, weight.shape))
+                idle[weight.shape] = dispatcher.tally(f"no winner takes a weight stored as {shape}")
+
     declared = [p.replace(annotation=p.empty) for p in signature(bind).parameters.values()]
     by_place = [p for p in declared if p.kind is not p.KEYWORD_ONLY]
     by_name = declared[len(by_place) :]
@@ -83,13 +101,27 @@ def wrapper(function: Function, own: F) -> F:
     ]
     source = _SOURCE.format(
         signature=Signature(parameters),
+        # MLX calls the weight of every product `w` or `b`.
+        weight=next((p.name for p in by_place if p.name in ("w", "b")), "stream"),
         positional=", ".join(p.name for p in by_place),
         keywords=", ".join(f"{p.name}={p.name}" for p in by_name),
     )
     scope = {"bind": bind, "serve": serve, "own": own, "detour": detour, "MISFITS": route.MISFITS}
-    scope["routes"] = dispatcher.routes[function]
+    scope |= {"routes": dispatcher.routes[function], "idle": idle, "retire": retire}
+    scope |= {"MISSES": _COUNTED_MISSES, "array": mx.array}
     exec(compile(source, f"<dispatch of {function.name}>", "exec"), scope)
     return cast(F, scope["call"])
+
+
+def _may_win(shape: tuple[int, ...]) -> bool:
+    """Say whether any winner that a call would take has such matrices, either way round."""
+    known = dispatcher.active_table()
+    for problem in known.candidates():
+        arrays = operations.of(problem).signature.zeros(problem)
+        alike = any(sorted(array.shape[-2:]) == sorted(shape[-2:]) for array in arrays)
+        if alike and known.serves_calls([problem]):
+            return True
+    return False
 
 
 def device_type(stream: Any) -> mx.DeviceType | None:

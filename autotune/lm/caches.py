@@ -6,6 +6,7 @@ each state-space cache.
 
 from collections.abc import Iterator, Sequence
 from functools import cache as memoized
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _MOST_GROWTH = 2048
 # Spare slots beyond a real cache's may take this share of the memory that the weights do.
 _SPARE_SHARE = 0.035
 _PLAIN = frozenset({bool, int, str, type(None)})
+# Most of a step's numbers are those of the step before. No graph writes to its inputs.
+_shared_scalar = lru_cache(256)(mx.array)
 
 
 class GroupLayout(NamedTuple):
@@ -85,13 +88,13 @@ def describe(entries: Sequence[Any]) -> tuple[int, int | None]:
     return 0, None
 
 
-def scalars(move: Move, first: int, offset: int) -> list[mx.array]:
+def scalars(move: Move, first: int, offset: int, make: Any = mx.array) -> list[mx.array]:
     """Give a group's numbers, with `first` for the first slot of its page.
 
     They are scalars, which MLX takes from a pool. Any longer array is an allocation on CUDA.
     """
     bounds = move.shift, move.length, move.oldest, first, move.row - first
-    return [*map(mx.array, (*bounds, offset, move.capacity))]
+    return [*map(make, (*bounds, offset, move.capacity))]
 
 
 class Caches:
@@ -208,7 +211,7 @@ class Caches:
             else:
                 self.flushed_bytes += group.flush()
                 first, buffers = move.row, group.fit(move, paging)
-            arrays += scalars(move, first, self.offset(group))
+            arrays += scalars(move, first, self.offset(group), _shared_scalar)
             arrays += group.advanced or group.positions[:2]
             arrays += buffers
             pages += (group.pages or group.blank_pages()) if paging else ()
@@ -236,8 +239,9 @@ class Caches:
             else:
                 group.buffers = list(islice(outputs, len(group.buffers)))
             group.capacity, group.clean_from = move.capacity, max(group.clean_from, move.length)
-            for index in group.members:
-                self._attributes[index].update(move.counters)
+            for name, value in move.counters.items():
+                for index in group.members:
+                    self._attributes[index][name] = value
         in_place = iter(kept)
         for cache in self.states:
             arrays = state_of(cache)

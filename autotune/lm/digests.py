@@ -1,7 +1,5 @@
 """Names a captured step by all that its checks depend on, so that their receipts can be found."""
 
-import hashlib
-import marshal
 from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any
@@ -10,19 +8,24 @@ import mlx.core as mx
 
 from autotune.compiler.graph import CONSTANT, Call, Graph, Node
 from autotune.dispatch import receipts
+from autotune.errors import Fallback
 
 # The arguments of these only restate shapes.
 _SHAPING = frozenset({"Reshape", "Broadcast", "Full", "Arange"})
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 4, 16
-# Later versions of the format depend on reference counts.
-_MARSHAL_VERSION = 2
 
 
 def of_code(codes: Iterable[CodeType]) -> str:
     """Name some functions, with the releases of MLX and of our own code that they run on."""
-    dumps = sorted(marshal.dumps(code, _MARSHAL_VERSION) for code in codes)
-    digest = hashlib.sha256(b"".join(dumps)).hexdigest()
-    return receipts.name(digest, mx.__version__, receipts.of_our_code())
+    described = sorted(repr(_plain(code)) for code in codes)
+    return receipts.name(described, mx.__version__, receipts.of_our_code())
+
+
+def _plain(value: Any) -> Any:
+    """Give code, or one of its constants, in a form whose `repr` is the same in every process."""
+    if isinstance(value, CodeType):
+        return value.co_qualname, value.co_code, value.co_names, *map(_plain, value.co_consts)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def of_step(graph: Graph, weights: Sequence[mx.array]) -> str:
@@ -48,5 +51,8 @@ def _sample(weights: Sequence[mx.array]) -> Any:
     floats = [w for w in weights if w.ndim > 1 and w.size and mx.issubdtype(w.dtype, mx.floating)]
     chosen = floats[:: len(floats) // _SAMPLED_WEIGHTS + 1]
     rows = [w[(slice(1),) * (w.ndim - 1)][..., :_SAMPLED_VALUES].reshape(-1) for w in chosen]
-    # Reading a view would move its whole weight to the host's memory on CUDA, so these are copied.
-    return rows and mx.concatenate(rows * 2).tolist()
+    try:
+        # Reading a view would move its whole weight to the host's memory on CUDA.
+        return rows and mx.concatenate(rows * 2).tolist()
+    except (RuntimeError, ValueError) as error:
+        raise Fallback.after("its weights could not be read", error) from None

@@ -127,8 +127,9 @@ class Guards:
         self._live = [space.live for space in self._spaces]
         self._seen = [space.then for space in self._spaces]
         addresses = [*walk.addresses, *(a for space in self._live for a in stamps.of_items(space))]
+        stamps.watch(self, [*walk.stamped.containers, *self._live])
         # With no stamps, each reading differs from the last.
-        self._read_stamps = stamps.Stamps(addresses).read if addresses else object
+        self._read_stamps = stamps.Stamps([*{*addresses}]).read if addresses else object
         self._stamps: object = None
         self._fix_weights()
 

@@ -1,15 +1,20 @@
 """Tells in microseconds that some dictionaries and objects are untouched, where Python allows it.
 
-Comparing all that a large model holds would cost a tenth of a fast step. But CPython gives a
-dictionary a new version number at every change (PEP 509), so reading those numbers will do.
-Likewise an array's handle points to another descriptor after any change in place. Both are shown
-only in memory, and later releases may drop them, so each is first put to a test.
+Comparing all that a large model holds would cost a third of a fast step. But up to 3.12, CPython
+gives a dictionary a new version number at every change (PEP 509), so reading those numbers will do.
+Later releases can instead call a watcher at every change, which here adds to one counter.
+Likewise an array's handle points to another descriptor after any change in place. All of these are
+read from memory, and later releases may drop them, so each is first put to a test.
 """
 
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import count, islice
+from threading import RLock
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +28,20 @@ _CLASS, _VERSION = object.__basicsize__ - _WORD, object.__basicsize__ + _WORD
 _MANAGED_DICT = 1 << 4
 # Enough for the interpreter to specialise the instruction that makes a change.
 _REPEATS = 64
+# These many changes reach each of the dictionaries of `_changes`.
+_WAYS = 4
+
+# Its number follows its header. It counts the changes to all the dictionaries that are watched.
+_change_count = count()
+_CHANGE_COUNT = id(_change_count) + object.__basicsize__
+# It runs no bytecode, so that no signal or other thread can come in the midst of a change.
+_WATCHER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(partial(next, map(bool, _change_count)))
+# By each watched dictionary's `id`: how many owners watch it.
+_watchers: Counter[int] = Counter()
+_lock = RLock()
+# Watching ends when Python runs its finalizers at exit, though the program's own code may follow.
+_exiting: list[bool] = []
+weakref.finalize(_lock, _exiting.append, True)
 
 
 class Stamps:
@@ -34,19 +53,54 @@ class Stamps:
         first = np.ctypeslib.as_array((ctypes.c_size_t * 1).from_address(low))
         self._memory = np.lib.stride_tricks.as_strided(first, [int(self._indices.max()) + 1])
 
-    def read(self) -> bytes:
-        return self._memory[self._indices].tobytes()
+    def read(self) -> object:
+        return object() if _exiting else self._memory[self._indices].tobytes()
 
 
 def of_items(holder: Any) -> list[int]:
-    """Give the address of a word that changes whenever this container does, if there is one."""
-    return [id(holder) + _VERSION] if isinstance(holder, dict) and _versions_work() else []
+    """Give the address of a word that changes whenever this container does, if there is one.
+
+    That holds only while the container is given to `watch`.
+    """
+    if not isinstance(holder, dict):
+        return []
+    return [id(holder) + _VERSION] if _versions_work() else [_CHANGE_COUNT] * _watching_works()
+
+
+def watch(owner: object, holders: Iterable[Any]) -> None:
+    """Keep some containers' stamps up to date, for as long as `owner` lives."""
+    if not (_versions_work() or _exiting) and _watching_works():
+        _watch(owner, [holder for holder in holders if isinstance(holder, dict)])
+
+
+def _watch(owner: object, dictionaries: list[dict[Any, Any]]) -> None:
+    # None may be freed while it is watched: the watcher could lose an exception that is in flight.
+    weakref.finalize(owner, _unwatch, watched := list[dict[Any, Any]]())
+    with _lock:
+        for each in dictionaries:
+            _watchers[id(each)] += 1
+            watched.append(each)
+            ctypes.pythonapi.PyDict_Watch(_watcher_id(), ctypes.py_object(each))
+
+
+def _unwatch(dictionaries: list[dict[Any, Any]]) -> None:
+    with _lock:
+        for each in dictionaries:
+            _watchers[id(each)] -= 1
+            if not _watchers[id(each)]:
+                del _watchers[id(each)]
+                ctypes.pythonapi.PyDict_Unwatch(_watcher_id(), ctypes.py_object(each))
+
+
+@cache
+def _watcher_id() -> int:
+    return int(ctypes.pythonapi.PyDict_AddWatcher(_WATCHER))
 
 
 def of_identity(value: Any) -> list[int]:
     """Give the addresses of an object's class and of its dictionary, if both can be found."""
     kind = type(value)
-    if not (_versions_work() and kind.__flags__ & _MANAGED_DICT):
+    if not ((_versions_work() or _watching_works()) and kind.__flags__ & _MANAGED_DICT):
         return []
     if kind not in _offsets:
         before = range(-4 * _WORD, 0, _WORD)
@@ -86,12 +140,30 @@ def _word(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
+def _has_usual_objects() -> bool:
+    return sys.implementation.name == "cpython" and _word(id(_offsets) + _CLASS) == id(dict)
+
+
 @cache
 def _versions_work() -> bool:
     """Say whether every way of changing a dictionary gives it a new version on this Python."""
-    if sys.implementation.name != "cpython" or _word(id(_offsets) + _CLASS) != id(dict):
+    if not _has_usual_objects():
         return False
     seen = [(id(changed), _word(id(changed) + _VERSION)) for changed in _changes()]
+    return len(set(seen)) == len(seen)
+
+
+@cache
+def _watching_works() -> bool:
+    """Say whether every way of changing a watched dictionary adds to the counter on this Python."""
+    if not (_has_usual_objects() and hasattr(ctypes.pythonapi, "PyDict_AddWatcher")):
+        return False
+    changes = _changes()
+    try:
+        _watch(changes, list(islice(changes, _WAYS)))
+    except RuntimeError:  # Python has room for only a few watchers.
+        return False
+    seen = [_word(_CHANGE_COUNT) for _ in changes]
     return len(set(seen)) == len(seen)
 
 
@@ -104,11 +176,19 @@ def _changes() -> Iterator[Any]:
     held = [vars(each) for each in (plain, layer, module)]
     for _ in range(_REPEATS):
         plain.value = []
+        yield held[0]
         layer.value = []
+        yield held[1]
         exec(assign, vars(module))
+        yield held[2]
         layer["value"] = []
-        yield from (*held, layer)
-        for each in (plain, layer, module):
+        yield layer
+        for each, attributes in zip((plain, layer, module), held, strict=True):
             object.__setattr__(each, "value", [])
+            yield attributes
+            object.__setattr__(each, "other", [])
+            yield attributes
+            object.__delattr__(each, "other")
+            yield attributes
         layer.update(value=[])
-        yield from (*held, layer)
+        yield layer

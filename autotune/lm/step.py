@@ -72,7 +72,10 @@ class Call(NamedTuple):
         return Call(forward, (tokens, *rest), keywords, cache, tokens.shape[:2], where)
 
     def arrays(self) -> list[mx.array]:
-        return trees.arrays((self.arguments, self.keywords))
+        found: list[mx.array] = []
+        for value in (*self.arguments, *self.keywords.values()):
+            trees.arrays(value, found)
+        return found
 
     def form(self) -> tuple[Any, ...]:
         """Give all that a graph assumes of the arguments."""

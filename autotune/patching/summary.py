@@ -46,7 +46,7 @@ def _share(counts: Counts) -> str:
     tuned, fallback = recording.totals(counts)
     known = [(p, tally) for p, tally in counts.items() if isinstance(p, Problem)]
     won = sum(p.cost * tally.tuned for p, tally in known)
-    left = sum(p.cost * tally.fallback for p, tally in known if not p.parts)
+    left = sum(p.cost * (tally.fallback - tally.unfused) for p, tally in known if not p.parts)
     percent = min(round(100 * won / (won + left)), 99) if left else 100 * bool(won)
     return f"{percent}% of the work ran tuned ({tuned:,} of {tuned + fallback:,} calls)"
 

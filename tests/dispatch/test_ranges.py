@@ -8,7 +8,7 @@ import mlx.nn as nn
 import pytest
 
 from autotune import backends, tuned_matmul, tuned_quantized_matmul
-from autotune.dispatch import dispatcher, route, tuned
+from autotune.dispatch import dispatcher, route, tuned, wrapping
 from autotune.families import legality, registry
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul import calls
@@ -42,6 +42,26 @@ def test_misses_are_read_once_a_range_and_take_no_more_memory(monkeypatch):
     finally:
         tracemalloc.stop()
     assert after[1:] == before[1:] and after[0] - before[0] < 2**14
+
+
+def test_only_a_weight_that_no_winner_takes_is_counted_by_its_shape_alone(db, monkeypatch):
+    monkeypatch.setattr(wrapping, "_COUNTED_MISSES", 3)
+    multiply = wrapping.wrapper(tuned.MATMUL, tuned._matmul)
+    force_any(db, Matmul(4, N, K, "float16"))
+    served, idle = normal(N, K), normal(N + 8, K)
+
+    def missed(w, m=2):
+        read = dispatcher.meter()
+        for _ in range(5):
+            assert_close(multiply(normal(m, K), w, transpose_b=True), normal(m, K) @ w.T)
+        return {getattr(key, "n", key): tally.fallback for key, tally in read().items()}
+
+    assert missed(idle) == {N + 8: 4, f"no winner takes a weight stored as {N + 8}x{K}": 1}
+    assert (missed(served), missed(served, 4)) == ({N: 5}, {N: 0})
+    with hooks.counting():
+        assert list(missed(idle)) == [N + 8]
+    force_any(db, Matmul(2, N + 8, K, "float16"))
+    assert missed(idle) == {N + 8: 0}
 
 
 def test_a_winner_keeps_a_bounded_number_of_traces(db, monkeypatch):

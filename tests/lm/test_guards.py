@@ -38,6 +38,7 @@ from tests.lm.twins import REPLAYED, Twins, tokens, traces, trusting
 def either_check(request, monkeypatch):
     if request.param == "no stamps":
         monkeypatch.setattr(stamps, "_versions_work", lambda: False)
+        monkeypatch.setattr(stamps, "_watching_works", lambda: False)
         monkeypatch.setattr(stamps, "_descriptor", list)
     return request.param
 
@@ -186,9 +187,23 @@ def test_a_setting_in_a_plain_object_or_on_its_class_is_guarded():
 def test_stamps_are_used_only_if_every_change_shows(monkeypatch, either_check):
     monkeypatch.undo()
     assert stamps._versions_work.__wrapped__() or sys.version_info >= (3, 13)
+    assert stamps._watching_works.__wrapped__() == (sys.version_info >= (3, 12))
     unchanged = {}
-    monkeypatch.setattr(stamps, "_changes", lambda: [unchanged] * 2)
-    assert not stamps._versions_work.__wrapped__()
+    monkeypatch.setattr(stamps, "_changes", lambda: (unchanged for _ in range(9)))
+    assert not (stamps._versions_work.__wrapped__() or stamps._watching_works.__wrapped__())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="dictionaries have watchers from 3.12 on")
+def test_a_dictionary_is_watched_until_its_last_owner_is_gone():
+    owners, held = [set(), set()], {}
+    for index in range(2):
+        stamps._watch(owners[index], [held])
+    read = stamps.Stamps([stamps._CHANGE_COUNT]).read
+    for shows in (True, True, False):
+        before = read()
+        held["key"] = []
+        assert (read() != before) == shows
+        del owners[:1]
 
 
 def test_a_capture_leaves_the_default_device_alone(monkeypatch):

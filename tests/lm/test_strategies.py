@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import mlx.core as mx
@@ -19,7 +20,7 @@ from autotune.lm import caches, model_hook, runner, verdicts
 from autotune.lm.problems import problems
 from autotune.lm.replayer import NO_ATTENTION
 from autotune.ops.matmul.problem import Matmul
-from autotune.patching import hooks, recording
+from autotune.patching import hooks, recording, summary
 from autotune.results import Strategy
 from autotune.store.database import open_store
 from tests.lm.architectures import build
@@ -212,6 +213,18 @@ def test_a_recording_counts_every_step(db, monkeypatch, tmp_path):
             model(tokens(1), cache=cache)
     heads = [p["calls"] for p in json.loads(path.read_text())["problems"] if p.get("n") == 96]
     assert heads == [5]
+
+
+def test_a_product_whose_residual_is_not_fused_counts_once_in_the_share(db, monkeypatch):
+    with_winners(db, monkeypatch, model := build("llama"))
+    twins = Twins(model)
+    with hooks.counting():
+        twins.replays(1)
+        read = dispatcher.meter()
+        model(tokens(1), cache=twins.ours)
+        products = {p: tally for p, tally in read().items() if isinstance(p, Matmul)}
+    assert any(tally.fallback and not p.parts for p, tally in products.items())
+    assert summary.lines(products, Counter())[0].startswith("100% ")
 
 
 def test_disabling_wins_over_fuse(db, monkeypatch):

@@ -33,16 +33,20 @@ class Fused:
     Attributes:
         tuned: How many launches there are of each problem.
         missed: How often each problem would have been launched, if it had a winner.
+        unfused: Those of them whose operations are counted under other problems too.
     """
 
     graph: Graph
     tuned: Counter[Problem]
     missed: Counter[Problem]
+    unfused: Collection[Problem] = ()
 
     def count(self, launched: bool = True) -> None:
         """Add one run to the dispatcher's counts. If not `launched`, MLX ran all of it."""
         for problem, calls in self.missed.items():
-            dispatcher.tally(problem).fallback += calls
+            tally = dispatcher.tally(problem)
+            tally.fallback += calls
+            tally.unfused += calls * (problem in self.unfused)
         for problem, calls in self.tuned.items():
             tally = dispatcher.tally(problem)
             tally.tuned += calls * launched
@@ -75,7 +79,8 @@ def fuse(graph: Graph, found_by: Iterable[Rule], barred: Collection[Problem] = (
         # Ask only for what will still be left once the missed problems have winners.
         wished, _, _ = choose(graph, [lambda _: found], barred, is_served)
         _, _, also_missed = choose(_with_launches(graph, wished), between, barred)
-    return Fused(_with_launches(fused, winners), tuned + also_tuned, missed + also_missed)
+    unfused = {f.problem for f in found if missed and len(f.replaces) > 1} & missed.keys()
+    return Fused(_with_launches(fused, winners), tuned + also_tuned, missed + also_missed, unfused)
 
 
 def _rules_between_launches() -> tuple[Rule, ...]:
