@@ -22,6 +22,7 @@ class FrontEnd:
         offsets_in_place: Whether a batch's cache adds to its array of offsets in place.
         tests_offsets: Whether its models take another path when an offset is an array.
         composites: Its functions that a capture keeps as one node, of the function's name.
+        mask_makers: Its methods that read a cache's offset only to choose the form of a mask.
     """
 
     models: str
@@ -31,6 +32,7 @@ class FrontEnd:
     offsets_in_place: bool = False
     tests_offsets: bool = False
     composites: tuple[str, ...] = ()
+    mask_makers: tuple[str, ...] = ()
 
     @property
     def package(self) -> str:
@@ -58,6 +60,7 @@ MLX_VLM = FrontEnd(
         # On Metal it makes an `mx.custom_function`, which MLX cannot export.
         "rope_utils._fast_mrope_apply",
     ),
+    mask_makers=("gemma4.language.Gemma4TextModel._make_masks",),
 )
 MLX_AUDIO = FrontEnd("mlx_audio.lm.models", "Model", _COMMON, offsets_in_place=True)
 # patching/startup/sitecustomize.py, which can import nothing of ours, names their packages too.

@@ -299,18 +299,26 @@ def _captured(model: Any, call: Call, caches: Caches, like: list[mx.array]) -> _
     _require_untransformed([*given, *caches.state_arrays(), *(s.array for s in shadow.slots)])
     adapters = {group.adapter for group in caches.groups}
     kinds = caches.kinds()
+
+    def guarding(step: Step) -> Guards:
+        guards = Guards(model, shadow, reads, kinds, step.slots, exact=bool(step.stored))
+        if guards.unguarded:
+            raise guards.unguarded
+        return guards
+
     try:
         for adapter in adapters:
             rehearsal.try_adapter(adapter, reads)
         step, again = capture_either_way(call, shadow, reads, caches.layout, like)
-        guards = Guards(model, shadow, reads, kinds, step.slots, exact=bool(step.stored))
-        if guards.unguarded:
-            raise guards.unguarded
+        guards, functions = guarding(step), len(reads.codes)
         _require_settled(step, guards.weights)
         resizable = cache_passes.only_attends(step.graph) and not step.counted
         plain = resizable and cache_passes.only_rotates(step.graph)
         if not plain or rehearsal.tests_offsets(caches):
             rehearsal.rehearse(step, again, caches, given, call.size[1])
+        if len(reads.codes) > functions:
+            # The rehearsal has shown code that runs only on a real cache's numbers.
+            guards = guarding(step)
     except Fallback as fallback:
         # A new one, since a traceback would keep the model alive.
         return _Capture(

@@ -4,7 +4,8 @@ Their offsets are arrays and they hand out whole buffers, so that one graph serv
 write, a mask and an offset are each one node, which the passes of `lm` can find.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
@@ -21,6 +22,23 @@ USES_CACHE = "it uses its cache's"
 _UNUSUAL = "it does not add each token to each cache exactly once"
 # The places of `caches.scalars`. Attention's bounds come first, and then those of a page.
 _LENGTH, _OLDEST, _FIRST, _KEPT, _OFFSET, _CAPACITY, _SCALARS = range(1, 8)
+_making_masks = ContextVar("making_masks", default=False)
+
+
+def making_masks(own: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a maker of masks so that stand-ins give it some number for their offset.
+
+    A stand-in's mask is right at any offset, whichever form of it is asked for.
+    """
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        token = _making_masks.set(True)
+        try:
+            return own(*arguments, **keywords)
+        finally:
+            _making_masks.reset(token)
+
+    return hook
 
 
 def _on_the_device(given: list[mx.array], tokens: int) -> mx.array:
@@ -152,8 +170,12 @@ class StandIn:
     def offset(self) -> Any:
         if self.own_offsets is not None:
             return self.own_offsets
+        offset = self.shared.offsets[self.written]
+        if _making_masks.get() and getattr(offset, "shape", None) == ():
+            # A rehearsal has another capacity, and so shows if this number reaches the graph.
+            return self.shared.capacity
         # A handle of its own, since the model may add to it in place as it would to an integer.
-        return _copied(self.shared.offsets[self.written])
+        return _copied(offset)
 
     def buffers(self) -> list[mx.array]:
         if self.shared.adapter.parts == 1:

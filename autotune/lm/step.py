@@ -14,6 +14,7 @@ import mlx.core as mx
 from autotune.backends.backend import Shape
 from autotune.compiler import capture, trees
 from autotune.compiler.graph import Graph, Node, ordered
+from autotune.compiler.passes.rope_tables import as_rotations
 from autotune.compiler.passes.simplify import simplify
 from autotune.errors import Fallback
 from autotune.lm import provenance
@@ -21,10 +22,11 @@ from autotune.lm.caches import Layout
 from autotune.lm.frontends import FRONT_ENDS
 from autotune.lm.reads import Reads
 from autotune.lm.shadow import CHANGES_ITSELF, Shadow, Slot
-from autotune.lm.standins import StandIns
+from autotune.lm.standins import StandIns, making_masks
 from autotune.patching.patcher import Hooks, Maker, Place, is_native, patcher
 
 RANDOM = "it draws random numbers, as dropout does in training mode, and a replay would repeat them"
+CHANGES_ARGUMENT = "it changes one of its arguments in place, which a replay would skip"
 _ATTENTION = mx.fast, "scaled_dot_product_attention"
 _SETTINGS = frozenset({bool, int, float, str, type(None)})
 _TOKEN_DTYPES = mx.int32, mx.uint32
@@ -152,7 +154,10 @@ def capture_step(
         _terse.set(standins if terse else None)
         model = capture.unobserved(partial(shadow.copy, list(handles)))
         entries = standins and standins.entries
+        before = _items(passed := (arguments, keywords))
         result = call._replace(arguments=arguments, keywords=keywords, cache=entries).run(model)
+        if [*map(id, _items(passed))] != [*map(id, before)]:
+            raise Fallback(CHANGES_ARGUMENT)
         found["results"] = len(outputs := trees.arrays(result))
         outputs += standins.outputs() if standins else []
         found.update(result=_template(result), kept=standins.kept if standins else ())
@@ -180,6 +185,11 @@ def capture_either_way(
     return again(caches), again
 
 
+def _items(tree: Any) -> list[Any]:
+    """List a tree's containers and all that they hold."""
+    return [tree, *(item for part in trees.parts(tree) or () for item in _items(part))]
+
+
 def _template(result: Any) -> Any:
     def require_plain(value: Any) -> None:
         parts = trees.parts(value)
@@ -197,7 +207,7 @@ def _trimmed(whole: Graph, given: int, slots: Sequence[Slot], **found: Any) -> S
     fixed, ends = len(whole.inputs) - len(slots), len(whole.outputs) - len(slots) - given
     weights = dict(zip(whole.inputs[fixed:], slots, strict=True))
     if list(whole.outputs[ends : ends + given]) != list(whole.inputs[:given]):
-        raise Fallback("it changes one of its arguments in place, which a replay would skip")
+        raise Fallback(CHANGES_ARGUMENT)
     after = zip(weights, whole.outputs[ends + given :], strict=True)
     stored = [(old, new) for old, new in after if new is not old]
     for old, new in stored:
@@ -209,7 +219,7 @@ def _trimmed(whole: Graph, given: int, slots: Sequence[Slot], **found: Any) -> S
         raise Fallback(RANDOM)
     read = weights.keys() & needed
     used = [node for node in weights if node in read]
-    graph = simplify(Graph([*whole.inputs[:fixed], *used], whole.outputs[:ends]))
+    graph = as_rotations(simplify(Graph([*whole.inputs[:fixed], *used], whole.outputs[:ends])))
     return Step(graph, [weights[node] for node in used], stored=stored, **found)
 
 
@@ -228,6 +238,9 @@ def _hooks() -> Hooks:
         for path, _, name in (each.rpartition(".") for each in front.composites):
             if hasattr(module := front.module(path), name):
                 hooks[module, name] = partial(one_node, name)
+        for path, kind, name in (each.rsplit(".", 2) for each in front.mask_makers):
+            if hasattr(owner := getattr(front.module(path), kind, None), name):
+                hooks[owner, name] = making_masks
     return hooks | dict.fromkeys(_quantized_attentions(), partial(one_node, QUANTIZED))
 
 

@@ -13,7 +13,6 @@ from mlx_lm import utils
 import autotune
 from autotune.bench.loading import ModelSpec
 from autotune.bench.plan import ModelPlan
-from autotune.compiler.capture import NEEDS_VALUES
 from autotune.errors import Fallback
 from autotune.lm import frontends, model_hook, rehearsal, verdicts
 from autotune.lm.adapters import ROLES
@@ -22,8 +21,8 @@ from autotune.lm.reads import Reads
 from autotune.results import Strategy
 from autotune.workloads.vision import load
 from tests.lm import vision
-from tests.lm.architectures import CONFIGS
-from tests.lm.twins import REPLAYED, Twins, close, merged, same_caches, tokens
+from tests.lm.architectures import CONFIGS, WINDOW
+from tests.lm.twins import REPLAYED, Twins, close, merged, same_caches, tokens, trusting
 from tests.metalsim import UNAVAILABLE, mac
 from tests.models.commands import cli
 
@@ -73,8 +72,17 @@ def test_mlx_vlms_generator_replays_over_a_quantized_cache(tmp_path):
 def test_tune_lists_the_fusions_of_each_front_end(tmp_path, paged):
     folder = vision.saved(tmp_path, "qwen3_vl", mx.bfloat16, 4)
     listed = ModelPlan.of(ModelSpec(str(folder)), [1], context=600).trace.calls
-    # mlx-vlm rotates by its own operations, so its launch takes keys that are rotated already.
-    assert {problem.dims for problem in listed if problem.operation == "append"} == {0, 32}
+    assert {problem.dims for problem in listed if problem.operation == "append"} == {32}
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_mlx_vlms_rotation_poses_the_problem_that_mlx_lms_does(tmp_path, paged, dtype):
+    folder, posed = vision.saved(tmp_path, "qwen3_5", dtype), []
+    for model in (utils.load_model(folder)[0], load(folder)):
+        model(tokens(3), cache=(cache := model.make_cache()))
+        model(tokens(1), cache=cache)
+        posed.append([p for p in problems(model, tokens(1), cache) if p.operation == "append"])
+    assert posed[0] == posed[1] and posed[0][0].dims == 8
 
 
 def test_mlx_vlms_gated_delta_rule_poses_the_problem_that_mlx_lms_does(tmp_path):
@@ -140,12 +148,37 @@ def test_a_batch_of_mlx_vlms_replays_and_moves_its_offsets_in_place(tmp_path):
     assert held.tolist() == [8, 11]
 
 
-def test_a_step_that_reads_its_offset_on_the_host_says_so(tmp_path):
-    model = loaded(tmp_path, "gemma4").language_model
-    model(tokens(9), cache=(cache := model.make_cache()))
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_shared"])
+def test_gemmas_steps_of_several_tokens_replay_as_its_window_wraps(tmp_path, either_write, name):
+    model = loaded(tmp_path, name).language_model
+    model(tokens(2), cache=(cache := model.make_cache()))
     twins = Logits(model, cache)
-    assert [twins.step(2) for _ in range(3)] == [NEEDS_VALUES] * 3
-    assert twins.step() is REPLAYED
+    outcomes = [twins.step(2) for _ in range(WINDOW)]
+    assert outcomes.count(REPLAYED) >= WINDOW - 1 and outcomes[-1] is REPLAYED
+
+
+def test_a_list_that_the_step_fills_is_filled(tmp_path):
+    model = autotune.fuse(loaded(tmp_path, "gemma4").language_model)
+    model(tokens(3), cache=(cache := model.make_cache()))
+    for _ in range(2):
+        model(tokens(1), cache=cache, hidden_sink=(sink := []))
+        assert len(sink) == 1
+
+
+def test_a_maker_of_masks_whose_offset_reaches_the_graph_is_not_replayed(tmp_path, monkeypatch):
+    model = loaded(tmp_path, "gemma4").language_model
+    own = type(model.model)._make_masks
+
+    def windowed(self, h, cache, *more):
+        window = 3 if cache[0].offset > 20 else 2
+        return [cache[0].make_mask(h.shape[1], window_size=window), *own(self, h, cache, *more)[1:]]
+
+    trusting(monkeypatch, windowed)
+    monkeypatch.setattr(type(model.model), "_make_masks", windowed)
+    monkeypatch.setattr(model.model, "window_size", 64)
+    model.config.sliding_window = 64
+    model(tokens(9), cache=(cache := model.make_cache()))
+    assert Logits(model, cache).step(2) == rehearsal.COUNTS_KEYS
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
