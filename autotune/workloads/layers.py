@@ -1,23 +1,30 @@
 """Makes listing a model's problems quicker, by building only one of each kind of layer."""
 
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from copy import copy
 from typing import Any
 
+import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from autotune.dispatch import dispatcher
 from autotune.lm.adapters import ROLES, STATE
+from autotune.ops.gated_delta import stock as gated_delta
+from autotune.ops.gated_delta.problem import token_range
 from autotune.ops.problem import Problem
 from autotune.patching import recording
-from autotune.patching.patcher import patcher
+from autotune.patching.patcher import Maker, Place, patcher
 
 # Each living layer's kind by its `id`, and a number for each kind.
 _kinds: dict[int, int] = {}
 _numbers: dict[object, int] = {}
+# Whether this thread builds a graph only to count its calls. A hook is seen by every thread.
+_never_run = ContextVar("never_run", default=False)
 
 
 @contextmanager
@@ -53,11 +60,30 @@ def once(model: Any, every: bool) -> Iterator[Counter[Problem]]:
         return call
 
     kinds = {type(layer) for layer in getattr(model, "layers", ())}
+    wanted: dict[Place, Maker] = {(k, "__call__"): hook for k in kinds if "__call__" in vars(k)}
+    if hasattr(module := sys.modules.get(gated_delta.MODULE), gated_delta.LOOP):
+        wanted[module, gated_delta.LOOP] = _shortening
+    token = _never_run.set(True)
     try:
-        patcher.request("layers", {(k, "__call__"): hook for k in kinds if "__call__" in vars(k)})
+        patcher.request("layers", wanted)
         yield skipped
     finally:
         patcher.request("layers", {})
+        _never_run.reset(token)
+
+
+def _shortening(own: Callable[..., Any]) -> Callable[..., Any]:
+    """Cut mlx-lm's loop over tokens to the fewest that pose the same problem."""
+
+    def loop(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any = None, mask: Any = None) -> Any:
+        if not _never_run.get():
+            return own(q, k, v, g, beta, state, mask)
+        least, _ = token_range(v.shape[1])
+        *first, mask = (a if a is None else a[:, :least] for a in (q, k, v, g, beta, mask))
+        output, state = own(*first, state, mask)
+        return mx.broadcast_to(output[:, :1], v.shape), state
+
+    return loop
 
 
 @contextmanager

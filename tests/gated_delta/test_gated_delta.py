@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,7 +22,9 @@ from autotune.families.rewrites.fast_gated_delta import FAMILY
 from autotune.ops.accuracy import WrongResult
 from autotune.ops.gated_delta.operation import OPERATION
 from autotune.ops.gated_delta.problem import GatedDelta
+from autotune.ops.matmul.problem import Matmul
 from autotune.patching import hooks
+from autotune.search import order
 from autotune.workloads import model_problems
 from tests import winners
 from tests.lm.architectures import build
@@ -110,6 +113,43 @@ def test_a_patched_model_runs_the_winner_for_prompts_and_steps(db):
     assert check.agree(found, wanted)
     autotune.unpatch()
     assert theirs.gated_delta_ops is own
+
+
+@pytest.fixture
+def looped(monkeypatch):
+    """Gets an item for each token that mlx-lm's loop takes."""
+    own, taken = theirs._gated_delta_step_ops, []
+    monkeypatch.setattr(theirs, "_gated_delta_step_ops", lambda *a: taken.append(1) or own(*a))
+    return taken
+
+
+def test_a_long_prompt_is_never_looped_over_once_its_range_has_a_winner(db, looped):
+    model = build("qwen3_5")
+    winners.force(db, GatedDelta(1, 2, 32, 32, 256, dtype="float32"), FAMILY.name)
+    autotune.patch()
+    work = partial(model, mx.zeros((1, 260), mx.int32), cache=make_prompt_cache(model))
+    assert sum(tuned_calls(work)[1].values()) == 1 and not looped
+
+
+def test_listing_a_long_prompt_loops_over_few_of_its_tokens(looped):
+    calls = model_problems.trace(build("qwen3_5"), [2048]).calls
+    assert GatedDelta(1, 2, 32, 32, 256, dtype="float32") in calls
+    assert len(looped) < 256
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="mlx-lm has a kernel on Metal")
+def test_a_prompts_loop_is_tuned_before_its_products():
+    rule, product = GatedDelta(16, 48, tokens=256), Matmul(2048, 17408, 5120)
+    assert list(order.ordered({product: 128, rule: 768})) == [rule, product]
+
+
+def test_a_gradient_that_divides_by_the_gates_fails():
+    call = OPERATION.inputs(problem := SMALL.backward, 0)
+    [(_, shut), *_] = OPERATION.hard_cases(problem, call)
+    found = OPERATION.stock_call(problem)(*shut.arrays)
+    found[3] = found[3] * shut.gates / shut.gates
+    with pytest.raises(WrongResult, match="not finite"):
+        OPERATION.verify(problem, shut, found)
 
 
 def test_a_batch_of_unequal_prompts_gives_the_same_tokens(db):

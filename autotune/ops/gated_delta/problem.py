@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
+import mlx.core as mx
+
 from autotune.errors import AutotuneError
 from autotune.ops.fields import LARGEST_SIZE, Flag, Size, one_of
 from autotune.ops.formats import ITEM_BYTES, Dtype
@@ -14,6 +16,7 @@ _RANGES = ((1, 1), (2, 16), (17, 64), (65, 256))
 _MOST_STEP_TOKENS = _RANGES[1][1]
 # The drafts that are checked together, the sequences of a batch, and mlx-lm's chunk of a prompt.
 _USUAL_DRAFTS, _USUAL_BATCH, _CHUNK = 4, 4, 2048
+_LOOP_PASSES = 8
 
 
 def token_range(tokens: int) -> tuple[int, int]:
@@ -119,6 +122,13 @@ class GatedDelta(Problem):
     def moved_bytes(self) -> int:
         items = self.key_heads * self.key_size + self.value_heads * self.value_size
         return 2 * (self.weight_bytes + self.batch * self.tokens * items * ITEM_BYTES[self.dtype])
+
+    @property
+    def cost(self) -> float:
+        """Off Metal, and in training, mlx-lm's loop moves the state several times for a token."""
+        loops = self.loop or self.gradient or not mx.metal.is_available()
+        passes = _LOOP_PASSES * self.tokens if loops and self.tokens > _MOST_STEP_TOKENS else 0
+        return super(GatedDelta, self).cost + passes * self.weight_bytes
 
     @property
     def tuning_bytes(self) -> int:

@@ -16,6 +16,8 @@ from autotune.ops.gated_delta.problem import GatedDelta
 # The rule treats each element of a value alike, and is linear in them. So a few sums of those
 # elements, with random signs, check every result for a small part of the arithmetic.
 _SUMS = 8
+# Below this, a kernel that takes a gate's logarithm cannot give the gate's own gradient.
+_SHUT = 1e-3
 
 
 def verify(problem: GatedDelta, call: Operands, found: Sequence[mx.array]) -> float:
@@ -83,8 +85,12 @@ def _gradient_pairs(
 
     ours, wanted = [], []
     for turn in range(max(batch, heads)):
+        own = [one_head(a, i in (5, 7), turn) for i, a in enumerate(given)]
         ours.append([one_head(a, i == 5, turn) for i, a in enumerate(found)])
-        wanted.append(_gradients(*(one_head(a, i in (5, 7), turn) for i, a in enumerate(given))))
+        wanted.append(_gradients(*own))
+        # A model's gates are exponentials, so its weights get a gate's gradient times that gate.
+        for gradients in (ours[-1], wanted[-1]):
+            gradients[3] = gradients[3] * np.where(own[3] < _SHUT, own[3], 1)
     for index in range(len(found)):
         yield np.array([each[index] for each in ours]), np.array([each[index] for each in wanted])
 
@@ -117,8 +123,10 @@ def _gradients(*arrays: Matrix) -> list[Matrix]:
 
 def hard_cases(problem: GatedDelta, call: Operands) -> Iterator[tuple[str, Operands]]:
     """Yield calls that share the problem's entry, and that ordinary operands would not try."""
-    if not problem.gradient:
-        # A kernel that works in chunks divides by the gates, or takes their logarithms.
+    # A kernel that works in chunks divides by the gates, or takes their logarithms.
+    if problem.gradient:
+        yield "some gates of 0", call._replace(gates=mx.where(call.gates < 0.9, 0.0, call.gates))
+    else:
         gates = mx.where(call.gates < 0.9, 0.0, 1.0)
         yield (
             "gates of 0 and 1, and rates up to 2",
