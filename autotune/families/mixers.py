@@ -5,14 +5,20 @@ A group of threads takes `rows` rows of one head's state. A row belongs to one e
 
 from typing import Any
 
-from autotune.families.family import Params
+from autotune.families.family import Family, Params
 from autotune.ops.gated_delta_net.operation import GatedDeltaNet
-from autotune.ops.mixer import MOST_TOKENS, Columns, Mixer
+from autotune.ops.mixer import Columns, Mixer
+from autotune.ops.recurrence import MOST_TOKENS
 from autotune.ops.ssm.operation import Ssm
 
-OPERATIONS = (GatedDeltaNet.operation, Ssm.operation)
 ROWS = (16, 32, 64, 128)
 _LONGEST_KEY, _WIDEST_NORM, _WIDEST = 256, 2048, 2**20
+
+
+def families(backend: str, *fields: Any) -> list[Family]:
+    """Make a back end's family for each mixer, from the fields that follow a family's regions."""
+    names = GatedDeltaNet.operation, Ssm.operation
+    return [Family(f"{backend}_{n}", frozenset({n}), *fields, operation=n) for n in names]
 
 
 def why_unsupported(problem: Mixer) -> str | None:
@@ -42,10 +48,10 @@ def team(problem: Mixer, params: Params) -> int:
 
 def constants(problem: Mixer, params: Params) -> dict[str, Any]:
     """Give the constants of mixer.cu and mixer.metal."""
-    sizes = ("key_heads", "value_heads", "key_size", "value_size", "taps", "conv_bias", "decays")
+    sizes = ("key_heads", "value_heads", "key_size", "value_size", "decays", "taps")
     delta = isinstance(problem, GatedDeltaNet)
     named: dict[str, Any] = {
-        **{name: getattr(problem, name) for name in sizes},
+        **{name: getattr(problem, name) for name in (*sizes, "taps_first", "conv_bias")},
         **params,
         "most_tokens": problem.tokens,
         "delta": delta,

@@ -20,22 +20,16 @@ import mlx.core as mx
 
 from autotune.errors import AutotuneError
 from autotune.ops.arrays import Array, Random, Signature, flatten, normal, on_device
-from autotune.ops.fields import EpsilonOrNone, Flag, Size, one_of, such_that
-from autotune.ops.formats import ITEM_BYTES, Dtype
-from autotune.ops.problem import Problem, octave, words
+from autotune.ops.fields import EpsilonOrNone, Flag, one_of, such_that
+from autotune.ops.formats import ITEM_BYTES
+from autotune.ops.problem import octave, words
+from autotune.ops.recurrence import MOST_TOKENS, USUAL_BATCH, Recurrence
 
-MOST_TOKENS = 16
-# The small weights that a checkpoint may keep in float32, by their names in `Operands`.
+# The last of the `Operands`. Checkpoints keep some in float32, so one entry takes either dtype.
 SMALL_WEIGHTS = ("a_log", "dt_bias", "skip", "norm")
-# The drafts that are checked together, and the sequences of a batch.
-_USUAL_DRAFTS, _USUAL_BATCH = 4, 4
 
 Grouping = Annotated[str, such_that(lambda v: type(v) is str, "letters joined by +")]
 Convolutions = Annotated[str, one_of("qkv", "vkq", "q+k+v")]
-_check_weights = such_that(
-    lambda v: type(v) is str and v == "+".join(n for n in SMALL_WEIGHTS if n in v.split("+")),
-    f"some of {'+'.join(SMALL_WEIGHTS)}, in that order",
-)
 
 
 class Columns(NamedTuple):
@@ -53,42 +47,30 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Mixer(Problem):
-    """The fields that both mixers have. A value head's state is `value_size` by `key_size`.
+class Mixer(Recurrence):
+    """The fields that both mixers have.
 
     Attributes:
-        tokens: Those of each of the `batch` sequences.
         projections: The letters in each of the input projections' results, as in "qkvz+ba".
         interleaved: Whether such a result has all the letters of one key head before the next's.
         convolutions: The letters of each convolution, whose channels are never interleaved.
         taps: How many tokens a convolution spans.
         norm: The output norm's epsilon.
-        in_float32: The small weights that are float32, and not of `dtype`.
+        taps_first: Whether a filter is float32, as (taps, channels). mlx-vlm keeps such a copy.
     """
 
-    size_field: ClassVar[str] = "tokens"
     letters: ClassVar[str]
 
-    key_heads: Size
-    value_heads: Size
-    key_size: Size = 128
-    value_size: Size = 128
-    tokens: Size = 1
-    batch: Size = 1
-    dtype: Dtype = "bfloat16"
     projections: Grouping = ""
     interleaved: Flag = False
     convolutions: Convolutions = "qkv"
     taps: Annotated[int, one_of(*range(2, 9))] = 4
     conv_bias: Flag = False
     norm: EpsilonOrNone = None
-    in_float32: Annotated[str, _check_weights] = ""
+    taps_first: Flag = False
 
     def check(self) -> None:
-        if self.value_heads % self.key_heads:
-            raise AutotuneError(
-                f"{self.value_heads} value heads cannot share {self.key_heads} key heads equally"
-            )
+        Recurrence.check(self)
         groups = self.projections.split("+")
         if not all(groups) or sorted("".join(groups)) != sorted(self.letters):
             raise AutotuneError(
@@ -144,9 +126,6 @@ class Mixer(Problem):
         heads = array.reshape(*array.shape[:2], self.key_heads, stride)
         return heads[..., start : start + count // self.key_heads].reshape(*array.shape[:2], count)
 
-    def dtype_of(self, small_weight: str) -> str:
-        return "float32" if small_weight in self.in_float32.split("+") else self.dtype
-
     @property
     def size_range(self) -> tuple[int, int]:
         return (2, MOST_TOKENS) if 1 < self.tokens <= MOST_TOKENS else octave(self.tokens)
@@ -154,22 +133,11 @@ class Mixer(Problem):
     @property
     def compiled(self) -> Self:
         """One entry serves all batches of several."""
-        return replace(self, tokens=self.size_range[1], batch=_USUAL_BATCH if self.batch > 1 else 1)
-
-    @property
-    def as_recorded(self) -> Self:
-        top = self.compiled
-        return top.at(_USUAL_DRAFTS) if top.tokens == MOST_TOKENS else top
+        return replace(self, tokens=self.size_range[1], batch=USUAL_BATCH if self.batch > 1 else 1)
 
     @property
     def step_tokens(self) -> int:
         return self.batch * self.tokens
-
-    @property
-    def shape(self) -> str:
-        heads = f"{self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
-        batch = f"{self.batch}x" * (self.batch > 1)
-        return f"{heads}, {batch}{self.tokens} token{'s' * (self.step_tokens > 1)}"
 
     @property
     def kind(self) -> str:
@@ -179,19 +147,10 @@ class Mixer(Problem):
             self.projections,
             "interleaved" * self.interleaved,
             f"taps={self.taps}",
+            "taps-first" * self.taps_first,
             "bias" * self.conv_bias,
             self.norm and f"norm={self.norm:g}",
-            self.in_float32 and f"float32={self.in_float32}",
         )
-
-    @property
-    def flops(self) -> int:
-        """A token takes at most seven operations on each element of the state."""
-        return 7 * self.weight_bytes // 4 * self.tokens
-
-    @property
-    def weight_bytes(self) -> int:
-        return 4 * self.batch * self.width * self.key_size
 
     @property
     def moved_bytes(self) -> int:
@@ -255,15 +214,20 @@ def _declare(problem: Mixer) -> Operands:
     widths = map(problem.count, problem.projections.split("+"))
     channels = [problem.count(group) for group in problem.convolutions.split("+")]
     state = "batch", problem.value_heads, problem.value_size, problem.key_size
+
+    def filter_of(count: int) -> Array:
+        shape = (taps, count) if problem.taps_first else (count, taps, 1)
+        return Array(shape, "float32" if problem.taps_first else dtype, normal(taps**-0.5))
+
     return Operands(
         tuple(Array(("batch", "tokens", width), dtype) for width in widths),
         Array(state, "float32", normal(0.5)),
         tuple(Array(("batch", taps - 1, count), dtype) for count in channels),
-        tuple(Array((count, taps, 1), dtype, normal(taps**-0.5)) for count in channels),
+        tuple(map(filter_of, channels)),
         tuple(Array((count,), dtype, normal(0.5)) for count in channels if problem.conv_bias),
         Array(("batch",), "int32", _no_padding, also=(0,)),
         **{
-            name: Array(shape, problem.dtype_of(name), _DRAWS[name])
+            name: Array(shape, (dtype, "float32"), _DRAWS[name])
             for name, shape in problem.small_weights.items()
         },
     )

@@ -57,7 +57,7 @@ def stock_call(problem: Mixer, recurrence: Recurrence, padded: bool = True) -> C
             x = _channels(problem, given.projected, group)
             x = x if mask is None else mx.where(mask[..., None], x, 0)
             window = mx.concatenate([given.histories[index], x], axis=1)
-            y = mx.conv1d(window, given.filters[index], groups=x.shape[-1])
+            y = _convolved(problem, window, given.filters[index])
             y = y + given.biases[index] if problem.conv_bias else y
             convolved.append(y * mx.sigmoid(y))
             histories.append(window[:, 1 - problem.taps :])
@@ -65,6 +65,13 @@ def stock_call(problem: Mixer, recurrence: Recurrence, padded: bool = True) -> C
         return [*recurrence(problem, given, tokens), *histories]
 
     return call
+
+
+def _convolved(problem: Mixer, window: mx.array, weight: mx.array) -> mx.array:
+    if not problem.taps_first:
+        return mx.conv1d(window, weight, groups=window.shape[-1])
+    spans = (window[:, t : t + problem.taps] for t in range(window.shape[1] - problem.taps + 1))
+    return mx.stack([(span * weight).sum(1) for span in spans], 1).astype(window.dtype)
 
 
 def _channels(problem: Mixer, projected: Sequence[mx.array], group: str) -> mx.array:
@@ -102,7 +109,8 @@ def _verify(
         if not np.array_equal(ours[2 + index], window[:, length:]):
             raise WrongResult("a history does not hold its convolution's last inputs")
         spans = np.lib.stride_tricks.sliding_window_view(window, problem.taps, axis=1)
-        y = (spans * given.filters[index][..., 0]).sum(-1)
+        weight = given.filters[index]
+        y = (spans * (weight.T if problem.taps_first else weight[..., 0])).sum(-1)
         y = y + given.biases[index] if problem.conv_bias else y
         convolved.append(y * sigmoid(y))
     tokens = _tokens(problem, given.projected, convolved, mask)
@@ -118,12 +126,20 @@ def _hard_cases(problem: Mixer, call: Operands) -> Iterator[tuple[str, Operands]
     padded = SIGNATURE.random(other, 1)
     counts = [(problem.tokens + 1) // 2, -7, 2 * problem.tokens][: other.batch]
     yield "padding", padded._replace(padding=mx.array(counts))
-    # Softplus overflows if it is written plainly, and the decays reach 0 and 1.
+    names = list(problem.small_weights)
+    for some in (names[::2], names[1::2]):
+        wide = {name: getattr(call, name).astype(mx.float32) for name in some}
+        yield f"{' and '.join(some)} in float32", call._replace(**wide)
+    # Softplus overflows if it is written plainly. Smaller inputs keep the output within float16.
     extreme = mx.where(call.dt_bias > -3, 100, -100).astype(call.dt_bias.dtype)
-    unpadded = call._replace(dt_bias=extreme, padding=mx.array([], mx.int32))
+    unpadded = _fainter(call, 2)._replace(dt_bias=extreme, padding=mx.array([], mx.int32))
     yield "decays of 0 and 1, and no padding", unpadded
-    faint = tuple(each / 1024 for each in call.filters)
-    yield "rows that an epsilon outweighs", call._replace(filters=faint, state=call.state / 64)
+    yield "rows that an epsilon outweighs", _fainter(call, 1024)._replace(state=call.state / 64)
+
+
+def _fainter(call: Operands, factor: int) -> Operands:
+    filters, biases = (tuple(a / factor for a in each) for each in (call.filters, call.biases))
+    return call._replace(filters=filters, biases=biases)
 
 
 def operation(

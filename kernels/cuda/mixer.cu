@@ -5,279 +5,11 @@
 // everything before it uses anything, so it waits for memory once. The small arrays are asked for
 // first, and the convolution and the gates are then worked out while the state arrives.
 #include "arrival.cuh"
-#include "elements.cuh"
+#include "mixer_state.cuh"
 
-constexpr int THREADS = 32 * WARPS, WIDTH = VALUE_HEADS * VALUE_SIZE;
-constexpr int SHARING = VALUE_HEADS / KEY_HEADS;
-// The block convolves its head's query and key, and then its own rows of the value.
-constexpr int CHANNELS = 2 * KEY_SIZE + ROWS, KEY_AT = KEY_SIZE, VALUE_AT = 2 * KEY_SIZE;
-// A thread holds DEPTH rows of the state, and COLUMNS of each in runs of four.
-constexpr int DEPTH = ROWS * LANES / THREADS, COLUMNS = KEY_SIZE / LANES;
 constexpr int NORM_WIDTH = TEAM * ROWS;
 // Floats in a sector. L2 must fetch the rest of one that was only partly written.
 constexpr int SECTOR = 8;
-
-struct Shared {
-  float convolved[MOST_TOKENS][CHANNELS];
-  float outputs[MOST_TOKENS][ROWS];
-  // What norms the query, what norms the key, and the product of the two as they were convolved.
-  float norms[MOST_TOKENS][4];
-  float decays[MOST_TOKENS][DECAYS];
-  // Beta, or Mamba-2's time step.
-  float rates[MOST_TOKENS];
-  bool last;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES, "mixer.py must count all of Shared");
-
-// An element that has been asked for. Converting it at once would wait for it.
-template <bool IS_FLOAT = FLOAT32>
-struct Pending {
-  unsigned word;
-
-  DEVICE void ask(const void* array, Offset index) {
-    constexpr int BYTES = IS_FLOAT ? 4 : 2;
-    read_global<BYTES, false>(&word, static_cast<const char*>(array) + index * BYTES);
-  }
-
-  DEVICE operator float() const { return IS_FLOAT ? __uint_as_float(word) : element_at(&word, 0); }
-};
-
-template <int COUNT>
-DEVICE float sum_over_lanes(float value) {
-#pragma unroll
-  for (int mask = COUNT / 2; mask; mask /= 2) value += from_lane_xor(value, mask);
-  return value;
-}
-
-DEVICE float sigmoid(float x) {
-  return __fdividef(1.0f, 1.0f + two_to_the(-1.44269504f * x));
-}
-
-template <class T>
-DEVICE T of_letter(int channel, T query, T key, T value) {
-  return channel < KEY_AT ? query : channel < VALUE_AT ? key : value;
-}
-
-// Where a block's work lies.
-struct Block {
-  // Its first row among those of its key head.
-  int row_in_key_head;
-  int head, key_head;
-  int tokens, padding;
-  // Its first token among those of all sequences.
-  Offset token;
-
-  // A token past the step reads the last again, which needs no branch.
-  DEVICE Offset token_at(int index) const { return token + min(index, tokens - 1); }
-};
-
-template <class T>
-struct ByLetter {
-  T query, key, value;
-
-  DEVICE T of(int channel) const { return of_letter(channel, query, key, value); }
-};
-
-// One channel of the convolution.
-struct Channel {
-  Pending<> inputs[MOST_TOKENS], history[TAPS - 1], filter[TAPS], bias;
-  // Where its history begins, and the length of a row of that.
-  Offset at;
-  int step;
-
-  DEVICE void ask(const Block& block, int channel, ByLetter<const Element*> projected,
-                  ByLetter<const Element*> histories, ByLetter<const Element*> filters,
-                  ByLetter<const Element*> biases) {
-    const int index = channel - of_letter(channel, 0, KEY_AT, VALUE_AT - block.row_in_key_head);
-    const int column = of_letter(channel, Q_START, K_START, V_START) + index +
-                       of_letter(channel, Q_STRIDE, K_STRIDE, V_STRIDE) * block.key_head;
-    const int own = of_letter(channel, Q_CHANNEL, K_CHANNEL, V_CHANNEL) + index +
-                    of_letter(channel, KEY_SIZE, KEY_SIZE, SHARING * VALUE_SIZE) * block.key_head;
-    const int width = of_letter(channel, Q_WIDTH, K_WIDTH, V_WIDTH);
-    step = of_letter(channel, Q_CHANNELS, K_CHANNELS, V_CHANNELS);
-    at = Offset(blockIdx.y) * (TAPS - 1) * step + own;
-#pragma unroll
-    for (int t = 0; t < MOST_TOKENS; ++t) {
-      inputs[t].ask(projected.of(channel), block.token_at(t) * width + column);
-    }
-#pragma unroll
-    for (int i = 0; i < TAPS - 1; ++i) history[i].ask(histories.of(channel), at + i * step);
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i) filter[i].ask(filters.of(channel), own * TAPS + i);
-    if constexpr (CONV_BIAS) bias.ask(biases.of(channel), own);
-  }
-
-  DEVICE void convolve(const Block& block, int channel, Shared& shared, Element* new_history) const {
-    float window[TAPS];
-#pragma unroll
-    for (int i = 1; i < TAPS; ++i) window[i] = history[i - 1];
-#pragma unroll
-    for (int t = 0; t < MOST_TOKENS; ++t) {
-      if (t >= block.tokens) break;
-      float sum = CONV_BIAS ? float(bias) : 0.0f;
-#pragma unroll
-      for (int i = 0; i < TAPS; ++i) {
-        window[i] = i < TAPS - 1 ? window[i + 1] : t < block.padding ? 0.0f : float(inputs[t]);
-        sum += window[i] * filter[i];
-      }
-      shared.convolved[t][channel] = sum * sigmoid(sum);
-    }
-    // Every block of a key head convolves its query and key, and the first keeps their history.
-    if (channel < VALUE_AT && block.row_in_key_head) return;
-#pragma unroll
-    for (int i = 1; i < TAPS; ++i) new_history[at + (i - 1) * step] = to_element(window[i]);
-  }
-};
-
-// One of a token's decays, with the token's rate.
-struct Decay {
-  Pending<> a, b;
-  Pending<A_LOG_IS_FLOAT> a_log;
-  Pending<DT_BIAS_IS_FLOAT> dt_bias;
-
-  DEVICE void ask(const Block& block, int item, const Element* all_a, const Element* all_b,
-                  const void* a_logs, const void* dt_biases) {
-    const Offset token = block.token_at(item / DECAYS);
-    const int own = block.head - block.key_head * SHARING, element = item % DECAYS;
-    a.ask(all_a, token * A_WIDTH + A_START + block.key_head * A_STRIDE + own * DECAYS + element);
-    if constexpr (DELTA) b.ask(all_b, token * B_WIDTH + B_START + block.key_head * B_STRIDE + own);
-    a_log.ask(a_logs, block.head);
-    dt_bias.ask(dt_biases, block.head * DECAYS + element);
-  }
-
-  DEVICE void store(const Block& block, int item, Shared& shared) const {
-    const int t = item / DECAYS;
-    const float x = float(a) + float(dt_bias);
-    float step = fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
-    if constexpr (!DELTA) {
-      step = fminf(fmaxf(step, __uint_as_float(LEAST_DT_BITS)), __uint_as_float(MOST_DT_BITS));
-      if (t < block.padding && !AS_METAL_PADS) step = 0.0f;
-    }
-    shared.decays[t][item % DECAYS] = expf(-expf(a_log) * step);
-    if (item % DECAYS == 0) shared.rates[t] = DELTA ? sigmoid(b) : step;
-  }
-};
-
-// A warp takes a token. The norms are scalars, so they are applied to sums and not to elements.
-DEVICE void store_norms(Shared& shared, int t, int lane) {
-  float queries = 0.0f, keys = 0.0f, product = 0.0f;
-#pragma unroll
-  for (int i = 0; i < KEY_SIZE; i += 32) {
-    const float q = shared.convolved[t][i + lane], k = shared.convolved[t][KEY_AT + i + lane];
-    queries += q * q, keys += k * k, product += q * k;
-  }
-  queries = sum_over_lanes<32>(queries), keys = sum_over_lanes<32>(keys);
-  product = sum_over_lanes<32>(product);
-  if (lane) return;
-  const float epsilon = __uint_as_float(KEY_EPSILON_BITS), share = 1.0f / KEY_SIZE;
-  shared.norms[t][0] = inverse_root(queries * share + epsilon) * share;
-  shared.norms[t][1] = inverse_root(keys * share + epsilon) * __uint_as_float(KEY_SCALE_BITS);
-  shared.norms[t][2] = product;
-}
-
-// A thread's share of the state.
-struct State {
-  float at[DEPTH][COLUMNS];
-
-  static DEVICE int row(int d) { return d * (THREADS / LANES) + threadIdx.x / LANES; }
-  static DEVICE int column(int c) { return c * LANES + 4 * (threadIdx.x % LANES); }
-
-  // Each run lies a constant step from the thread's first, which the loads hold as immediates.
-  static DEVICE int first() { return row(0) * KEY_SIZE + column(0); }
-  static DEVICE constexpr int step(int d, int c) { return d * THREADS * COLUMNS + c * LANES; }
-
-  template <int BYTES>
-  DEVICE void ask(const float* own) {
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-#pragma unroll
-      for (int c = 0; c < COLUMNS; c += 4) {
-        const char* from = reinterpret_cast<const char*>(own + step(d, c));
-        const Words<16> words = load<16, BYTES, true>(from, 16);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) at[d][c + i] = __uint_as_float(words.at[i]);
-      }
-    }
-  }
-
-  DEVICE void store(float* own) const {
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-#pragma unroll
-      for (int c = 0; c < COLUMNS; c += 4) {
-        const float4 run = {at[d][c], at[d][c + 1], at[d][c + 2], at[d][c + 3]};
-        *reinterpret_cast<float4*>(own + step(d, c)) = run;
-      }
-    }
-  }
-
-  static DEVICE void own_columns(float (&to)[COLUMNS], const float* vector) {
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c += 4) {
-      const float4 run = *reinterpret_cast<const float4*>(vector + column(c));
-      to[c] = run.x, to[c + 1] = run.y, to[c + 2] = run.z, to[c + 3] = run.w;
-    }
-  }
-
-  // The new state times the query is found from the old state, so that a row's two sums cross
-  // the lanes together. Padding then has its output too, though it leaves the state alone.
-  DEVICE void correct(Shared& shared, int t, bool is_padding) {
-    float q[COLUMNS], k[COLUMNS], decays[COLUMNS], writes[DEPTH];
-    own_columns(q, shared.convolved[t]), own_columns(k, shared.convolved[t] + KEY_AT);
-    if constexpr (DECAYS > 1) own_columns(decays, shared.decays[t]);
-    const float decay = DECAYS > 1 ? 1.0f : shared.decays[t][0], rate = shared.rates[t];
-    const float query_norm = shared.norms[t][0], key_norm = shared.norms[t][1];
-    const float product = shared.norms[t][2];
-    float outputs[DEPTH];
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      float by_key = 0.0f, by_query = 0.0f;
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) {
-        const float held = DECAYS > 1 ? at[d][c] * decays[c] : at[d][c];
-        by_key += held * k[c], by_query += held * q[c];
-      }
-      by_key = decay * sum_over_lanes<LANES>(by_key);
-      by_query = decay * sum_over_lanes<LANES>(by_query);
-      writes[d] = rate * key_norm * (shared.convolved[t][VALUE_AT + row(d)] - key_norm * by_key);
-      outputs[d] = query_norm * (by_query + writes[d] * product);
-    }
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      const float output = AS_METAL_PADS && is_padding ? 0.0f : outputs[d];
-      if (threadIdx.x % LANES == 0) shared.outputs[t][row(d)] = output;
-    }
-    if (is_padding) return;
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) {
-        at[d][c] = at[d][c] * (DECAYS > 1 ? decays[c] : decay) + writes[d] * k[c];
-      }
-    }
-  }
-
-  DEVICE void add(Shared& shared, int t, float skip) {
-    float q[COLUMNS], k[COLUMNS], outputs[DEPTH];
-    own_columns(q, shared.convolved[t]), own_columns(k, shared.convolved[t] + KEY_AT);
-    const float decay = shared.decays[t][0], rate = shared.rates[t];
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      const float value = shared.convolved[t][VALUE_AT + row(d)], write = rate * value;
-      float by_query = 0.0f;
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) {
-        at[d][c] = at[d][c] * decay + write * k[c];
-        by_query += at[d][c] * q[c];
-      }
-      outputs[d] = sum_over_lanes<LANES>(by_query) + skip * value;
-    }
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      if (threadIdx.x % LANES == 0) shared.outputs[t][row(d)] = outputs[d];
-    }
-  }
-};
 
 DEVICE float norm_factor(float squares) {
   return inverse_root(squares * (1.0f / NORM_WIDTH) + __uint_as_float(NORM_EPSILON_BITS));
@@ -328,20 +60,23 @@ DEVICE const Element* piece(const char* buffer, int start) {
 
 KERNEL(THREADS)
 KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const char* a, const char* b,
-            const float* old_state, EACH(const Element*, histories), EACH(const Element*, filters),
+            const float* old_state, EACH(const Element*, histories), EACH(const void*, filters),
 #if CONV_BIAS
             EACH(const Element*, biases),
 #endif
-            const char* paddings, const void* a_logs, const void* dt_biases, const void* skips,
-            const void* weights, Element* out, float* new_state, EACH(Element*, new_histories),
+            const char* paddings, const void* a_log, const void* dt_bias, const void* skip_weight,
+            const void* norm_weight, Element* out, float* new_state, EACH(Element*, new_histories),
 #if TEAM > 1
             float* scratch,
 #endif
-            int step_tokens, int padded, int q_at, int k_at, int v_at, int z_at, int a_at, int b_at) {
+            int step_tokens, int padded, int floats, int q_at, int k_at, int v_at, int z_at, int a_at,
+            int b_at) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int tokens = MOST_TOKENS == 1 ? 1 : step_tokens, row = blockIdx.x * ROWS;
   const int head = blockIdx.x / (VALUE_SIZE / ROWS), key_head = unsigned(head) / SHARING;
+  const Weights a_logs = {a_log, bool(floats & 1)}, dt_biases = {dt_bias, bool(floats & 2)};
+  const Weights skips = {skip_weight, bool(floats & 4)}, weights = {norm_weight, bool(floats & 8)};
   unsigned padding = 0;
   if (padded) read_global<4, false>(&padding, paddings + 4 * blockIdx.y);
   const Block block = {row - key_head * SHARING * VALUE_SIZE, head, key_head, tokens, int(padding),
@@ -377,8 +112,7 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
   // In the end a warp takes a token, and a lane every 32nd of the block's rows.
   constexpr int TURNS = cdiv(MOST_TOKENS, WARPS), OUTPUTS = cdiv(ROWS, 32);
   Pending<> gates[TURNS][OUTPUTS];
-  Pending<NORM_IS_FLOAT> weight[OUTPUTS];
-  Pending<SKIP_IS_FLOAT> skip;
+  PendingWeight weight[OUTPUTS], skip;
 #pragma unroll
   for (int i = 0; i < OUTPUTS; ++i) {
     if (warp >= tokens) break;
@@ -406,7 +140,7 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
 #pragma unroll
   for (int i = 0; i < cdiv(MOST_TOKENS * DECAYS, THREADS); ++i) {
     const int item = i * THREADS + from_last;
-    if (item < tokens * DECAYS) decays[i].store(block, item, shared);
+    if (item < tokens * DECAYS) decays[i].store(block, item, shared, a_logs, dt_biases);
   }
   __syncthreads();
   if constexpr (DELTA) {
@@ -422,7 +156,7 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
     if constexpr (DELTA) {
       state.correct(shared, t, t < block.padding);
     } else {
-      state.add(shared, t, skip);
+      state.add(shared, t, skip.value(skips));
     }
   }
   if constexpr (TEAM == 1) state.store(new_state + state_at);
@@ -439,7 +173,7 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
       const float gate = gates[turn][i];
       const float gated = output * sigmoid(gate) * (SIGMOID_GATE ? 1.0f : gate);
       squares += DELTA ? output * output : gated * gated;
-      weighted[i] = WITH_NORM ? gated * weight[i] : gated;
+      weighted[i] = WITH_NORM ? gated * weight[i].value(weights) : gated;
     }
     if constexpr (WITH_NORM) squares = sum_over_lanes<32>(squares);
 #if TEAM > 1

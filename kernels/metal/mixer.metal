@@ -31,7 +31,7 @@ struct alignas(16) Shared {
 
 struct Convolution {
   const device T* history;
-  const device T* filter;
+  const device Filter* filter;
   const device T* bias;
   device T* new_history;
 };
@@ -71,7 +71,7 @@ METAL_FUNC void convolve(threadgroup Shared& shared, Work work, int channel, con
   float window[TAPS], filter[TAPS];
   UNROLLED for (int i = 0; i < TAPS; i++) {
     window[i] = i > 0 ? float(arrays.history[at + (i - 1) * channels]) : 0.0f;
-    filter[i] = float(arrays.filter[own * TAPS + i]);
+    filter[i] = float(arrays.filter[TAPS_FIRST ? i * channels + own : own * TAPS + i]);
   }
   const float bias = CONV_BIAS ? float(arrays.bias[own]) : 0.0f;
   for (int t = 0; t < work.tokens; t++) {

@@ -27,7 +27,7 @@ KERNELS = {
     "llama": "append attention gemv",
     "deepseek_v3": "attention gemv",
     "qwen3_moe": "append attention gemv router_product gather_gemv gather_combine",
-    "qwen3_next": "append attention gemv",
+    "qwen3_next": "append attention gemv mixer",
 }
 # The longest race that such a model allows starts from 512 cached tokens.
 FORMAT = {
@@ -113,8 +113,8 @@ def test_models_are_tuned_and_raced_and_then_replayed_by_later_processes(tmp_pat
         assert (found["replayed"], stock[name]["replayed"]) == (STEPS - 1, 0), name
         for file in KERNELS[name].split():
             assert named(found["kernels"], f"autotune_{file}"), (name, file)
-    own = named(stock["qwen3_next"]["kernels"], "gated_delta")
-    assert own and named(later["qwen3_next"]["kernels"], "gated_delta") == own
+    assert named(stock["qwen3_next"]["kernels"], "gated_delta")
+    assert not named(later["qwen3_next"]["kernels"], "gated_delta")
 
 
 @pytest.mark.slow

@@ -18,12 +18,12 @@ from tests.metal.conftest import backend as metal_backend  # noqa: F401
 EXAMPLES = [p for name in ("gated_delta_net", "ssm") for p in operations.every()[name].examples]
 every_example = pytest.mark.parametrize("problem", EXAMPLES, ids=str)
 REAL = {
-    "qwen3.5-27b": GatedDeltaNet(16, 48, in_float32="a_log"),
+    "qwen3.5-27b": GatedDeltaNet(16, 48),
     "qwen3-next": GatedDeltaNet(16, 32, projections="qkvz+ba", interleaved=True),
     "kimi-linear": replace(
         EXAMPLES[2], key_heads=32, value_heads=32, key_size=128, value_size=128, dtype="bfloat16"
     ).at(1),
-    "nemotron-3-nano": Ssm(8, 64, norm=1e-5, in_float32="a_log"),
+    "nemotron-3-nano": Ssm(8, 64, norm=1e-5),
     "granite-4-h": Ssm(1, 48, least_dt=0.001, most_dt=100),
 }
 every_model = pytest.mark.parametrize("problem", REAL.values(), ids=REAL)
@@ -72,7 +72,7 @@ def test_every_attribute_and_hard_case(backend, problem):
     check(problem, plan(problem, backend))
 
 
-@pytest.mark.parametrize("problem", [EXAMPLES[0], EXAMPLES[3]], ids=str)
+@pytest.mark.parametrize("problem", [EXAMPLES[0], EXAMPLES[-3]], ids=str)
 def test_the_longest_step_of_a_batch_with_the_fewest_rows(backend, problem):
     problem = replace(problem, value_heads=2, key_size=64, value_size=32, tokens=16, batch=2)
     fewest = [point for point in points(problem, backend) if point["rows"] == 16]

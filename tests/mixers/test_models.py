@@ -1,26 +1,38 @@
 """The rule that finds a mixer, and replayed steps of small models with the mixers' kernels."""
 
+import copy
+import subprocess
+import sys
 from collections import Counter
+from functools import partial
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
+from mlx_lm.models import qwen3_5
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
+import autotune
+from autotune.backends import launch
 from autotune.compiler import capture
 from autotune.compiler.passes import fusing, mixers
 from autotune.compiler.passes.simplify import simplify
 from autotune.dispatch import dispatcher
+from autotune.lm import model_hook
 from autotune.lm.problems import problems
 from autotune.ops.mixer import Mixer
+from autotune.results import Strategy
 from autotune.workloads import model_problems
 from tests.compiler import steps
 from tests.compiler.joining import NO_FUSE, set_compile_mode
 from tests.cuda import cards
+from tests.lm import vision
 from tests.lm.architectures import CONFIGS, build
 from tests.lm.conftest import pristine  # noqa: F401
 from tests.lm.test_kernels import run_uncompiled
-from tests.lm.twins import Twins, tokens, traces
+from tests.lm.twins import Twins, close, tokens, traces
 from tests.metal.conftest import backend as metal_backend  # noqa: F401
+from tests.metalsim import UNAVAILABLE, mac
 
 _HEADS = {"linear_num_value_heads": 4, "linear_num_key_heads": 2}
 _GRANITE = {
@@ -43,7 +55,7 @@ _KIMI = {
     "num_experts": 0,
     "qk_nope_head_dim": 32,
 }
-# Each is an architecture, its changes, and how its mixer's projections and convolutions are read.
+# Each is a small architecture, and the changes to its config.
 MODELS = {
     "qwen3_5": ("qwen3_5", {"text_config": CONFIGS["qwen3_5"]["text_config"] | _HEADS}),
     "qwen3_next": ("qwen3_next", _HEADS | {"num_experts": 0}),
@@ -84,7 +96,7 @@ def only_mixers(calls):
     return [problem for problem in calls if isinstance(problem, Mixer)]
 
 
-def layer_step(model, length=2, padding=None, after=lambda layer, results: results):
+def layer_step(model, length=2, padding=None):
     """A function of a model's first mixer with its projections, and inputs for it."""
     layer = next(each for each in model.modules() if "A_log" in each)
     states = prompted(model, 2)[0].cache
@@ -92,7 +104,7 @@ def layer_step(model, length=2, padding=None, after=lambda layer, results: resul
     def step(x, *arrays):
         cache = ArraysCache(len(states))
         cache.cache, cache.left_padding = list(arrays[: len(states)]), padding and arrays[-1]
-        return after(layer, [layer(x, cache.make_mask(length), cache), *cache.cache])
+        return [layer(x, cache.make_mask(length), cache), *cache.cache]
 
     x = mx.random.normal((2, length, 64)).astype(states[0].dtype)
     return step, [x, *states, *([mx.array(padding)] if padding else [])]
@@ -116,6 +128,73 @@ def test_no_operation_is_left_between_the_products(name, padding):
     # Granite's norm spans the row, so its output projection fuses that.
     others = {"QuantizedMatmul", "item", "constant", "Reshape", *["rms_norm"] * (name == "granite")}
     assert kinds.pop("launch") == 1 and kinds.keys() <= others
+
+
+def _with_kept_result(own, kept):
+    return lambda *arguments: kept.append(own(*arguments)) or kept[-1]
+
+
+# Each replaces a function that the layer calls, given that function and a list of more outputs.
+OTHER_LAYERS = {
+    "another activation": (nn, "silu", lambda own, kept: nn.relu),
+    "a convolution that is read elsewhere": (nn, "silu", _with_kept_result),
+    "channels in another order": (
+        nn,
+        "silu",
+        lambda own, kept: lambda x: mx.concatenate(own(x).split([16], -1)[::-1], -1),
+    ),
+    "queries and keys swapped": (
+        qwen3_5,
+        "normalize_qk",
+        lambda own, kept: lambda q, k, **how: own(k, q, **how),
+    ),
+    "another scale": (
+        qwen3_5,
+        "normalize_qk",
+        lambda own, kept: lambda q, k, inv_scale, eps: own(q, k, inv_scale=0.18, eps=eps),
+    ),
+    "beta up to 2": (
+        qwen3_5,
+        "gated_delta_update",
+        lambda own, kept: partial(own, allow_neg_eigval=True),
+    ),
+    "another decay": (
+        qwen3_5,
+        "gated_delta_update",
+        lambda own, kept: partial(own, lower_bound=-5),
+    ),
+    "a mask that the recurrence lacks": (
+        qwen3_5,
+        "gated_delta_update",
+        lambda own, kept: lambda *arguments, **how: own(*arguments[:-1], **how),
+    ),
+    "padding on the right": (
+        ArraysCache,
+        "make_mask",
+        lambda own, kept: lambda cache, length: mx.arange(length) < cache.left_padding[:, None],
+    ),
+}
+
+
+@pytest.mark.parametrize("change", OTHER_LAYERS.values(), ids=OTHER_LAYERS)
+def test_a_layer_that_computes_something_else_is_left_alone(monkeypatch, change):
+    step, inputs = layer_step(model_of("qwen3_5"), padding=[1, 0])
+    (owner, name, make), kept = change, []
+    assert found_in(step, inputs)
+    monkeypatch.setattr(owner, name, make(getattr(owner, name), kept))
+    assert not found_in(lambda *arrays: [*step(*arrays), *kept], inputs)
+
+
+def test_one_entry_serves_checkpoints_whose_small_weights_differ_in_dtype():
+    model = model_of("qwen3_5", mx.bfloat16)
+    [plain] = found_in(*layer_step(model))
+    layer = model.layers[0].linear_attn
+    layer.A_log, layer.norm.weight = (
+        a.astype(mx.float32) for a in (layer.A_log, layer.norm.weight)
+    )
+    mx.eval(model.parameters())
+    [wide] = found_in(*layer_step(model))
+    assert wide.problem == plain.problem
 
 
 @pytest.fixture(params=[*cards.WHERE, pytest.param("metal", marks=pytest.mark.metal)])
@@ -143,7 +222,11 @@ def test_replayed_steps_give_stocks_logits_and_states(db, backend, name):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
 def test_a_padded_batch_in_bfloat16_passes_the_check_of_its_launch(db, backend, name):
-    step, inputs = layer_step(model_of(name, mx.bfloat16), length=3, padding=[2, 0])
+    check_a_padded_batch(db, backend, name, 3)
+
+
+def check_a_padded_batch(db, backend, name, length):
+    step, inputs = layer_step(model_of(name, mx.bfloat16), length, padding=[2, 0])
     [fusion] = found_in(step, inputs)
     steps.force(db, [fusion.problem], backend)
     found, tuned, _ = steps.run(step, inputs)
@@ -153,6 +236,17 @@ def test_a_padded_batch_in_bfloat16_passes_the_check_of_its_launch(db, backend, 
         assert gap < 0.02 * size
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("where", cards.WHERE)
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "nemotron_h"])
+def test_on_cuda_a_layer_is_three_launches_that_hand_on_whole_buffers(db, name, where):
+    step, inputs = layer_step(model_of(name, mx.bfloat16, 4))
+    with launch.collecting() as launches:
+        assert steps.fused(db, step, inputs, cards.running(where), 0.02).total() == 3
+    (_, [projected]), (mixer, [mixed, *_]), (last, _) = launches[-3:]
+    assert all(array is projected for array in mixer.inputs[:6]) and last.inputs[0] is mixed
+
+
 @every_model
 def test_a_model_lists_its_mixer_for_each_kind_of_step(db, name):
     steps.force(db, [], cards.H100)
@@ -160,3 +254,43 @@ def test_a_model_lists_its_mixer_for_each_kind_of_step(db, name):
     listed = only_mixers(trace.calls)
     assert sorted((p.batch, p.tokens) for p in listed) == [(1, 1), (1, 4), (4, 1)]
     assert set(listed) <= trace.replayed
+
+
+def test_mlx_vlms_convolution_of_one_token_is_fused_too(db, backend, tmp_path):
+    pytest.importorskip("mlx_vlm")
+    from tests.lm.test_frontends import load
+
+    model = load(vision.saved(tmp_path, "qwen3_5", mx.float16))
+    model(tokens(3), cache=(cache := model.make_cache()))
+    model(tokens(1), cache=cache)
+    steps.force(db, [], backend)
+    [problem] = only_mixers(problems(model, tokens(1), cache))
+    steps.force(db, [problem], backend)
+    autotune.fuse(model)
+    theirs, read = copy.deepcopy(cache), dispatcher.meter()
+    for given in (tokens(1), tokens(1)):
+        found = model(given, cache=cache)
+        with model_hook.forced(model, Strategy.STOCK):
+            close(found, model(given, cache=theirs), 0.01)
+    assert problem.taps_first and read()[problem].tuned
+
+
+ON_A_MAC = """
+import sys
+from autotune import backends
+from tests.mixers.test_models import *
+
+set_compile_mode(NO_FUSE)
+for name in ("qwen3_5", "nemotron_h"):
+    for length in (1, 3):
+        check_a_padded_batch(sys.argv[1], backends.current(), name, length)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.metal
+@pytest.mark.skipif(bool(UNAVAILABLE), reason=str(UNAVAILABLE))
+def test_on_a_mac_padding_is_treated_as_mlx_lms_kernels_treat_it(db, tmp_path):
+    command = [sys.executable, "-c", ON_A_MAC, str(db)]
+    result = subprocess.run(command, env=mac.environment(tmp_path), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -21,7 +21,8 @@ from autotune.ops.accuracy import Indices
 from autotune.ops.formats import DTYPE_NAMES
 from autotune.ops.gated_delta import stock as gated_delta
 from autotune.ops.gated_delta_net.operation import GatedDeltaNet
-from autotune.ops.mixer import MOST_TOKENS, SIGNATURE, SMALL_WEIGHTS, Mixer, Operands
+from autotune.ops.mixer import SIGNATURE, Mixer, Operands
+from autotune.ops.recurrence import MOST_TOKENS
 from autotune.ops.ssm import operation as ssm
 
 _KERNELS = (gated_delta.KERNEL, ssm.KERNEL)
@@ -201,9 +202,12 @@ def _convolution(graph: Graph, result: Node) -> _Convolution:
     activation, node = _activated(result, dtype)
     if node.kind == "Add":
         node, bias = _operands(node, "Add", "Convolution", dtype)
-    _require(activation == "silu" and node.kind == "Convolution" and node.shape == result.shape)
-    _require(node.arguments == ([1], [0], [0], [1], [1], node.shape[-1], False))
-    window, weight = node.inputs
+    _require(activation == "silu" and node.shape == result.shape)
+    if node.kind == "Convolution":
+        _require(node.arguments == ([1], [0], [0], [1], [1], node.shape[-1], False))
+        window, weight = node.inputs
+    else:
+        window, weight = _summed_taps(node, dtype)
     _require((window.kind, window.arguments, len(window.inputs)) == ("Concatenate", (1,), 2))
     history, x = window.inputs
     if x.kind == "Select":
@@ -216,6 +220,17 @@ def _convolution(graph: Graph, result: Node) -> _Convolution:
     _require(kept.arguments == ((0, x.shape[1], 0), window.shape, (1, 1, 1)))
     [kept] = rules.only_readers(graph, kept, "contiguous") or [kept]
     return _Convolution(x, history, weight, bias, mask, kept)
+
+
+def _summed_taps(node: Node, dtype: mx.Dtype) -> tuple[Node, Node]:
+    """Read one token's convolution, written as `(window * weight).sum(1)`, as those two."""
+    total = node
+    while (total := _uncast(total, dtype)).kind == "Reshape":
+        total = total.inputs[0]
+    _require(total.shape == node.shape and rules.sums_along(total, -2))
+    window, weight = _operands(total.inputs[0], "Multiply", "Concatenate", dtype)
+    _require(weight.kind == "Reshape" and weight.shape == (1, *window.shape[1:]))
+    return window, weight.inputs[0]
 
 
 @cache
@@ -268,9 +283,8 @@ def _fusion(graph: Graph, call: Node, reading: _Reading, new_state: Node) -> rul
     convolutions = [_convolution(graph, each) for each in results]
     histories, filters = zip(*((c.history, c.filter) for c in convolutions), strict=True)
     biases = tuple(each.bias for each in convolutions if each.bias)
-    problem = replace(
-        problem, convolutions=spelled, taps=filters[0].shape[1], conv_bias=bool(biases)
-    )
+    taps = {"taps": histories[0].shape[1] + 1, "taps_first": len(filters[0].shape) == 2}
+    problem = replace(problem, convolutions=spelled, conv_bias=bool(biases), **taps)
     _require(_lie_as_in(problem, found, [columns.numbered(sources, r) for r in results], True))
 
     sources = []
@@ -279,8 +293,7 @@ def _fusion(graph: Graph, call: Node, reading: _Reading, new_state: Node) -> rul
     found |= {each: columns.traced(sources, letters[each]).ravel() for each in problem.letters[3:]}
     spelled, projected = _grouped(found, sources)
     rows = [columns.numbered(sources, each) for each in projected]
-    wide = (n for n in SMALL_WEIGHTS if n in weights and weights[n].dtype != output.dtype)
-    problem = replace(problem, projections=spelled, in_float32="+".join(wide))
+    problem = replace(problem, projections=spelled)
     if not _lie_as_in(problem, found, rows):
         _require(_lie_as_in(problem := replace(problem, interleaved=True), found, rows))
 

@@ -15,7 +15,7 @@ from autotune.backends import cuda, shared_buffer
 from autotune.backends.backend import Backend
 from autotune.families import mixers
 from autotune.families.cuda import launching
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.ops.mixer import SMALL_WEIGHTS, Mixer, Operands, output_forms
 from autotune.ops.problem import cdiv
 
@@ -35,7 +35,7 @@ def _blocks(problem: Mixer, params: Params) -> int:
 
 
 def _shared_bytes(problem: Mixer, params: Params) -> int:
-    """Give the size of `Shared` in mixer.cu."""
+    """Give the size of `Shared` in mixer_inputs.cuh."""
     floats = 2 * problem.key_size + 2 * params["rows"] + 4 + problem.decays + 1
     return 4 * problem.tokens * floats + 4
 
@@ -80,7 +80,6 @@ def _plan(problem: Mixer, params: Params, backend: Backend) -> Plan:
     for name, value in mixers.constants(problem, params).items():
         as_bits = type(value) is float
         constants[name + "_BITS" * as_bits] = cuda.float_bits(value) if as_bits else value
-    constants |= {f"{n.upper()}_IS_FLOAT": problem.dtype_of(n) == "float32" for n in SMALL_WEIGHTS}
     constants["THREE_CONVOLUTIONS"] = "+" in problem.convolutions
     threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = cuda.build(backend, _SOURCE, constants, threads, shared)
@@ -95,27 +94,23 @@ def _plan(problem: Mixer, params: Params, backend: Backend) -> Plan:
         small: list[Any] = [call.padding if padded else None, *call[-len(SMALL_WEIGHTS) :]]
         small = [call.state if each is None else each for each in small]
         inputs = [*buffers, call.state, *call.histories, *call.filters, *call.biases, *small]
-        count = len(shapes)
-        if floats := _scratch_floats(problem, params, batch, tokens):
-            shapes, dtypes = [*shapes, (floats,)], (*dtypes, mx.float32)
+        floats = sum((each.dtype == mx.float32) << i for i, each in enumerate(small[1:]))
+        count, scalars = len(shapes), (tokens, int(padded), floats, *starts)
+        if scratch := _scratch_floats(problem, params, batch, tokens):
+            shapes, dtypes = [*shapes, (scratch,)], (*dtypes, mx.float32)
         grid = _blocks(problem, params), batch
-        return kernel(inputs, shapes, dtypes, (tokens, int(padded), *starts), grid)[:count]
+        return kernel(inputs, shapes, dtypes, scalars, grid)[:count]
 
     return run
 
 
-GATED_DELTA_NET, SSM = (
-    Family(
-        f"cuda_{operation}",
-        frozenset({operation}),
-        _SPACE,
-        _why_unsupported,
-        _plan,
-        _why_illegal,
-        _first_guesses,
-        _scratch_bytes,
-        (_SOURCE,),
-        operation=operation,
-    )
-    for operation in mixers.OPERATIONS
+GATED_DELTA_NET, SSM = mixers.families(
+    "cuda",
+    _SPACE,
+    _why_unsupported,
+    _plan,
+    _why_illegal,
+    _first_guesses,
+    _scratch_bytes,
+    (_SOURCE,),
 )

@@ -11,7 +11,7 @@ import mlx.core as mx
 from autotune.backends import metal, sources
 from autotune.backends.backend import Backend
 from autotune.families import mixers
-from autotune.families.family import Family, Params, Plan
+from autotune.families.family import Params, Plan
 from autotune.ops.mixer import SMALL_WEIGHTS, Mixer, Operands, output_forms
 
 _SOURCES = ("metal/mixer.metal", "metal/mixer_body.metal", "metal/mixer_norm_body.metal")
@@ -64,7 +64,7 @@ def _aliases(problem: Mixer) -> str:
     ]
     for letter in "qkv":
         i = problem.columns(letter, convolved=True).array
-        bias = "bias" if problem.conv_bias else "filter"
+        bias = "bias" if problem.conv_bias else "history"
         arrays = f"history{i}, filter{i}, {bias}{i}, new_history{i}"
         lines.append(f"const autotune::Convolution {letter}_convolution = {{{arrays}}};")
     return "\n".join([*lines, ""])
@@ -73,6 +73,7 @@ def _aliases(problem: Mixer) -> str:
 def _plan(problem: Mixer, params: Params, backend: Backend) -> Plan:
     left, threads = _left_floats(problem, params), 32 * params["simdgroups"]
     types = {"T": metal.TYPES[problem.dtype], "Output": "float" if left else "T"}
+    types["Filter"] = "float" if problem.taps_first else "T"
     known = metal.declarations(types, mixers.constants(problem, params))
     file, body, norm_body = _SOURCES[0], *map(sources.read, _SOURCES[1:])
 
@@ -110,18 +111,6 @@ def _plan(problem: Mixer, params: Params, backend: Backend) -> Plan:
     return run
 
 
-GATED_DELTA_NET, SSM = (
-    Family(
-        f"metal_{operation}",
-        frozenset({operation}),
-        _SPACE,
-        _why_unsupported,
-        _plan,
-        _why_illegal,
-        _first_guesses,
-        _scratch_bytes,
-        _SOURCES,
-        operation=operation,
-    )
-    for operation in mixers.OPERATIONS
+GATED_DELTA_NET, SSM = mixers.families(
+    "metal", _SPACE, _why_unsupported, _plan, _why_illegal, _first_guesses, _scratch_bytes, _SOURCES
 )

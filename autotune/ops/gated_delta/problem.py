@@ -6,17 +6,16 @@ from typing import Annotated, ClassVar, Self
 import mlx.core as mx
 
 from autotune.errors import AutotuneError
-from autotune.ops.fields import LARGEST_SIZE, Flag, Size, one_of
-from autotune.ops.formats import ITEM_BYTES, Dtype
-from autotune.ops.problem import Problem, words
+from autotune.ops.fields import LARGEST_SIZE, Flag, one_of
+from autotune.ops.formats import ITEM_BYTES
+from autotune.ops.problem import words
+from autotune.ops.recurrence import MOST_TOKENS, USUAL_BATCH, Recurrence
 
 # The last range also serves every longer call. Any way of running the rule takes time in proportion
 # to the tokens, and timing mlx-lm's loop over thousands of them would use up a budget.
-_RANGES = ((1, 1), (2, 16), (17, 64), (65, 256))
-_MOST_STEP_TOKENS = _RANGES[1][1]
-# The drafts that are checked together, the sequences of a batch, and mlx-lm's chunk of a prompt.
-_USUAL_DRAFTS, _USUAL_BATCH, _CHUNK = 4, 4, 2048
-_LOOP_PASSES = 8
+_RANGES = ((1, 1), (2, MOST_TOKENS), (MOST_TOKENS + 1, 64), (65, 256))
+# mlx-lm's chunk of a prompt, and how often its loop reads or writes the state for each token.
+_CHUNK, _LOOP_PASSES = 2048, 8
 
 
 def token_range(tokens: int) -> tuple[int, int]:
@@ -24,13 +23,10 @@ def token_range(tokens: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True, slots=True)
-class GatedDelta(Problem):
+class GatedDelta(Recurrence):
     """Each token decays a state, corrects it towards its value, and reads it with its query.
 
-    The state is a float32 matrix of `value_size` by `key_size` for each value head.
-
     Attributes:
-        tokens: Those of each of the `batch` sequences.
         gates: Whether a token decays a head's state by one factor, or by one for each key element.
         masked: Whether a mask says which tokens leave the state as it is.
         loop: Whether mlx-lm runs its loop though it has a kernel, as in training on Metal.
@@ -38,25 +34,14 @@ class GatedDelta(Problem):
     """
 
     operation: ClassVar[str] = "gated_delta"
-    size_field: ClassVar[str] = "tokens"
 
-    key_heads: Size
-    value_heads: Size
-    key_size: Size = 128
-    value_size: Size = 128
-    tokens: Size = 1
-    batch: Size = 1
-    dtype: Dtype = "bfloat16"
     gates: Annotated[str, one_of("scalar", "vector")] = "scalar"
     masked: Flag = False
     loop: Flag = False
     gradient: Flag = False
 
     def check(self) -> None:
-        if self.value_heads % self.key_heads:
-            raise AutotuneError(
-                f"{self.value_heads} value heads cannot share {self.key_heads} key heads equally"
-            )
+        Recurrence.check(self)
         if self.gradient and (self.masked or self.loop):
             raise AutotuneError("a gradient is always the loop's, and is tuned without a mask")
         # MLX's kernels index with 32 bits.
@@ -73,19 +58,14 @@ class GatedDelta(Problem):
     @property
     def compiled(self) -> Self:
         """One entry serves all batches of several. With a mask, it serves one sequence too."""
-        batch = _USUAL_BATCH if self.batch > 1 or self.masked else 1
+        batch = USUAL_BATCH if self.batch > 1 or self.masked else 1
         return replace(self, tokens=self.size_range[1], batch=batch)
-
-    @property
-    def as_recorded(self) -> Self:
-        top = self.compiled
-        return top.at(_USUAL_DRAFTS) if top.tokens == _MOST_STEP_TOKENS else top
 
     @property
     def step_tokens(self) -> int:
         """A prompt is as urgent in a batch as alone, and the last range stands for a chunk."""
         usual = self.as_recorded
-        if self.tokens <= _MOST_STEP_TOKENS:
+        if self.tokens <= MOST_TOKENS:
             return usual.batch * usual.tokens
         return _CHUNK if self.size_range == _RANGES[-1] else usual.tokens
 
@@ -96,13 +76,7 @@ class GatedDelta(Problem):
     @property
     def traceable(self) -> bool:
         """Only a step is compiled when it is replayed. A prompt runs mlx-lm's Python as it is."""
-        return self.tokens <= _MOST_STEP_TOKENS
-
-    @property
-    def shape(self) -> str:
-        heads = f"{self.key_heads}/{self.value_heads} heads of {self.key_size}/{self.value_size}"
-        batch = f"{self.batch}x" * (self.batch > 1)
-        return f"{heads}, {batch}{self.tokens} token{'s' * (self.batch * self.tokens > 1)}"
+        return self.tokens <= MOST_TOKENS
 
     @property
     def kind(self) -> str:
@@ -111,12 +85,7 @@ class GatedDelta(Problem):
 
     @property
     def flops(self) -> int:
-        """A token takes seven operations on each state element, and its gradient thrice that."""
-        return 7 * self.weight_bytes // 4 * self.tokens * (3 if self.gradient else 1)
-
-    @property
-    def weight_bytes(self) -> int:
-        return 4 * self.batch * self.value_heads * self.value_size * self.key_size
+        return super(GatedDelta, self).flops * (3 if self.gradient else 1)
 
     @property
     def moved_bytes(self) -> int:
@@ -127,7 +96,7 @@ class GatedDelta(Problem):
     def cost(self) -> float:
         """Off Metal, and in training, mlx-lm's loop moves the state several times for a token."""
         loops = self.loop or self.gradient or not mx.metal.is_available()
-        passes = _LOOP_PASSES * self.tokens if loops and self.tokens > _MOST_STEP_TOKENS else 0
+        passes = _LOOP_PASSES * self.tokens if loops and self.tokens > MOST_TOKENS else 0
         return super(GatedDelta, self).cost + passes * self.weight_bytes
 
     @property

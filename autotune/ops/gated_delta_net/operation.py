@@ -118,13 +118,14 @@ OPERATION = mixer_formulas.operation(
     _in_stock,
     _in_float64,
     (
-        GatedDeltaNet(1, 3, in_float32="a_log"),
-        GatedDeltaNet(2, 4, 96, 48, 5, 2, "float16", "qkvz+ba", True, taps=3, in_float32="norm"),
+        GatedDeltaNet(1, 3),
+        GatedDeltaNet(2, 4, 96, 16, 3, 2, "float16", "qkvz+ba", True, taps=3),
         GatedDeltaNet(
             *(2, 2, 32, 32, 3, 1, "float32", "q+k+v+z+b+a", False, "q+k+v"),
             gates="vector",
             activation="sigmoid",
         ),
+        GatedDeltaNet(2, 2, 32, 16, batch=2, taps_first=True),
     ),
     assemble=_assemble,
 )

@@ -109,8 +109,8 @@ OPERATION = mixer_formulas.operation(
     _in_stock,
     _in_float64,
     (
-        Ssm(2, 6, norm=1e-5, in_float32="a_log"),
-        Ssm(1, 3, 64, 48, 5, 2, "float16", least_dt=0.02, most_dt=0.25, in_float32="dt_bias+skip"),
+        Ssm(2, 6, norm=1e-5),
+        Ssm(1, 3, 64, 48, 5, 2, "float16", least_dt=0.02, most_dt=0.25),
         Ssm(2, 4, 32, 16, 3, 1, "float32", taps=2, conv_bias=False, norm=1e-6),
     ),
 )
