@@ -17,7 +17,7 @@ KERNEL(32 * WARPS * WN) KERNEL_NAME(INPUTS OUTPUTS SIZES) {
   call.m = first + m;
   const Tile tile = find_tile(call, blockIdx.x * WN + team, 8 * TILES);
   float sums[TILES][TOKEN_TILES][4] = {};
-  accumulate(sums, AdjacentRows{x + first * X_ROW_BYTES, m}, tile, part, aligned);
+  accumulate(sums, AdjacentRows{{}, x + first * X_ROW_BYTES, m}, tile, part, aligned);
   float4* scratch =
       reinterpret_cast<float4*>(shared_memory()) + team * (WARPS * TILES * TOKEN_TILES * 32);
   gather_sums<WARPS>(sums, part, scratch, [&](int token, int pair, float2 total) {

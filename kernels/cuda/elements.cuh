@@ -30,6 +30,12 @@ DEVICE bool is_aligned(const void* pointer, int bytes = 16) {
   return reinterpret_cast<unsigned long long>(pointer) % bytes == 0;
 }
 
+// The same pointer, to be read only once `wait_for_inputs` has given this zero.
+template <class Item>
+DEVICE Item* after(Item* pointer, Offset zero) {
+  return (Item*)((const char*)pointer + zero);
+}
+
 // Where several results share one buffer, each starts on a line of the cache.
 constexpr int PIECE_ALIGNMENT = 128;
 

@@ -79,8 +79,8 @@ KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, i
         both[0] = both[1] = read_element(tile.sides[0].bias + at);
       }
     }
-    const int own = choice_of(lane / 4);
-    const ChosenRows rows = {own < 0 ? nullptr : x + (first + own) * X_ROW_BYTES};
+    const int own = choice_of(lane_token());
+    const ChosenRows rows = {{}, own < 0 ? nullptr : x + (first + own) * X_ROW_BYTES};
     add_turns<1>(sums, rows, tile, turn, min(end - pass * TURNS, TURNS), aligned);
 #pragma unroll
     for (int column = 0; column < least(BM, 2); ++column) {

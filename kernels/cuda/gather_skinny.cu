@@ -7,7 +7,7 @@
 #include "stack.cuh"
 #include "streaming.cuh"
 
-constexpr int TOKENS = 8 * TOKEN_TILES, WARP_SUMS = TILES * TOKEN_TILES * 32;
+constexpr int TOKENS = INTEGERS ? 1 : 8 * TOKEN_TILES, WARP_SUMS = TILES * TOKEN_TILES * 32;
 
 struct Shared {
   float4 sums[WARPS > 1 ? WN * WARPS * WARP_SUMS : 1];
@@ -61,7 +61,7 @@ KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fano
     ChosenRows rows;
 #pragma unroll
     for (int j = 0; j < TOKEN_TILES; ++j) {
-      const int place = first + 8 * j + threadIdx.x % 32 / 4;
+      const int place = first + 8 * j + lane_token();
       rows.rows[j] = place < count ? x + shared.choices[place] / unsigned(fanout) * X_ROW_BYTES : nullptr;
     }
     float sums[TILES][TOKEN_TILES][4] = {};
@@ -69,7 +69,7 @@ KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fano
     if (WARPS > 1 && first) __syncthreads();
     gather_sums<WARPS>(sums, part, shared.sums + (WARPS > 1 ? team * WARPS * WARP_SUMS : 0),
                        [&](int token, int pair, float2 total) {
-                         if (first + token < count)
+                         if (token < TOKENS && first + token < count)
                            store_pair(call, tile, shared.choices[first + token], pair, total);
                        });
   }

@@ -3,8 +3,39 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#ifdef GRAPH_THREADS
+// In a CUDA graph, graph_entry.cuh calls the kernel.
+#define KERNEL(threads) DEVICE void
+#else
 // The compiler keeps to the registers that let BLOCKS blocks share a multiprocessor.
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, BLOCKS)
+#endif
+
+// In a graph on Hopper, a launch starts while the one before still runs, and then waits for it.
+#if defined(GRAPH_THREADS) && __CUDA_ARCH__ >= 900
+DEVICE void let_next_launch_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Gives a zero that the compiler cannot know. It may move a read-only load above the wait, but not
+// one whose address has come through `after`.
+DEVICE long long wait_for_inputs() {
+  unsigned long long cycles;
+  asm volatile("griddepcontrol.wait;\nmov.u64 %0, %%clock64;" : "=l"(cycles) : : "memory");
+  return cycles >> 63;
+}
+#else
+DEVICE void let_next_launch_start() {}
+
+DEVICE long long wait_for_inputs() {
+  return 0;
+}
+#endif
+
+// Brings 128 bytes to L2. That is safe at any time, since every write goes through L2.
+DEVICE void ask_for_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 // With WIDE_FETCH, a miss in L2 fetches 256 bytes, and so what the neighbouring warps will want.
 #if WIDE_FETCH
@@ -111,6 +142,14 @@ DEVICE void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned 
                ".f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with 32 places along K, for unsigned bytes in a and signed ones in b. It is exact.
+DEVICE void mma_bytes(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 

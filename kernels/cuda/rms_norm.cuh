@@ -16,12 +16,15 @@ DEVICE void add_squares(float (&squares)[4], const Words<16>& x) {
   mma(squares, {x.at[2], 0, x.at[3], 0}, x.at[2], x.at[3]);
 }
 
-DEVICE void share_squares(const float (&squares)[TOKEN_TILES][4]) {
+// With `one_token`, each group of four lanes holds a part of the same token's.
+DEVICE void share_squares(const float (&squares)[TOKEN_TILES][4], bool one_token = false) {
   const int lane = threadIdx.x % 32, token = lane / 4;
 #pragma unroll
   for (int j = 0; j < TOKEN_TILES; ++j) {
-    const float own = token % 2 ? squares[j][1] : squares[j][0];
-    if (lane % 4 == token / 2) square_sums(threadIdx.x / 32)[8 * j + token] = own;
+    const bool diagonal = lane % 4 == token / 2;
+    float own = !diagonal ? 0.0f : token % 2 ? squares[j][1] : squares[j][0];
+    for (int mask = 1; mask < 32 && one_token; mask *= 2) own += from_lane_xor(own, mask);
+    if (diagonal) square_sums(threadIdx.x / 32)[8 * j + token] = own;
   }
   __syncthreads();
 }
@@ -54,8 +57,8 @@ struct NormedRows {
 #pragma unroll
       for (int j = 0; j < TOKEN_TILES; ++j) {
         const bool wide = X_ROW_BYTES % 16 == 0 && is_aligned(rows.x);
-        add_squares(squares[j], wide ? rows.read<16>(j, byte, present)
-                                     : rows.read<ELEMENT_BYTES>(j, byte, present));
+        add_squares(squares[j], wide ? rows.fetch<16>(j, byte, present)
+                                     : rows.fetch<ELEMENT_BYTES>(j, byte, present));
       }
     }
     share_squares(squares);
@@ -66,10 +69,18 @@ struct NormedRows {
     }
   }
 
+  struct Fetched {
+    Words<16> x, scale;
+  };
+
   template <int WIDTH>
-  DEVICE Words<16> read(int j, Offset byte, int present) const {
-    Words<16> x = rows.read<WIDTH>(j, byte, present);
-    const Words<16> scale = PLUS_OFFSET(load<16, WIDTH>(weight + byte, present));
+  DEVICE Fetched fetch(int j, Offset byte, int present) const {
+    return {rows.fetch<WIDTH>(j, byte, present), load<16, WIDTH>(weight + byte, present)};
+  }
+
+  DEVICE Words<16> finish(int j, const Fetched& fetched) const {
+    Words<16> x = fetched.x;
+    const Words<16> scale = PLUS_OFFSET(fetched.scale);
     if constexpr (BFLOAT16) add_squares(squares[j], x);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -79,8 +90,8 @@ struct NormedRows {
     return x;
   }
 
-  DEVICE void end() const {
-    if constexpr (BFLOAT16) share_squares(squares);
+  DEVICE void end(bool aligned) const {
+    if constexpr (BFLOAT16) share_squares(squares, INTEGERS && aligned);
   }
 
   static DEVICE float2 normalised(int token, float2 sums) {

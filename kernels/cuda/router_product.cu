@@ -14,11 +14,11 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES, "it must be provided");
 
 // Every token of the tile is this one.
-struct SharedRow {
+struct SharedRow : PlainRows {
   const uint4* row;
 
   template <int WIDTH>
-  DEVICE Words<16> read(int, Offset byte, int present) const {
+  DEVICE Words<16> fetch(int, Offset byte, int present) const {
     const uint4 words = present ? row[byte / 16] : uint4{};
     return {words.x, words.y, words.z, words.w};
   }
@@ -65,7 +65,7 @@ KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, Element* normed) {
   const int part = threadIdx.x / 32 % WARPS, team = threadIdx.x / 32 / WARPS;
   const Tile tile = find_tile(call, team, 8);
   float sums[1][1][4] = {};
-  accumulate(sums, SharedRow{shared.row}, tile, part, tile.aligned());
+  accumulate(sums, SharedRow{{}, shared.row}, tile, part, tile.aligned());
   const auto store = [&](int expert, float total) {
     if (expert >= EXPERTS) return;
     if constexpr (WITH_BIAS) total += read_element(tile.sides[0].bias + expert);

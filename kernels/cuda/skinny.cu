@@ -11,17 +11,23 @@ KERNEL(32 * WARPS) KERNEL_NAME(INPUTS IF(WITH_NORM)(, const char* norm) OUTPUTS 
   TAKE_OPERANDS;
   TAKE_EPILOGUE;
   const Tile tile = find_tile(call, blockIdx.x, 8 * TILES);
-  const bool aligned = is_aligned(call.x) && tile.aligned();
+  const bool aligned = is_aligned(call.x) && tile.aligned() IF(WITH_NORM)(&& is_aligned(norm));
   const int warp = threadIdx.x / 32;
+#if STAGES
+  if (aligned) start_ring<WARPS>(tile, warp, TURNS);
+  const Offset zero = wait_for_inputs();
+  call.x = after(call.x, zero), call.residual = after(call.residual, zero);
+  IF(WITH_NORM)(norm = after(norm, zero);)
+#endif
   float sums[TILES][TOKEN_TILES][4] = {};
 #if WITH_NORM
-  NormedRows rows = {{call.x, call.m}, norm};
+  NormedRows rows = {{{}, call.x, call.m}, norm};
   rows.begin();
-  accumulate(sums, rows, tile, warp, aligned && is_aligned(norm));
-  rows.end();
 #else
-  accumulate(sums, AdjacentRows{call.x, call.m}, tile, warp, aligned);
+  const AdjacentRows rows = {{}, call.x, call.m};
 #endif
+  add_turns<WARPS, true>(sums, rows, tile, warp, TURNS, aligned);
+  IF(WITH_NORM)(rows.end(aligned);)
   gather_sums<WARPS>(sums, warp, reinterpret_cast<float4*>(shared_memory()),
                      [&](int token, int pair, float2 total) {
                        IF(WITH_NORM)(total = NormedRows::normalised(token, total);)

@@ -16,7 +16,7 @@ FAMILIES = {
     if f.sources and name not in _STACKED
 }
 Q4 = Quantization(4, 64)
-UNPACKING = ["cuda_gemv", "cuda_skinny", "cuda_tiled", "cuda_warpgroup"]
+UNPACKING = ["cuda_gemv", "cuda_ring", "cuda_skinny", "cuda_tiled", "cuda_warpgroup"]
 FULL = Epilogue(True, "gelu", True)
 _GEGLU = Epilogue(activation="geglu_tanh")
 
@@ -48,6 +48,7 @@ EDGES = [
     Matmul(3, 37, 520, "float16", epilogue=Epilogue(True, "gelu_tanh")),
     Matmul(2, 38, 520, group=(19, 19), epilogue=Epilogue(activation="geglu")),
     Matmul(1, 75, 576, quantization=Q4, group=(41, 28, 3, 3), norm=1e-5),
+    Matmul(1, 33, 1408, "float16", quantization=Quantization(4, 128), epilogue=FULL, norm=1e-5),
     Matmul(11, 33, 515, "float16", epilogue=FULL, norm=0.25),
     Matmul(20, 33, 2051, "bfloat16", norm=0.25),
     Matmul(4, 74, 4096, "float16", quantization=Q4, group=(37, 37), epilogue=_GEGLU, norm=1e-6),

@@ -54,6 +54,8 @@ template <class T> T atomicCAS(T* at, T expected, T next) {
   if (seen == expected) *at = next;
   return seen;
 }
+inline long long wait_for_inputs() { return 0; }
+inline void ask_for_line(const void*) {}
 inline char* shared_memory() { return shared; }
 inline const char* in_registers(const char* pointer) { return pointer; }
 
@@ -154,6 +156,26 @@ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned 
   }
   meet_warp();
 }
+
+// The fragment layout of m16n8k32.
+inline void mma_bytes(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  const int lane = threadIdx.x % 32;
+  const unsigned own[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  memcpy(offered_by(lane), own, sizeof own);
+  meet_warp();
+  for (int i = 0; i < 4; ++i) {
+    const int column = lane % 4 * 2 + i % 2;
+    for (int k = 0; k < 32; ++k) {
+      const unsigned left = offered_by(lane / 4 * 4 + k % 16 / 4)[k / 16 * 2 + i / 2];
+      const unsigned right = offered_by(column * 4 + k % 16 / 4)[4 + k / 16];
+      sums[i] += (unsigned char)(left >> k % 4 * 8) * (signed char)(right >> k % 4 * 8);
+    }
+  }
+  meet_warp();
+}
+
+inline void __syncwarp() { meet_warp(); }
+inline int __float2int_rn(float value) { return fabsf(value) < 2147483648.0f ? lrintf(value) : 0; }
 
 inline float from_lane_xor(float value, int mask) {
   offered_by(threadIdx.x % 32)[0] = __builtin_bit_cast(unsigned, value);

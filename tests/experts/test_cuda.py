@@ -202,3 +202,18 @@ def test_real_shapes_have_seeds_that_compile(name, problem, tmp_path, monkeypatc
     first, _ = islice(legal, 2)
     family.plan(problem, first, card)
     assert list(tmp_path.rglob("*.cubin"))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("cuda_gather_ring", ExpertProduct(4, 35, 1088, 3, quantization=Q4, top_k=4)),
+        ("cuda_combine_ring", ExpertProduct(1, 35, 576, 3, quantization=Q4, combine=4)),
+    ],
+)
+def test_one_token_on_the_integer_cores_may_name_an_expert_twice(where, name, problem):
+    backend = cards.running(where)
+    point = next(iter(FAMILIES[name].first_guesses(problem, backend)))
+    assert point["integers"]
+    cases.check(FAMILIES[name], backend, [(problem, point)], hard=True)

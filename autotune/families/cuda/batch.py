@@ -78,7 +78,7 @@ def _skinny_guesses(problem: Matmul, backend: Backend) -> Iterable[Params]:
 
 def _skinny_plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     warps, columns, shared = _skinny_block(problem, params)
-    named = streaming.constants(params, warps, cdiv(problem.m, 8))
+    named = streaming.constants(problem, params, warps, cdiv(problem.m, 8))
     kernel = launching.build(problem, backend, _SKINNY_SOURCE, named, 32 * warps, shared)
     return _plan(problem, kernel, columns, MOST_TOKENS)
 

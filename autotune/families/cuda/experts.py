@@ -104,7 +104,8 @@ def _skinny_across(problem: ExpertProduct, params: Params) -> int:
 def _skinny_shared_bytes(problem: ExpertProduct, params: Params) -> int:
     """Count the bytes for the sums of warps that share K, and for an expert's list of choices."""
     sharing = _skinny_warps(params) if params["warps"] > 1 else 0
-    return streaming.sum_bytes(params, sharing, params["bm"] // 8) + 32 + 64 * cdiv(problem.m, 32)
+    own = streaming.sum_bytes(params, sharing, params["bm"] // 8) + 32 + 64 * cdiv(problem.m, 32)
+    return own + _skinny_warps(params) * streaming.ring_bytes(problem.product(1), params)
 
 
 def _skinny_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
@@ -126,7 +127,10 @@ def _skinny_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params
 
 def _skinny_plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
     warps, across = _skinny_warps(params), _skinny_across(problem, params)
-    named = {**streaming.constants(params, warps, params["bm"] // 8), "rounds": cdiv(problem.m, 32)}
+    named = {
+        **streaming.constants(problem.product(1), params, warps, params["bm"] // 8),
+        "rounds": cdiv(problem.m, 32),
+    }
     shared = _skinny_shared_bytes(problem, params)
     kernel = _build(problem, backend, _SKINNY_SOURCE, named, 32 * warps, shared)
 
@@ -184,13 +188,18 @@ def _combine_heights(problem: ExpertProduct) -> list[int]:
     return [bm for bm in heights if bm < 2 * problem.m and bm * problem.combine <= _LANES]
 
 
+def _combine_shared_bytes(problem: ExpertProduct, params: Params) -> int:
+    each = streaming.sum_bytes(params, 1, 1) + streaming.ring_bytes(problem.product(1), params)
+    return each * params["warps"]
+
+
 def _combine_illegal(problem: ExpertProduct, params: Params, backend: Backend) -> str | None:
     if params["bm"] not in _combine_heights(problem):
         return f"a block has no more tokens than the step, and at most {_LANES} choices"
     warps, blocks = params["warps"], _combine_across(problem, params)
     # The warps share the passes of all the choices, as if their rows lay end to end.
     one = replace(problem, k=problem.k * problem.combine).product(1)
-    shared = streaming.sum_bytes(params, warps, 1)
+    shared = _combine_shared_bytes(problem, params)
     return streaming.why_illegal(one, params, backend, warps, blocks, shared)
 
 
@@ -206,9 +215,9 @@ def _combine_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Param
 
 def _combine_plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
     warps, across = params["warps"], _combine_across(problem, params)
-    named = {**streaming.constants(params, warps, 1), "top_k": problem.combine}
+    named = {**streaming.constants(problem.product(1), params, warps, 1), "top_k": problem.combine}
     named["float32_scores"] = problem.float32_scores
-    shared = streaming.sum_bytes(params, warps, 1)
+    shared = _combine_shared_bytes(problem, params)
     kernel = _build(problem, backend, _COMBINE_SOURCE, named, 32 * warps, shared)
 
     def run(operands: Operands) -> list[mx.array]:

@@ -92,7 +92,7 @@ def _product_plan(problem: Router, params: Params, backend: Backend) -> Plan:
     teams = cdiv(problem.experts, _TEAM_EXPERTS)
     point = {**params, "tiles": 1, "warps": _WARPS // teams, "ahead": 0, "resident": _WARPS}
     warps = teams * point["warps"]
-    named = {**streaming.constants(point, _WARPS, 1), **constants(problem)}
+    named = {**streaming.constants(problem.normed_product, point, _WARPS, 1), **constants(problem)}
     # The sums and squares of each warp, the row, and up to 16 bytes of padding.
     shared = 516 * warps + 2 * problem.k + shared_bytes(problem) + 16
     product = problem.normed_product

@@ -1,6 +1,7 @@
 """Searches a tensor-core kernel for few tokens, which reads each weight once into registers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from autotune.backends.backend import Backend
 from autotune.families.cuda import launching, streaming
@@ -20,10 +21,10 @@ def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     return launching.tensor_core_unsupported(problem, backend)
 
 
-def _shared_bytes(problem: Matmul, params: Params) -> int:
-    """Count each warp's 16x8 float32 sums for each of its fragments, and its 8 sums of squares."""
+def shared_bytes(problem: Matmul, params: Params) -> int:
+    """Count each warp's 16x8 float32 sums for each of its fragments, its squares and its ring."""
     each = 512 * params["tiles"] + (32 if problem.norm else 0)
-    return each * params["warps"] * cdiv(problem.m, 8)
+    return params["warps"] * (each * cdiv(problem.m, 8) + streaming.ring_bytes(problem, params))
 
 
 def _resident_blocks(params: Params) -> int:
@@ -35,7 +36,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
     tiles, warps = params["tiles"], params["warps"]
     if reason := streaming.turns_illegal(problem, params):
         return reason
-    if params["wide_fetch"] and params["unroll"] > 2:
+    if params.get("wide_fetch") and params["unroll"] > 2:
         return "a warp's own step already reads 256 bytes of each row"
     blocks, resident = launching.tile_count(problem, 16 * tiles), _resident_blocks(params)
     if tiles > 1 and 2 * blocks < backend.device.cores:
@@ -44,7 +45,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
         params["resident"] > _RESIDENT[0] and params["resident"] - 8 >= resident * warps
     ):
         return "it holds no more whole blocks than the next smaller number of resident warps"
-    registers, shared = streaming.registers(problem, params), _shared_bytes(problem, params)
+    registers, shared = streaming.registers(problem, params), shared_bytes(problem, params)
     return launching.block_illegal(backend, blocks, 32 * warps, registers, shared, resident)
 
 
@@ -63,9 +64,14 @@ def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
 
 
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
-    named = {**params, "token_tiles": cdiv(problem.m, 8), "blocks": _resident_blocks(params)}
-    threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
+    named = streaming.ring_constants(problem, params)
+    named |= {"token_tiles": cdiv(problem.m, 8), "blocks": _resident_blocks(params)}
+    threads, shared = 32 * params["warps"], shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
+    if named["stages"]:
+        each = 1 + problem.epilogue.bias
+        each += (1 + (packing.mode == "affine")) if (packing := problem.quantization) else 0
+        kernel = replace(kernel, read_early=range(1, 1 + each * len(problem.widths)))
     return launching.single_launch(problem, kernel, 16 * params["tiles"], MOST_TOKENS)
 
 

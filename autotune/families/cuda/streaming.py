@@ -5,6 +5,7 @@ Parameters:
     warps, wn: Warps that share K, and such teams side by side along N.
     unroll, ahead: Chunks of K that a warp asks for at once, and whether it does so a step early.
     resident: Warps that must fit on a multiprocessor, which caps the registers.
+    stages, integers: Only the families of ring.py have these, in the place of `ahead`.
 """
 
 from collections.abc import Iterable
@@ -28,11 +29,29 @@ SPACE = {
 MOST_TOKENS = 32
 # The second dimension of a grid.
 MOST_MATRICES = 65535
+# For each chunk: half of four times `BYTE_ROW` in integers.cuh.
+_DIGIT_BYTES = 544
 
 
 def sum_bytes(params: Params, warps: int, token_tiles: int) -> int:
     """Count the bytes for each warp's 16x8 float32 sums of each of its fragments."""
     return 512 * warps * params["tiles"] * token_tiles
+
+
+def ring_bytes(one: Matmul, params: Params) -> int:
+    """Count one warp's shared memory for ring.cuh, or give 0 if the family has no ring."""
+    if "stages" not in params:
+        return 0
+    depth, packing = 4 * launching.run_length(one) * params["unroll"], one.quantization
+    row = depth * launching.weight_bits(one) // 8
+    if packing:
+        row += cdiv(depth, packing.group_size) * (4 if packing.mode == "affine" else 1)
+    digits = params["integers"] * params["unroll"] * _DIGIT_BYTES
+    return 16 * row * params["tiles"] * params["stages"] + digits
+
+
+def ring_constants(one: Matmul, params: Params) -> dict[str, int]:
+    return {"stages": 0, "integers": 0, "ahead": 0, **params, "ring_bytes": ring_bytes(one, params)}
 
 
 def _turns(one: Matmul, params: Params) -> tuple[int, int]:
@@ -41,17 +60,21 @@ def _turns(one: Matmul, params: Params) -> tuple[int, int]:
     return chunks, cdiv(chunks, params["warps"] * params["unroll"])
 
 
+def _ahead(params: Params) -> int:
+    return params.get("ahead", 0)
+
+
 def turns_illegal(one: Matmul, params: Params) -> str | None:
     """Say why the warps cannot share K well. `one` is the product of a single matrix."""
     chunks, turns = _turns(one, params)
     if 4 * chunks < 3 * turns * params["warps"] * params["unroll"]:
         return "over a quarter of the warps' turns along K would be empty"
-    return "there is no later step to ask for" if params["ahead"] and turns == 1 else None
+    return "there is no later step to ask for" if _ahead(params) and turns == 1 else None
 
 
 def registers(one: Matmul, params: Params) -> int:
     """Estimate a thread's registers: for weights in flight, and for sums."""
-    runs = 2 * params["unroll"] * (1 + params["ahead"])
+    runs = 2 * params["unroll"] * (1 + _ahead(params))
     return 28 + params["tiles"] * (runs * launching.run_registers(one) + 8 + 4 * cdiv(one.m, 8))
 
 
@@ -68,9 +91,9 @@ def why_illegal(
     )
 
 
-def constants(params: Params, warps: int, token_tiles: int) -> dict[str, int]:
+def constants(one: Matmul, params: Params, warps: int, token_tiles: int) -> dict[str, int]:
     return {
-        **params,
+        **ring_constants(one, params),
         "token_tiles": token_tiles,
         "blocks": params["resident"] // warps,
         # A longer step already reads 256 bytes of each row.
