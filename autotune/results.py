@@ -120,11 +120,16 @@ class Entry:
 
 
 class Strategy(StrEnum):
-    """How a model's steps are run."""
+    """How a model's steps are run. `GRAPH` is a replay whose launches run as a CUDA graph."""
 
     STOCK = "stock"
     TUNED = "tuned"
     REPLAY = "replay"
+    GRAPH = "graph"
+
+    @property
+    def replays(self) -> bool:
+        return self in (Strategy.REPLAY, Strategy.GRAPH)
 
 
 # The environment variables that a verdict may set: MLX's limits on one command buffer.

@@ -63,6 +63,7 @@ class Kernel(launch.Kernel):
 
     Attributes:
         binary: Machine code, or for a simulated back end the source itself.
+        read_early: The inputs that it reads before it calls `wait_for_inputs`, if it calls that.
     """
 
     backend: Backend
@@ -72,6 +73,7 @@ class Kernel(launch.Kernel):
     threads: int
     shared_bytes: int
     views: bool
+    read_early: Sequence[int] = ()
 
     def adapt(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         return list(inputs) if self.views else shared_buffer.as_inputs(inputs)
@@ -116,8 +118,18 @@ def build(
     stem = file.rpartition("/")[2].partition(".")[0]
     name = f"autotune_{stem}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     text = f"#define KERNEL_NAME {name}\n{text}"
+    return Kernel(backend, name, text, _compiled(backend, text), threads, shared_bytes, views)
+
+
+def in_graph(kernel: Kernel) -> bytes:
+    """Compile a kernel with the entry point that it has in a CUDA graph, which is `in_graph`."""
+    defines = f"#define GRAPH_THREADS {kernel.threads}\n"
+    defines += f"#define WAITS_ITSELF {bool(kernel.read_early):d}\n"
+    return _compiled(kernel.backend, defines + kernel.source + sources.read("cuda/graph_entry.cuh"))
+
+
+def _compiled(backend: Backend, text: str) -> bytes:
     # Hopper's own instructions need the target that ends in "a".
     target = "sm_90a" if capability(backend) == 90 else backend.device.architecture
     driver = backend.environment.driver
-    binary = text.encode() if backend.simulated else nvrtc.cubin(text, target, driver)
-    return Kernel(backend, name, text, binary, threads, shared_bytes, views)
+    return text.encode() if backend.simulated else nvrtc.cubin(text, target, driver)

@@ -1,7 +1,7 @@
 """Describes one kernel call as data, and runs it on Metal, on CUDA or in a simulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -69,31 +69,42 @@ class Kernel(ABC):
 
 
 Collected = list[tuple[Launch, list[mx.array]]]
-_collected: ContextVar[Collected | None] = ContextVar("collected", default=None)
+Launcher = Callable[[Launch], list[mx.array]]
+# What takes this thread's launches in place of their back ends.
+_diverted: ContextVar[Launcher | None] = ContextVar("diverted", default=None)
 
 
 def run(launch: Launch) -> list[mx.array]:
     """Return a launch's lazy outputs. Every kernel of ours is launched here."""
     kernel = launch.kernel
-    launcher = kernel.backend.launcher
-    outputs = kernel.submit(launch) if launcher is None else launcher(launch)
-    if (collected := _collected.get()) is not None:
-        collected.append((launch, outputs))
-    return outputs
+    return (_diverted.get() or kernel.backend.launcher or kernel.submit)(launch)
 
 
 @contextmanager
-def collecting() -> Iterator[Collected]:
-    """List each launch that this thread makes in the block, with its outputs.
+def diverted(launcher: Launcher | None) -> Iterator[None]:
+    """Give this thread's launches to `launcher` within the block, or with None to the device.
 
     A function under `mx.compile` makes its launches only while it is traced.
     """
-    collected: Collected = []
-    token = _collected.set(collected)
+    token = _diverted.set(launcher)
     try:
-        yield collected
+        yield
     finally:
-        _collected.reset(token)
+        _diverted.reset(token)
+
+
+@contextmanager
+def collecting(launcher: Launcher | None = None) -> Iterator[Collected]:
+    """List each launch that this thread makes in the block, with its outputs."""
+    collected: Collected = []
+
+    def collect(launch: Launch) -> list[mx.array]:
+        with diverted(launcher):
+            collected.append((launch, outputs := run(launch)))
+        return outputs
+
+    with diverted(collect):
+        yield collected
 
 
 def dry_run(launch: Launch) -> list[mx.array]:

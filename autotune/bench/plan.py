@@ -7,7 +7,7 @@ from typing import Any, Self
 import mlx.core as mx
 
 from autotune import backends
-from autotune.bench import generators, loading, scaling
+from autotune.bench import generators, loading, sampling, scaling
 from autotune.bench.jobs import FULL_SIZES, Job
 from autotune.bench.loading import ModelSpec
 from autotune.errors import AutotuneError
@@ -15,7 +15,7 @@ from autotune.lm import verdicts
 from autotune.lm.model_hook import MOST_TOKENS
 from autotune.lm.verdicts import SHORT_CONTEXT
 from autotune.ops.problem import Problem, weights_of
-from autotune.results import STOCK, Entry, Strategy, Verdict
+from autotune.results import STOCK, Entry, Verdict
 from autotune.search import order
 from autotune.search.order import Tier
 from autotune.workloads import Workload, caches, model_problems, models, steps, vision
@@ -106,7 +106,7 @@ class ModelPlan:
                 for problem, tier in tiers.items()
                 if problem.key in entries
                 and order.tier(problem) in (tier_of(job), order.tier_of_step(job.m, 0))
-                and (tier is not Tier.UNREPLAYED or verdict.way is not Strategy.REPLAY)
+                and (tier is not Tier.UNREPLAYED or not verdict.way.replays)
             )
             return all(entry.created < verdict.created for entry in used)
 
@@ -134,7 +134,7 @@ class ModelPlan:
 
         def is_needless(problem: Problem) -> bool:
             raced = [v for job, v in found.items() if (job.m == 1) == (problem.step_tokens == 1)]
-            replays = bool(raced) and all(verdict.way is Strategy.REPLAY for verdict in raced)
+            replays = bool(raced) and all(verdict.way.replays for verdict in raced)
             weights = weights_of(problem)
             if not replays or weights in launched or order.tier(problem) is Tier.PROMPT:
                 return False
@@ -224,7 +224,9 @@ def _fitted(model: Any, jobs: list[Job], context: int | None, note: models.Note)
             drafts = job.name != "verify" or caches.can_trim(cache, job.cached)
             if job.cached < _LEAST_LONG or not drafts:
                 continue
-            if (fits := scaling.context_that_fits(model, job, cache, len(Strategy))) < job.cached:
+            if (
+                fits := scaling.context_that_fits(model, job, cache, len(sampling.strategies()))
+            ) < job.cached:
                 instead = f"cut to {fits:,}" if fits >= _LEAST_LONG else "left out"
                 note(f"the race for {job} is {instead}, to fit in memory")
                 if fits < _LEAST_LONG:

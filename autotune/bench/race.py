@@ -142,7 +142,7 @@ class Races:
             for job in (job for job in jobs if tier_of(job) is min(map(tier_of, jobs))):
                 self._child.ahead(Racer.rehearse, job, Strategy.STOCK)
                 if job.context == SHORT_CONTEXT:
-                    self._child.ahead(Racer.rehearse, job, Strategy.REPLAY)
+                    self._child.ahead(Racer.rehearse, job, sampling.strategies()[-1])
 
     def _is_kept(self, plan: ModelPlan) -> bool:
         fits = plan.weight_bytes <= _KEPT_SHARE * self._session.backend.limits.memory_bytes
@@ -245,7 +245,9 @@ class Races:
             token = sum(count * times[p] for p, count in calls.items()) / 1e6 / step.m
         # On a slow machine, each further token of a step costs as much as the first.
         tokens = 1 if sampling.is_quick(token) else job.m
-        return max(_LEAST_SECONDS, sampling.FEWEST_STEPS * len(Strategy) * token * tokens)
+        return max(
+            _LEAST_SECONDS, sampling.FEWEST_STEPS * len(sampling.strategies()) * token * tokens
+        )
 
     def _racer(self, plan: ModelPlan) -> RacerProcess:
         # A simulated device exists only in this process.

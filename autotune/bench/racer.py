@@ -84,7 +84,7 @@ class Racer:
 
     def race(self, job: Job, deadline: float) -> Timings:
         """Time every strategy in turn, for as many rounds as the verdict is in doubt."""
-        how = list(Strategy), _SAMPLE_SHARE, deadline + GRACE_SECONDS, self._report
+        how = sampling.strategies(), _SAMPLE_SHARE, deadline + GRACE_SECONDS, self._report
         with (
             loading.failing_plainly(),
             sampling.warmed(self._loaded, job, self._cache, *how) as runs,
@@ -128,8 +128,7 @@ class Racer:
 
 def _as_asked(runs: Mapping[sampling.Forced, sampling.Run]) -> list[Strategy]:
     """List the strategies whose latest step did not fall back to another."""
-    fell_back = runs[Strategy.REPLAY].why_not_replayed
-    return [each for each in Strategy if each is not Strategy.REPLAY or not fell_back]
+    return [s for s in sampling.strategies() if not (s.replays and runs[s].why_not_replayed)]
 
 
 def _contenders(

@@ -17,6 +17,7 @@ from autotune.bench import generators
 from autotune.bench.jobs import Job
 from autotune.bench.loading import LoadedModel, failing_plainly
 from autotune.errors import AutotuneError
+from autotune.lm import caches
 from autotune.lm.model_hook import forced, keeping_captures, why_not_replayed
 from autotune.measure import statistics, timing
 from autotune.patching import hooks
@@ -31,6 +32,7 @@ TITLES: dict[Forced, str] = {
     None: "patch()",
     Strategy.TUNED: "tuned calls",
     Strategy.REPLAY: "replay",
+    Strategy.GRAPH: "CUDA graph",
 }
 
 _SAMPLE_SECONDS, _MOST_STEPS = 0.1, 32
@@ -104,6 +106,11 @@ class Run:
             self.text += tokens
             if time.monotonic() > self.deadline:
                 raise AutotuneError("its time ran out")
+
+
+def strategies() -> list[Strategy]:
+    """List the strategies that this machine has."""
+    return [each for each in Strategy if each is not Strategy.GRAPH or caches.on_cuda()]
 
 
 @contextmanager

@@ -34,6 +34,7 @@ JSON_NAMES: dict[Forced, str] = {
     None: "tuned",
     Strategy.TUNED: "calls",
     Strategy.REPLAY: "fused",
+    Strategy.GRAPH: "graph",
 }
 
 _COMPARED_TOKENS = 64
@@ -70,9 +71,10 @@ def run(
                 sampling.take_rounds(runs, statistics.LEAST_ROUNDS)
                 if sampling.is_quick(max(median(run.samples) for run in runs.values())):
                     sampling.take_rounds(runs, _ROUNDS - statistics.LEAST_ROUNDS)
-            replay = runs.get(Strategy.REPLAY)
-            if replay and replay.why_not_replayed and job.name != "prompt":
-                note(f"{fitted} was not replayed: {replay.why_not_replayed}")
+            missed = (s for s in chosen if s and s.replays and runs[s].why_not_replayed)
+            if (first := next(missed, None)) and job.name != "prompt":
+                how = "run as a CUDA graph" if first is Strategy.GRAPH else "replayed"
+                note(f"{fitted} was not {how}: {runs[first].why_not_replayed}")
             logging.getLogger(__name__).info("comparing the logits, and counting the calls")
             yield from _records(loaded, fitted, cache, runs)
             mx.clear_cache()

@@ -65,7 +65,7 @@ def print_summary(
 
 
 def _print_rates(found: Mapping[Job, Verdict], verbose: bool) -> None:
-    each = list(Strategy) if verbose else []
+    each = sampling.strategies() if verbose else []
 
     def row(job: Job, verdict: Verdict) -> list[str]:
         rates = dict(verdict.rates)

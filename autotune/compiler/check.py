@@ -79,7 +79,7 @@ def _unchecked(graph: Graph, record: Record) -> dict[Node, set[object]]:
     Once every launch of a rule has passed, a new size of it needs only its first launch checked.
     """
     found: dict[Node, set[object]] = {}
-    has, identify, sampled = cache(record.has), cache(_identity), set()
+    has, identify, sampled = cache(record.has), cache(identity), set()
     for node in graph.of_kind("CustomKernel"):
         if not has(node.arguments[1]):
             found[node] = {node.arguments[1]}
@@ -92,7 +92,7 @@ def _unchecked(graph: Graph, record: Record) -> dict[Node, set[object]]:
     return found
 
 
-def _identity(problem: Problem) -> object:
+def identity(problem: Problem) -> object:
     """Name the kernel that runs a problem. A winner that is tuned anew is another."""
     entry = dispatcher.active_table().choose(problem).winner
     return problem.key, entry and (entry.source, entry.created, str(entry.environment))

@@ -1,11 +1,13 @@
 """Compiles missing CUDA kernels on other threads, so that a step need not wait for NVRTC."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
+from operator import call
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from autotune.backends import nvrtc
 from autotune.errors import Fallback
@@ -26,11 +28,29 @@ class Compiling(Exception):
 def without_waiting(work: Callable[[], T]) -> T:
     """Run `work`, in which a plan raises `Compiling` where it would have compiled a kernel."""
 
-    def deferred() -> T:
-        nvrtc.deferring.set(_defer)
-        return work()
+    return _with(_defer, work)
 
-    return copy_context().run(deferred)
+
+def waiting(work: Callable[[], T]) -> T:
+    """Run `work`, which compiles what it needs itself, as suits a kernel of a few lines."""
+    return _with(None, work)
+
+
+def _with(defer: Any, work: Callable[[], T]) -> T:
+    context = copy_context()
+    context.run(nvrtc.deferring.set, defer)
+    return context.run(work)
+
+
+def compile_all(works: Sequence[Callable[[], bytes]]) -> None:
+    """Compile several kernels at once. Within `without_waiting`, only start to."""
+    if not nvrtc.deferring.get():
+        list(_pool().map(call, works))
+        return
+    for work in works:
+        with suppress(Compiling):
+            work()
+    require_every_plan()
 
 
 def is_busy() -> bool:

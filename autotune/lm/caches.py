@@ -57,6 +57,11 @@ def on_gpu() -> bool:
     return mx.default_device().type == mx.gpu
 
 
+def on_cuda() -> bool:
+    """Say whether MLX now runs on the card that the CUDA back end describes, which is the first."""
+    return mx.cuda.is_available() and mx.default_device() == mx.Device(mx.gpu, 0)
+
+
 def state_of(cache: Any) -> list[Any]:
     return [cache.left_padding, cache.lengths, *cache.cache]
 
@@ -198,9 +203,18 @@ class Caches:
         return self._attributes[group.members[0]].get("offset", 0)
 
     def inputs(
-        self, moves: Sequence[Move], tokens: int, paged: bool, fresh: bool = False
+        self,
+        moves: Sequence[Move],
+        tokens: int,
+        paged: bool,
+        fresh: bool = False,
+        joined: bool = False,
     ) -> tuple[list[mx.array], list[mx.array]]:
-        """Give the step's arrays and its pages. With `fresh`, the pages are empty."""
+        """Give the step's arrays and its pages. With `fresh`, the pages are empty.
+
+        With `joined`, each group has one page for all of its members, here and in `commit`.
+        """
+        self._joined = joined
         arrays: list[mx.array] = []
         pages: list[mx.array] = []
         self._fitted: list[tuple[int, list[mx.array]] | None] = []
@@ -214,7 +228,7 @@ class Caches:
             arrays += scalars(move, first, self.offset(group), _shared_scalar)
             arrays += group.advanced or group.positions[:2]
             arrays += buffers
-            pages += (group.pages or group.blank_pages()) if paging else ()
+            pages += group.pages_as(joined) if paging else ()
             self._fitted.append((first, buffers) if paging else None)
         return arrays + self.state_arrays(), pages
 
@@ -231,7 +245,7 @@ class Caches:
         for group, move, paging in zip(self.groups, moves, self._fitted, strict=True):
             group.advanced = list(islice(outputs, len(group.positions[:2])))
             if paging:
-                group.pages = list(islice(outputs, len(group.members)))
+                group.pages = list(islice(outputs, 1 if self._joined else len(group.members)))
                 group.span, group.buffers = (paging[0], move.row + tokens), paging[1]
             elif self.loan.held:
                 for handle in group.buffers:

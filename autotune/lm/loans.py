@@ -45,6 +45,7 @@ class CacheGroup:
         buffers: Each one's keys and then its values, without the rows of its page.
         positions: For a batch, each one's offsets and then its left paddings.
         advanced: The offsets and paddings that all of them have after the last step.
+        pages: One for each member, or all of those joined along their first axis.
         span: The slots that the `pages` hold, if there are any.
         clean_from: The slot from which the buffers are known to hold zeros.
         dense: Whether the buffers are known to be no views, which each launch would copy.
@@ -67,7 +68,7 @@ class CacheGroup:
         if self.span is None:
             return 0
         (first, end), pairs = self.span, zip(self.buffers[::2], self.buffers[1::2], strict=True)
-        for page, (keys, values) in zip(self.pages, pairs, strict=True):
+        for page, (keys, values) in zip(self.pages_as(False), pairs, strict=True):
             rows, size = page[:, :, : end - first], keys.shape[3]
             keys[:, :, first:end], values[:, :, first:end] = rows[..., :size], rows[..., size:]
         self.span, self.pages = None, []
@@ -101,9 +102,21 @@ class CacheGroup:
             self.buffers, self.dense = list(map(mx.contiguous, self.buffers)), True
         return self.buffers
 
-    def blank_pages(self) -> list[mx.array]:
-        pairs = zip(self.buffers[::2], self.buffers[1::2], strict=True)
-        forms = [((*k.shape[:2], PAGE_ROWS, k.shape[3] + v.shape[3]), k.dtype) for k, v in pairs]
+    def pages_as(self, joined: bool) -> list[mx.array]:
+        """Give the pages, or blank ones, as one array or as one for each member."""
+        count = 1 if joined else len(self.members)
+        if len(self.pages) == count:
+            return self.pages
+        if self.pages:
+            return [mx.concatenate(self.pages)] if joined else mx.split(self.pages[0], count)
+        times, pairs = (
+            len(self.members) // count,
+            zip(self.buffers[::2], self.buffers[1::2], strict=True),
+        )
+        forms = [
+            ((times * k.shape[0], k.shape[1], PAGE_ROWS, k.shape[3] + v.shape[3]), k.dtype)
+            for k, v in islice(pairs, count)
+        ]
         blanks = {form: mx.zeros(*form) for form in set(forms)}
         return [blanks[form] for form in forms]
 

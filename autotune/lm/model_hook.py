@@ -138,7 +138,11 @@ def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
             step = Call(own, rest, others, cache, size, where)
             if outer:
                 runner.fused, runner.forced, outer.backbone = outer.fused, outer.forced, runner
-            if runner.split and runner.split.get(size) and runner.forced in (None, Strategy.REPLAY):
+            if (
+                runner.split
+                and runner.split.get(size)
+                and (runner.forced or Strategy.REPLAY).replays
+            ):
                 return _around_backbone(runner, model, step)
             return runner.step(model, step)
         runner.review()

@@ -13,8 +13,9 @@ from autotune.compiler.passes import fusing, sections
 from autotune.compiler.passes.fusing import Fused
 from autotune.compiler.passes.rules import Rule
 from autotune.dispatch import dispatcher
+from autotune.errors import Fallback
 from autotune.families import registry
-from autotune.lm import caches
+from autotune.lm import caches, cuda_graphs
 from autotune.lm.standins import WRITE
 from autotune.ops.append.problem import Append
 from autotune.ops.problem import Problem
@@ -34,6 +35,8 @@ class Program:
         shares: The sizes of its sections, if `run` starts each but the last on the device.
         masked: Whether it reads a whole buffer under a mask, for want of a winner for attention.
         fixed: How many of the model's weights it holds as constants.
+        joined: Whether it takes and gives the pages of each group of caches as one array.
+        why_no_graph: Why its launches do not run as a CUDA graph, or None if they do.
     """
 
     run: executor.Run
@@ -42,10 +45,13 @@ class Program:
     shares: Sequence[int]
     masked: bool
     fixed: int
+    joined: bool = False
+    why_no_graph: str | None = "it was not asked to"
 
     def unfixed(self) -> "Program":
         """Give the same program with all of the weights as inputs."""
-        return replace(self, run=_runnable(self.fused.graph, self.shares), fixed=0)
+        run = _runnable(self.fused.graph, self.shares)
+        return replace(self, run=run, fixed=0, joined=False, why_no_graph="its weights change")
 
 
 def _runnable(graph: Graph, shares: Sequence[int]) -> executor.Run:
@@ -60,7 +66,7 @@ def starts_early(tokens: int) -> bool:
     On CUDA nothing runs until the step is built and 100 launches have been issued. Steps of one
     token overlap, but a generator waits for each step that checks a draft.
     """
-    return tokens > 1 and caches.on_gpu() and mx.cuda.is_available()
+    return tokens > 1 and caches.on_cuda()
 
 
 def rules_for(paged: bool) -> Sequence[Rule]:
@@ -89,12 +95,14 @@ def prepare(
     record: check.Record,
     may_page: bool,
     fixed: Mapping[int, mx.array],
+    in_graph: bool = False,
 ) -> Program:
     """Fuse and check a step.
 
     Args:
         arrays: Gives its real inputs, with empty pages or with none.
         fixed: By their places, the inputs that the program holds itself, and is not given.
+        in_graph: Whether to run its launches as a CUDA graph, if they can be.
     """
     missed = Counter[Problem]()
     fused = None
@@ -114,8 +122,21 @@ def prepare(
     # MLX writes a buffer in place only once the step's inputs have been let go.
     early = starts_early(tokens) and not writes
     shares = _SHARES[-max(1, len(layout.places) // LEAST_LAYERS) :] if early else ()
-    run = _runnable(fused.graph.bind(fixed), shares)
-    return Program(run, fused, is_paged, shares, masked, len(fixed))
+    run = _runnable(bound := fused.graph.bind(fixed), shares)
+    ready = Program(run, fused, is_paged, shares, masked, len(fixed))
+    if not in_graph:
+        return ready
+
+    def given() -> list[mx.array]:
+        return [array for at, array in enumerate(arrays(is_paged)) if at not in fixed]
+
+    try:
+        run, joined = cuda_graphs.build(bound, run, layout, given, record)
+    except Fallback as fallback:
+        if not fallback.lasting:
+            raise
+        return replace(ready, why_no_graph=fallback.reason)
+    return replace(ready, run=run, joined=joined, why_no_graph=None)
 
 
 def _count(problems: Counter[Problem], operation: str) -> int:

@@ -67,11 +67,13 @@ class Limits(NamedTuple):
         may_capture: Whether a step of a new size is worth a capture.
         may_wait: Whether it waits for kernels to be compiled, or runs another way until they are.
         longest_masked: A longer buffer is replayed only if its attention has a winner.
+        graph: Whether to run its launches as a CUDA graph, if they can be.
     """
 
     may_capture: bool
     may_wait: bool
     longest_masked: float
+    graph: bool = False
 
 
 @dataclass(eq=False)
@@ -108,6 +110,8 @@ class Replayer:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._weight_bytes = 0
+        # Why the latest step that was to run as a CUDA graph did not.
+        self.why_no_graph: str | None = None
         self._forms: dict[object, _Form] = {}
         # By form and capacities, least recently used first.
         self.programs: dict[object, tuple[_Capture, Program | Fallback]] = {}
@@ -166,13 +170,14 @@ class Replayer:
             self._forms, alike, self._form(model, caches, limits)
         )
         moves = caches.moves(call.size[1], form.growth)
-        key = (form, caches.loan.held, *[move.capacity for move in moves])
+        key = (form, limits.graph, caches.loan.held, *[move.capacity for move in moves])
         found = self.programs.get(key)
         if found and not (found[0].guards.hold() and _is_current(*found)) and not self.holds():
             raise Fallback(CHANGED, lasting=False)
         if not (found := self.programs.pop(key, None)):
             work = partial(
-                gc_pause.during, partial(self._prepare, model, call, caches, moves, form)
+                gc_pause.during,
+                partial(self._prepare, model, call, caches, moves, form, limits.graph),
             )
             if not limits.may_capture:
                 raise Fallback(FIRST, lasting=False)
@@ -188,7 +193,7 @@ class Replayer:
         return _Form(caches.growth(self._weight_bytes))
 
     def _prepare(
-        self, model: Any, call: Call, caches: Caches, moves: list[Move], form: _Form
+        self, model: Any, call: Call, caches: Caches, moves: list[Move], form: _Form, in_graph: bool
     ) -> tuple[_Capture, Program | Fallback]:
         from autotune.lm import cache_passes
 
@@ -215,7 +220,14 @@ class Replayer:
         fixed = {len(given) + len(like) + at: array for at, array in captured.guards.fixed.items()}
         try:
             ready = program.prepare(
-                graph, caches.layout, tokens, arrays, captured.record, not caches.loan.held, fixed
+                graph,
+                caches.layout,
+                tokens,
+                arrays,
+                captured.record,
+                not caches.loan.held,
+                fixed,
+                in_graph,
             )
         except Fallback as fallback:
             if fallback.reason == background.COMPILING:
@@ -244,11 +256,12 @@ class Replayer:
             raise Fallback(NO_ATTENTION)
         step, tokens = captured.step, call.size[1]
         assert isinstance(step, Step)
-        buffers, pages = caches.inputs(moves, tokens, ready.paged)
+        buffers, pages = caches.inputs(moves, tokens, ready.paged, joined=ready.joined)
         # While the step before still reads the buffers, MLX would write a page to copies of them.
         if caches.flushed_bytes > _COPIED_SHARE * self._weight_bytes:
             mx.synchronize()
         outputs = ready.run(*call.arrays(), *buffers, *captured.guards.varying, *pages)
+        self.why_no_graph = ready.why_no_graph
         del buffers
         rest = iter(outputs)
         result = step.returned(rest)

@@ -44,6 +44,7 @@ class _Choice:
         longest_masked: The most slots for which replay pays without a winner for attention.
         resting: The fallback that stands, and the count of steps at which to try again.
         asked: Whether replay was asked for, so that nothing is decided anew when the model changes.
+        graph: Whether a replay runs as a CUDA graph.
     """
 
     strategy: Strategy
@@ -51,9 +52,10 @@ class _Choice:
     longest_masked: float = inf
     resting: tuple[str, int] = ("", 0)
     asked: bool = False
+    graph: bool = False
 
 
-_ASKED = _Choice(Strategy.STOCK, asked=True)
+_ASKED = {graph: _Choice(Strategy.STOCK, asked=True, graph=graph) for graph in (False, True)}
 
 
 class Runner:
@@ -122,6 +124,8 @@ class Runner:
                 if cause:
                     choice.resting = "", 0
                 self.note(None)
+                if self.forced is Strategy.GRAPH:
+                    self.reason = self.replayer.why_no_graph
                 return result
         if choice.asked and (choice := self._unasked(model, call)) is None:
             return self._probe(model, call, reason)
@@ -138,7 +142,7 @@ class Runner:
 
     def _replay(self, model: Any, call: Call, choice: _Choice, recent: bool) -> Any:
         may_capture = recent or choice.asked or call.size[1] == 1
-        limits = Limits(may_capture, choice.asked, choice.longest_masked)
+        limits = Limits(may_capture, choice.asked, choice.longest_masked, choice.graph)
         with self._lock:
             try:
                 return self.replayer.step(model, call, limits)
@@ -166,11 +170,10 @@ class Runner:
         return listing is not None
 
     def _choice(self, model: Any, call: Call) -> _Choice | None:
-        asked = self.forced is Strategy.REPLAY or (
-            not self.forced and (self.fused or dispatcher.fusing)
-        )
+        asked = self.forced.replays if self.forced else self.fused or dispatcher.fusing
         if asked and not dispatcher.current_table().disabled:
-            return _ASKED
+            raced = None if self.forced else self._unasked(model, call)
+            return _ASKED[raced.graph if raced else self.forced is Strategy.GRAPH]
         if self.forced:
             return _Choice(self.forced, f"it was run as {self.forced} on request")
         return self._unasked(model, call)
@@ -193,10 +196,11 @@ class Runner:
         if not (verdict := verdicts.followed(known, names, bits, *call.size, context)):
             return None
         dispatcher.verdicts.add(verdict)
-        if verdict.way is not Strategy.REPLAY:
+        if not verdict.way.replays:
             return _Choice(verdict.way, _BY_VERDICT[verdict.way])
         slots = _on_a_gpu(max(_MASKED_SLOTS, 2 * verdict.context))
-        return _Choice(verdicts.runner_up(verdict), longest_masked=slots)
+        graph = verdict.way is Strategy.GRAPH
+        return _Choice(verdicts.runner_up(verdict), longest_masked=slots, graph=graph)
 
     def _probe(self, model: Any, call: Call, reason: str | None) -> Any:
         """With no verdict, run one step as tuned calls, which shows whether any winner fits."""

@@ -11,7 +11,7 @@ from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.device_lock import HolderStoppedError
 from autotune.measure.session import OutOfTime, Session
-from autotune.results import STOCK, Config, Entry, Strategy
+from autotune.results import STOCK, Config, Entry
 from autotune.search import hints, order
 from autotune.search.confirming import Judge
 from autotune.search.effort import GRACE_SECONDS
@@ -45,7 +45,7 @@ def revalidate(
     tiers = list(order.tiers([entry.problem for entry in entries]).values())
     # The verdicts do not say which problems a replay runs, so any of its size may be one.
     verdicts = store.verdicts(backend.device, backend.environment)
-    replays = any(verdict.way is Strategy.REPLAY for verdict in verdicts)
+    replays = any(verdict.way.replays for verdict in verdicts)
     for index in range(len(entries) + 1):
         while pauses and all(tier > pauses[0].after for tier in tiers[index:]):
             session.release()

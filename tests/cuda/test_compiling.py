@@ -1,15 +1,18 @@
 """NVRTC compiles every family with no GPU, into a cache that later processes use."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import pytest
 
-from autotune.backends import cuda, nvrtc
+from autotune.backends import cuda, launch, nvrtc
 from autotune.backends.backend import CompileError
 from autotune.families import legality
 from autotune.families.cuda import tiling
 from autotune.measure import harness
 from autotune.measure.compile_pools import Compilers
 from autotune.ops.formats import Quantization
+from autotune.ops.matmul.operands import random_operands
 from autotune.ops.matmul.problem import Matmul
 from autotune.search.study import Study
 from tests.cuda import cards, cases
@@ -43,6 +46,20 @@ def test_each_family_compiles(cache, name, card):
         assert "capability 9.0" in cases.FAMILIES[name].why_unsupported(PREFILL, card)
         return
     assert_compiles(cache, name, cases.one_point_each(name, cases.EDGES, card)[-1:], card)
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [("cuda_ring", cards.H100), ("cuda_skinny", cards.A100), ("cuda_warpgroup", cards.H100)],
+)
+def test_a_kernel_compiles_for_a_cuda_graph(name, card):
+    [(problem, params)] = cases.one_point_each(name, cases.EDGES, card)[-1:]
+    with launch.collecting(launch.dry_run) as launches:
+        plan = cases.FAMILIES[name].plan(
+            problem.compiled, params, replace(card, launcher=launch.dry_run)
+        )
+        plan(random_operands(problem, 0))
+    assert b"in_graph" in cuda.in_graph(replace(launches[0][0].kernel, backend=card))
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ def _bench_model(selection: Selection, chosen: list[Job], fuse: bool, as_json: b
     from autotune.bench import loading, sampling, throughput
 
     spec, records = selection.specs()[0], list[output.Record]()
-    name, strategies = spec.name, list(sampling.TITLES) if fuse else [Strategy.STOCK, None]
+    name, strategies = spec.name, [Strategy.STOCK, None, *sampling.strategies()[1:] * fuse]
     try:
         with output.progress_bar() as progress:
             progress("importing mlx-lm", 0)
