@@ -121,8 +121,10 @@ def test_models_are_tuned_and_raced_and_then_replayed_by_later_processes(tmp_pat
 def test_a_models_own_metal_kernels_are_rebuilt_and_give_stocks_results(tmp_path):
     names = ["bitnet", "falcon_h1", "muse_spark", "rwkv7"]
     found = json.loads(output(*PROGRAM, "replay", *names, env=mac.environment(tmp_path)))
-    for name in names:
-        replayed, stock = found[name]
+    # Mamba-2's kernel is one node of a capture, and a replay calls mlx-lm's function for it.
+    replayed, stock = found.pop("falcon_h1")
+    assert replayed == stock == named(stock, "ssm_kernel") != {}
+    for name, (replayed, stock) in found.items():
         assert stock and not named(stock, "captured_"), name
         assert {*named(replayed, "captured_").values()} == {*stock.values()}, name
 
