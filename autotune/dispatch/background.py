@@ -21,8 +21,11 @@ _started: dict[Path, Future[bytes]] = {}
 _deferred = ContextVar("deferred", default=False)
 
 
-class Compiling(Exception):
-    """A plan needs a kernel that is not ready yet."""
+class Compiling(Fallback):
+    """A kernel that is needed is not ready yet."""
+
+    def __init__(self) -> None:
+        super().__init__(COMPILING, lasting=False)
 
 
 def without_waiting(work: Callable[[], T]) -> T:
@@ -58,9 +61,9 @@ def is_busy() -> bool:
 
 
 def require_every_plan() -> None:
-    """Raise a `Fallback` if this call of `without_waiting` has left out a plan."""
+    """Raise `Compiling` if this call of `without_waiting` has left out a plan."""
     if _deferred.get():
-        raise Fallback(COMPILING, lasting=False)
+        raise Compiling
 
 
 def _defer(path: Path, compile_it: Callable[[], bytes]) -> None:

@@ -65,7 +65,7 @@ def only_rotates(graph: Graph) -> bool:
     return all(r and r.kind == ROPE for node in offsets for r in graph.readers[node])
 
 
-def resized(graph: Graph, arrays: Sequence[mx.array]) -> Graph:
+def resized(graph: Graph, arrays: Sequence[Node | mx.array]) -> Graph:
     """Give a graph that only attends the shapes of these inputs, whose buffers have grown."""
     inputs = [
         node if node.shape == array.shape else Node(INPUT, array.shape, array.dtype)

@@ -12,7 +12,7 @@ from autotune.compiler.graph import LAUNCH, Graph
 from autotune.compiler.passes import fusing, sections
 from autotune.compiler.passes.fusing import Fused
 from autotune.compiler.passes.rules import Rule
-from autotune.dispatch import dispatcher
+from autotune.dispatch import background, dispatcher
 from autotune.errors import Fallback
 from autotune.families import registry
 from autotune.lm import caches, cuda_graphs
@@ -24,6 +24,8 @@ from autotune.ops.problem import Problem
 _SHARES = (2, 2, 3, 4, 5, 6, 6, 4)
 # Each section costs the host about as much as one more layer.
 LEAST_LAYERS = 3
+
+Arrays = Callable[[bool], Sequence[mx.array]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,11 +89,37 @@ def with_pages(graph: Graph, layout: caches.Layout) -> Graph | None:
     return cache_passes.paged(graph, layers)
 
 
+def _fused(
+    graph: Graph, layout: caches.Layout, arrays: Arrays, record: check.Record, may_page: bool
+) -> Fused:
+    """Fuse a step with pages if every layer then has a winner that appends, and else without."""
+    unserved = Counter[Problem]()
+    if paged := may_page and with_pages(graph, layout):
+        pages = len(paged.inputs) - len(graph.inputs)
+        winners, _, unserved = fusing.choose(paged, rules_for(True)[:1], record.failed)
+        if len(winners) == 2 * pages:
+            fused = check.fuse(paged, rules_for(True), lambda: arrays(True), record)
+            if _count(fused.tuned, Append.operation) >= pages:
+                return fused
+    fused = check.fuse(graph, rules_for(False), lambda: arrays(False), record)
+    return replace(fused, missed=fused.missed + unserved)
+
+
+def _grown(earlier: Program, graph: Graph, arrays: Arrays, record: check.Record) -> Fused | None:
+    from autotune.lm import growth
+
+    fused = growth.grown(earlier.fused, graph.inputs, record.failed)
+    background.require_every_plan()
+    passes = fused and check.passes(fused.graph, lambda: arrays(earlier.paged), record)
+    return fused if passes else None
+
+
 def prepare(
     graph: Graph,
+    earlier: Program | None,
     layout: caches.Layout,
     tokens: int,
-    arrays: Callable[[bool], Sequence[mx.array]],
+    arrays: Arrays,
     record: check.Record,
     may_page: bool,
     fixed: Mapping[int, mx.array],
@@ -100,23 +128,14 @@ def prepare(
     """Fuse and check a step.
 
     Args:
+        earlier: The same step at another capacity, whose fusions may serve.
         arrays: Gives its real inputs, with empty pages or with none.
         fixed: By their places, the inputs that the program holds itself, and is not given.
         in_graph: Whether to run its launches as a CUDA graph, if they can be.
     """
-    missed = Counter[Problem]()
-    fused = None
-    if paged := may_page and with_pages(graph, layout):
-        pages = len(paged.inputs) - len(graph.inputs)
-        winners, _, unserved = fusing.choose(paged, rules_for(True)[:1], record.failed)
-        if len(winners) == 2 * pages:
-            fused = check.fuse(paged, rules_for(True), lambda: arrays(True), record)
-        if fused is None or _count(fused.tuned, Append.operation) < pages:
-            fused, missed = None, unserved
-    is_paged = fused is not None
-    if fused is None:
-        fused = check.fuse(graph, rules_for(False), lambda: arrays(False), record)
-        fused = replace(fused, missed=fused.missed + missed)
+    fused = earlier and _grown(earlier, graph, arrays, record)
+    fused = fused or _fused(graph, layout, arrays, record, may_page)
+    is_paged = len(fused.graph.inputs) > len(graph.inputs)
     writes = fused.graph.of_kind(WRITE)
     masked = any(r and r.kind != LAUNCH for node in writes for r in fused.graph.readers[node])
     # MLX writes a buffer in place only once the step's inputs have been let go.

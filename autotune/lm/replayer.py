@@ -114,7 +114,7 @@ class Replayer:
         self.why_no_graph: str | None = None
         self._forms: dict[object, _Form] = {}
         # By form and capacities, least recently used first.
-        self.programs: dict[object, tuple[_Capture, Program | Fallback]] = {}
+        self.programs: dict[tuple[Any, ...], tuple[_Capture, Program | Fallback]] = {}
         # Steps that differ only in their sizes share their checks, as they share their kernels.
         self._records: dict[str, check.Record] = {}
         # Whether every capture has read its tokens only as indices, whose sign cannot matter.
@@ -218,14 +218,16 @@ class Replayer:
 
         graph = cache_passes.resized(captured.graph, [*given, *like, *weights])
         fixed = {len(given) + len(like) + at: array for at, array in captured.guards.fixed.items()}
+        earlier = self._earlier(captured, held := caches.loan.held)
         try:
             ready = program.prepare(
                 graph,
+                earlier,
                 caches.layout,
                 tokens,
                 arrays,
                 captured.record,
-                not caches.loan.held,
+                not held,
                 fixed,
                 in_graph,
             )
@@ -236,6 +238,13 @@ class Replayer:
         if not dispatcher.counting:
             ready.fused.count()
         return captured, ready
+
+    def _earlier(self, captured: _Capture, held: bool) -> Program | None:
+        """Find the capture's latest program, whose fusions may serve another capacity."""
+        for (_, _, was_held, *_), (other, ready) in reversed(self.programs.items()):
+            if other is captured and was_held == held and isinstance(ready, Program):
+                return ready
+        return None
 
     def _run(
         self,
@@ -359,7 +368,7 @@ def _require_untransformed(arrays: Sequence[mx.array]) -> None:
         raise Fallback(executor.TRANSFORMED, lasting=False)
 
 
-def _keep(kept: dict[object, T], key: object, value: T) -> T:
+def _keep(kept: dict[Any, T], key: object, value: T) -> T:
     kept[key] = value
     if len(kept) > MOST_PROGRAMS:
         del kept[next(iter(kept))]

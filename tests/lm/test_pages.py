@@ -4,12 +4,14 @@ import copy
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import KVCache, RotatingKVCache, trim_prompt_cache
 
 import autotune
+from autotune.compiler.passes import fusing
 from autotune.dispatch import dispatcher
 from autotune.dispatch.probes import graph_text
 from autotune.lm import adapters, program, step
@@ -86,6 +88,38 @@ def test_the_models_python_runs_once_however_the_buffers_grow(name, monkeypatch)
     twins = Twins(build(name), prompt=1)
     twins.replays(*[1] * 6)
     assert len(traces(twins.model)) > len(runs) == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_a_grown_step_is_the_one_that_the_rules_would_give(paged, monkeypatch, name):
+    twins = Twins(build(name), prompt=254)
+    twins.replays(1, 1)
+    with mock.patch.object(fusing, "choose", None):
+        twins.replays(1, 1)
+    first, grown = traces(twins.model)
+    autotune.unpatch()
+    autotune.patch()
+    twins.replays(1)
+    [fresh] = traces(twins.model)
+    assert first.fused.tuned != grown.fused.tuned == fresh.fused.tuned
+    ours, theirs = ([(n.kind, n.shape) for n in p.fused.graph.nodes] for p in (grown, fresh))
+    assert ours == theirs
+
+
+def test_the_kernel_of_a_longer_range_is_checked_as_the_buffers_reach_it(paged, monkeypatch):
+    plan = dispatcher.plan
+
+    def faulty(problem):
+        if problem.operation != "append" or problem.keys <= 1024:
+            return plan(problem)
+        return lambda *arrays: [array * 1.1 for array in plan(problem)(*arrays)]
+
+    monkeypatch.setattr(dispatcher, "plan", faulty)
+    twins = Twins(build("llama", num_hidden_layers=1), prompt=1023)
+    twins.replays(1)
+    with pytest.warns(RuntimeWarning, match="differed"):
+        twins.replays(1, 1)
+    assert [trace.paged for trace in traces(twins.model)] == [True, False]
 
 
 def test_a_window_takes_effect_once_the_buffers_outgrow_it(paged):

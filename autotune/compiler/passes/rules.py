@@ -1,6 +1,7 @@
 """What a rule finds in a graph, and the helpers that rules share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from functools import cache, cached_property, lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -56,6 +57,19 @@ class Fusion:
     @cached_property
     def operands(self) -> tuple[Node, ...]:
         return tuple(self._operands.arrays)
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """Those that a check of its launch starts from."""
+        return *self.operands, *self.outputs, *self.compared.values()
+
+    def moved(self, twins: Mapping[Node, Node], problem: Problem) -> "Fusion":
+        """Give the same fusion over the twins of its `nodes`, where it poses this problem."""
+        new = copy(self)
+        new.problem, new.operands = problem, tuple(twins[node] for node in self.operands)
+        new.outputs = tuple(twins[node] for node in self.outputs)
+        new.compared = {twins[output]: twins[node] for output, node in self.compared.items()}
+        return new
 
 
 # Of rivals, the one that saves the most launches comes first.
