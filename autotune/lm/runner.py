@@ -190,7 +190,9 @@ class Runner:
     def _by_verdict(self, model: Any, call: Call) -> _Choice | None:
         if not (known := dispatcher.current_table().verdicts):
             return None
-        if self._steps > self._fingerprints[1]:
+        # While there are programs, their guards show when the model changes.
+        old = self._steps > self._fingerprints[1] and not self.replayer.programs
+        if old or not self._fingerprints[0]:
             self._fingerprints = verdicts.fingerprints(model), self._steps + _FINGERPRINT_STEPS
         (context, bits), names = caches.describe(call.cache), self._fingerprints[0]
         if not (verdict := verdicts.followed(known, names, bits, *call.size, context)):

@@ -21,21 +21,15 @@ def fingerprint(model: Any) -> str:
     The name is the same through any front end, with random weights, with fewer layers if there is
     one of each kind, with a LoRA adapter, and for the backbone without its head.
     """
-    return _digest(
-        sorted(
-            {
-                (path[-2:], array.shape, str(array.dtype) * (array.ndim > 1))
-                for path, array in _weights(model)
-                if "lm_head" not in path
-            }
-        )
-    )
+    return fingerprints(model)[0]
 
 
 def fingerprints(model: Any) -> tuple[str, str]:
     """Give the `fingerprint`, and then the one under which release 0.1 stored the verdicts."""
-    matrices = {(".".join(p), a.shape, str(a.dtype)) for p, a in _weights(model) if a.ndim > 1}
-    return fingerprint(model), _digest((type(model).__module__, sorted(matrices)))
+    forms = {(path, array.shape, array.dtype) for path, array in _weights(model)}
+    roles = {(p[-2:], s, str(dtype) * (len(s) > 1)) for p, s, dtype in forms if "lm_head" not in p}
+    matrices = {(".".join(path), s, str(dtype)) for path, s, dtype in forms if len(s) > 1}
+    return _digest(sorted(roles)), _digest((type(model).__module__, sorted(matrices)))
 
 
 def _weights(model: Any) -> list[tuple[tuple[str, ...], Any]]:
