@@ -2,8 +2,7 @@
 // autotune/ops/mixer.py names the arrays.
 //
 // A block takes ROWS rows of one head's state through all the tokens, in registers. It asks for
-// everything before it uses anything, so it waits for memory once. The small arrays are asked for
-// first, and the convolution and the gates are then worked out while the state arrives.
+// everything before it uses anything, so it waits for memory once.
 #include "arrival.cuh"
 #include "mixer_state.cuh"
 
@@ -82,6 +81,19 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
   const Block block = {row - key_head * SHARING * VALUE_SIZE, head, key_head, tokens, int(padding),
                        Offset(blockIdx.y) * tokens};
 
+  const Offset state_at = (Offset(blockIdx.y) * WIDTH + row) * KEY_SIZE + State::first();
+  State state;
+  // A dense view may start at any element of its buffer.
+  if (is_aligned(old_state)) {
+    state.ask<16>(old_state + state_at);
+  } else {
+    state.ask<4>(old_state + state_at);
+  }
+  // In a CUDA graph, the state arrives while the projections are still being computed.
+  const Offset zero = wait_for_inputs();
+  q = after(q, zero), k = after(k, zero), v = after(v, zero);
+  z = after(z, zero), a = after(a, zero), b = after(b, zero);
+
   Channel channels[cdiv(CHANNELS, THREADS)];
 #pragma unroll
   for (int i = 0; i < cdiv(CHANNELS, THREADS); ++i) {
@@ -101,28 +113,21 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
   for (int i = 0; i < cdiv(MOST_TOKENS * DECAYS, THREADS); ++i) {
     decays[i].ask(block, i * THREADS + from_last, piece(a, a_at), piece(b, b_at), a_logs, dt_biases);
   }
-  const Offset state_at = (Offset(blockIdx.y) * WIDTH + row) * KEY_SIZE + State::first();
-  State state;
-  // A dense view may start at any element of its buffer.
-  if (is_aligned(old_state)) {
-    state.ask<16>(old_state + state_at);
-  } else {
-    state.ask<4>(old_state + state_at);
-  }
   // In the end a warp takes a token, and a lane every 32nd of the block's rows.
   constexpr int TURNS = cdiv(MOST_TOKENS, WARPS), OUTPUTS = cdiv(ROWS, 32);
   Pending<> gates[TURNS][OUTPUTS];
   PendingWeight weight[OUTPUTS], skip;
+  if (warp < tokens) {
 #pragma unroll
-  for (int i = 0; i < OUTPUTS; ++i) {
-    if (warp >= tokens) break;
-    const int own = min(32 * i + lane, ROWS - 1);
-    const int column = Z_START + block.key_head * Z_STRIDE + block.row_in_key_head + own;
+    for (int i = 0; i < OUTPUTS; ++i) {
+      const int own = min(32 * i + lane, ROWS - 1);
+      const int column = Z_START + block.key_head * Z_STRIDE + block.row_in_key_head + own;
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      gates[turn][i].ask(piece(z, z_at), block.token_at(turn * WARPS + warp) * Z_WIDTH + column);
+      for (int turn = 0; turn < TURNS; ++turn) {
+        gates[turn][i].ask(piece(z, z_at), block.token_at(turn * WARPS + warp) * Z_WIDTH + column);
+      }
+      if constexpr (WITH_NORM) weight[i].ask(weights, (DELTA ? row - head * VALUE_SIZE : row) + own);
     }
-    if constexpr (WITH_NORM) weight[i].ask(weights, (DELTA ? row - head * VALUE_SIZE : row) + own);
   }
   if constexpr (!DELTA) skip.ask(skips, block.head);
 #if TEAM > 1
@@ -182,7 +187,7 @@ KERNEL_NAME(const char* q, const char* k, const char* v, const char* z, const ch
 #endif
 #pragma unroll
     for (int i = 0; i < OUTPUTS; ++i) {
-      if (32 * i + lane >= ROWS) break;
+      if (32 * i + lane >= ROWS) continue;
 #if TEAM > 1
       left[row + 32 * i + lane] = weighted[i];
 #else

@@ -104,6 +104,7 @@ def test_cuda_reads_the_projections_from_their_shared_buffer(where):
     operation.verify(problem, call, found)
     [(only, _)] = launches
     assert all(array is buffer for array in only.inputs[:6])
+    assert only.kernel.read_early == range(6, len(only.inputs))
 
 
 @cards.needs_linux

@@ -15,7 +15,7 @@ from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 import autotune
 from autotune.backends import launch
 from autotune.compiler import capture
-from autotune.compiler.passes import fusing, mixers
+from autotune.compiler.passes import fusing, mixers, stretches
 from autotune.compiler.passes.simplify import simplify
 from autotune.dispatch import dispatcher
 from autotune.lm import model_hook
@@ -25,7 +25,7 @@ from autotune.results import Strategy
 from autotune.workloads import model_problems
 from tests.compiler import steps
 from tests.compiler.joining import NO_FUSE, set_compile_mode
-from tests.cuda import cards
+from tests.cuda import cards, graphs
 from tests.lm import vision
 from tests.lm.architectures import CONFIGS, build
 from tests.lm.conftest import pristine  # noqa: F401
@@ -245,6 +245,23 @@ def test_on_cuda_a_layer_is_three_launches_that_hand_on_whole_buffers(db, name, 
         assert steps.fused(db, step, inputs, cards.running(where), 0.02).total() == 3
     (_, [projected]), (mixer, [mixed, *_]), (last, _) = launches[-3:]
     assert all(array is projected for array in mixer.inputs[:6]) and last.inputs[0] is mixed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", cards.WHERE)
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_in_a_cuda_graph_steps_give_stocks_logits_and_states(db, monkeypatch, name, where):
+    monkeypatch.setattr(stretches, "LEAST_LAUNCHES", 2)
+    if where == "emulator":
+        graphs.emulate(monkeypatch)
+    model, backend = model_of(name, mx.float16, 4), cards.running(where)
+    steps.force(db, [], backend)
+    posed = problems(model, tokens(1), cache := prompted(model))
+    steps.force(db, posed, backend)
+    twins = Twins(model, cache, prompt=0, tolerance=0.01, fuse=False)
+    with model_hook.forced(model, Strategy.GRAPH):
+        twins.replays(1, 1, 1)
+    assert all(only_mixers(program.fused.tuned) for program in traces(model))
 
 
 @every_model

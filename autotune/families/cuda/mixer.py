@@ -7,6 +7,7 @@ Parameters:
     lanes: Lanes that share a row.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -16,7 +17,7 @@ from autotune.backends.backend import Backend
 from autotune.families import mixers
 from autotune.families.cuda import launching
 from autotune.families.family import Params, Plan
-from autotune.ops.mixer import SMALL_WEIGHTS, Mixer, Operands, output_forms
+from autotune.ops.mixer import SIGNATURE, SMALL_WEIGHTS, Mixer, Operands, output_forms
 from autotune.ops.problem import cdiv
 
 _SOURCE = "cuda/mixer.cu"
@@ -84,6 +85,9 @@ def _plan(problem: Mixer, params: Params, backend: Backend) -> Plan:
     threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = cuda.build(backend, _SOURCE, constants, threads, shared)
     order = [each.array for each in mixers.columns(problem)]
+    # Only the projections are sure to be read after the kernel's wait.
+    others = SIGNATURE.count(problem) - len(set(order)) - len(problem.small_weights)
+    kernel = replace(kernel, read_early=range(len(order), len(order) + others + len(SMALL_WEIGHTS)))
 
     def run(call: Operands) -> list[mx.array]:
         shapes, dtypes = output_forms(problem, call)
