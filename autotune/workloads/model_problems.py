@@ -174,6 +174,9 @@ def _replayed(model: Any, chosen: list[Step], empty: caches.Cache) -> Calls:
     for step, cache in _after_a_prompt(model, chosen, empty):
         # One step brings a sliding window's buffer to the size that it will keep.
         _calls(model, step, cache)
+        if step.m == 1:
+            # No layer is skipped here, since mlx-vlm's each prepare a weight at their first token.
+            patcher.call(partial(model, _tokens(step), cache=cache), lazy=_NEVER_EVALUATING)
         found[step] = replayed.problems(model, _tokens(step), cache)
     return found
 

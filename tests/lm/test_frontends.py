@@ -85,6 +85,14 @@ def test_mlx_vlms_rotation_poses_the_problem_that_mlx_lms_does(tmp_path, paged, 
     assert posed[0] == posed[1] and posed[0][0].dims == 8
 
 
+def test_tune_lists_a_step_whose_layers_each_prepare_a_weight(tmp_path, paged, monkeypatch):
+    stated = vision.config("qwen3_5")
+    stated["text_config"] |= {"num_hidden_layers": 3, "full_attention_interval": 3}
+    monkeypatch.setattr(vision, "config", lambda name: stated)
+    model = load(vision.saved(tmp_path, "qwen3_5", mx.bfloat16, 4))
+    assert "append" in {problem.operation for problem in ModelPlan.of(model, [1]).trace.replayed}
+
+
 def test_mlx_vlms_gated_delta_rule_poses_the_problem_that_mlx_lms_does(tmp_path):
     folder, posed = vision.saved(tmp_path, "qwen3_5"), []
     for model in (utils.load_model(folder)[0], load(folder)):
