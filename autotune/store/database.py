@@ -188,7 +188,7 @@ class Store:
             engines.lock(connection, self.location)
             tables = sa.inspect(connection).get_table_names()
             if rows.revision(tables, connection.exec_driver_sql) != rows.REVISIONS[-1]:
-                schema.upgrade(connection)
+                (schema.upgrade if tables else schema.create)(connection)
                 connection.commit()
                 return transaction(connection)
             result = work(connection)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import permutations
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
@@ -30,8 +31,28 @@ from tests.store.samples import (
 )
 
 
-def test_migrations_and_models_agree(store):
+def layout(connection):
+    """Describe every table by all that a later migration could name."""
+    seen = sa.inspect(connection)
+    return {
+        table: (
+            {(c["name"], str(c["type"]), c["nullable"]) for c in seen.get_columns(table)},
+            seen.get_pk_constraint(table),
+            seen.get_foreign_keys(table),
+            seen.get_unique_constraints(table),
+            seen.get_indexes(table),
+        )
+        for table in seen.get_table_names()
+    }
+
+
+def test_a_new_database_is_what_the_migrations_would_make(store):
     with store._engine.connect() as connection:
+        created = layout(connection)
+        schema.METADATA.drop_all(connection)
+        connection.exec_driver_sql("DROP TABLE alembic_version")
+        schema.upgrade(connection)
+        assert layout(connection) == created
         assert compare_metadata(MigrationContext.configure(connection), schema.METADATA) == []
     scripts = ScriptDirectory(str(locations.DB / "migrations")).walk_revisions()
     assert tuple(script.revision for script in scripts)[::-1] == rows.REVISIONS
