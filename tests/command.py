@@ -1,14 +1,26 @@
 """Runs the mlx-autotune command as a user would."""
 
+import gc
 import io
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 from unittest import mock
 
 import pytest
+
+
+def sharing_kernels(folder):
+    """Prepare a folder to be TMPDIR, where MLX would otherwise compile all its kernels again."""
+    compiled, link = Path(tempfile.gettempdir(), "mlx"), Path(folder, "mlx")
+    compiled.mkdir(exist_ok=True)
+    if not link.exists():
+        link.symlink_to(compiled)
+    return str(folder)
 
 
 def command(*arguments, status=0):
@@ -40,6 +52,8 @@ def here(*arguments, status=0):
         pytest.raises(SystemExit) as ended,
     ):
         main()
+    # `tune` freezes the heap of a process that is about to end. Here that would slow later tests.
+    gc.unfreeze()
     result = subprocess.CompletedProcess(
         arguments, ended.value.code, *(s.getvalue() for s in streams)
     )

@@ -8,6 +8,8 @@ import pytest
 
 from autotune import backends
 from autotune.dispatch import dispatcher, receipts
+from tests import thinning
+from tests.command import sharing_kernels
 from tests.postgres import postgres_server, postgres_url  # noqa: F401
 
 
@@ -21,6 +23,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="slow: pass --all"))
         if item.get_closest_marker("gpu") and not mx.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and MLX's CUDA build"))
+    named = config.args_source is pytest.Config.ArgsSource.ARGS
+    if not (named or any(map(config.getoption, ("--all", "keyword", "markexpr")))):
+        for item in thinning.left_out(i for i in items if not i.get_closest_marker("skip")):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --all, or name its file"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,16 +40,13 @@ def _own_temporary_folder(tmp_path_factory):
     if backends.current().name != "cpu":
         yield
         return
-    compiled = Path(tempfile.gettempdir(), "mlx")
-    compiled.mkdir(exist_ok=True)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         pytest.MonkeyPatch.context() as patches,
     ):
         # PostgreSQL's own user must be able to enter it.
         Path(folder).chmod(0o755)
-        Path(folder, "mlx").symlink_to(compiled)
-        patches.setenv("TMPDIR", folder)
+        patches.setenv("TMPDIR", sharing_kernels(folder))
         patches.setattr(tempfile, "tempdir", folder)
         fonts = platformdirs.user_cache_dir("matplotlib")
         patches.setenv("MPLCONFIGDIR", os.environ.get("MPLCONFIGDIR", fonts))

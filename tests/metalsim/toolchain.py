@@ -126,7 +126,9 @@ def _precompiled() -> Path:
     text = translate.library(preamble())
     header = _cached("preamble.h", lambda target: target.write_text(text))
     arguments = [*_LANGUAGE, "-emit-pch", "-fpch-instantiate-templates", "-xclcpp", header]
-    return _cached("preamble.pch", lambda target: _clang([*arguments, "-o", target]))
+    # It names the headers by their paths, so each checkout has its own. Kernels are shared.
+    name = f"{_digest(bytes(_HERE))}.pch"
+    return _cached(name, lambda target: _clang([*arguments, "-o", target]))
 
 
 def _check_copies(code: str) -> str:
@@ -169,7 +171,7 @@ def _folder() -> Path:
     root = os.environ.get("METALSIM_CACHE") or platformdirs.user_cache_dir("mlx-autotune-metalsim")
     patterns = ("include/**/*", "runtime/*", "lint.py", "toolchain.py", "translate.py")
     files = [path for each in patterns for path in sorted(_HERE.glob(each)) if path.is_file()]
-    versions = [str(_HERE), importlib.metadata.version("ziglang"), preamble()]
+    versions = [importlib.metadata.version("ziglang"), preamble()]
     folder = Path(root).absolute() / _digest(
         *map(str.encode, versions), *map(Path.read_bytes, files)
     )

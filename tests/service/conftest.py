@@ -1,13 +1,15 @@
 import pytest
 
+from tests.command import sharing_kernels
 from tests.service.running import serving
 
 
 @pytest.fixture(autouse=True)
 def _apart(tmp_path, monkeypatch):
     """No test touches the user's files, or shares the device's lock with another."""
-    for name in ("HOME", "XDG_DATA_HOME", "MLX_AUTOTUNE_CACHE", "TMPDIR"):
+    for name in ("HOME", "XDG_DATA_HOME", "MLX_AUTOTUNE_CACHE"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("TMPDIR", sharing_kernels(tmp_path))
     monkeypatch.delenv("MLX_AUTOTUNE_TOKEN", raising=False)
 
 

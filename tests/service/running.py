@@ -15,6 +15,7 @@ import pytest
 from autotune import backends
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Matmul
+from tests.command import sharing_kernels
 
 COMMAND = [sys.executable, "-m", "autotune"]
 # On a CPU, upcasting beats stock several times over here, so that no load can hide the win.
@@ -78,7 +79,7 @@ def serving(location, folder, token=""):
         process = subprocess.Popen(
             [*COMMAND, "serve", "--port", "0", "--db", str(location)],
             # The device's lock is in this folder, so these tests wait for no other's tuning.
-            env=os.environ | {"MLX_AUTOTUNE_TOKEN": token, "TMPDIR": str(folder)},
+            env=os.environ | {"MLX_AUTOTUNE_TOKEN": token, "TMPDIR": sharing_kernels(folder)},
             stdout=stream,
             stderr=stream,
         )

@@ -83,7 +83,8 @@ def test_a_browser_gets_an_error_as_a_page(service):
     assert "<p>There is no job 99999.</p>" in page and '<a href="/">' in page
 
 
-def test_stalled_uploads_block_nobody_and_are_dropped(service):
+@pytest.mark.parametrize("waits", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_stalled_uploads_block_nobody_and_are_dropped(service, waits):
     head = "POST /winners HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     address = service.http.base_url.host, service.http.base_url.port
     stalled = [socket.create_connection(address, timeout=60) for _ in range(6)]
@@ -93,7 +94,8 @@ def test_stalled_uploads_block_nobody_and_are_dropped(service):
     for connection in stalled[1:]:
         connection.close()
     with stalled[0]:
-        assert stalled[0].recv(12) == b"HTTP/1.1 408"
+        if waits:
+            assert stalled[0].recv(12) == b"HTTP/1.1 408"
     assert "Traceback" not in service.log.read_text()
 
 

@@ -144,7 +144,10 @@ def test_without_the_right_to_write_it_still_reads(filled, db, file_mode, folder
         assert list(copy.parent.iterdir()) == [copy] and copy.read_bytes() == db.read_bytes()
 
 
-def test_eight_writers_create_and_fill_one_store_beside_readers(location):
+@pytest.mark.parametrize(
+    ("writers", "readers"), [(2, 1), pytest.param(8, 2, marks=pytest.mark.slow)]
+)
+def test_writers_create_and_fill_one_store_beside_readers(location, writers, readers):
     writer = """
         k = int(sys.argv[2])
         print(flush=True), input()
@@ -157,14 +160,15 @@ def test_eight_writers_create_and_fill_one_store_beside_readers(location):
     reader = """
         print(flush=True), input()
         seen = 0
-        while seen < 9 * 15:
+        while seen < int(sys.argv[2]):
             with open_store(location, create=False) as store:
                 found = read_entries(store.path, DEVICE) if store.path else store.entries()
             assert len(found) >= seen
             seen = len(found)
     """
-    crowd = [start(writer, location, k) for k in range(1, 9)]
-    crowd += [start(reader, location) for _ in range(2)]
+    entries = (writers + 1) * 15
+    crowd = [start(writer, location, k) for k in range(1, writers + 1)]
+    crowd += [start(reader, location, entries) for _ in range(readers)]
     try:
         for process in crowd:
             process.stdout.readline()
@@ -176,12 +180,14 @@ def test_eight_writers_create_and_fill_one_store_beside_readers(location):
         for process in crowd:
             process.kill()
     with open_store(location) as store:
-        assert len(store.trials()) == 8 * 15 + len(TRIALS)
-        assert len(store.entries()) == 9 * 15
-        assert {w.created[:10] for w in store.entries() if w.problem.m == 2} == {"2026-01-08"}
+        assert len(store.trials()) == writers * 15 + len(TRIALS)
+        assert len(store.entries()) == entries
+        assert {w.created[:10] for w in store.entries() if w.problem.m == 2} == {
+            f"2026-01-0{writers}"
+        }
 
 
-def test_a_kill_in_mid_migration_leaves_an_empty_store(location):
+def test_a_kill_while_the_tables_are_made_leaves_an_empty_store(location):
     code = """
         from sqlalchemy import Engine, event
 
@@ -240,7 +246,6 @@ def test_a_kill_at_any_moment_keeps_every_finished_write(db, seed):
 @pytest.mark.parametrize("room", [0, 20_000, 100_000])
 def test_a_full_disk_is_one_line_and_loses_nothing(db, room):
     code = """
-        import alembic.command
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
         stored = 0
         try:
