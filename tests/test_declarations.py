@@ -40,7 +40,7 @@ def test_a_problem_is_read_back_from_its_record_and_its_text(problem):
     record = problem.to_record()
     assert registry.from_record(record) == problem
     cells = {n: "+".join(map(str, v)) if type(v) is list else v for n, v in record.items()}
-    text = ",".join(f"{name}={value}".lower() for name, value in cells.items() if name != "op")
+    text = ",".join(f"{n}={v}".lower() for n, v in cells.items() if n != "op" and record[n] != [])
     assert registry.from_text(f"{problem.operation}:{text}", {}) == problem
 
 

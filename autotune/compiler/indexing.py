@@ -1,6 +1,8 @@
 """Lowers the primitives that read or write part of an array, by Python's indexing."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import mlx.core as mx
@@ -26,6 +28,11 @@ def _slices(starts: Shape, sizes: Shape, strides: Shape) -> tuple[slice, ...]:
     """MLX and Python count the end of a backward slice differently, so it comes from the size."""
     ends = (start + size * step for start, size, step in zip(starts, sizes, strides, strict=True))
     return tuple(map(slice, starts, (end if end >= 0 else None for end in ends), strides))
+
+
+def dense_strides(shape: Shape) -> list[int]:
+    """Give the strides, in elements, of an array with no gaps."""
+    return list(accumulate(shape[:0:-1], mul, initial=1))[::-1][: len(shape)]
 
 
 def takes_rows(source: Shape, axes: Sequence[int], sizes: Shape) -> bool:

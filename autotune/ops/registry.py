@@ -70,8 +70,8 @@ def from_text(text: str, options: Mapping[str, Any]) -> Problem | None:
 def _value(text: str) -> Any:
     if re.fullmatch(r"[0-9]{1,18}", text):
         return int(text)
-    if re.fullmatch(r"[0-9]{1,18}(\+[0-9]{1,18})+|", text):
-        return [int(number) for number in text.split("+") if number]
+    if re.fullmatch(r"[0-9]{1,18}(\+[0-9]{1,18})+", text):
+        return [int(number) for number in text.split("+")]
     try:
         return number if isfinite(number := float(text)) else text
     except ValueError:

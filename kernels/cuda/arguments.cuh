@@ -68,6 +68,8 @@ struct Call {
 struct Tile {
   Weight sides[2];
   int first_pair;
+  // Above 1, this is one of so many matrices that lie side by side in each stored row.
+  int side_by_side = 1;
 
   // The row of its weight that holds one side of a pair. It may be past the last.
   DEVICE int row(int pair, int side) const {
@@ -76,7 +78,7 @@ struct Tile {
 
   // A row that is safe to read. What is computed from a repeated row is never stored.
   DEVICE Offset readable_row(int pair, int side) const {
-    return min(row(pair, side), sides[0].n - 1);
+    return Offset(min(row(pair, side), sides[0].n - 1)) * side_by_side;
   }
 
   // MLX hands over dense views at any offset.

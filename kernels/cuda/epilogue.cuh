@@ -4,6 +4,7 @@
 
 DEVICE float activate(float y) {
   if constexpr (RELU) return y < 0.0f ? 0.0f : y;  // Not fmaxf, which would hide a NaN.
+  if constexpr (RELU2) return y < 0.0f ? 0.0f : y * y;
   if constexpr (GELU) return 0.5f * y * (1.0f + erff(y * 0.70710678f));
   // y times the logistic function of twice tanh's argument, which is the same and cancels nothing.
   if constexpr (GELU_TANH) return y / (1.0f + expf(-1.59576912f * (y + 0.044715f * y * y * y)));

@@ -2,7 +2,8 @@
 // are added to its residual and rounded once.
 //
 // A block takes BM tokens and TILES x 16 columns. It makes one pass along K for each expert that
-// any of them chose, and its WARPS warps take equal stretches of those passes.
+// any of them chose, and its WARPS warps take equal stretches of those passes. SHARED more
+// passes follow, for the experts that every token passes through.
 #include "routing.cuh"
 #include "stack.cuh"
 #include "streaming.cuh"
@@ -46,30 +47,56 @@ struct Choices {
   }
 };
 
+// The block's tile of one shared expert, whose weight is K columns of a wider matrix.
+DEVICE Tile shared_tile(Call shared, int expert) {
+  Weight& weight = shared.weights[0];
+  weight.values += expert * ROW_BYTES;
+  if constexpr (SCALED) weight.scales += expert * SCALE_ROW_BYTES;
+  if constexpr (AFFINE) weight.biases += expert * SCALE_ROW_BYTES;
+  Tile tile = find_tile(shared, blockIdx.x, 8 * TILES);
+  tile.side_by_side = SHARED;
+  return tile;
+}
+
 // Those that end in `_at` are the bytes at which a piece starts in its buffer.
 KERNEL(32 * WARPS)
-KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, int experts,
-            int indices_at, int scores_at) {
+KERNEL_NAME(STACK_INPUTS, const unsigned* indices, const char* scores
+            IF(WITH_SHARED)(, const char* shared_x) IF(SHARED_GATE)(, const Element* gates)
+            OUTPUTS SIZES, int experts, int indices_at, int scores_at
+            IF(WITH_SHARED)(, int shared_x_at) IF(SHARED_GATE)(, int gates_at)) {
   indices += indices_at / 4, scores += scores_at;
   Call call = {};
   TAKE_SIZES;
   TAKE_OPERANDS;
+  EACH_SHARED(TAKE_PACKED)
   TAKE_EPILOGUE;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first_token = blockIdx.y * BM, tokens = min(BM, m - first_token);
   const int first = first_token * TOP_K;
+  // In a shared pass, each token's first choice stands for it.
+  Call shared = with_shared(call);
+  float shared_score = 1.0f;
+  IF(WITH_SHARED)(shared.x = shared_x + shared_x_at + first_token * SHARED * X_ROW_BYTES;)
+#if SHARED_GATE
+  gates += gates_at / ELEMENT_BYTES + first_token;
+  shared_score = 1.0f / (1.0f + expf(-read_element(gates + min(lane / TOP_K, tokens - 1))));
+#endif
   const Choices choices(indices + first, scores + first * SCORE_BYTES, tokens * TOP_K, experts);
-  const bool aligned = stacks_aligned(call);
-  const Offset turns = Offset(__popc(choices.leaders)) * TURNS;
+  const bool aligned = stacks_aligned(call) && (!WITH_SHARED || stacks_aligned(shared));
+  const int routed = __popc(choices.leaders);
+  const Offset turns = Offset(routed + SHARED) * TURNS;
   const int begin = turns * warp / WARPS, end = turns * (warp + 1) / WARPS;
   float totals[TILES][1][4] = {};
 #pragma unroll 1
   for (int pass = begin / TURNS; max(begin, pass * TURNS) < end; ++pass) {
-    const int leader = choices.leader_of(pass), turn = max(begin - pass * TURNS, 0);
-    const unsigned partners = bits_from_lane(choices.partners, leader);
+    const bool is_shared = WITH_SHARED && pass >= routed;
+    const int leader = is_shared ? 0 : choices.leader_of(pass), turn = max(begin - pass * TURNS, 0);
+    const unsigned partners =
+        is_shared ? ~0u >> (32 - tokens * TOP_K) : bits_from_lane(choices.partners, leader);
     const auto choice_of = [&](int token) { return __ffs(partners & Choices::of_token(token)) - 1; };
     const Call one = with_expert(call, bits_from_lane(choices.expert, leader));
-    const Tile tile = find_tile(one, blockIdx.x, 8 * TILES);
+    const Tile tile = is_shared ? shared_tile(shared, pass - routed)
+                                : find_tile(one, blockIdx.x, 8 * TILES);
     float sums[TILES][1][4] = {};
     if (WITH_BIAS && turn == 0) {
 #pragma unroll
@@ -80,12 +107,15 @@ KERNEL_NAME(INPUTS, const unsigned* indices, const char* scores OUTPUTS SIZES, i
       }
     }
     const int own = choice_of(lane_token());
-    const ChosenRows rows = {{}, own < 0 ? nullptr : x + (first + own) * X_ROW_BYTES};
+    const char* const row = is_shared
+                                ? shared.x + (own / TOP_K * SHARED + pass - routed) * X_ROW_BYTES
+                                : x + (first + own) * X_ROW_BYTES;
+    const ChosenRows rows = {{}, own < 0 ? nullptr : row};
     add_turns<1>(sums, rows, tile, turn, min(end - pass * TURNS, TURNS), aligned);
 #pragma unroll
     for (int column = 0; column < least(BM, 2); ++column) {
       const int choice = choice_of(lane % 4 * 2 + column);
-      const float score = from_lane(choices.score, max(choice, 0));
+      const float score = from_lane(is_shared ? shared_score : choices.score, max(choice, 0));
 #pragma unroll
       for (int row = 0; row < 2 * TILES; ++row) {
         const int i = row / 2, place = row % 2 * 2 + column;

@@ -2,7 +2,8 @@
 // every TOKEN_TILES x 8 choices that name it.
 //
 // A block takes one expert and WN x TILES x 16 of its rows. There are at most 32 x ROUNDS choices,
-// and each `fanout` of them share a row of x.
+// and each `fanout` of them share a row of x. The grid starts with SHARED more experts, which every
+// token passes through, and whose results are the next piece of the output.
 #include "routing.cuh"
 #include "stack.cuh"
 #include "streaming.cuh"
@@ -19,7 +20,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the sums and the list must be pro
 // One warp lists the choices of this block's expert. With fewer choices than experts, the grid has
 // a slot for each choice instead, and the first to name an expert does all its work.
 DEVICE void list_choices(Shared& shared, const unsigned* indices, int m, int experts) {
-  const int lane = threadIdx.x, slot = blockIdx.y;
+  const int lane = threadIdx.x, slot = blockIdx.y - SHARED;
   int named[ROUNDS];
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round)
@@ -40,9 +41,16 @@ DEVICE void list_choices(Shared& shared, const unsigned* indices, int m, int exp
   if (lane == 0) shared.expert = expert, shared.count = count;
 }
 
+// A shared expert's list holds the rows of its own output.
+DEVICE void list_tokens(Shared& shared, int tokens) {
+  for (int token = threadIdx.x; token < tokens; token += 32)
+    shared.choices[token] = token * SHARED + blockIdx.y;
+  if (threadIdx.x == 0) shared.expert = blockIdx.y, shared.count = tokens;
+}
+
 // `indices_at` is the byte at which they start in their buffer.
 KERNEL(32 * WARPS * WN)
-KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fanout,
+KERNEL_NAME(STACK_INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fanout,
             int indices_at) {
   indices += indices_at / 4;
   Call call = {};
@@ -50,7 +58,15 @@ KERNEL_NAME(INPUTS, const unsigned* indices OUTPUTS SIZES, int experts, int fano
   TAKE_OPERANDS;
   TAKE_EPILOGUE;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  if (threadIdx.x < 32) list_choices(shared, indices, m, experts);
+  if (WITH_SHARED && blockIdx.y < SHARED) {
+    EACH_SHARED(TAKE_PACKED)
+    if (threadIdx.x < 32) list_tokens(shared, m / fanout);
+    call = with_shared(call);
+    call.weights[0].out = next_piece<Element>(out0, Offset(m) * n0);
+    call.m = m / fanout * SHARED, fanout = SHARED;
+  } else if (threadIdx.x < 32) {
+    list_choices(shared, indices, m, experts);
+  }
   __syncthreads();
   const int count = shared.count, part = threadIdx.x / 32 % WARPS, team = threadIdx.x / 32 / WARPS;
   const bool aligned = stacks_aligned(call);

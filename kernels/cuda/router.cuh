@@ -12,6 +12,13 @@ using Score = Element;
 constexpr const float* correction = nullptr;
 #endif
 
+#if EXPERT_SCALES
+#define SCALES_INPUT , const Element* expert_scales
+#else
+#define SCALES_INPUT
+constexpr const Element* expert_scales = nullptr;
+#endif
+
 struct Choosing {
   float values[EXPERTS], chosen[TOP_K];
   unsigned keys[EXPERTS], group_keys[GROUPS];
@@ -76,9 +83,11 @@ DEVICE float sum_of_largest_two(const float* values) {
 
 // The whole block calls this, once `shared.values` holds the logits and a barrier has passed.
 // The scores are the piece that follows the indices.
-DEVICE void choose(Choosing& shared, const float* correction, unsigned* indices) {
+DEVICE void choose(Choosing& shared, const float* correction, const Element* expert_scales,
+                   unsigned* indices) {
   const bool active = threadIdx.x < EXPERTS;
   const int own = active ? threadIdx.x : 0;
+  const float scale = EXPERT_SCALES ? read_element(expert_scales + own) : 1.0f;
   float gate = active ? shared.values[own] : 0.0f;
   if (SOFTMAX_GATES && threadIdx.x / 32 < cdiv(EXPERTS, 32)) gate = softmax(shared.values, gate);
   if constexpr (CORRECTED) gate = sigmoid(gate);
@@ -105,7 +114,7 @@ DEVICE void choose(Choosing& shared, const float* correction, unsigned* indices)
   float total = 0.0f;
   for (int i = 0; i < TOP_K; ++i) total += weight(shared.chosen[i]);
   if constexpr (DIVIDED) gate = weight(gate) / (total + __uint_as_float(GUARD_BITS));
-  gate *= __uint_as_float(FACTOR_BITS);
+  gate *= __uint_as_float(FACTOR_BITS) * scale;
   const Offset at = Offset(blockIdx.x) * TOP_K + place;
   Score* const scores = next_piece<Score>(indices, Offset(gridDim.x) * TOP_K);
   indices[at] = own;

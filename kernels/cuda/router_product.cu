@@ -1,5 +1,6 @@
 // A whole router in one launch: the norm, the product and the choice. A block takes one token, so
-// no block waits for another. Each team of WARPS warps shares K for 16 experts.
+// no block waits for another. Each team of WARPS warps shares K for 16 experts. With a
+// SECOND_WEIGHT, which is a shared expert's gate, each token has a second block for that one row.
 #include "router.cuh"
 #include "streaming.cuh"
 
@@ -45,31 +46,34 @@ DEVICE void normalize(Shared& shared, const Element* x, const Element* weight, E
   for (int i = 0; i < EACH; ++i) {
     const int at = i * THREADS + threadIdx.x;
     const Element normed = to_element(rounded(own[i] * inverse) * scales[i]);
-    if (at < K) out[at] = reinterpret_cast<Element*>(shared.row)[at] = normed;
+    if (at < K) reinterpret_cast<Element*>(shared.row)[at] = normed;
+    if (at < K && blockIdx.y == 0) out[at] = normed;
   }
   __syncthreads();
 }
 
-// One buffer holds the normed rows, the logits, the indices and the scores.
+// One buffer holds the normed rows, the logits, any shared gates, the indices and the scores.
 KERNEL(THREADS)
-KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, Element* normed) {
+KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT SCALES_INPUT, Element* normed) {
   Element* const logits = next_piece<Element>(normed, Offset(gridDim.x) * K);
+  Element* const gates = next_piece<Element>(logits, Offset(gridDim.x) * EXPERTS);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   Call call = {};
   TAKE_OPERANDS;
-  TAKE_BIAS(0);
-  call.weights[0].n = EXPERTS;
+  EACH_WEIGHT(TAKE_BIAS)
+  call.weights[0].n = EXPERTS, call.weights[1].n = 1;
+  const bool gating = SECOND_WEIGHT && blockIdx.y;
   const Offset token = blockIdx.x;
   normalize(shared, reinterpret_cast<const Element*>(x) + token * K, norm, normed + token * K);
 
   const int part = threadIdx.x / 32 % WARPS, team = threadIdx.x / 32 / WARPS;
-  const Tile tile = find_tile(call, team, 8);
+  const Tile tile = find_tile(call, gating ? TEAMS + team : team, 8);
   float sums[1][1][4] = {};
   accumulate(sums, SharedRow{{}, shared.row}, tile, part, tile.aligned());
   const auto store = [&](int expert, float total) {
-    if (expert >= EXPERTS) return;
+    if (expert >= tile.sides[0].n) return;
     if constexpr (WITH_BIAS) total += read_element(tile.sides[0].bias + expert);
-    logits[token * EXPERTS + expert] = to_element(total);
+    (gating ? gates[token] : logits[token * EXPERTS + expert]) = to_element(total);
     shared.choosing.values[expert] = rounded(total);
   };
   gather_sums<WARPS>(sums, part, shared.sums + team * WARPS * 32,
@@ -79,5 +83,6 @@ KERNEL_NAME(INPUTS, const Element* norm CORRECTION_INPUT, Element* normed) {
                        store(tile.row(pair, 1), total.y);
                      });
   __syncthreads();
-  choose(shared.choosing, correction, next_piece<unsigned>(logits, Offset(gridDim.x) * EXPERTS));
+  unsigned* const indices = next_piece<unsigned>(gates, SECOND_WEIGHT * gridDim.x);
+  if (!gating) choose(shared.choosing, correction, expert_scales, indices);
 }

@@ -29,3 +29,19 @@ DEVICE Call with_expert(Call call, int expert) {
   }
   return with_matrix(call, expert);
 }
+
+// The weights of shared experts follow the stacks among the inputs, and take the last two places
+// of a `Call`.
+#define EACH_SHARED(F) IF(WITH_SHARED)(F(2) IF(SECOND_WEIGHT)(F(3)))
+#define STACK_INPUTS const char* x EACH_WEIGHT(WEIGHT_INPUTS) EACH_SHARED(WEIGHT_INPUTS) RESIDUAL_INPUT
+
+// The same call, with the shared weights in the place of the stacks.
+DEVICE Call with_shared(Call call) {
+#pragma unroll
+  for (int i = 0; i <= SECOND_WEIGHT; ++i) {
+    const Weight& shared = call.weights[2 + i];
+    call.weights[i].values = shared.values;
+    call.weights[i].scales = shared.scales, call.weights[i].biases = shared.biases;
+  }
+  return call;
+}

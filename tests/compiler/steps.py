@@ -33,7 +33,7 @@ STOCK_LIKE = [
         _covers_all,
         _as_stock,
         operation=name,
-        features=FEATURES,
+        features=FEATURES | {"relu2"},
     )
     for name in ("matmul", "rope", "post_norm", "attention")
 ]

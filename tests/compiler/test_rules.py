@@ -112,7 +112,13 @@ def test_an_update_in_place_changes_no_earlier_operand(db, parts):
 
 @pytest.mark.parametrize(
     ("name", "activation"),
-    [("silu", nn.silu), ("gelu", nn.gelu), ("gelu_tanh", nn.gelu_approx), ("relu", nn.relu)],
+    [
+        ("silu", nn.silu),
+        ("gelu", nn.gelu),
+        ("gelu_tanh", nn.gelu_approx),
+        ("relu", nn.relu),
+        ("relu2", nn.relu2),
+    ],
 )
 def test_an_activation_and_a_residual(db, parts, name, activation):
     assert found(db, lambda x: activation(parts[0](x)) + x) == {f"1w {name} residual": 1}

@@ -43,6 +43,7 @@ EDGES = [
     Matmul(40, 51, 771, "bfloat16"),
     Matmul(3, 75, 576, quantization=Q4, group=(41, 17, 16, 1), epilogue=Epilogue(bias=True)),
     Matmul(4, 74, 576, quantization=Q4, group=(37, 37), epilogue=Epilogue(True, "swiglu")),
+    Matmul(3, 21, 520, epilogue=Epilogue(activation="relu2")),
     Matmul(2, 50, 520, "float16", group=(33, 17)),
     Matmul(35, 66, 520, group=(33, 33), epilogue=Epilogue(activation="swiglu")),
     Matmul(3, 37, 520, "float16", epilogue=Epilogue(True, "gelu_tanh")),

@@ -8,9 +8,10 @@ import pytest
 from autotune.families import legality
 from autotune.ops import accuracy
 from autotune.ops.experts import verification
-from autotune.ops.experts.operands import output_shape, random_operands, unflatten
+from autotune.ops.experts.operands import of_shared, output_shapes, random_operands, unflatten
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.formats import Quantization
+from autotune.ops.matmul import reference
 from tests.cuda import cards
 
 Q4, MXFP4 = Quantization(4, 64), Quantization.of(None, None, "mxfp4")
@@ -26,6 +27,11 @@ EDGES = [
     ExpertProduct(2, 9, 72, 4, activation="geglu_tanh"),
     ExpertProduct(3, 37, 320, 5, quantization=Q4, combine=4, residual=True, bias=True),
     ExpertProduct(1, 7, 67, 2, "float16", combine=1),
+    ExpertProduct(9, 19, 128, 3, quantization=Q4, activation="relu2", sorted=True),
+    ExpertProduct(11, 19, 192, 40, quantization=Q4, activation="swiglu", shared=1, fanout=3),
+    ExpertProduct(2, 9, 67, 2, "float16", activation="geglu_tanh", shared=3, fanout=1),
+    ExpertProduct(5, 37, 192, 5, quantization=Q4, combine=3, shared=1, shared_gate=True),
+    ExpertProduct(3, 19, 320, 4, quantization=Q4, combine=2, residual=True, shared=2),
 ]
 
 
@@ -59,11 +65,15 @@ def exhaustive(names, emulated):
 
 def assert_matches_float64(problem, operands, outputs):
     """Every element, with no help from stock."""
-    accuracy.check_shapes(outputs, [output_shape(problem, operands)], operands.x.dtype)
-    rows, columns = np.arange(problem.m), np.arange(problem.n)
+    accuracy.check_shapes(outputs, output_shapes(problem, operands), operands.x.dtype)
+    rows, columns = np.arange(problem.output_rows), np.arange(problem.n)
     wanted = verification.reference(problem, operands, rows, columns)
     found = accuracy.to_float64(outputs[0]).reshape(wanted.shape)
     accuracy.check_values(found, wanted, accuracy.LIMITS[problem.dtype])
+    if problem.fanout:
+        [wanted] = reference.outputs(problem.shared_product, of_shared(problem, operands))
+        found = accuracy.to_float64(outputs[1])
+        accuracy.check_values(found, wanted, accuracy.LIMITS[problem.dtype])
 
 
 def check(family, backend, chosen, hard=False):

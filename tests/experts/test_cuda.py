@@ -44,6 +44,24 @@ def test_edge_sizes_and_hard_routings(where, name):
     cases.check(FAMILIES[name], backend, chosen, hard=True)
 
 
+@everywhere
+@pytest.mark.parametrize(
+    ("name", "form", "wanted"),
+    [
+        ("cuda_gather_ring", {"activation": "relu2", "fanout": 2}, {"integers": 1}),
+        ("cuda_combine_ring", {"combine": 2, "shared_gate": True}, {"integers": 1, "warps": 2}),
+        ("cuda_gather_combine", {"m": 7, "combine": 3, "shared_gate": True}, {"bm": 4, "warps": 4}),
+    ],
+)
+def test_two_shared_experts(where, name, form, wanted):
+    """K is no whole number of steps, so a step that ran on would read the other expert's part."""
+    sizes = {"m": 1, "n": 19, "k": 448, "experts": 4, "quantization": Q4, "shared": 2}
+    problem, backend = ExpertProduct(**sizes | form), running(where, name)
+    points = legality.legal_points(FAMILIES[name], problem, backend)
+    point = next(point for point in points if wanted.items() <= point.items())
+    cases.check(FAMILIES[name], backend, [(problem, point)], hard=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("where", "name"), cases.exhaustive(FAMILIES, ["cuda_gather_skinny"]))
 def test_every_value_of_every_parameter(where, name):

@@ -45,7 +45,7 @@ def force(db, *problems):
 def call(db):
     """The arrays of a call that has a winner: x, the weight's three, and the indices."""
     force(db, PACKED, DENSE)
-    x, (weight,), indices, _, _ = random_operands(PACKED, 0)
+    x, (weight,), indices, *_ = random_operands(PACKED, 0)
     return x, weight[:3], indices
 
 
@@ -123,7 +123,7 @@ def test_dense_weights_are_tuned_only_where_they_need_no_copy(call):
 @pytest.mark.parametrize("problem", [PACKED, DENSE], ids=str)
 def test_half_of_a_larger_stack_is_left_to_stock_and_not_copied(call, problem, monkeypatch):
     monkeypatch.setattr(layout, "_strided", {})
-    x, (weight,), indices, _, _ = random_operands(problem, 0)
+    x, (weight,), indices, *_ = random_operands(problem, 0)
     half = mx.split(mx.concatenate([weight.values] * 2, axis=1), 2, axis=1)[0]
     mx.eval(half)
     with counting(tuned=0, fallback=1):
@@ -164,7 +164,7 @@ def test_the_gradient_is_stocks(call, wrap):
 def test_the_gradient_of_sorted_rows_is_recorded_and_dispatched(db, tmp_path, wrap, tuned):
     forward = replace(PACKED, m=40, sorted=True)
     both = forward, replace(forward, n=64, k=128, layout="nn")
-    x, (weight,), indices, _, _ = random_operands(forward, 0)
+    x, (weight,), indices, *_ = random_operands(forward, 0)
 
     def gradient():
         def loss(x):

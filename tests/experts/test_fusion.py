@@ -8,15 +8,26 @@ from types import SimpleNamespace
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.models import deepseek_v3, gpt_oss, mixtral, nemotron_h, qwen3_moe
-from mlx_lm.models.switch_layers import SwitchGLU
+from mlx_lm.models import (
+    deepseek_v3,
+    gemma4_text,
+    gpt_oss,
+    mixtral,
+    nemotron_h,
+    qwen3_moe,
+    qwen3_next,
+    switch_layers,
+)
+from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 
 from autotune import backends
 from autotune.compiler import executor
-from autotune.compiler.passes import fusing
+from autotune.compiler.passes import fusing, unsorting
 from autotune.families import registry
 from autotune.families.family import Family
-from autotune.ops.experts.problem import FEATURES
+from autotune.ops.experts.problem import FEATURES, ExpertProduct
+from autotune.ops.formats import Quantization
+from autotune.ops.router import problem as router
 from tests.compiler import steps
 from tests.cuda import cards
 from tests.metal.conftest import backend  # noqa: F401 (a fixture)
@@ -38,6 +49,8 @@ GROUPED = SimpleNamespace(
 )
 ROUNDING = 1e-5 if mx.default_device() == mx.cpu else 3e-2
 DTYPE = mx.float32 if mx.default_device() == mx.cpu else mx.bfloat16
+# With one group to a row, stock on Hopper compiles a kernel that needs the CUDA toolkit.
+PACKING = Quantization(4, 32 if mx.cuda.is_available() else 64)
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +60,7 @@ def families(monkeypatch):
     like = steps.STOCK_LIKE[0]
     for name in ("experts", "router"):
         parts = (f"as_stock_{name}", frozenset(), {}, like.why_unsupported, like.plan)
-        family = Family(*parts, operation=name, features=FEATURES | {"product"})
+        family = Family(*parts, operation=name, features=FEATURES | router.FEATURES)
         monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
 
 
@@ -56,8 +69,7 @@ def prepared(block, quantized=True, dtype=DTYPE):
         if "bias" in layer:
             layer.bias = 4 * mx.random.normal(layer.bias.shape)
     if quantized:
-        # With one group to a row, stock on Hopper compiles a kernel that needs the CUDA toolkit.
-        nn.quantize(block, group_size=32 if mx.cuda.is_available() else 64)
+        nn.quantize(block, group_size=PACKING.group_size)
     block.set_dtype(dtype)
     for layer in block.modules():
         if "e_score_correction_bias" in layer:
@@ -114,10 +126,36 @@ def test_a_router_takes_its_norms_unit_offset(db):
     assert [p.unit_offset for p in ran if p.operation == "router"] == [True]
 
 
+class GemmaBlock(nn.Module):
+    """Its router has a scale for each expert. Its own norm's weight needs no product here."""
+
+    def __init__(self, args):
+        super().__init__()
+        self.router, self.experts = nn.Linear(64, 8, bias=False), gemma4_text.Experts(args)
+        self.scales = mx.random.uniform(0.5, 2, (8,))
+
+    def __call__(self, x):
+        indices = largest(logits := self.router(x))
+        scores = mx.softmax(mx.take_along_axis(logits, indices, axis=-1), axis=-1)
+        return self.experts(x, indices, scores * self.scales[indices])
+
+
+def changed(args, **changes):
+    return SimpleNamespace(**vars(args) | changes)
+
+
+NEMOTRON = {"moe_latent_size": None, "mlp_bias": False, "moe_shared_expert_intermediate_size": 256}
 BLOCKS = {
     "qwen3": (qwen3_moe.Qwen3MoeSparseMoeBlock, ARGS),
     "gpt-oss": (gpt_oss.MLPBlock, ARGS),
     "deepseek": (deepseek_v3.DeepseekV3MoE, GROUPED),
+    "gemma": (GemmaBlock, ARGS),
+    "shared": (deepseek_v3.DeepseekV3MoE, changed(GROUPED, n_shared_experts=1)),
+    "shared with a gate": (
+        qwen3_next.Qwen3NextSparseMoeBlock,
+        changed(ARGS, shared_expert_intermediate_size=128),
+    ),
+    "two shared": (nemotron_h.NemotronHMoE, changed(GROUPED, n_shared_experts=1, **NEMOTRON)),
 }
 
 
@@ -160,10 +198,10 @@ def test_a_block_with_its_norm_is_three_launches_and_no_view(db, name):
 )
 def test_sigmoid_routers_are_read_with_their_settings(db, monkeypatch, select, change, wanted):
     monkeypatch.setattr(deepseek_v3, "group_expert_select", select.group_expert_select)
-    block = prepared(deepseek_v3.DeepseekV3MoE(SimpleNamespace(**vars(GROUPED) | change)))
+    block = prepared(deepseek_v3.DeepseekV3MoE(changed(GROUPED, **change)))
     ran = steps.fused(db, after_a_norm(block), inputs(), tolerance=ROUNDING)
-    [router] = (problem for problem in ran if problem.operation == "router")
-    assert router.kind.endswith(f"norm=1e-05 sigmoid-gated {wanted} largest-first")
+    [chosen] = (problem for problem in ran if problem.operation == "router")
+    assert chosen.kind.endswith(f"norm=1e-05 sigmoid-gated {wanted} largest-first")
 
 
 @pytest.mark.parametrize(
@@ -198,7 +236,7 @@ def test_indices_that_something_else_reads_stay_stocks(db):
     assert found(db, block) == ["swiglu", "combine=3"]
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "deepseek"])
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek", "shared with a gate"])
 def test_each_winner_works_without_the_others(db, name):
     step = named_block(name)
     steps.force(db, [])
@@ -222,6 +260,69 @@ def test_weights_that_are_not_loaded_ask_for_the_same_fusions(db):
 
 def test_sorted_rows_fuse_only_the_gate(db):
     assert found(db, prepared(qwen3_moe.Qwen3MoeSparseMoeBlock(ARGS)), tokens=22) == ["swiglu"]
+
+
+MANY = changed(ARGS, num_experts=40, num_local_experts=40)
+
+
+@pytest.mark.parametrize(
+    ("block", "quantized", "wanted"),
+    [
+        (gpt_oss.MLPBlock, True, ["softmax", "bias swiglu_clamped", "bias combine=3"]),
+        (mixtral.MixtralSparseMoeBlock, False, ["softmax first", "swiglu", "combine=3"]),
+    ],
+)
+def test_few_rows_for_each_expert_are_not_sorted(db, block, quantized, wanted):
+    assert found(db, prepared(block(MANY), quantized), tokens=22) == wanted
+
+
+def test_rows_stay_sorted_until_unsorted_ones_have_winners(db):
+    block = prepared(qwen3_moe.Qwen3MoeSparseMoeBlock(MANY))
+    steps.force(db, [winner := ExpertProduct(66, 64, 128, 40, str(DTYPE)[9:], PACKING, True)])
+    _, tuned, missed = steps.run(lambda x: [block(x)], inputs(22))
+    assert list(tuned) == [winner]
+    assert not any(problem.sorted for problem in missed if problem.operation == "experts")
+
+
+@pytest.mark.parametrize(
+    ("between", "unsorts"),
+    [
+        (lambda y: mx.tanh(y) * mx.arange(128), True),
+        (lambda y: y * mx.arange(66)[:, None, None], False),
+        (lambda y: mx.cumsum(y, axis=0), False),
+        (lambda y: y[::-1], False),
+        (lambda y: y.reshape(2, -1) * mx.arange(33 * 128), False),
+    ],
+)
+def test_a_sort_stays_if_its_order_could_show(between, unsorts):
+    layer = prepared(SwitchLinear(64, 128, 40))
+
+    def step(x, indices):
+        rows, experts, inverse = switch_layers._gather_sort(mx.expand_dims(x, (-2, -3)), indices)
+        y = between(layer(rows, experts, sorted_indices=True))
+        return [y.reshape(66, 1, 128)[inverse]]
+
+    given = [*inputs(22), mx.random.randint(0, 40, (1, 22, 3))]
+    graph = unsorting.unsorted(steps.graph_of(step, given))
+    assert (not graph.of_kind("ArgSort")) == unsorts
+    assert mx.allclose(executor.build(graph, given)[0], step(*given)[0], ROUNDING, 100 * ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("width", "join", "wanted"),
+    [
+        (128, lambda y, s, g: y + s * mx.sigmoid(g), "combine=3 shared=1 shared_gate"),
+        (256, lambda y, s, g: s + y, "combine=3 shared=2"),
+        (128, lambda y, s, g: y + s * mx.tanh(g), "combine=3 residual"),
+        (128, lambda y, s, g: (y + s) * s, "combine=3 residual"),
+        (192, lambda y, s, g: y + s, "combine=3"),
+    ],
+)
+def test_only_a_shared_expert_that_is_just_added_joins_the_sum(db, width, join, wanted):
+    routed = prepared(qwen3_moe.Qwen3MoeSparseMoeBlock(ARGS))
+    shared = prepared(qwen3_moe.MLP(64, width))
+    *_, first, last = found(db, lambda x: join(routed(x), shared(x), x[..., :1]))
+    assert (first, last) == ("swiglu" + f" fanout=3 shared={width // 128}" * (width != 192), wanted)
 
 
 def smallest(gates):
@@ -267,7 +368,7 @@ def check_on_kernels(db, device, name):
 
 
 @pytest.mark.metal
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "two shared"])
 def test_a_fused_block_on_metal(db, backend, name):  # noqa: F811
     check_on_kernels(db, backend, name)
 

@@ -119,6 +119,6 @@ def test_a_timed_chain_waits_for_all_four_outputs():
 
 @cards.needs_linux
 def test_a_link_with_too_few_parameters_does_not_compile():
-    cuda.build(cards.H100, "cuda/link.cu", {"AFTER": 4}, 32)
+    cuda.build(cards.H100, "cuda/link.cu", {"AFTER": 5}, 32)
     with pytest.raises(CompileError, match="needs a parameter"):
-        cuda.build(cards.H100, "cuda/link.cu", {"AFTER": 5}, 32)
+        cuda.build(cards.H100, "cuda/link.cu", {"AFTER": 6}, 32)

@@ -85,7 +85,7 @@ def _any_problem(name, rng):
         # On the CPU, mx.quantize fails unless a matrix holds a multiple of 32 elements.
         packed += packed % 32
         n, k = (packed, k) if layout == "nn" else (n, packed)
-    activation = rng.choice((None,) * 5 + ACTIVATIONS)
+    activation = rng.choice((None,) * 5 + tuple(name for name in ACTIVATIONS if name != "relu2"))
     group = rng.choice(((), (), (), (n, edge(8, 32)), (edge(1, 16), n, edge(8))))
     group = (n, n) if activation in GLU_GATES else group
     epilogue = Epilogue(rng.random() < 0.4, activation, rng.random() < 0.3)

@@ -8,29 +8,48 @@ from autotune.compiler.graph import Graph, Node
 from autotune.compiler.passes import layouts, products, rules
 from autotune.compiler.passes.products import Form, Product
 from autotune.compiler.passes.simplify import swapped, unbroadcast
+from autotune.compiler.passes.unsorting import GATHERS
 from autotune.ops.experts import calls
 from autotune.ops.experts.expression import clamped_gate
-from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import CLAMPED, GLU_GATES, ExpertProduct
+from autotune.ops.experts.operands import Operands, output_shapes
+from autotune.ops.experts.problem import ACTIVATIONS, CLAMPED, ExpertProduct
 from autotune.ops.matmul.operands import Weight
 
-GATHERS = ("GatherMM", "GatherQMM")
-_GATES = {name: clamped_gate if name == CLAMPED else products.FORMULAS[name] for name in GLU_GATES}
+_FORMULAS = {n: clamped_gate if n == CLAMPED else products.FORMULAS[n] for n in ACTIVATIONS}
 
 
 def fusions(graph: Graph) -> Iterator[rules.Fusion]:
-    bare = [product for node in graph.of_kind(*GATHERS) if (product := _read(node))]
-    found = {product.result: product for product in (_with_bias(graph, each) for each in bare)}
-    for form in products.activated(graph, found, _GATES):
-        yield _fusion(form)
-    for product in found.values():
+    yield from map(fusion, activated(graph))
+    for product, total, scores in weighted_sums(graph):
+        form = Form([product], [total])
+        if added := products.with_residual(graph, form):
+            yield fusion(added, scores)
+        yield fusion(form, scores)
+    for product in _bare(graph):
+        yield fusion(Form([product], [product.call]))
+
+
+@rules.once
+def _bare(graph: Graph) -> list[Product]:
+    return [product for node in graph.of_kind(*GATHERS) if (product := _read(node))]
+
+
+@rules.once
+def by_result(graph: Graph) -> dict[Node, Product]:
+    """Find every product of experts, with any bias."""
+    return {each.result: each for each in (_with_bias(graph, bare) for bare in _bare(graph))}
+
+
+@rules.once
+def activated(graph: Graph) -> list[Form]:
+    return list(products.activated(graph, by_result(graph), _FORMULAS))
+
+
+def weighted_sums(graph: Graph) -> Iterator[tuple[Product, Node, Node]]:
+    """Yield each product that only a weighted sum reads, with that sum and its scores."""
+    for product in by_result(graph).values():
         if weighted := _weighted_sum(graph, product.result):
-            form = Form([product], weighted[:1])
-            if added := products.with_residual(graph, form):
-                yield _fusion(added, weighted[1])
-            yield _fusion(form, weighted[1])
-    for product in bare:
-        yield _fusion(Form([product], [product.call]))
+            yield product, *weighted
 
 
 def _read(node: Node) -> Product | None:
@@ -82,20 +101,27 @@ def _weighted_sum(graph: Graph, result: Node) -> tuple[Node, Node] | None:
     return (total, scores) if squeezed and rules.sums_along(reduced, -2) else None
 
 
-def _fusion(form: Form, scores: Node | None = None) -> rules.Fusion:
-    first, [output] = form.products[0], form.outputs
+def fusion(
+    form: Form,
+    scores: Node | None = None,
+    shared_x: Node | None = None,
+    shared_gate: Node | None = None,
+) -> rules.Fusion:
+    """Make the fusion of a form, in which any products of shared experts come last."""
+    first = form.products[0]
     assert first.routing is not None
-    weights = tuple(product.weight for product in form.products)
+    (indices, is_sorted), weights = first.routing, tuple(each.weight for each in form.products)
     return rules.Fusion(
         _problem,
-        Operands._make([first.x, weights, first.routing[0], scores, form.residual]),
+        Operands._make([first.x, weights, indices, scores, form.residual, shared_x, shared_gate]),
         form.outputs,
         (product.call for product in form.products),
-        output=(output.shape, output.dtype),
-        settings=(first.packing, first.routing[1], form.activation),
+        results=tuple((output.shape, output.dtype) for output in form.outputs),
+        settings=(first.packing, is_sorted, form.activation),
     )
 
 
-def _problem(operands: Operands, output: Any, settings: Any) -> ExpertProduct | None:
+def _problem(operands: Operands, results: Any, settings: Any) -> ExpertProduct | None:
     problem = calls.read(operands, *settings)
-    return problem if output == (output_shape(problem, operands), operands.x.dtype) else None
+    made = tuple((shape, operands.x.dtype) for shape in output_shapes(problem, operands))
+    return problem if results == made else None

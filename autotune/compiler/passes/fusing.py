@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from autotune import backends
 from autotune.backends.backend import Backend
 from autotune.compiler.graph import ITEM, LAUNCH, Graph, Node, ordered
-from autotune.compiler.passes import post_norm, rowwise, rules
+from autotune.compiler.passes import post_norm, rowwise, rules, unsorting
 from autotune.compiler.passes.rules import Fusion, Rule
 from autotune.compiler.passes.simplify import reshaped
 from autotune.dispatch import dispatcher
@@ -63,13 +63,23 @@ def general_rules() -> tuple[Rule, ...]:
         products,
         rope,
         router,
+        shared_experts,
     )
 
-    modules = mixers, router, products, rope, experts, attention, gated_delta
+    modules = mixers, router, shared_experts, products, rope, experts, attention, gated_delta
     return tuple(each.fusions for each in modules)
 
 
-def fuse(graph: Graph, found_by: Iterable[Rule], barred: Collection[Problem] = ()) -> Fused:
+def fuse(graph: Graph, found_by: Sequence[Rule], barred: Collection[Problem] = ()) -> Fused:
+    """Put each winner's launch in place. Rows stay sorted by expert unless unsorted ones win."""
+    unsorted = unsorting.unsorted(graph)
+    fused = _fuse(unsorted, found_by, barred)
+    if unsorted is graph or not fused.graph.of_kind(*unsorting.GATHERS):
+        return fused
+    return replace(_fuse(graph, found_by, barred), missed=fused.missed)
+
+
+def _fuse(graph: Graph, found_by: Sequence[Rule], barred: Collection[Problem]) -> Fused:
     """Put in the winners of these rules, and then those for what is left between their launches."""
     found = [fusion for rule in found_by for fusion in rule(graph)]
     winners, tuned, missed = choose(graph, [lambda _: found], barred)

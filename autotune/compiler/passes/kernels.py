@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate
 from operator import mul
 from typing import Any
 
@@ -14,6 +13,7 @@ from autotune.backends.launch import Launch
 from autotune.compiler import primitives
 from autotune.compiler.capture import capture
 from autotune.compiler.graph import ITEM, LAUNCH, Call, Graph, Node, Operand
+from autotune.compiler.indexing import dense_strides
 from autotune.errors import Fallback
 
 # One call of one kernel. Even a single result is an item of it.
@@ -94,23 +94,19 @@ def as_view(node: Node) -> tuple[Node, int] | None:
         return node.inputs[0], 0
     if kind == ITEM and (whole := node.inputs[0]).kind == "Split":
         source, (indices, axis) = whole.inputs[0], whole.arguments[:2]
-        strides = _strides(source.shape)
+        strides = dense_strides(source.shape)
         first = (0, *indices)[node.arguments] * strides[axis]
     elif kind == "AsStrided":
         source, (_, strides, first) = node.inputs[0], node.arguments[:3]
     elif kind == "Slice":
         source, (starts, _, steps) = node.inputs[0], node.arguments[:3]
-        first = sum(map(mul, starts, _strides(source.shape)))
-        strides = list(map(mul, steps, _strides(source.shape)))
+        first = sum(map(mul, starts, dense_strides(source.shape)))
+        strides = list(map(mul, steps, dense_strides(source.shape)))
     elif kind == "Transpose":
         source, first = node.inputs[0], 0
-        strides = [_strides(source.shape)[axis] for axis in node.arguments[0]]
+        strides = [dense_strides(source.shape)[axis] for axis in node.arguments[0]]
     else:
         return None
-    steps = zip(node.shape, strides, _strides(node.shape), strict=True)
+    steps = zip(node.shape, strides, dense_strides(node.shape), strict=True)
     unbroken = node.size and first >= 0 and all(n == 1 or ours == dense for n, ours, dense in steps)
     return (source, first * node.dtype.size) if unbroken else None
-
-
-def _strides(shape: Shape) -> list[int]:
-    return list(accumulate(shape[:0:-1], mul, initial=1))[::-1][: len(shape)]

@@ -26,6 +26,7 @@ FORMULAS: dict[str, rules.Formula] = {
     "gelu": lambda y: nn.gelu(y),
     "gelu_tanh": lambda y: nn.gelu_approx(y),
     "relu": lambda y: nn.relu(y),
+    "relu2": lambda y: nn.relu2(y),
 }
 
 
@@ -150,7 +151,8 @@ def activated(
 ) -> Iterator[Form]:
     """Find each activation of one product, and each gate of two that can share a launch."""
     forms = {(node.shape, node.dtype) for node in products}
-    roots = (node for node in graph.nodes if node.kind in primitives.ELEMENTWISE)
+    # Last first, so that a formula comes before any that is a part of it.
+    roots = (node for node in reversed(graph.nodes) if node.kind in primitives.ELEMENTWISE)
     for root in (node for node in roots if (node.shape, node.dtype) in forms):
         for activation, formula in formulas.items():
             arguments = rules.match(graph, formula, root) or ()

@@ -8,7 +8,8 @@ import numpy as np
 
 from autotune.compiler.graph import Graph, Node, call
 from autotune.compiler.passes import products, rules
-from autotune.compiler.passes.experts import GATHERS
+from autotune.compiler.passes.products import Product
+from autotune.compiler.passes.unsorting import GATHERS
 from autotune.ops.formats import DTYPE_NAMES
 from autotune.ops.router import expression
 from autotune.ops.router.operands import Operands
@@ -46,7 +47,7 @@ def _fusions(graph: Graph, taken: Node) -> Iterator[rules.Fusion]:
     top, scored = _top_k(indices), _scores(graph, taken)
     if not (known and top and scored and taken.arguments[0] == len(gates.shape) - 1):
         return
-    (ranked, largest_first), (scores, scoring) = top, scored
+    (ranked, largest_first), (scores, scoring, scales) = top, scored
     if (gating := _gating(gates, ranked)) is None:
         return
     logits, correction = gating.logits, gating.correction
@@ -56,19 +57,26 @@ def _fusions(graph: Graph, taken: Node) -> Iterator[rules.Fusion]:
     compared = {indices: call("ranks", _ranks, taken, ranked=ranked, indices=indices)}
     product = products.by_result(graph).get(logits)
     if product and product.layout == "nt":
-        # The normed rows are an output, since the experts read them too.
-        outputs = indices, scores, product.x, logits
-        for norm in rules.norms(product.x):
-            operands = Operands._make([norm.x, (product.weight,), norm.weight, correction])
-            more: Fields = {
-                "k": norm.x.shape[-1],
-                "quantization": product.packing,
-                "norm": norm.eps,
-            }
-            more |= {"unit_offset": norm.unit_offset, "bias": product.weight.bias is not None}
-            yield rules.Fusion(_read, operands, outputs, [product.call], compared, **fields, **more)
-    operands = Operands._make([logits, (), None, correction])
+        fused: Fields = {"k": product.x.shape[-1], "quantization": product.packing, **fields}
+        fused["bias"] = product.weight.bias is not None
+        for group in _with_shared_gate(graph, product):
+            # The normed rows are an output, since the experts read them too.
+            outputs = indices, scores, product.x, *(each.result for each in group)
+            weights, calls = tuple(each.weight for each in group), [each.call for each in group]
+            for x, weight, eps, offset in rules.norms(product.x):
+                operands = Operands._make([x, weights, weight, correction, scales])
+                more: Fields = {"norm": eps, "unit_offset": offset, "shared_gate": len(group) > 1}
+                yield rules.Fusion(_read, operands, outputs, calls, compared, **fused, **more)
+    operands = Operands._make([logits, (), None, correction, scales])
     yield rules.Fusion(_read, operands, (indices, scores), (), compared, **fields)
+
+
+def _with_shared_gate(graph: Graph, product: Product) -> Iterator[list[Product]]:
+    """Yield the router's product with any like it that gives one number a row, and then alone."""
+    for other in products.by_result(graph).values():
+        if other.result.shape[-1] == 1 and other.kind == product.kind and other is not product:
+            yield [product, other]
+    yield [product]
 
 
 def _ranks(ranked: mx.array, indices: mx.array) -> mx.array:
@@ -125,15 +133,21 @@ def _grouped(ranked: Node) -> tuple[Node, Fields]:
     return ranked, {}
 
 
-def _scores(graph: Graph, taken: Node) -> tuple[Node, Fields] | None:
-    """Give what the chosen gates become, once that has an axis for the columns, and how."""
+def _scores(graph: Graph, taken: Node) -> tuple[Node, Fields, Node | None] | None:
+    """Give what the chosen gates become, with an axis for the columns, how, and any scales."""
     scores, fields = _over_their_sum(graph, taken) or (taken, {})
     if softmax := rules.only_readers(graph, taken, "Softmax"):
         scores, fields = softmax[0], {"scoring": "softmax"}
     if scaled := _with_number(graph, scores, "Multiply"):
         scores, fields = scaled[0], {**fields, "factor": scaled[1]}
+    scales = None
+    if (found := rules.combined(graph, scores, "Multiply")) and rules.takes_rows(
+        found[1], taken.inputs[1]
+    ):
+        scores, fields, scales = found[0], {**fields, "scaled": True}, found[1].inputs[0]
     columns = rules.only_readers(graph, scores, "Reshape")
-    return (columns[0], fields) if columns and columns[0].shape == (*taken.shape, 1) else None
+    fits = columns and columns[0].shape == (*taken.shape, 1)
+    return (columns[0], fields, scales) if columns and fits else None
 
 
 def _over_their_sum(graph: Graph, taken: Node) -> tuple[Node, Fields] | None:

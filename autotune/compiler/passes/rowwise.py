@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from autotune.backends.cuda import float_bits
 from autotune.compiler import primitives
 from autotune.compiler.capture import RMS_NORM
 from autotune.compiler.graph import ITEM, LAUNCH, Graph, Node
+from autotune.compiler.indexing import dense_strides
 from autotune.compiler.passes import post_norm, rules
 from autotune.errors import AutotuneError
 from autotune.ops.formats import DTYPE_NAMES
@@ -72,20 +72,17 @@ def _computes(node: Node) -> bool:
     return all(each.dtype in DTYPE_NAMES for each in (node, *node.inputs))
 
 
-def _dense(shape: Shape) -> list[int]:
-    return [*accumulate(shape[:0:-1], mul, initial=1)][::-1][: len(shape)]
-
-
 def _broadcast(source: Node, shape: Shape) -> _View:
     strides = [
-        step * (size > 1) for size, step in zip(source.shape, _dense(source.shape), strict=True)
+        step * (size > 1)
+        for size, step in zip(source.shape, dense_strides(source.shape), strict=True)
     ]
     return _View(source, [0] * (len(shape) - len(strides)) + strides)
 
 
 def _view(node: Node) -> _View | None:
     if node.kind == "Reshape":
-        return _View(node.inputs[0], _dense(node.shape))
+        return _View(node.inputs[0], dense_strides(node.shape))
     if node.kind == "Broadcast":
         return _broadcast(node.inputs[0], node.shape)
     if node.kind == "Slice":
@@ -98,7 +95,7 @@ def _view(node: Node) -> _View | None:
         return None
     if min((*starts, *steps), default=0) < 0:
         return None
-    dense = _dense(source.shape)
+    dense = dense_strides(source.shape)
     return _View(source, [*map(mul, steps, dense)], sum(map(mul, starts, dense)))
 
 

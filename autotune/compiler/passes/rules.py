@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import mlx.core as mx
 
 from autotune.backends.backend import Shape
-from autotune.compiler import capture, primitives
+from autotune.compiler import capture, indexing, primitives
 from autotune.compiler.graph import CONSTANT, INPUT, Graph, Node
 from autotune.compiler.passes.simplify import simplify, unbroadcast
 from autotune.errors import AutotuneError
@@ -146,6 +146,15 @@ def combined(graph: Graph, node: Node, kind: str = "Add") -> tuple[Node, Node] |
 def sums_along(node: Node, axis: int) -> bool:
     """Say whether the node adds along this one axis, which counts from the end."""
     return node.kind == "Reduce" and node.arguments == (primitives.SUM, [len(node.shape) + axis])
+
+
+def takes_rows(node: Node | None, index: Node) -> bool:
+    """Say whether the node is `source[index]`."""
+    if node is None or node.kind != "Gather" or node.inputs[1:] != (index,):
+        return False
+    source = node.inputs[0]
+    plain = node.arguments[0] == [0] and node.shape == (*index.shape, *source.shape[1:])
+    return plain and source is not index and indexing.takes_rows(source.shape, *node.arguments[:2])
 
 
 def number(node: Node) -> float | None:

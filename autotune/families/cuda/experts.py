@@ -15,8 +15,8 @@ from autotune.backends.backend import Backend
 from autotune.families import legality, segments
 from autotune.families.cuda import launching, streaming, tiling, warpgroup
 from autotune.families.family import Family, Params, Plan
-from autotune.ops.experts.operands import Operands, output_shape
-from autotune.ops.experts.problem import CLAMPED, GLU_GATES, ExpertProduct
+from autotune.ops.experts.operands import Operands, output_shape, output_shapes
+from autotune.ops.experts.problem import ACTIVATIONS, CLAMPED, ExpertProduct
 from autotune.ops.matmul.problem import Matmul
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import LARGEST_SIZE, cdiv
@@ -32,7 +32,8 @@ def _unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
 def _build(
     problem: ExpertProduct, backend: Backend, file: str, params: Params, threads: int, shared: int
 ) -> cuda.Kernel:
-    named = {**params, "clamped": problem.activation == CLAMPED}
+    named = {**params, "clamped": problem.activation == CLAMPED, "shared": problem.shared}
+    named |= {"with_shared": problem.shared > 0, "shared_gate": problem.shared_gate}
     return launching.build(problem.product(1), backend, file, named, threads, shared)
 
 
@@ -42,8 +43,8 @@ def column_tiles(problem: ExpertProduct, rows: int) -> int:
 
 
 def _routed_inputs(operands: Operands) -> tuple[list[mx.array], Sequence[int]]:
-    """Swap the indices and scores for the router's whole buffer, and return their offsets too."""
-    arrays, count = operands.arrays, 1 if operands.scores is None else 2
+    """Swap each array of the `routing` for its whole buffer, and return their offsets too."""
+    arrays, count = operands.arrays, sum(array is not None for array in operands.routing)
     buffers, starts = zip(*map(shared_buffer.place, arrays[-count:]), strict=True)
     return [*arrays[:-count], *buffers], starts
 
@@ -88,9 +89,14 @@ _MOST_CHOICES, _MOST_SORTED = 1024, 256
 
 
 def _skinny_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
-    if problem.m > (most := _MOST_SORTED if problem.sorted else _MOST_CHOICES):
+    if problem.choices > (most := _MOST_SORTED if problem.sorted else _MOST_CHOICES):
         return f"it covers up to {most} choices of an expert"
     return _unsupported(problem, backend)
+
+
+def _rounds(problem: ExpertProduct) -> int:
+    """Count the rounds in which a warp reads the indices."""
+    return cdiv(problem.choices, 32)
 
 
 def _skinny_warps(params: Params) -> int:
@@ -104,7 +110,7 @@ def _skinny_across(problem: ExpertProduct, params: Params) -> int:
 def _skinny_shared_bytes(problem: ExpertProduct, params: Params) -> int:
     """Count the bytes for the sums of warps that share K, and for an expert's list of choices."""
     sharing = _skinny_warps(params) if params["warps"] > 1 else 0
-    own = streaming.sum_bytes(params, sharing, params["bm"] // 8) + 32 + 64 * cdiv(problem.m, 32)
+    own = streaming.sum_bytes(params, sharing, params["bm"] // 8) + 32 + 64 * _rounds(problem)
     return own + _skinny_warps(params) * streaming.ring_bytes(problem.product(1), params)
 
 
@@ -120,7 +126,7 @@ def _skinny_illegal(problem: ExpertProduct, params: Params, backend: Backend) ->
 def _skinny_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     bm = next((height for height in (8, 16) if 2 * problem.rows_each <= height), 32)
     for point in streaming.first_guesses(
-        problem.product(bm), min(problem.m, problem.experts), backend
+        problem.product(bm), min(problem.choices, problem.experts), backend
     ):
         yield {**point, "bm": bm}
 
@@ -129,17 +135,21 @@ def _skinny_plan(problem: ExpertProduct, params: Params, backend: Backend) -> Pl
     warps, across = _skinny_warps(params), _skinny_across(problem, params)
     named = {
         **streaming.constants(problem.product(1), params, warps, params["bm"] // 8),
-        "rounds": cdiv(problem.m, 32),
+        "rounds": _rounds(problem),
     }
     shared = _skinny_shared_bytes(problem, params)
     kernel = _build(problem, backend, _SKINNY_SOURCE, named, 32 * warps, shared)
 
     def run(operands: Operands) -> list[mx.array]:
-        m, shape = operands.indices.size, output_shape(problem, operands)
+        m, shapes, dtype = operands.indices.size, output_shapes(problem, operands), operands.x.dtype
         sizes = (m, *[problem.n] * problem.stacks, problem.experts, operands.fanout)
-        blocks = (across, min(m, problem.experts))
+        blocks = (across, min(m, problem.experts) + problem.shared)
         inputs, starts = _routed_inputs(operands)
-        return kernel(inputs, [shape], operands.x.dtype, (*sizes, *starts), blocks)
+        if not problem.shared:
+            return kernel(inputs, shapes, dtype, (*sizes, *starts), blocks)
+        whole = shared_buffer.buffer_shape(shapes, [dtype] * 2)
+        [buffer] = kernel(inputs, [whole], dtype, (*sizes, *starts), blocks)
+        return shared_buffer.cut(buffer, shapes, [dtype] * 2)
 
     return run
 
@@ -154,7 +164,7 @@ SKINNY = Family(
     _skinny_guesses,
     sources=(_SKINNY_SOURCE,),
     operation="experts",
-    features=frozenset(GLU_GATES),
+    features=frozenset({"shared", *ACTIVATIONS}),
 )
 
 
@@ -198,7 +208,7 @@ def _combine_illegal(problem: ExpertProduct, params: Params, backend: Backend) -
         return f"a block has no more tokens than the step, and at most {_LANES} choices"
     warps, blocks = params["warps"], _combine_across(problem, params)
     # The warps share the passes of all the choices, as if their rows lay end to end.
-    one = replace(problem, k=problem.k * problem.combine).product(1)
+    one = replace(problem, k=problem.k * (problem.combine + problem.shared)).product(1)
     shared = _combine_shared_bytes(problem, params)
     return streaming.why_illegal(one, params, backend, warps, blocks, shared)
 
@@ -239,7 +249,7 @@ COMBINE = Family(
     _combine_guesses,
     sources=(_COMBINE_SOURCE,),
     operation="experts",
-    features=frozenset({"combine"}),
+    features=frozenset({"combine", "shared"}),
 )
 
 
@@ -273,7 +283,7 @@ TILED = Family(
     _tiled_guesses,
     sources=(_TILED_SOURCE, _SEGMENTS),
     operation="experts",
-    features=frozenset(GLU_GATES),
+    features=frozenset(ACTIVATIONS),
 )
 
 
@@ -334,5 +344,5 @@ WARPGROUP = Family(
     _warpgroup_guesses,
     sources=(*_WARPGROUP_SOURCES.values(), _SEGMENTS),
     operation="experts",
-    features=frozenset(GLU_GATES),
+    features=frozenset(ACTIVATIONS),
 )

@@ -9,7 +9,7 @@ from autotune.backends.backend import Backend
 from autotune.families import plans
 from autotune.families.family import Params, Plan
 from autotune.ops.matmul.operands import Operands, output_shapes, row_count
-from autotune.ops.matmul.problem import ACTIVATIONS, FEATURES, GLU_GATES, Matmul
+from autotune.ops.matmul.problem import ACTIVATIONS, FEATURES, GLU_GATES, RELU2, Matmul
 from autotune.ops.norm import Normed
 from autotune.ops.problem import LARGEST_SIZE, cdiv
 
@@ -23,7 +23,7 @@ _LONGEST_AXIS = 2**30
 _FEW_TOKENS = 32
 
 # What epilogue.cuh gives every kernel.
-EPILOGUES = FEATURES - {"norm"}
+EPILOGUES = FEATURES - {"norm"} | {RELU2}
 
 
 def card_unsupported(backend: Backend) -> str | None:

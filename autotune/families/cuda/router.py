@@ -16,7 +16,7 @@ from autotune.families.cuda import launching, streaming
 from autotune.families.family import Family, Params, Plan
 from autotune.ops.problem import cdiv
 from autotune.ops.router.operands import Operands, output_dtypes, output_shapes
-from autotune.ops.router.problem import Router
+from autotune.ops.router.problem import FEATURES, Router
 
 T = TypeVar("T")
 
@@ -30,7 +30,8 @@ def why_unsupported(problem: Router, backend: Backend) -> str | None:
 def constants(problem: Router) -> dict[str, int]:
     """Return the constants that router.cuh needs."""
     floats = {"GUARD_BITS": problem.guard, "FACTOR_BITS": problem.factor}
-    return routers.constants(problem) | {name: cuda.float_bits(v) for name, v in floats.items()}
+    bits = {name: cuda.float_bits(value) for name, value in floats.items()}
+    return {**routers.constants(problem), **bits, "EXPERT_SCALES": problem.scaled}
 
 
 def shared_bytes(problem: Router) -> int:
@@ -38,20 +39,21 @@ def shared_bytes(problem: Router) -> int:
     return 4 * (2 * problem.experts + problem.top_k + problem.groups)
 
 
-def _swapped(items: Sequence[T]) -> list[T]:
-    """Reorder between outputs and buffer, where the normed rows go first to need no offset."""
-    return [*items[2:], *items[:2]]
+def _rotated(items: Sequence[T], by: int = 2) -> list[T]:
+    """Order the outputs as the buffer does, where the normed rows go first to need no offset."""
+    return [*items[by:], *items[:by]]
 
 
 def _plan_from(problem: Router, kernel: cuda.Kernel) -> Plan:
     """Plan a launch with a block for each token, and one buffer for all the outputs."""
-    dtypes = _swapped(output_dtypes(problem))
+    dtypes = _rotated(output_dtypes(problem))
 
     def run(operands: Operands) -> list[mx.array]:
-        shapes = _swapped(output_shapes(problem, operands))
+        shapes = _rotated(output_shapes(problem, operands))
         whole = shared_buffer.buffer_shape(shapes, dtypes)
-        [buffer] = kernel(operands.arrays, [whole], dtypes[0], (), (operands.tokens, 1))
-        return _swapped(shared_buffer.cut(buffer, shapes, dtypes))
+        blocks = operands.tokens, 1 + problem.shared_gate
+        [buffer] = kernel(operands.arrays, [whole], dtypes[0], (), blocks)
+        return _rotated(shared_buffer.cut(buffer, shapes, dtypes), -2)
 
     return run
 
@@ -63,7 +65,14 @@ def plan(problem: Router, params: Params, backend: Backend) -> Plan:
 
 
 ROUTER = Family(
-    "cuda_router", frozenset(), {}, why_unsupported, plan, sources=(_SOURCE,), operation="router"
+    "cuda_router",
+    frozenset(),
+    {},
+    why_unsupported,
+    plan,
+    sources=(_SOURCE,),
+    operation="router",
+    features=frozenset({"scaled"}),
 )
 
 
@@ -110,5 +119,5 @@ PRODUCT = Family(
     _product_guesses,
     sources=(_PRODUCT_SOURCE,),
     operation="router",
-    features=frozenset({"product"}),
+    features=FEATURES,
 )

@@ -13,8 +13,9 @@ from autotune.backends.backend import Backend
 from autotune.families import segments
 from autotune.families.family import Family, Params, Plan
 from autotune.families.metal import constraints, gemv, launch, nax, nax_gemm, tiled_gemm
-from autotune.ops.experts.operands import Operands, output_shape
+from autotune.ops.experts.operands import Operands, output_shape, output_shapes
 from autotune.ops.experts.problem import CLAMPED, FEATURES, GLU_GATES, ExpertProduct
+from autotune.ops.matmul.problem import RELU2
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import cdiv
 
@@ -57,14 +58,29 @@ def _build(
         "BIAS": problem.bias and not problem.combine,
         "RAGGED_ROWS": tiling.rows > 1,
     }
+    if problem.shared:
+        constants |= {"SHARED": problem.shared, "SHARED_GATE": problem.shared_gate}
     tiling = replace(tiling, constants={**tiling.constants, **constants})
     inputs = list(launch.input_bindings(one))
     widths = [(str(problem.n), f"weights[{i}].width") for i in range(problem.stacks)]
-    bindings = [*inputs, *widths, ("out", "weights[0].out")]
-    body = launch.operand_lines(bindings) + _BODY.format(", ".join(extras))
-    known, names = launch.declarations(one, tiling), [*dict(inputs), *extras]
+    body = launch.operand_lines([*inputs, *widths, ("out", "weights[0].out")])
+    names, outputs, arguments = [*dict(inputs), *extras], ["out"], list(extras)
+    if problem.shared:
+        # They differ from the stacks in their weights, and in either their rows or their output.
+        weights = {f"shared_{name}": slot for name, slot in inputs if slot.startswith("weights")}
+        own = {"shared_x": "x"} if problem.combine else {"shared_out": "weights[0].out"}
+        lines = (f"shared.{slot} = {name};\n" for name, slot in (weights | own).items())
+        body += "".join(["autotune::Operands shared = operands;\n", *lines])
+        names[1 + len(weights) : 1 + len(weights)] = weights
+        (names if problem.combine else outputs).extend(own)
+        names += ["gates"] * problem.shared_gate
+        gates = ["gates" if problem.shared_gate else "scores"] * bool(problem.combine)
+        arguments = ["shared", *extras, *gates]
+    body += _BODY.format(", ".join(arguments))
+    known, threads = launch.declarations(one, tiling), tiling.threads
+    any_space = _ANY_SPACE + ("gates",) * problem.shared_gate
     kernel = metal.build(
-        backend, tiling.source, known, body, names, ["out"], tiling.threads, any_space=_ANY_SPACE
+        backend, tiling.source, known, body, names, outputs, threads, any_space=any_space
     )
     return kernel, cdiv(launch.column_tiles(one, tiling), tiling.tiles_per_group)
 
@@ -90,7 +106,13 @@ def _grouped_plan(problem: ExpertProduct, tiling: launch.Tiling, backend: Backen
     return run
 
 
-_GEMV_SOURCE, _COMBINING = "metal/gather_gemv.metal", "metal/gather_combine.metal"
+# By whether it ends in a weighted sum, and whether it has shared experts.
+_GEMV_SOURCES = {
+    (False, False): "metal/gather_gemv.metal",
+    (True, False): "metal/gather_combine.metal",
+    (False, True): "metal/gather_shared.metal",
+    (True, True): "metal/gather_combine_shared.metal",
+}
 # Each choice reads its expert for itself, where a grouped GEMM reads it once.
 _MOST_ROWS_EACH = 16
 _GEMV_SPACE = {
@@ -108,6 +130,8 @@ def _gemv_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
         return "it needs weights packed along K (transpose=True)"
     if problem.sorted and problem.rows_each > _MOST_ROWS_EACH:
         return f"it serves up to {_MOST_ROWS_EACH} sorted rows for each expert"
+    if problem.combine and problem.shared > 1:
+        return "it adds one shared expert, since a weight's rows must be K long"
     return "it needs N above 1" if problem.n == 1 else _unsupported(problem)
 
 
@@ -128,16 +152,19 @@ def _gemv_guesses(problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
 
 
 def _gemv_plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
-    source, last = (_COMBINING, "scores") if problem.combine else (_GEMV_SOURCE, "fanout")
+    source = _GEMV_SOURCES[problem.combine > 0, problem.shared > 0]
+    last = "scores" if problem.combine else "fanout"
     tiling = replace(gemv.tiling_of(problem.product(1), params), source=source)
     kernel, groups = _build(problem, tiling, backend, ("indices", last))
 
     def run(operands: Operands) -> list[mx.array]:
         # MLX would pass an array with no dimensions by value.
         inputs = [array if array.ndim else array.reshape(1) for array in operands.arrays]
-        shapes = [output_shape(problem, operands)]
+        shapes = output_shapes(problem, operands)
         scalars = () if problem.combine else (operands.fanout,)
         layers = operands.indices.size // (problem.combine or 1)
+        if problem.fanout:
+            layers += layers // problem.fanout * problem.shared
         return kernel(inputs, shapes, operands.x.dtype, scalars, (groups, layers))
 
     return run
@@ -151,9 +178,9 @@ GEMV = Family(
     _gemv_plan,
     _gemv_illegal,
     _gemv_guesses,
-    sources=(_GEMV_SOURCE, _COMBINING),
+    sources=tuple(_GEMV_SOURCES.values()),
     operation="experts",
-    features=FEATURES,
+    features=FEATURES - {RELU2},
 )
 
 

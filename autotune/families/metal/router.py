@@ -14,12 +14,12 @@ from autotune.families.family import Family, Params, Plan
 from autotune.families.metal import constraints, launch
 from autotune.ops.problem import cdiv
 from autotune.ops.router.operands import Operands, output_dtypes, output_shapes
-from autotune.ops.router.problem import Router
+from autotune.ops.router.problem import FEATURES, Router
 
 _SOURCE = "metal/router.metal"
 # Every pipeline can have this many, whatever registers it needs.
 _MOST_SIMDGROUPS = 8
-_OUTPUTS = ("indices", "scores", "normed", "logits")
+_OUTPUTS = ("indices", "scores", "normed", "logits", "shared_gates")
 _BODY = """
 threadgroup float gates[autotune::EXPERTS + autotune::TOP_K];
 threadgroup uint keys[autotune::EXPERTS + autotune::GROUPS];
@@ -28,6 +28,12 @@ const int worker = int(thread_index_in_threadgroup);
 {}
 const long first = token * autotune::TOP_K;
 autotune::choose(gates, keys, {}, indices + first, scores + first, worker);
+"""
+# Each score was written by the thread that scales it, but its index was not.
+_SCALE = """threadgroup_barrier(mem_flags::mem_device);
+for (long at = first + worker; at < first + autotune::TOP_K; at += autotune::THREADS) {
+  scores[at] = static_cast<autotune::Score>(float(scores[at]) * float(expert_scales[indices[at]]));
+}
 """
 _READ = "autotune::read_logits(x + token * autotune::EXPERTS, gates, worker);"
 
@@ -50,7 +56,8 @@ def _plan_from(
     declarations += metal.declarations({"Score": metal.TYPES[problem.score_dtype]}, constants)
     dtypes = output_dtypes(problem)
     body = _BODY.format(logits, "correction" if problem.corrected else "nullptr")
-    inputs, outputs = inputs + ("correction",) * problem.corrected, _OUTPUTS[: len(dtypes)]
+    inputs += ("correction",) * problem.corrected + ("expert_scales",) * problem.scaled
+    body, outputs = body + _SCALE * problem.scaled, _OUTPUTS[: len(dtypes)]
     kernel = metal.build(backend, source, declarations, body, inputs, outputs, 32 * simdgroups)
 
     def run(operands: Operands) -> list[mx.array]:
@@ -67,11 +74,20 @@ def _plan(problem: Router, params: Params, backend: Backend) -> Plan:
 
 
 ROUTER = Family(
-    "metal_router", frozenset(), {}, _why_unsupported, _plan, sources=(_SOURCE,), operation="router"
+    "metal_router",
+    frozenset(),
+    {},
+    _why_unsupported,
+    _plan,
+    sources=(_SOURCE,),
+    operation="router",
+    features=frozenset({"scaled"}),
 )
 
 
 _PRODUCT_SOURCE = "metal/router_product.metal"
+_GATE_SOURCE = "metal/router_shared_gate.metal"
+_GATE = "autotune::compute_shared_gate(operands, shared_gates + token, row, worker);\n"
 _SHORTEST_VECTOR = 8
 _COMPUTE = """
 operands.x += token * autotune::K;
@@ -94,10 +110,11 @@ def _product_unsupported(problem: Router, backend: Backend) -> str | None:
 
 def _tiling(problem: Router, params: Params) -> launch.Tiling:
     run = constraints.shortest_run(problem.quantization) if problem.quantization else 1
-    constants = {"VECTOR": max(run, _SHORTEST_VECTOR)}
-    return launch.Tiling(
-        _PRODUCT_SOURCE, 1, params["outputs"], params["simdgroups"], constants=constants
-    )
+    # A shared gate's weight is none of the tiles that the simdgroups share out.
+    tiles = cdiv(problem.experts, params["outputs"])
+    constants = {"VECTOR": max(run, _SHORTEST_VECTOR), "COLUMN_TILES": tiles}
+    source = _GATE_SOURCE if problem.shared_gate else _PRODUCT_SOURCE
+    return launch.Tiling(source, 1, params["outputs"], params["simdgroups"], constants=constants)
 
 
 def _product_illegal(problem: Router, params: Params, backend: Backend) -> str | None:
@@ -113,10 +130,11 @@ def _product_guesses(problem: Router, backend: Backend) -> list[Params]:
 def _product_plan(problem: Router, params: Params, backend: Backend) -> Plan:
     one, tiling = problem.normed_product.at(1), _tiling(problem, params)
     inputs = list(launch.input_bindings(one))
-    bindings = [*inputs, (str(problem.experts), "weights[0].width"), ("1", "m")]
-    logits = launch.operand_lines(bindings) + _COMPUTE
+    widths = [(str(width), f"weights[{i}].width") for i, width in enumerate(one.widths)]
+    logits = launch.operand_lines([*inputs, *widths, ("1", "m")]) + _COMPUTE
+    logits += _GATE * problem.shared_gate
     names, known = tuple(name for name, _ in inputs), launch.declarations(one, tiling)
-    return _plan_from(problem, backend, tiling.simdgroups, _PRODUCT_SOURCE, known, names, logits)
+    return _plan_from(problem, backend, tiling.simdgroups, tiling.source, known, names, logits)
 
 
 PRODUCT = Family(
@@ -127,7 +145,7 @@ PRODUCT = Family(
     _product_plan,
     _product_illegal,
     _product_guesses,
-    sources=(_PRODUCT_SOURCE,),
+    sources=(_PRODUCT_SOURCE, _GATE_SOURCE),
     operation="router",
-    features=frozenset({"product"}),
+    features=FEATURES,
 )

@@ -122,10 +122,10 @@ def _gather_upcast_unsupported(problem: ExpertProduct, backend: Backend) -> str 
 
 
 def _gather_upcast_plan(problem: ExpertProduct, params: Params, backend: Backend) -> Plan:
-    bare, packing = (*problem.parts, problem)[0], problem.quantization
+    bare, packing = problem.bare, problem.quantization
 
     def product(*arrays: mx.array) -> list[mx.array]:
-        x, (weight,), indices, _, _ = unflatten(bare, arrays)
+        x, (weight,), indices, *_ = unflatten(bare, arrays)
         if indices.size < problem.experts:
             chosen = indices.reshape(-1)
             weight = Weight(weight.values[chosen], *(_rows(part, chosen) for part in weight[1:]))
@@ -165,5 +165,5 @@ GATHER_UPCAST = Family(
     _gather_upcast_plan,
     scratch_bytes=_gather_upcast_scratch,
     operation="experts",
-    features=FEATURES,
+    features=FEATURES - {"shared"},
 )

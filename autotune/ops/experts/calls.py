@@ -12,6 +12,7 @@ from autotune.ops.fields import check_choice
 from autotune.ops.formats import DTYPE_NAMES, Quantization, promoted
 from autotune.ops.matmul.operands import Weight
 from autotune.ops.operation import Bound, Function, ProblemCall
+from autotune.ops.problem import cdiv
 
 NO_ARRAYS = "expert kernels need MLX arrays, with rhs_indices and no lhs_indices"
 _INDEX_TYPES = (mx.uint32, mx.int32)
@@ -44,8 +45,13 @@ def read(
     combine = 0 if operands.scores is None else (1, *indices.shape)[-1]
     _, rows, words = first.values.shape
     width = rows if transpose or not packing else words * 32 // packing.bits
+    last, shared, fanout = operands.weights[-1].values, 0, 0
+    if operands.shared_x is not None:
+        shared = cdiv(operands.shared_x.shape[-1], x.shape[-1])
+    elif last.ndim == 2:
+        shared, fanout = cdiv(last.shape[0], width), (1, *indices.shape)[-1]
     problem = ExpertProduct(
-        indices.size // (combine or 1),
+        indices.size // (combine or fanout or 1),
         width,
         x.shape[-1],
         first.values.shape[0],
@@ -58,6 +64,9 @@ def read(
         operands.residual is not None,
         operands.scores is not None and operands.scores.dtype == mx.float32,
         "nt" if transpose else "nn",
+        shared,
+        operands.shared_gate is not None,
+        fanout,
         indices.shape[-1] if indices.ndim > 1 else None,
     )
     SIGNATURE.check(problem, operands)

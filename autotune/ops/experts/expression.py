@@ -6,18 +6,22 @@ from functools import partial
 import mlx.core as mx
 
 from autotune import stock
-from autotune.ops.experts.operands import Operands, unflatten
+from autotune.ops.experts.operands import Operands, of_shared, unflatten
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
-from autotune.ops.matmul.expression import ACTIVATIONS
-from autotune.ops.matmul.problem import GLU_GATES
+from autotune.ops.matmul import expression as matmul
+from autotune.ops.matmul.problem import GLU_GATES, Matmul
 from autotune.ops.operation import Call
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
 
 
 def stock_call(problem: ExpertProduct) -> Call:
-    if problem.parts:
-        return assemble(problem, [stock_call(part) for part in problem.parts])
+    if parts := problem.parts:
+        calls = (
+            matmul.stock_call(p) if isinstance(p, Matmul) else stock_call(problem.bare)
+            for p in parts
+        )
+        return assemble(problem, list(calls))
     if packing := problem.quantization:
         settings = {"transpose": problem.transpose, "sorted_indices": problem.sorted}
         gather = partial(stock.gather_qmm, **settings, **packing.keywords)
@@ -30,22 +34,34 @@ def stock_call(problem: ExpertProduct) -> Call:
 def assemble(problem: ExpertProduct, calls: Sequence[Call]) -> Call:
     """Build a fused problem's call from one call for each of its `parts`."""
 
+    routed, dense = calls[: problem.stacks], calls[problem.stacks :]
+    if problem.fanout:
+        dense = [matmul.assemble(problem.shared_product, dense)]
+
     def call(*arrays: mx.array) -> list[mx.array]:
-        x, weights, indices, scores, residual = unflatten(problem, arrays)
+        operands = unflatten(problem, arrays)
+        x, weights, indices, scores, residual, _, gate = operands
         sums = []
-        for part, weight in zip(calls, weights, strict=True):
+        for part, weight in zip(routed, weights, strict=False):
             [y] = part(*Operands(x, (weight._replace(bias=None),), indices).arrays)
             sums.append(y if weight.bias is None else y + mx.expand_dims(weight.bias[indices], -2))
-        y = _gate(problem.activation, *sums) if problem.activation else sums[0]
-        if scores is not None:
-            y = (y.squeeze(-2) * scores).sum(axis=-2).astype(y.dtype)
+        y = _activate(problem.activation, *sums) if problem.activation else sums[0]
+        shared = [part(*of_shared(problem, operands).arrays)[0] for part in dense]
+        if scores is None:
+            return [y, *shared]
+        y = (y.squeeze(-2) * scores).sum(axis=-2).astype(y.dtype)
+        if shared:
+            y = y + (shared[0] if gate is None else mx.sigmoid(gate) * shared[0])
         return [y if residual is None else y + residual]
 
     return call
 
 
-def _gate(name: str, gate: mx.array, up: mx.array) -> mx.array:
-    return clamped_gate(gate, up) if name == CLAMPED else ACTIVATIONS[GLU_GATES[name]](gate) * up
+def _activate(name: str, first: mx.array, *up: mx.array) -> mx.array:
+    if name == CLAMPED:
+        return clamped_gate(first, *up)
+    y = matmul.ACTIVATIONS[GLU_GATES.get(name, name)](first)
+    return y * up[0] if up else y
 
 
 def clamped_gate(gate: mx.array, up: mx.array) -> mx.array:

@@ -9,9 +9,20 @@ import numpy as np
 
 from autotune.backends.backend import Shape
 from autotune.errors import AutotuneError
-from autotune.ops.arrays import Array, Free, Joint, Random, Signature, flatten, on_device, reused
+from autotune.ops.arrays import (
+    Array,
+    Free,
+    Joint,
+    Random,
+    Signature,
+    flatten,
+    normal,
+    on_device,
+    reused,
+)
 from autotune.ops.experts import routing
 from autotune.ops.experts.problem import ExpertProduct
+from autotune.ops.matmul import operands as matmul
 from autotune.ops.matmul.operands import Weight, declare_weight, draw_weight
 
 
@@ -21,6 +32,9 @@ class Operands(NamedTuple):
     `x` is (..., 1, K). Its leading dimensions are those of `indices`, or end in ones where
     several choices share a row. Each weight is a stack of NxK matrices, whose `bias` is
     (experts, N). `scores` is (..., top-k, 1), and `residual` is shaped as the output.
+
+    The weights of shared experts follow the stacks. Before a weighted sum they multiply
+    `shared_x`, which like `shared_gate` has a row for each token.
     """
 
     x: mx.array
@@ -28,10 +42,17 @@ class Operands(NamedTuple):
     indices: mx.array
     scores: mx.array | None = None
     residual: mx.array | None = None
+    shared_x: mx.array | None = None
+    shared_gate: mx.array | None = None
 
     @property
     def arrays(self) -> list[mx.array]:
-        return flatten((self.x, self.weights, self.residual, self.indices, self.scores))
+        return flatten((self.x, self.weights, self.residual, self.routing))
+
+    @property
+    def routing(self) -> tuple[mx.array | None, ...]:
+        """The small arrays that end the call, which earlier launches may have left in pieces."""
+        return self.indices, self.scores, self.shared_x, self.shared_gate
 
     @property
     def fanout(self) -> int:
@@ -46,9 +67,22 @@ def output_shape(problem: ExpertProduct, operands: Operands) -> Shape:
     return (*leading[:-1], problem.n) if problem.combine else (*leading, 1, problem.n)
 
 
+def output_shapes(problem: ExpertProduct, operands: Operands) -> list[Shape]:
+    """List the shape of the routed experts' output, and of any that the shared ones have."""
+    shared = (*operands.indices.shape[:-1], problem.shared * problem.n)
+    return [output_shape(problem, operands), *[shared] * bool(problem.fanout)]
+
+
+def of_shared(problem: ExpertProduct, operands: Operands) -> matmul.Operands:
+    """Give the operands of the problem's `shared_product`."""
+    rows = operands.x if operands.shared_x is None else operands.shared_x
+    x = rows.reshape(*operands.indices.shape[:-1], -1)
+    return matmul.Operands(x, operands.weights[problem.stacks :])
+
+
 def _declare(problem: ExpertProduct) -> Operands:
     """Declare the arrays, drawn so that the outputs have about unit variance."""
-    top_k, dtype = (problem.combine,) if problem.combine else (), problem.dtype
+    top_k, dtype = _top_k(problem), problem.dtype
     stack = declare_weight(problem.product(1), problem.n, problem.experts)
     stack = stack._replace(bias=stack.bias and Array((problem.experts, problem.n), dtype))
 
@@ -60,19 +94,35 @@ def _declare(problem: ExpertProduct) -> Operands:
         shares = mx.random.uniform(0.2, 1.6, random.shape, key=random.key) * problem.combine**-0.5
         return on_device(shares.astype(random.dtype))
 
-    tokens = Free("tokens", (problem.m,))
+    tokens, rows = Free("tokens", (problem.m,)), (problem.m, *((1,) if problem.fanout else top_k))
+    stacks = (Joint(stack, reused(partial(_draw_stack, problem))),) * problem.stacks
+    shared = matmul.declare(problem.shared_product).weights if problem.shared else ()
+    added = problem.shared and problem.combine
     return Operands(
-        Array((Free("rows", (problem.m, *top_k)), 1, problem.k), dtype),
-        (Joint(stack, reused(partial(_draw_stack, problem))),) * problem.stacks,  # type: ignore[arg-type]
+        Array((Free("rows", rows), 1, problem.k), dtype),
+        (*stacks, *shared),  # type: ignore[arg-type]
         Array((tokens, *top_k), ("uint32", "int32"), indices),
         Array((tokens, *top_k, 1), problem.score_dtype, scores) if problem.combine else None,
         Array((tokens, problem.n), dtype) if problem.residual else None,
+        Array((tokens, problem.shared * problem.k), dtype) if added else None,
+        Array((tokens, 1), dtype, _gates) if problem.shared_gate else None,
     )
+
+
+def _gates(random: Random) -> mx.array:
+    return on_device(normal()(random))
+
+
+def _top_k(problem: ExpertProduct) -> Shape:
+    """Give the indices' last axis, if M counts the tokens before it."""
+    return tuple(filter(None, (problem.combine, problem.fanout)))
 
 
 def _problem_of(problem: ExpertProduct, rows: Shape, tokens: Shape) -> ExpertProduct:
     """Check that x's leading axes are those of the indices, but for last ones of length 1."""
-    choices = (*tokens, problem.combine) if problem.combine else tokens
+    if problem.fanout and rows != (*tokens, 1):
+        raise AutotuneError("shared experts need one row for each token")
+    choices = (*tokens, *_top_k(problem))
     rank = max(len(rows), len(choices))
     own, wanted = ((1,) * (rank - len(shape)) + shape for shape in (rows, choices))
     same = next((axis for axis in range(rank) if own[axis] != wanted[axis]), rank)

@@ -19,6 +19,10 @@ _EXAMPLES = (
     ExpertProduct(50, 192, 128, 3, quantization=_Q4, sorted=True, layout="nn"),
     ExpertProduct(14, 45, 264, 3, "float16"),
     ExpertProduct(70, 45, 264, 3, "float16", sorted=True, activation="swiglu"),
+    ExpertProduct(2, 45, 320, 6, quantization=_Q4, activation="swiglu", shared=1, fanout=3),
+    ExpertProduct(3, 45, 128, 6, quantization=_Q4, combine=3, shared=1, shared_gate=True),
+    ExpertProduct(3, 21, 264, 4, "float16", activation="relu2", shared=2, fanout=2),
+    ExpertProduct(2, 45, 192, 6, quantization=_Q4, combine=2, residual=True, shared=2),
 )
 
 # MLX's quantized vector kernel on CUDA, which needs no compiling, takes fewer choices than this.
@@ -52,8 +56,8 @@ def _cuda_warmup(problem: ExpertProduct, backend: Backend) -> ExpertProduct | No
     if not problem.quantization or problem.choices < _LEAST_TILED:
         return None
     n, k = (4 * _ALIGNMENT + size % _ALIGNMENT for size in (problem.n, problem.k))
-    bare = (*problem.parts, problem)[0]
-    return replace(bare, m=4 * _LEAST_GROUPED, n=n, k=k, experts=2, sorted=_grouped(problem))
+    m = 4 * _LEAST_GROUPED
+    return replace(problem.bare, m=m, n=n, k=k, experts=2, sorted=_grouped(problem))
 
 
 OPERATION = Operation(

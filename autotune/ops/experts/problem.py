@@ -19,18 +19,21 @@ from autotune.ops.fields import (
 )
 from autotune.ops.formats import Dtype, Packing
 from autotune.ops.matmul.problem import GLU_GATES as PLAIN_GLU_GATES
-from autotune.ops.matmul.problem import Epilogue, Matmul
+from autotune.ops.matmul.problem import RELU2, Epilogue, Matmul
 from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import Problem, cdiv, words
 
 # gpt-oss's gate, with both factors limited to 7: g * sigmoid(1.702 g) * (u + 1).
 CLAMPED = "swiglu_clamped"
 GLU_GATES = (*PLAIN_GLU_GATES, CLAMPED)
-FEATURES = frozenset({"combine", *GLU_GATES})
+ACTIVATIONS = (*GLU_GATES, RELU2)
+FEATURES = frozenset({"combine", "shared", *ACTIVATIONS})
 # Up to this many rows for each expert, the time goes to reading weights.
 _FEW_ROWS = 8
 _MOST_ROUTINGS = 32
 _USUAL_TOP_K = 8
+# A wider dense MLP gains little from sharing a launch, and has a better kernel of its own.
+_MOST_SHARED = 4
 _OF_EXPERTS = "{} of experts"
 
 
@@ -44,12 +47,17 @@ class ExpertProduct(Problem):
     Attributes:
         sorted: Whether the caller promises that the indices ascend. Only the speed depends on it.
         bias: Whether each expert adds a length-N bias of its own.
-        activation: A gate, which joins two stacks of weights that are each N wide.
+        activation: A squared ReLU, or a gate, which joins two stacks that are each N wide.
         combine: The top-k, if each token's results are added up, times their scores. M is then
             the tokens. Otherwise 0.
         residual: Whether an MxN array is added to that sum.
         float32_scores: Whether the scores are float32, though the rows are narrower.
         layout: "nn" where each weight is KxN, as with `transpose=False` in a gradient.
+        shared: How many experts every token passes through as well. They are one dense weight for
+            each stack: so many times N wide before an activation, where their result is a second
+            output, and so many times K deep before a weighted sum, to which it is added.
+        shared_gate: Whether that result is first scaled by the sigmoid of a number for each token.
+        fanout: The top-k, for shared experts before an activation. M is then the tokens.
         top_k: The choices of one token, or None if the call did not show them. It says how large a
             step runs the problem, and so how soon it is tuned. Only a workload keeps it.
     """
@@ -66,11 +74,14 @@ class ExpertProduct(Problem):
     quantization: Packing = None
     sorted: Flag = False
     bias: Flag = False
-    activation: Annotated[str | None, unless(None, one_of(*GLU_GATES, label=_OF_EXPERTS))] = None
+    activation: Annotated[str | None, unless(None, one_of(*ACTIVATIONS, label=_OF_EXPERTS))] = None
     combine: SizeOrZero = 0
     residual: Flag = False
     float32_scores: Annotated[Flag, OMIT_DEFAULT] = False
     layout: Annotated[str, one_of("nt", "nn", label=_OF_EXPERTS), OMIT_DEFAULT] = "nt"
+    shared: Annotated[SizeOrZero, OMIT_DEFAULT] = 0
+    shared_gate: Annotated[Flag, OMIT_DEFAULT] = False
+    fanout: Annotated[SizeOrZero, OMIT_DEFAULT] = 0
     top_k: Annotated[int | None, unless(None, check_size)] = field(
         default=None, compare=False, repr=False
     )
@@ -86,6 +97,17 @@ class ExpertProduct(Problem):
             object.__setattr__(self, "float32_scores", False)
         # One expert's product checks the format.
         self.product(1)
+        if self.shared or self.shared_gate or self.fanout:
+            self._check_shared()
+
+    def _check_shared(self) -> None:
+        if not 1 <= self.shared <= _MOST_SHARED or self.sorted or self.bias:
+            raise AutotuneError(f"shared must be 1 to {_MOST_SHARED}, unsorted and with no bias")
+        first = self.fanout and self.activation not in (None, CLAMPED) and not self.shared_gate
+        if not (first or (self.combine and not self.fanout)):
+            raise AutotuneError(
+                "shared experts need an activation and a fanout, or combine and any shared_gate"
+            )
 
     def product(self, rows: int) -> Matmul:
         """Give one expert's product for so many rows. A clamped gate is described as SwiGLU."""
@@ -98,8 +120,16 @@ class ExpertProduct(Problem):
             self.layout,
             self.quantization,
             epilogue=Epilogue(self.bias, activation, self.residual),
-            group=(self.n, self.n) if self.activation else (),
+            group=(self.n, self.n) if self.stacks > 1 else (),
         )
+
+    @property
+    def shared_product(self) -> Matmul:
+        """The product of the shared experts, if there are any."""
+        one = self.product(self.m)
+        if self.combine:
+            return replace(one.bare, k=self.shared * self.k)
+        return replace(one, n=self.shared * one.n, group=tuple(self.shared * n for n in one.group))
 
     def to_workload_row(self, calls: int) -> Record:
         row = Problem.to_workload_row(self, calls)
@@ -124,7 +154,7 @@ class ExpertProduct(Problem):
 
     @property
     def stacks(self) -> int:
-        return 2 if self.activation else 1
+        return 2 if self.activation in GLU_GATES else 1
 
     @property
     def score_dtype(self) -> str:
@@ -132,7 +162,12 @@ class ExpertProduct(Problem):
 
     @property
     def choices(self) -> int:
-        return self.m * (self.combine or 1)
+        return self.m * (self.combine or self.fanout or 1)
+
+    @property
+    def output_rows(self) -> int:
+        """The rows of its first output."""
+        return self.m if self.combine else self.choices
 
     @property
     def rows_each(self) -> int:
@@ -141,7 +176,7 @@ class ExpertProduct(Problem):
 
     @property
     def step_tokens(self) -> int:
-        return self.m if self.combine else cdiv(self.m, self.top_k or _USUAL_TOP_K)
+        return cdiv(self.choices, self.combine or self.fanout or self.top_k or _USUAL_TOP_K)
 
     @property
     def steps(self) -> tuple[str, ...]:
@@ -149,6 +184,8 @@ class ExpertProduct(Problem):
         combine = f"combine={self.combine}" if self.combine else ""
         named: tuple[str | None, ...] = ("bias" * self.bias, self.activation, combine)
         named += ("float32_scores" * self.float32_scores, "residual" * self.residual)
+        counts = {"fanout": self.fanout, "shared": self.shared}.items()
+        named += (*(f"{name}={n}" for name, n in counts if n), "shared_gate" * self.shared_gate)
         return tuple(step for step in named if step)
 
     @property
@@ -178,16 +215,22 @@ class ExpertProduct(Problem):
 
     @property
     def features(self) -> frozenset[str]:
-        return FEATURES.intersection((self.activation, "combine" if self.combine else None))
+        own = self.activation, self.combine and "combine", self.shared and "shared"
+        return FEATURES.intersection(own)
 
     @property
-    def parts(self) -> tuple["ExpertProduct", ...]:
-        """The bare product of each stack."""
-        if not self.steps:
-            return ()
-        sizes = (self.choices, self.n, self.k, self.experts)
-        storage, top_k = (self.dtype, self.quantization, self.sorted), self.combine or self.top_k
-        return (ExpertProduct(*sizes, *storage, top_k=top_k),) * self.stacks
+    def parts(self) -> tuple[Problem, ...]:
+        """The bare product of each stack, and then of each shared weight."""
+        shared = (self.shared_product.parts or [self.shared_product]) if self.shared else ()
+        return (*[self.bare] * self.stacks, *shared) if self.steps else ()
+
+    @property
+    def bare(self) -> "ExpertProduct":
+        """The product of one stack, with nothing after it."""
+        sizes = self.choices, self.n, self.k, self.experts
+        storage = self.dtype, self.quantization, self.sorted
+        top_k = self.combine or self.fanout or self.top_k
+        return ExpertProduct(*sizes, *storage, layout=self.layout, top_k=top_k)
 
     @property
     def backward(self) -> "ExpertProduct | None":
@@ -198,18 +241,18 @@ class ExpertProduct(Problem):
 
     @property
     def flops(self) -> int:
-        return self.choices * self.product(1).flops
+        return (self.choices + self.m * self.shared) * self.product(1).flops
 
     @property
     def weight_bytes(self) -> int:
-        return self.experts * self.product(1).weight_bytes
+        return (self.experts + self.shared) * self.product(1).weight_bytes
 
     @property
     def moved_bytes(self) -> int:
         """The bytes of the rows, and of those experts that are chosen."""
         one = self.product(1)
-        items = self.choices * self.k + self.m * self.n * (1 + self.residual)
-        touched = routing.touched(self.choices, self.experts)
+        items = self.choices * self.k + self.output_rows * self.n * (1 + self.residual)
+        touched = routing.touched(self.choices, self.experts) + self.shared
         return round(touched * one.weight_bytes) + items * one.item_bytes
 
     @property
@@ -227,7 +270,8 @@ class ExpertProduct(Problem):
         """Compare sizes, above all the rows that each expert gets, which decide the best tile."""
         if not isinstance(other, ExpertProduct) or other._storage != self._storage:
             return inf
-        ratios = (self.m * other.experts / (other.m * self.experts), self.experts / other.experts)
+        more = self.experts / other.experts
+        ratios = self.output_rows / other.output_rows / more, more
         return sum(abs(log2(ratio)) for ratio in (*ratios, self.n / other.n, self.k / other.k))
 
     @property

@@ -11,9 +11,10 @@ from autotune.ops import accuracy
 from autotune.ops.accuracy import Indices, Matrix, to_float64, to_numpy
 from autotune.ops.experts import expression
 from autotune.ops.experts.expression import CLAMP_LIMIT, CLAMP_SLOPE
-from autotune.ops.experts.operands import Operands, output_shape
+from autotune.ops.experts.operands import Operands, of_shared, output_shapes
 from autotune.ops.experts.problem import CLAMPED, ExpertProduct
 from autotune.ops.matmul import reference as matmul
+from autotune.ops.matmul import verification as products
 from autotune.ops.matmul.operands import Weight
 from autotune.ops.matmul.problem import GLU_GATES
 from autotune.ops.matmul.reference import pick
@@ -24,8 +25,10 @@ _CHOICES, _COLUMNS = 24, 36
 def verify(problem: ExpertProduct, operands: Operands, found: Sequence[mx.array]) -> float:
     """Give the relative error in norm of a candidate's output, or raise `WrongResult`."""
     mx.eval(found)
-    accuracy.check_shapes(found, [output_shape(problem, operands)], operands.x.dtype)
-    rows = accuracy.spread(problem.m, max(6, _CHOICES // (problem.combine or 1)), problem.m)
+    accuracy.check_shapes(found, output_shapes(problem, operands), operands.x.dtype)
+    rows = accuracy.spread(
+        problem.output_rows, max(6, _CHOICES // (problem.combine or 1)), problem.m
+    )
     columns = accuracy.spread(problem.n, _COLUMNS, problem.n)
     wanted = reference(problem, operands, rows, columns)
     limit = accuracy.LIMITS[problem.dtype]
@@ -35,6 +38,9 @@ def verify(problem: ExpertProduct, operands: Operands, found: Sequence[mx.array]
     stock_error = accuracy.rms(sample(whole, rows, columns) - wanted) / typical
     gap = found[0].astype(mx.float32) - whole
     accuracy.check_against_stock(gap, whole, typical, max(limit, 2 * stock_error))
+    if problem.fanout:
+        shared = products.verify(problem.shared_product, of_shared(problem, operands), found[1:])
+        return max(error, shared)
     return error
 
 
@@ -55,7 +61,7 @@ def hard_cases(problem: ExpertProduct, operands: Operands) -> Iterator[tuple[str
         # Each misplaced row is a tile of its own, so that a few must do for a long prompt.
         misplaced = place % max(2, count // 64) == 0
         yield "a false sorted_indices", routed(np.where(misplaced, last - drawn, drawn))
-    elif not problem.combine and count > 1:
+    elif not (problem.combine or problem.fanout) and count > 1:
         fanout = next((k for k in range(8, 1, -1) if count % k == 0), count)
         x = mx.expand_dims(operands.x[: count // fanout], 1)
         shared = operands._replace(x=x, indices=operands.indices.reshape(-1, fanout))
@@ -95,11 +101,19 @@ def reference(
     sources, source_of = np.unique(choices // operands.fanout, return_inverse=True)
     x = to_float64(pick(operands.x.reshape(-1, problem.k), sources, 0))[source_of]
     experts = chosen_experts(problem, operands.indices)[choices]
-    sums = [_sums(problem, x, weight, experts, columns) for weight in operands.weights]
-    y = _gate(problem.activation, *sums) if problem.activation else sums[0]
+    stacks = operands.weights[: problem.stacks]
+    sums = [_sums(problem, x, stack, experts, columns) for stack in stacks]
+    y = _activate(problem.activation, *sums) if problem.activation else sums[0]
     if operands.scores is not None:
         scores = to_float64(pick(operands.scores.reshape(-1, 1), choices, 0))
         y = (y * scores).reshape(len(rows), top_k, -1).sum(axis=1)
+    if operands.shared_x is not None:
+        dense = of_shared(problem, operands)
+        dense = dense._replace(x=dense.x.reshape(problem.m, -1))
+        [shared] = matmul.outputs(problem.shared_product, dense, rows, [columns])
+        if operands.shared_gate is not None:
+            shared = shared / (1 + np.exp(-sample(operands.shared_gate, rows, np.arange(1))))
+        y = y + shared
     return y if operands.residual is None else y + sample(operands.residual, rows, columns)
 
 
@@ -122,7 +136,7 @@ def _columns(
     problem: ExpertProduct, stack: Weight, used: Indices, columns: Indices
 ) -> tuple[Matrix, mx.array | None]:
     """Give each used expert's weight as (K, columns), and its bias."""
-    one = replace(problem, activation=None).product(1)
+    one = problem.bare.product(1)
 
     # Columns first: the chosen experts, whole, may be most of the stack.
     def narrow(part: mx.array | None, chosen: Indices, axis: int) -> Any:
@@ -138,8 +152,8 @@ def _columns(
     return matmul.weight_columns(one, weight, place * size + columns % size), None
 
 
-def _gate(name: str, gate: Matrix, up: Matrix) -> Matrix:
+def _activate(name: str, first: Matrix, second: Matrix | float = 1.0) -> Matrix:
     if name != CLAMPED:
-        return matmul.ACTIVATIONS[GLU_GATES[name]](gate) * up
-    gate, up = np.minimum(gate, CLAMP_LIMIT), np.clip(up, -CLAMP_LIMIT, CLAMP_LIMIT)
+        return matmul.ACTIVATIONS[GLU_GATES.get(name, name)](first) * second
+    gate, up = np.minimum(first, CLAMP_LIMIT), np.clip(second, -CLAMP_LIMIT, CLAMP_LIMIT)
     return gate * (1 + np.tanh(CLAMP_SLOPE * gate / 2)) / 2 * (up + 1)

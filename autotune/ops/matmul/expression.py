@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
     "gelu": lambda y: y * (1 + mx.erf(y / sqrt(2))) / 2,
     "gelu_tanh": lambda y: 0.5 * y * (1 + mx.tanh(sqrt(2 / pi) * (y + 0.044715 * y**3))),
     "silu": lambda y: y * mx.sigmoid(y),
+    "relu2": lambda y: mx.square(mx.maximum(y, 0)),
 }
 
 

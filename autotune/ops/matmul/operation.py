@@ -36,6 +36,7 @@ _EXAMPLES = (
     Matmul(1, 302, 576, quantization=_Q4, group=(151, 151), epilogue=_GEGLU, **_GEMMA_NORM),
     Matmul(4, 141, 520, "bfloat16", norm=1e-6),
     Matmul(4, 141, 512, "float16"),
+    Matmul(2, 141, 576, quantization=_Q4, epilogue=Epilogue(activation="relu2")),
     Matmul(2, 16, 24, "float32"),
     Matmul(33, 45, 1027, "float32", "nn", precision="extended"),
 )

@@ -25,7 +25,9 @@ from autotune.ops.problem import Problem, octave, words
 LAYOUTS = ("nt", "nn", "tn", "tt")
 # Each of these joins a group of two: the activation of the first, times the second.
 GLU_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GLU_GATES)
+# The square of a ReLU. It is a feature that only the CUDA kernels have.
+RELU2 = "relu2"
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GLU_GATES, RELU2)
 LARGEST_GROUP = 4
 # The most random values that are drawn for one weight.
 DRAWN_ELEMENTS = 2**22
@@ -198,7 +200,8 @@ class Matmul(Problem):
 
     @property
     def features(self) -> frozenset[str]:
-        return FEATURES.intersection((self.epilogue.activation, "norm" if self.norm else None))
+        own = self.epilogue.activation, "norm" if self.norm else None
+        return (FEATURES | {RELU2}).intersection(own)
 
     @property
     def parts(self) -> tuple["Matmul", ...]:

@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
     "gelu": lambda y: y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2,
     "gelu_tanh": lambda y: y * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))) / 2,
     "silu": lambda y: y * (1 + np.tanh(y / 2)) / 2,
+    "relu2": lambda y: np.maximum(y, 0) ** 2,
 }
 
 

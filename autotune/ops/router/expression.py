@@ -16,23 +16,20 @@ from autotune.ops.router.problem import Router
 def stock_call(problem: Router) -> Call:
     if not problem.k:
         return partial(_choose, problem)
-    [product] = problem.product.parts or [problem.product]
-    return assemble(problem, [matmul.stock_call(product), stock_call(problem.choice)])
+    products = problem.product.parts or [problem.product]
+    return assemble(problem, [*map(matmul.stock_call, products), stock_call(problem.choice)])
 
 
 def assemble(problem: Router, calls: Sequence[Call]) -> Call:
     """Build a fused problem's call from one call for each of its `parts`."""
-    multiply, choose = calls
+    *products, choose = calls
+    multiply = matmul.assemble(problem.product, products) if problem.product.parts else products[0]
 
     def call(*arrays: mx.array) -> list[mx.array]:
-        x, (weight,), norm, _ = SIGNATURE.unflatten(problem, arrays)
-        normed = stock_norm(problem, x, norm)
-        # Only a dense product takes its bias with it.
-        addend = weight.bias if problem.quantization else None
-        weight = weight if addend is None else weight._replace(bias=None)
-        [logits] = multiply(*Operands(normed, (weight,)).arrays)
-        logits = logits if addend is None else logits + addend
-        return [*choose(logits, *arrays[len(arrays) - problem.corrected :]), normed, logits]
+        operands = SIGNATURE.unflatten(problem, arrays)
+        normed = stock_norm(problem, operands.x, operands.norm)
+        sums = multiply(*Operands(normed, operands.weights).arrays)
+        return [*choose(*operands.of_choice(sums[0]).arrays), normed, *sums]
 
     return call
 
@@ -45,14 +42,15 @@ def without_groups(corrected: mx.array, groups: int, dropped: int) -> mx.array:
     return mx.flatten(mx.put_along_axis(grouped, lowest, mx.array(0.0), axis=-2), -2, -1)
 
 
-def _choose(problem: Router, logits: mx.array, *correction: mx.array) -> list[mx.array]:
+def _choose(problem: Router, *arrays: mx.array) -> list[mx.array]:
+    logits, _, _, correction, scales = SIGNATURE.unflatten(problem, arrays)
     k = problem.top_k
     gates = ranked = logits
     if problem.gating == "softmax":
         gates = ranked = mx.softmax(logits, axis=-1, precise=True)
     elif problem.corrected:
         gates = mx.sigmoid(logits.astype(mx.float32))
-        ranked = gates + correction[0]
+        ranked = gates + correction
     if problem.dropped:
         ranked = without_groups(ranked, problem.groups, problem.dropped)
     if problem.largest_first:
@@ -67,5 +65,7 @@ def _choose(problem: Router, logits: mx.array, *correction: mx.array) -> list[mx
         scores = mx.softmax(scores, axis=-1, precise=True)
     if problem.factor != 1:
         scores = scores * problem.factor
+    if scales is not None:
+        scores = scores * scales[indices]
     # The indices are a strided view, which each expert product would copy.
     return [mx.contiguous(indices), scores[..., None]]

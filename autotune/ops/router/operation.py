@@ -26,6 +26,8 @@ _EXAMPLES = (
     Router(1, 300, 4, "float16", "softmax", largest_first=True),
     Router(1, 5, 5, "float32"),
     Router(2, 8, 2, scoring="softmax", k=96, norm=1e-6, unit_offset=True),
+    Router(2, 21, 3, scoring="softmax", scaled=True),
+    Router(2, 32, 3, k=128, quantization=_Q8, norm=1e-6, scaled=True, shared_gate=True),
 )
 
 
@@ -34,14 +36,17 @@ def verify(problem: Router, operands: Operands, found: Sequence[mx.array]) -> fl
     accuracy.check_shapes(found, output_shapes(problem, operands), *output_dtypes(problem))
     if not problem.norm:
         return _check_choice(problem, operands, *found)
-    normed, logits = found[2:]
+    normed, *products = found[2:]
     rows = float64_norm(problem, to_float64(operands.x), operands.norm)
     limit = accuracy.LIMITS[problem.dtype]
-    [sums] = reference.outputs(problem.product, operands.of_product._replace(x=normed))
+    sums = reference.outputs(problem.product, operands.of_product._replace(x=normed))
     return max(
         accuracy.check_values(to_float64(normed), rows, limit),
-        accuracy.check_values(to_float64(logits), sums, limit),
-        _check_choice(problem.choice, Operands(logits, (), None, operands.correction), *found[:2]),
+        *(
+            accuracy.check_values(to_float64(y), s, limit)
+            for y, s in zip(products, sums, strict=True)
+        ),
+        _check_choice(problem.choice, operands.of_choice(products[0]), *found[:2]),
     )
 
 
@@ -57,7 +62,8 @@ def hard_cases(problem: Router, operands: Operands) -> Iterator[tuple[str, Opera
             None if part is None else mx.concatenate([part[:3]] * repeats)[: problem.experts]
             for part in operands.weights[0]
         )
-        yield "experts with equal weights", level._replace(weights=(Weight(*parts),))
+        weights = Weight(*parts), *operands.weights[1:]
+        yield "experts with equal weights", level._replace(weights=weights)
         return
     place = np.arange(x.size).reshape(x.shape)
     yield "equal gates", level._replace(x=mx.ones_like(x))
@@ -89,6 +95,8 @@ def _check_choice(
     elif problem.scoring == "normalized":
         wanted = wanted / (wanted.sum(-1, keepdims=True) + problem.guard)
     wanted = wanted * problem.factor
+    if operands.scales is not None:
+        wanted = wanted * to_float64(operands.scales)[chosen]
     # The limits are meant for values of unit size.
     size, limit = accuracy.rms(wanted) or 1.0, accuracy.LIMITS[problem.score_dtype]
     return accuracy.check_values(to_float64(scores)[..., 0] / size, wanted / size, limit)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from autotune.errors import AutotuneError
 from autotune.ops.fields import (
@@ -23,6 +23,7 @@ from autotune.ops.problem import LaunchBound, Problem, words
 GATINGS = ("plain", "softmax", "sigmoid")
 # What is done to the chosen gates: nothing, a division by their sum, or a softmax.
 SCORINGS = ("plain", "normalized", "softmax")
+FEATURES = frozenset({"product", "scaled", "shared_gate"})
 # Up to here the launch sets the time, so one entry serves every step.
 _LAUNCH_BOUND_TOKENS = 64
 # With more, stock's product is a tiled kernel, which takes a minute to compile on CUDA.
@@ -46,6 +47,8 @@ class Router(LaunchBound):
         k: If not 0, the logits are a product with rows of this length, which pass through an
             RMSNorm first. `quantization`, `bias`, the epsilon `norm` and `unit_offset` then
             describe it.
+        scaled: Whether each score is then multiplied by a number of its expert's own.
+        shared_gate: Whether the normed rows also meet a weight of one row, as a further output.
     """
 
     operation: ClassVar[str] = "router"
@@ -66,6 +69,8 @@ class Router(LaunchBound):
     bias: Annotated[Flag, OMIT_DEFAULT] = False
     norm: Annotated[EpsilonOrNone, OMIT_DEFAULT] = None
     unit_offset: UnitOffset = False
+    scaled: Annotated[Flag, OMIT_DEFAULT] = False
+    shared_gate: Annotated[Flag, OMIT_DEFAULT] = False
 
     def check(self) -> None:
         check_norm(self)
@@ -78,7 +83,10 @@ class Router(LaunchBound):
         even = self.experts % self.groups == 0 and self.experts > self.groups
         if self.groups > 1 and not (even and self.corrected and self.dropped):
             raise AutotuneError("groups need sigmoid gating, equal sizes over 1, and one dropped")
-        if (self.k or self.quantization or self.bias or self.norm) and not self.normed_product.norm:
+        if self.scaled and self.corrected:
+            raise AutotuneError("sigmoid gating takes no scales for its experts")
+        multiplies = self.k or self.quantization or self.bias or self.norm or self.shared_gate
+        if multiplies and not self.normed_product.norm:
             raise AutotuneError("a router's product needs a norm")
 
     @property
@@ -92,8 +100,9 @@ class Router(LaunchBound):
     @property
     def product(self) -> Matmul:
         """The product that gives the logits from the normed rows, if there is a `k`."""
-        sizes = (self.tokens, self.experts, self.k)
-        return Matmul(*sizes, self.dtype, "nt", self.quantization, epilogue=Epilogue(self.bias))
+        sizes = self.tokens, self.experts + self.shared_gate, self.k
+        group, epilogue = (self.experts, 1) if self.shared_gate else (), Epilogue(self.bias)
+        return Matmul(*sizes, self.dtype, "nt", self.quantization, 1, epilogue, group)
 
     @property
     def normed_product(self) -> Matmul:
@@ -102,7 +111,8 @@ class Router(LaunchBound):
     @property
     def choice(self) -> "Router":
         """The same router, given its logits."""
-        return replace(self, k=0, quantization=None, bias=False, norm=None, unit_offset=False)
+        flags: dict[str, Any] = dict.fromkeys(("bias", "unit_offset", "shared_gate"), False)
+        return replace(self, k=0, quantization=None, norm=None, **flags)
 
     @property
     def parts(self) -> tuple[Problem, ...]:
@@ -110,7 +120,8 @@ class Router(LaunchBound):
 
     @property
     def features(self) -> frozenset[str]:
-        return frozenset({"product"} if self.k else ())
+        own = self.k and "product", self.scaled and "scaled", self.shared_gate and "shared_gate"
+        return FEATURES.intersection(own)
 
     @property
     def few_tokens(self) -> int:
@@ -133,6 +144,8 @@ class Router(LaunchBound):
             self.guard and f"guard={self.guard:g}",
             self.factor != 1 and f"factor={self.factor:g}",
             "largest-first" * self.largest_first,
+            "scaled" * self.scaled,
+            "shared-gate" * self.shared_gate,
         )
 
     @property
