@@ -59,6 +59,8 @@ def _check(problem: Problem, plan: Plan, backend: Backend) -> None:
     operation = operations.of(problem)
     # Stock's activations are compiled functions.
     thread_exit.note()
+    # A stock call may run a model's hooked code, and the caller holds the dispatcher's lock.
+    probes.capturing.set(True)
     try:
         with mx.stream(mx.Device(backend.target)):
             operands = operation.signature.random(problem, 0)
