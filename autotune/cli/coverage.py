@@ -15,6 +15,7 @@ from autotune.dispatch.table import Choice, Table
 from autotune.families.staleness import trusted
 from autotune.lm import verdicts
 from autotune.lm.model_hook import MOST_TOKENS
+from autotune.ops.append.problem import Append
 from autotune.ops.problem import Problem, Record
 from autotune.results import STOCK, Strategy, Verdict
 from autotune.search.outcome import Outcome, Reason
@@ -135,7 +136,10 @@ def _step(plan: ModelPlan, step: Step, table: Table, skipped: set[str]) -> Recor
     alike = verdict and (verdict.context > steps.SHORT) == (step.cached > steps.SHORT)
     rates = dict(verdict.rates) if verdict and raced and alike else {}
     strategy = verdict.way if verdict else None if short else Strategy.TUNED
-    calls = {p: count for p, count in plan.trace.plain[step].items() if p.key not in skipped}
+    run = plan.trace.plain[step]
+    if strategy and strategy.replays:
+        run = _as_replayed(run, plan)
+    calls = {problem: count for problem, count in run.items() if problem.key not in skipped}
     return {
         "batch": step.batch,
         "tokens": step.tokens,
@@ -145,6 +149,16 @@ def _step(plan: ModelPlan, step: Step, table: Table, skipped: set[str]) -> Recor
         "stock_tokens_per_second": rates.get(Strategy.STOCK),
         **_shares(calls, table),
     }
+
+
+def _as_replayed(calls: Workload, plan: ModelPlan) -> Counter[Problem]:
+    """Put the attention that a replay runs in place of the model's own."""
+    appending = {p.attention.key: p for p in plan.trace.calls if isinstance(p, Append)}
+    found = Counter[Problem]()
+    for problem, count in calls.items():
+        twin = problem.as_replayed
+        found[appending.get(twin.key, twin).at(twin.size)] += count
+    return found
 
 
 def _shares(calls: Mapping[Problem, int], table: Table) -> dict[str, float]:

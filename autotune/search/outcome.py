@@ -17,7 +17,7 @@ class Reason(Enum):
     ALREADY_TUNED = "already tuned"
     NOISY = "the machine is too noisy to tell; nothing was stored"
     MACHINE_FAULT = "the system stopped the work; run this again"
-    HURRIED = "the budget ran out before it was settled; run this again to go on"
+    HURRIED = "the budget ran out before it was settled; run this again to go on, or give it longer"
     UNREACHED = "the budget ran out first"
     TOO_SLOW = "skipped, as the budget is too short for it"
     NEEDLESS = "skipped, as the model's replayed steps never run it"

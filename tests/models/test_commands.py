@@ -102,6 +102,9 @@ def test_show_says_what_a_model_will_get(tmp_path, db):
     assert decode["stock_is_best"] / decode["tuned"] == pytest.approx(4 * UP.cost / HEAD.cost)
     assert (verify["left"], found["problems"]["tuned"]) == (1, 1)
     assert sum(found["left"].values()) == found["problems"]["left"]
+    replayed = (p for p in ModelPlan.of(ModelSpec(name), [1]).trace.calls if p.as_replayed == p)
+    winners.store(db, *(winners.made_up(problem) for problem in replayed))
+    assert data("show", "--model", name)[0]["steps"][0]["left"] == 0
 
 
 @pytest.mark.filterwarnings("ignore:mlx-autotune")
