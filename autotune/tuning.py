@@ -36,7 +36,7 @@ def tune(
     """
     began = time.monotonic()
     from autotune.bench import race
-    from autotune.bench.plan import DEFAULT_BUDGET, ModelPlan
+    from autotune.bench.plan import ModelPlan
     from autotune.measure import harness
     from autotune.measure.session import Session
     from autotune.search import effort, outcome
@@ -48,7 +48,7 @@ def tune(
     for remark in (remark for plan in plans for remark in plan.notes):
         _warn(remark)
     if plans and budget is None:
-        limits = effort.Effort(DEFAULT_BUDGET, trials, retune)
+        limits = effort.Effort(effort.DEFAULT_BUDGET, trials, retune)
     try:
         with Session(harness.for_backend()) as session, open_store() as store:
             found = race.tune(session, store, named, plans, limits, _warn, began)

@@ -20,7 +20,6 @@ from autotune.search import order
 from autotune.search.order import Tier
 from autotune.workloads import Workload, caches, model_problems, models, steps, vision
 
-DEFAULT_BUDGET = 300.0
 # A race over fewer cached tokens than this would only repeat the short one.
 _LEAST_LONG = 512
 

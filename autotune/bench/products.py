@@ -8,7 +8,7 @@ from typing import Any
 from autotune.dispatch.table import Choice, Table
 from autotune.dispatch.tuned import tuned_matmul, tuned_quantized_matmul
 from autotune.measure import dependency, inputs, timing
-from autotune.measure.comparing import Race
+from autotune.measure.confirmation import Race
 from autotune.measure.measurer import Measurer
 from autotune.measure.session import Session
 from autotune.ops.formats import Quantization

@@ -1,19 +1,23 @@
 """Runs the races that a verified candidate must win before it is stored."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
-from autotune.measure import comparing, dependency, statistics, timing
-from autotune.measure.comparing import Race
+from autotune.measure import dependency, statistics, timing
 from autotune.measure.inputs import Inputs
-from autotune.measure.statistics import Decision
+from autotune.measure.statistics import Decision, Interval
 from autotune.measure.timing import Contender, Timer
 from autotune.ops.operation import Call
 from autotune.results import STOCK
 
+# The race is judged only after these rounds: each further look is a chance of a false decision.
+LOOKS = (9, 17, 33, 65)
+# A gain of this much in every one of the first rounds is not noise, and needs no control.
+_LANDSLIDE = 1.3
 _TOLERATED_LOSS = 0.97
 # No wrapper costs the host this much.
 _DEAREST_WRAPPER_US = 1000.0
@@ -23,6 +27,16 @@ _CLEAR_GAIN = 1.25
 _HOST_LAUNCH_US, _LAUNCH_US = 10.0, 5.0
 # Looking for a loss takes shorter samples than measuring a gain.
 _SHORT_SAMPLE_SECONDS = 0.002
+
+
+@dataclass(frozen=True, slots=True)
+class Race:
+    """The result of a race. `gain` is the baseline's time over the candidate's."""
+
+    decision: Decision
+    baseline_us: float
+    candidate_us: float
+    gain: Interval
 
 
 class Rival(NamedTuple):
@@ -71,6 +85,43 @@ def against(
     return Confirmation(Decision.WIN, races[0], error)
 
 
+def landslide(baseline: timing.Sampler, candidate: timing.Sampler) -> Race | None:
+    """Return a win if the candidate is far ahead in each of a few rounds, or else None."""
+    theirs: list[float] = []
+    ours: list[float] = []
+    for _ in range(statistics.LEAST_ROUNDS):
+        taken = timing.interleave({"baseline": baseline, "candidate": candidate}, 1)
+        theirs += taken["baseline"]
+        ours += taken["candidate"]
+        if theirs[-1] < _LANDSLIDE * ours[-1]:
+            return None
+    return Race(Decision.WIN, median(theirs), median(ours), statistics.ratio(theirs, ours))
+
+
+def compare(
+    baseline: timing.Sampler,
+    candidate: timing.Sampler,
+    seconds: float,
+    looks: tuple[int, ...] = LOOKS,
+) -> Race:
+    """Sample until a decision, or until `seconds` have passed and an interval can be given."""
+    samplers = {"baseline": baseline, "control": baseline, "candidate": candidate}
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    deadline = time.monotonic() + seconds
+    rounds = 0
+    while True:
+        rounds += 1
+        for name, taken in timing.interleave(samplers, 1).items():
+            samples[name] += taken
+        late = rounds >= statistics.LEAST_ROUNDS and time.monotonic() > deadline
+        if not late and rounds not in looks:
+            continue
+        gain = statistics.ratio(samples["baseline"], samples["candidate"])
+        control = statistics.ratio(samples["baseline"], samples["control"])
+        if decision := statistics.judge(gain, control, last=late or rounds == looks[-1]):
+            return Race(decision, median(samples["baseline"]), median(samples["candidate"]), gain)
+
+
 def _is_clocked(inputs: Inputs) -> bool:
     return dependency.has_clock(inputs.backend) and inputs.problem.traceable
 
@@ -85,7 +136,7 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
     clocked = _is_clocked(rival.inputs)
     theirs, mine = _pair(rival, ours, timer, on_device=clocked, bare=clocked or ours.bare)
     timing.warm_up(rival.inputs.backend, theirs)
-    race = comparing.landslide(theirs, mine) or comparing.race(theirs, mine, seconds)
+    race = landslide(theirs, mine) or compare(theirs, mine, seconds)
     if not clocked or race.decision is Decision.WIN:
         return race
     near = ours.bare and race.candidate_us - race.baseline_us <= _LAUNCH_US
@@ -96,7 +147,7 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
     if not (near or race.gain.middle >= _TOLERATED_LOSS):
         return race
     theirs, mine = _pair(rival, ours, timer, seconds=_SHORT_SAMPLE_SECONDS)
-    by_host = comparing.race(theirs, mine, seconds, comparing.LOOKS[:1])
+    by_host = compare(theirs, mine, seconds, LOOKS[:1])
     clear = by_host.decision is Decision.WIN and by_host.gain.middle >= _CLEAR_GAIN
     return by_host if clear else race
 

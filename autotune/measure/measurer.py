@@ -14,10 +14,9 @@ import mlx.core as mx
 from autotune import stock
 from autotune.dispatch import transforms
 from autotune.errors import AutotuneError
-from autotune.measure import calibration, comparing, confirmation, inputs, timing
+from autotune.measure import calibration, confirmation, inputs, timing
 from autotune.measure.child_process import ChildProcess, Failure
-from autotune.measure.comparing import Race
-from autotune.measure.confirmation import Confirmation, Rival
+from autotune.measure.confirmation import Confirmation, Race, Rival
 from autotune.measure.harness import Harness
 from autotune.measure.inputs import Inputs
 from autotune.ops import accuracy
@@ -174,7 +173,7 @@ class Measurer:
         """Race for a fixed number of rounds, for a benchmark."""
         theirs, ours = (self._sampler(problem, each, **how) for each in (STOCK, config))
         timing.warm_up(self._harness.backend, theirs)
-        return comparing.race(theirs, ours, float("inf"), looks=(rounds,))
+        return confirmation.compare(theirs, ours, float("inf"), looks=(rounds,))
 
     def _inputs(self, problem: Problem) -> Inputs:
         if self._held and self._held.problem == problem:

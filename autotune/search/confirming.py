@@ -17,6 +17,7 @@ from autotune.search.outcome import Outcome, Reason
 # A confirmation verifies up to four times and runs up to five races.
 _TRIALS_IN_A_CONFIRMATION = 10
 _MOST_RACED = 3
+_LEAST_RACE_SECONDS, _MOST_RACE_SECONDS = 0.5, 5.0
 
 
 class Judge:
@@ -69,6 +70,7 @@ class Judge:
         self, finalists: Sequence[Config], stock_us: float, limit: float, seconds: float
     ) -> Outcome:
         """Confirm finalists in order until one wins. Each race may take about `seconds`."""
+        seconds = min(max(seconds, _LEAST_RACE_SECONDS), _MOST_RACE_SECONDS)
         problem, notes, raced, noisy = self._problem, [], 0, False
         for config in finalists:
             # A family's configs all cost the host the same.

@@ -5,6 +5,8 @@ from typing import Self
 
 from autotune.errors import AutotuneError
 
+# For a whole model or program, unless the user gives one.
+DEFAULT_BUDGET = 300.0
 # Work that is under way at the end of a budget may go on for this long.
 GRACE_SECONDS = 2.5
 # However long starting up took, or a short budget would buy only imports.

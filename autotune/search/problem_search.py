@@ -32,7 +32,6 @@ _RANKED, _RANKED_BY_A_CLOCK = (3, 1.1), (5, 1.5)
 _WINNING, _LOSING = 0.8, 2.0
 # The rest of a problem's share is kept for confirmation.
 _SEARCH_SHARE = 0.7
-_LEAST_RACE_SECONDS, _MOST_RACE_SECONDS = 0.5, 5.0
 # Stock's calls in one trial with its warm-up, and in confirming one size.
 _CALLS_TO_TRY, _CALLS_TO_CONFIRM = 8, 12
 
@@ -251,11 +250,12 @@ class ProblemSearch:
 
     def _decide(self) -> Outcome:
         stock_us, limit, _ = self._prepared
-        seconds = min(self._turn.share * (1 - _SEARCH_SHARE), _MOST_RACE_SECONDS)
         self._record_hot()
         seen = len(self.judge.trials)
         finalists = self._finalists(limit)
-        outcome = self.judge.decide(finalists, stock_us, limit, max(seconds, _LEAST_RACE_SECONDS))
+        outcome = self.judge.decide(
+            finalists, stock_us, limit, self._turn.share * (1 - _SEARCH_SHARE)
+        )
         for failed in self.judge.trials[seen:]:
             self._study.tell(failed.config, None)
         return outcome

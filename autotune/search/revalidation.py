@@ -19,8 +19,6 @@ from autotune.search.outcome import Outcome, Reason
 from autotune.search.tuner import Interlude
 from autotune.store.database import Store
 
-_LEAST_RACE_SECONDS, _MOST_RACE_SECONDS = 0.5, 5.0
-
 
 def due(store: Store, backend: Backend, everything: bool = False) -> list[Entry]:
     """List the device's stale and unconfirmed entries, or all of them, in the order of tuning."""
@@ -64,12 +62,11 @@ def _confirm(session: Session, store: Store, entry: Entry, replays: bool, left: 
     parts = [store.entry(backend.device, part, backend.environment) for part in problem.parts]
     replayed = replays and entry.config != STOCK and order.tier(problem) < order.Tier.PROMPT
     judge = Judge(session, problem, parts, replayed=replayed)
-    seconds = min(max(left / 4, _LEAST_RACE_SECONDS), _MOST_RACE_SECONDS)
     try:
         inputs.check_fits(problem, backend)
         finalists = _finalists(store, entry, backend)
         with session.device(left + GRACE_SECONDS):
-            outcome = judge.decide(finalists, *session.prepare(problem), seconds)
+            outcome = judge.decide(finalists, *session.prepare(problem), left / 4)
     except OutOfTime as late:
         outcome = Outcome(problem, Reason.HURRIED, *late.args)
     except HolderStoppedError:

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from autotune.measure import comparing, statistics
+from autotune.measure import confirmation, statistics
 from autotune.measure.statistics import Decision
 
 RUNS = 300
@@ -22,7 +22,7 @@ def decisions(gain, noise, spikes=0.0, drift=0.0):
 
         return sample
 
-    races = (comparing.race(sampler(100), sampler(100 / gain), 60) for _ in range(RUNS))
+    races = (confirmation.compare(sampler(100), sampler(100 / gain), 60) for _ in range(RUNS))
     return Counter(race.decision for race in races)
 
 

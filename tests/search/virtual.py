@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from autotune import backends
 from autotune.measure.child_process import Failure
-from autotune.measure.comparing import Race
-from autotune.measure.confirmation import Confirmation
+from autotune.measure.confirmation import Confirmation, Race
 from autotune.measure.harness import Harness
 from autotune.measure.measurer import Measurement
 from autotune.measure.session import Session

@@ -19,10 +19,9 @@ from autotune.cli import options
 from autotune.errors import AutotuneError
 from autotune.locations import is_url
 from autotune.patching import buffer_limits, recording, under_run
-from autotune.search.effort import Effort
+from autotune.search.effort import DEFAULT_BUDGET, Effort
 from autotune.store.documents import read_recording
 
-_BUDGET = 300.0
 # What a terminal sends to all its foreground processes, and what else is passed on to a child.
 _TYPED = (signal.SIGINT, signal.SIGQUIT)
 _SENT = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -42,7 +41,7 @@ def run(
     ] = False,
     budget: Annotated[
         float | None,
-        Option(metavar="SECONDS", help=f"With --tune: time for that. By default, {_BUDGET:g}."),
+        Option(metavar="SECONDS", help=f"With --tune: its time. Default: {DEFAULT_BUDGET:g}."),
     ] = None,
     fuse: options.Fuse = False,
     service: Annotated[
@@ -51,7 +50,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a Python program with its products routed through the winners, and count them."""
-    program, effort = _find(command[0]), Effort(_BUDGET if budget is None else budget)
+    program, effort = _find(command[0]), Effort(DEFAULT_BUDGET if budget is None else budget)
     if budget is not None and not tune:
         raise AutotuneError("--budget is the time for --tune, which was not given")
     database = os.environ.get("MLX_AUTOTUNE_DB")

@@ -17,7 +17,7 @@ from autotune.cli import options, outcomes, output
 from autotune.cli.selection import Selection
 from autotune.compiler import gc_pause
 from autotune.search import order
-from autotune.search.effort import Effort
+from autotune.search.effort import DEFAULT_BUDGET, Effort
 from autotune.workloads import Workload, presets
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def tune(
 ) -> None:
     """Search for the fastest kernels and store them. With no shapes, tune a built-in set."""
     began = time.monotonic()
-    from autotune.bench.plan import DEFAULT_BUDGET, combined
+    from autotune.bench.plan import combined
     from autotune.bench.racer import RacerProcess
     from autotune.measure import harness, inputs
     from autotune.measure.session import Session
