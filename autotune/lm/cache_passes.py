@@ -1,6 +1,7 @@
 """Passes and rules for the nodes that a step's caches leave in its graph."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import mlx.core as mx
@@ -177,16 +178,28 @@ def _appending(graph: Graph) -> Iterator[rules.Fusion]:
         # Past the step's rows, a page holds anything.
         shape = (*page.shape[:2], rows, page.shape[3])
         written = Node("Slice", shape, page.dtype, (page,), ((0,) * 4, shape, (1,) * 4))
-        for operands, also, how in (*_with_rotation(graph, plain), (plain, (), {})):
+        rotations = *_with_rotation(graph, plain), (plain, (), {})
+        for (operands, also, how), (new_values, epsilon) in product(rotations, _values(plain)):
             yield rules.Fusion(
                 _problem,
-                operands,
+                operands._replace(new_values=new_values),
                 (output, page),
                 (*output.inputs, *also),
                 {page: written},
                 heads=heads,
+                value_norm=epsilon,
                 **how,
             )
+
+
+def _values(plain: Any) -> Iterator[tuple[Node, float | None]]:
+    """Yield the step's values from before any norm that has no weight, and then as they are."""
+    given = plain.new_values
+    normed = given.inputs[0] if given.kind == "Reshape" else given
+    for x, weight, epsilon, _ in rules.norms(normed):
+        if weight is None and x.shape[-1] == plain.values.shape[-1]:
+            yield simplify.reshaped(x, given.shape), epsilon
+    yield given, None
 
 
 def _with_rotation(graph: Graph, plain: Any) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
@@ -204,7 +217,7 @@ def _with_rotation(graph: Graph, plain: Any) -> Iterator[tuple[Any, Any, dict[st
             yield operands, rotated, {name: how[name] for name in _ROTATION}
 
 
-def _problem(operands: append.Operands, heads: int, **rotation: Any) -> Append | None:
+def _problem(operands: append.Operands, heads: int, **fields: Any) -> Append | None:
     batch, kv_heads, slots, size = operands.keys.shape
     problem = Append(
         *(heads, kv_heads, size, slots, operands.rows, DTYPE_NAMES.get(operands.queries.dtype, "")),
@@ -214,6 +227,6 @@ def _problem(operands: append.Operands, heads: int, **rotation: Any) -> Append |
         window=operands.window,
         sinks=operands.sinks is not None,
         scale=operands.scale,
-        **rotation,
+        **fields,
     )
     return problem if operands.scale and append.matches(problem, operands) else None

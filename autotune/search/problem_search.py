@@ -265,7 +265,7 @@ class ProblemSearch:
         # A trial is no surer than stock's own time was steady, so noise raises the bar for a loser.
         trials = (*self._earlier, *self.judge.trials)
         stock = [self._prepared[0], *(trial.stock_us for trial in trials if trial.stock_us)]
-        losing = _LOSING * max(stock) / min(stock)
+        losing = math.inf if self._problem.wins_a_tie else _LOSING * max(stock) / min(stock)
         ranking = [pair for pair in self._study.ranking()[:_FINALISTS] if pair[1] < losing]
         configs = [config for config, _ in ranking]
         clocked = dependency.has_clock(self._session.backend)

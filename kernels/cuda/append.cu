@@ -72,6 +72,12 @@ struct PagedCache {
   }
 
   DEVICE void prepare() const {
+    if constexpr (WITH_VALUE_NORM) {
+      // The last warps have the fewest rows to rotate.
+#pragma unroll 1
+      for (int token = (THREADS - 1 - threadIdx.x) / 32; token < team.rows; token += THREADS / 32)
+        normalize_value(new_value(token));
+    }
     if constexpr (DIMS > 0) {
 #pragma unroll 1
       for (int row = threadIdx.x / 32; row < team.own_rows + team.rows; row += THREADS / 32) {
@@ -81,8 +87,8 @@ struct PagedCache {
         if (key >= 0) norm = key_norm;
         rotation.apply(at, key < 0 ? team.token(row) : key, norm);
       }
-      __syncthreads();
     }
+    if constexpr (DIMS > 0 || WITH_VALUE_NORM) __syncthreads();
     if (team.first_row == 0) write_page();
   }
 

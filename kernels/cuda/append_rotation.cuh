@@ -33,6 +33,29 @@ struct HeadNorm {
   }
 };
 
+// A warp divides one row of values by its root mean square.
+DEVICE void normalize_value(char* shared_row) {
+  unsigned* const pairs = reinterpret_cast<unsigned*>(shared_row);
+  float squares = 0.0f;
+#pragma unroll
+  for (int i = 0; i < cdiv(VALUE_SIZE / 2, 32); ++i) {
+    const unsigned bits = lane_pair(i) < VALUE_SIZE / 2 ? pairs[lane_pair(i)] : 0;
+    const float first = element_at(&bits, 0), second = element_at(&bits, 1);
+    squares += first * first + second * second;
+  }
+#pragma unroll
+  for (int mask = 16; mask; mask /= 2) squares += from_lane_xor(squares, mask);
+  const float inverse =
+      inverse_root(squares * (1.0f / VALUE_SIZE) + __uint_as_float(VALUE_EPSILON_BITS));
+#pragma unroll
+  for (int i = 0; i < cdiv(VALUE_SIZE / 2, 32); ++i) {
+    if (lane_pair(i) >= VALUE_SIZE / 2) continue;
+    const unsigned bits = pairs[lane_pair(i)];
+    pairs[lane_pair(i)] =
+        round_to_halves(element_at(&bits, 0) * inverse, element_at(&bits, 1) * inverse);
+  }
+}
+
 // It is made first, so that its reads are in flight while the rows are on their way.
 struct Rotation {
   int offset;

@@ -25,6 +25,12 @@ METAL_FUNC void compute_tiles(
   const Tile tile = split_k_tile(own, uint3(0u, group.y, 0u), simd);
   const Sums sums = lane_sums(own, tile, simd, lane);
   reduce_lanes(own, tile, sums, staging, simd, lane);
+  // RELU stands for its square here. Each thread squares what it has just stored.
+  const int stored = RELU && tile.rows > 0 ? tile.columns : 0;
+  for (int column = simd % SPLIT * 32 + lane; column < stored; column += SPLIT * 32) {
+    const float y = static_cast<float>(own.weights[0].out[tile.column + column]);
+    own.weights[0].out[tile.column + column] = static_cast<T>(y * y);
+  }
 }
 
 } // namespace autotune

@@ -58,6 +58,9 @@ def check(problem, run):
 
 @pytest.mark.parametrize("problem", OPERATION.examples, ids=str)
 def test_every_attribute_and_hard_case(backend, problem):
+    if problem.value_norm and backend.name == "metal":
+        assert "value_norm" in legality.why_unsupported(family_of(backend), problem, backend)
+        return
     check(problem, plan(problem, backend, splits=4))
 
 
@@ -123,10 +126,10 @@ def test_metal_counts_the_new_keys_in_its_threadgroup_memory(metal_backend):  # 
 
 @pytest.mark.metal
 @pytest.mark.slow
-def test_the_selfcheck_runs_every_example_on_metal(metal_backend):  # noqa: F811
+def test_the_selfcheck_runs_every_example_that_metal_serves(metal_backend):  # noqa: F811
     with Session(Harness(metal_backend, (family_of(metal_backend),))) as session:
         checks = [(c.family, c.problem, c.result) for c in selfcheck.run(session)]
-    assert checks == [("metal_append", str(problem), "ok") for problem in OPERATION.examples]
+    assert checks == [("metal_append", str(problem), "ok") for problem in OPERATION.examples[:-1]]
 
 
 @pytest.mark.metal

@@ -29,6 +29,7 @@ EDGES = [
     ExpertProduct(1, 7, 67, 2, "float16", combine=1),
     ExpertProduct(9, 19, 128, 3, quantization=Q4, activation="relu2", sorted=True),
     ExpertProduct(11, 19, 192, 40, quantization=Q4, activation="swiglu", shared=1, fanout=3),
+    ExpertProduct(3, 37, 128, 4, quantization=Q4, activation="relu2", shared=2, fanout=2),
     ExpertProduct(2, 9, 67, 2, "float16", activation="geglu_tanh", shared=3, fanout=1),
     ExpertProduct(5, 37, 192, 5, quantization=Q4, combine=3, shared=1, shared_gate=True),
     ExpertProduct(3, 19, 320, 4, quantization=Q4, combine=2, residual=True, shared=2),

@@ -35,9 +35,9 @@ MODELS = {
     "gpt-oss-20b": (2, 24, 13, 13),
     "qwen3.5-27b": (4, 64, 23, 23),
     "qwen3.5-35b-a3b": (4, 40, 27, 27),
-    "nemotron-3-nano-30b": (6, 52, 19, 29),
-    "gemma-4-31b": (6, 60, 51, 51),
-    "gemma-4-26b-a4b": (6, 30, 81, 81),
+    "nemotron-3-nano-30b": (6, 52, 19, 23),
+    "gemma-4-31b": (6, 60, 45, 51),
+    "gemma-4-26b-a4b": (6, 30, 75, 81),
 }
 
 
@@ -114,7 +114,7 @@ every_small_model = pytest.mark.parametrize(
     ("name", "wanted"),
     [
         ("qwen3_5_moe", ["copy", "sigmoid(1)", "shared-gate", "shared_gate", "fanout=2", "rope"]),
-        ("gemma4_moe", ["norm(0)", "scaled", "tanh(2)", "add(7,8)", "rope"]),
+        ("gemma4_moe", ["scaled", "tanh(2)", "add(7,8)", "rope"]),
         ("nemotron_h", ["shared=1", "append"]),
     ],
 )

@@ -147,6 +147,8 @@ def _append_plan(problem: Append, params: Params, backend: Backend) -> Plan:
         "DIMS": problem.dims,
         "TRADITIONAL": problem.traditional,
         "GAIN_BITS": cuda.float_bits(problem.gain),
+        "VALUE_EPSILON_BITS": cuda.float_bits(problem.value_norm or 0),
+        "WITH_VALUE_NORM": problem.value_norm is not None,
     }
     kernel = cuda.build(backend, _APPEND_SOURCES[0], constants, tiling.threads, tiling.shared_bytes)
     size = attention_launch.sizer(tiling)
@@ -172,5 +174,10 @@ def _append_plan(problem: Append, params: Params, backend: Backend) -> Plan:
 
 
 APPEND = replace(
-    ATTENTION, name="cuda_append", plan=_append_plan, sources=_APPEND_SOURCES, operation="append"
+    ATTENTION,
+    name="cuda_append",
+    plan=_append_plan,
+    sources=_APPEND_SOURCES,
+    operation="append",
+    features=frozenset({"value_norm"}),
 )

@@ -60,6 +60,7 @@ def _build(
     }
     if problem.shared:
         constants |= {"SHARED": problem.shared, "SHARED_GATE": problem.shared_gate}
+        constants["RELU"] = problem.activation == RELU2
     tiling = replace(tiling, constants={**tiling.constants, **constants})
     inputs = list(launch.input_bindings(one))
     widths = [(str(problem.n), f"weights[{i}].width") for i in range(problem.stacks)]
@@ -130,6 +131,8 @@ def _gemv_unsupported(problem: ExpertProduct, backend: Backend) -> str | None:
         return "it needs weights packed along K (transpose=True)"
     if problem.sorted and problem.rows_each > _MOST_ROWS_EACH:
         return f"it serves up to {_MOST_ROWS_EACH} sorted rows for each expert"
+    if problem.activation == RELU2 and not problem.shared:
+        return "it squares a ReLU only beside shared experts"
     if problem.combine and problem.shared > 1:
         return "it adds one shared expert, since a weight's rows must be K long"
     return "it needs N above 1" if problem.n == 1 else _unsupported(problem)
@@ -180,7 +183,7 @@ GEMV = Family(
     _gemv_guesses,
     sources=tuple(_GEMV_SOURCES.values()),
     operation="experts",
-    features=FEATURES - {RELU2},
+    features=FEATURES,
 )
 
 

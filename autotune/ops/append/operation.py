@@ -4,6 +4,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.ops.append.operands import SIGNATURE, Operands, attending, heads_first, unflatten
 from autotune.ops.append.problem import Append
@@ -20,6 +21,7 @@ _EXAMPLES = (
     Append(6, 2, 72, 77, 7, "float16", value_size=64, causal=True, dims=20, traditional=True),
     Append(2, 1, 256, 70, 2, causal=True),
     Append(2, 1, 64, 40, dims=64, norm=1e-6, unit_offset=True),
+    Append(4, 2, 72, 40, 3, causal=True, value_size=40, dims=64, norm=1e-6, value_norm=0.25),
 )
 
 
@@ -64,7 +66,10 @@ def _step(problem: Append, call: Operands) -> tuple[mx.array, mx.array]:
     """Give the rotated queries, and the new rows of the page."""
     queries = _rotated(problem, call, call.queries, call.query_norm)
     keys = _rotated(problem, call, call.new_keys, call.key_norm)
-    return queries, mx.concatenate([keys, heads_first(call.new_values, problem.value_size)], -1)
+    values = heads_first(call.new_values, problem.value_size)
+    if problem.value_norm:
+        values = stock.rms_norm(values, None, problem.value_norm)
+    return queries, mx.concatenate([keys, values], -1)
 
 
 def _rotated(problem: Append, call: Operands, rows: mx.array, norm: mx.array | None) -> mx.array:

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from autotune.errors import AutotuneError
 from autotune.ops.attention.problem import Attention
-from autotune.ops.fields import EpsilonOrNone, Flag, SizeOrZero, such_that
+from autotune.ops.fields import OMIT_DEFAULT, EpsilonOrNone, Flag, SizeOrZero, such_that
 from autotune.ops.norm import UnitOffset, check_norm, norm_text
 from autotune.ops.problem import words
 from autotune.ops.rope.problem import Rope, check_dims
@@ -28,10 +28,11 @@ class Append(Attention):
         norm: The epsilon of an RMSNorm over each of those heads, which comes first, or None.
         gain: What multiplies the rotated elements, as YaRN's scaling does.
         unit_offset: Whether the norm scales by `1 + weight`.
+        value_norm: The epsilon of an RMSNorm with no weight over each new value, or None.
     """
 
     operation: ClassVar[str] = "append"
-    recorded_last: ClassVar = ("quantization", *_ROTATION, "unit_offset")
+    recorded_last: ClassVar = ("quantization", *_ROTATION, "unit_offset", "value_norm")
 
     bounded: Flag = True
     dims: SizeOrZero = 0
@@ -39,6 +40,7 @@ class Append(Attention):
     norm: EpsilonOrNone = None
     gain: Annotated[float, _check_gain] = 1.0
     unit_offset: UnitOffset = False
+    value_norm: Annotated[EpsilonOrNone, OMIT_DEFAULT] = None
 
     def check(self) -> None:
         Attention.check(self)
@@ -64,9 +66,13 @@ class Append(Attention):
     @property
     def key(self) -> str:
         rotation = "/".join(str(getattr(self, name)) for name in _ROTATION)
-        return (
-            f"append {super(Append, self).key} {rotation}" + "/unit_offset:True" * self.unit_offset
-        )
+        offset = self.unit_offset and "unit_offset:True"
+        values = self.value_norm and f"value_norm:{self.value_norm!r}"
+        return f"append {super(Append, self).key} {words(rotation, offset, values, between='/')}"
+
+    @property
+    def features(self) -> frozenset[str]:
+        return super(Append, self).features | ({"value_norm"} if self.value_norm else set())
 
     @property
     def kind(self) -> str:
@@ -78,4 +84,5 @@ class Append(Attention):
             0 < self.dims < self.head_size and f"dims={self.dims}",
             "traditional" * self.traditional,
             self.gain != 1 and f"gain={self.gain:g}",
+            self.value_norm and f"value-norm={self.value_norm:g}",
         )

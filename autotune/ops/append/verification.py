@@ -25,7 +25,7 @@ _RAGGED = 547
 
 
 def verify(problem: Append, call: Operands, found: Sequence[mx.array]) -> float:
-    """Give the greater of the two relative errors in norm, or raise `WrongResult`."""
+    """Give the greatest of the relative errors in norm, or raise `WrongResult`."""
     dtype, size, batch = call.queries.dtype, problem.head_size, call.queries.shape[0]
     accuracy.check_shapes(found, output_shapes(problem, call), dtype)
     new_keys = _rotated(problem, call, call.new_keys, call.key_norm)
@@ -35,13 +35,14 @@ def verify(problem: Append, call: Operands, found: Sequence[mx.array]) -> float:
     keys, values, errors = mx.array(call.keys), mx.array(call.values), []
     for i, (first, kept) in enumerate(places):
         end = kept + call.rows
-        copied = (
-            (after[i, :, :kept], before[i, :, :kept]),
-            (after[i, :, kept:end, size:], new_values[i]),
-        )
-        if not all(np.array_equal(*pair) for pair in copied):
-            raise WrongResult("the page does not hold its old rows and the new values")
-        limit = accuracy.LIMITS[problem.dtype]
+        limit, added = accuracy.LIMITS[problem.dtype], after[i, :, kept:end, size:]
+        if problem.value_norm:
+            normed = accuracy.rms_norm(new_values[i], mx.array(1.0), problem.value_norm)
+            errors.append(accuracy.check_values(added, normed, limit))
+        elif not np.array_equal(added, new_values[i]):
+            raise WrongResult("the page does not hold the new values")
+        if not np.array_equal(after[i, :, :kept], before[i, :, :kept]):
+            raise WrongResult("the page does not hold its old rows")
         errors.append(accuracy.check_values(after[i, :, kept:end, :size], new_keys[i], limit))
         keys[i, :, first : first + end] = found[1][i, :, :end, :size]
         values[i, :, first : first + end] = found[1][i, :, :end, size:]

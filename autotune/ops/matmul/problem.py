@@ -25,7 +25,7 @@ from autotune.ops.problem import Problem, octave, words
 LAYOUTS = ("nt", "nn", "tn", "tt")
 # Each of these joins a group of two: the activation of the first, times the second.
 GLU_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
-# The square of a ReLU. It is a feature that only the CUDA kernels have.
+# The square of a ReLU. Metal's epilogue lacks it, so it is no part of `FEATURES`.
 RELU2 = "relu2"
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GLU_GATES, RELU2)
 LARGEST_GROUP = 4
