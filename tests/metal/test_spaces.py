@@ -184,6 +184,12 @@ REAL_SIZES = (
 WITH_KERNELS = [each for name, each in operations.every().items() if name != "gated_delta"]
 
 
+def is_fused_on_cuda_only(problem):
+    if problem.operation == "experts":
+        return problem.combine and problem.shared > 1
+    return problem.features & {"relu2", "value_norm"}
+
+
 @pytest.mark.parametrize("operation", WITH_KERNELS, ids=lambda each: each.name)
 def test_first_guesses_use_at_most_256_threads(operation):
     """A Mac may refuse a larger threadgroup to a kernel that needs many registers."""
@@ -200,4 +206,5 @@ def test_first_guesses_use_at_most_256_threads(operation):
                 ):
                     if not legality.why_illegal(family, problem, params, BACKEND):
                         family.plan(problem.compiled, params, dry)(operands)
-        assert max(launch.kernel.threads for launch, _ in launches) <= 256, problem
+        assert bool(launches) != bool(is_fused_on_cuda_only(problem)), problem
+        assert all(launch.kernel.threads <= 256 for launch, _ in launches), problem
