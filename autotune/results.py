@@ -120,7 +120,7 @@ class Entry:
 
 
 class Strategy(StrEnum):
-    """How a model's steps are run. `GRAPH` is a replay whose launches run as a CUDA graph."""
+    """How a model's steps are run. `graph` is a replay whose launches run as a CUDA graph."""
 
     STOCK = "stock"
     TUNED = "tuned"

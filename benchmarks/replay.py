@@ -33,7 +33,12 @@ H100 = Backend(
     Environment("0.32.5"),
     Limits(80 * 2**30, 50 * 2**20, 227 * 1024, 1024),
 )
-KERNELS = [family for family in registry.serving("cuda", "matmul").values() if family.sources]
+# The sweeps do not cover the ring, which is meant for one token.
+KERNELS = [
+    family
+    for family in registry.serving("cuda", "matmul").values()
+    if family.sources and family.name != "cuda_ring"
+]
 TRIALS, RUNS = 30, 21
 # After so many illegal or repeated suggestions in a row, TPE is given a random legal point.
 SUGGESTIONS = 30

@@ -90,6 +90,7 @@ class Hints:
         shipped: The shipped result for this very device and problem, which may be stock.
         lender: The nearest entry in the problem's band, if a search there can serve this one too.
         hopeless: Configs that lost badly for the lender.
+        shipped_families: Those that won anything in this device's shipped results.
     """
 
     lent: tuple[Config, ...] = ()
@@ -97,6 +98,7 @@ class Hints:
     shipped: Config | None = None
     lender: Entry | None = None
     hopeless: frozenset[Config] = frozenset()
+    shipped_families: frozenset[str] = frozenset()
 
 
 @cache
@@ -131,7 +133,8 @@ def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) ->
     hopeless = frozenset(c for c in ranked if lender and shares[c] > _HOPELESS * shares[ranked[0]])
     others[1:1] = [config for config in ranked[:_RUNNERS_UP] if config not in hopeless]
     first = tuple(dict.fromkeys(others))[:_MOST_HINTS]
-    return Hints(tuple(lent), first, next(iter(exact), None), lender, hopeless)
+    families = frozenset(entry.config.family for entry in here)
+    return Hints(tuple(lent), first, next(iter(exact), None), lender, hopeless, families)
 
 
 def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
@@ -142,7 +145,9 @@ def study_of(harness: Harness, problem: Problem, known: Hints) -> Study:
 def short_list(study: Study, problem: Problem, known: Hints) -> list[Config]:
     """List the few configs whose win would make a search needless, if any."""
     if known.shipped and known.shipped != STOCK:
-        return study.legal([known.shipped])
+        # A family that those results never name may be newer than they are.
+        newer = (c for c in study.best_guesses() if c.family not in known.shipped_families)
+        return study.legal([known.shipped, *newer])
     if not (known.lender or known.shipped):
         return []
     sizes = problem.compiled.size, (known.lender.problem if known.lender else problem).compiled.size

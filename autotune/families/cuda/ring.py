@@ -17,6 +17,7 @@ from autotune.families.cuda import experts, launching, skinny
 from autotune.families.family import Family, Params
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.problem import Matmul
+from autotune.ops.matmul.regions import Region
 from autotune.ops.problem import cdiv
 
 # More tokens are bound by reading x, which a ring's shared memory pushes out of L1.
@@ -107,6 +108,9 @@ def _through_a_ring(base: Family, name: str, **space: tuple[int, ...]) -> Family
     )
 
 
-RING = _through_a_ring(skinny.FAMILY, "cuda_ring", warps=_WARPS)
+# Without the integers a ring only ties with registers, so more tokens try it after the others.
+RING = replace(
+    _through_a_ring(skinny.FAMILY, "cuda_ring", warps=_WARPS), regions=frozenset({Region.GEMV})
+)
 GATHER = _through_a_ring(experts.SKINNY, "cuda_gather_ring", bm=(8,))
 COMBINE = _through_a_ring(experts.COMBINE, "cuda_combine_ring", warps=_WARPS)
