@@ -24,6 +24,8 @@ from autotune.ops.problem import cdiv
 _MOST_TOKENS = 8
 # With more warps, or more tiles for each, the loop would spill its registers.
 _RESIDENT, _WARPS = 16, (1, 2, 3, 4, 5, 6, 7, 8, 12, 14, 16)
+# A warp takes about as long to start and to add up its sums as to multiply this many chunks.
+_START_CHUNKS = 1.2
 _RING = {
     "tiles": (1, 2),
     "unroll": (2, 4),
@@ -66,16 +68,18 @@ def _illegal(base: Family, problem: Any, params: Params, backend: Backend) -> st
 
 
 def _guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
-    """Yield points of one stage whose warps fill the card once, and share K evenly."""
-    blocks, room = launching.tile_count(problem, 16), _RESIDENT * backend.device.cores
+    """Yield points of one stage, by the chunks that a multiprocessor's warps work through."""
+    blocks, chunks = (
+        launching.tile_count(problem, 16),
+        problem.k / (4 * launching.run_length(problem)),
+    )
 
     def cost(point: tuple[int, int]) -> float:
         warps, unroll = point
-        steps = problem.k / (4 * launching.run_length(problem) * unroll * warps)
-        waves = blocks * warps / room
-        # A last wave that is nearly empty takes as long as a full one, and so does a last step.
-        tails = math.ceil(waves) / waves * math.ceil(steps) / steps
-        return tails * (1 + 0.3 / steps) * _RESIDENT / (_RESIDENT // warps * warps)
+        whole, last = divmod(blocks / (_RESIDENT // warps * backend.device.cores), 1)
+        # A last wave that is nearly empty is bound by latency, and takes over half as long.
+        waves = whole + (last and max(last, 0.6))
+        return waves * (math.ceil(chunks / (warps * unroll)) * unroll + _START_CHUNKS)
 
     fixed = {
         "tiles": 1,
