@@ -23,8 +23,8 @@ _TOLERATED_LOSS = 0.97
 _DEAREST_WRAPPER_US = 1000.0
 # By the host's clock, a gain of this much is no accident of the host's pace.
 _CLEAR_GAIN = 1.25
-# What a launch costs the host in a replayed step, and what saving one is worth of the GPU's time.
-_HOST_LAUNCH_US, _LAUNCH_US = 10.0, 5.0
+# What saving a launch in a replayed step is worth of the GPU's time.
+_LAUNCH_US = 5.0
 # Looking for a loss takes shorter samples than measuring a gain.
 _SHORT_SAMPLE_SECONDS = 0.002
 
@@ -140,9 +140,8 @@ def _race(rival: Rival, ours: Contender, timer: Timer, seconds: float) -> Race:
     if not clocked or race.decision is Decision.WIN:
         return race
     near = ours.bare and race.candidate_us - race.baseline_us <= _LAUNCH_US
-    # The host would take longer over the rival's launches than the device does over ours.
-    saves = rival.launches > 1 and race.candidate_us <= rival.launches * _HOST_LAUNCH_US
-    if near and (saves or rival.inputs.problem.wins_a_tie):
+    # The rival's launches cost the host more, and MLX's own among them would end a CUDA graph.
+    if near and (rival.launches > 1 or rival.inputs.problem.wins_a_tie):
         return replace(race, decision=Decision.WIN)
     if not (near or race.gain.middle >= _TOLERATED_LOSS):
         return race

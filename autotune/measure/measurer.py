@@ -164,7 +164,8 @@ class Measurer:
             assemble = operations.of(problem).assemble
             assert assemble is not None
             unfused = assemble(problem, list(map(self._call, problem.parts, parts)))
-            rivals.append(Rival("the unfused form", ends[0], unfused, len(parts)))
+            launches = len(parts) + bool(getattr(problem, "norm", None))
+            rivals.append(Rival("the unfused form", ends[0], unfused, launches))
         bare = replayed or bool(problem.parts) or problem.wins_a_tie
         ours = timing.Contender(config, self._call(problem, config), bare=bare)
         return confirmation.against(rivals, ours, self._timer, seconds, error)

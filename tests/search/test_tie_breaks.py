@@ -100,12 +100,13 @@ def test_a_fused_kernel_that_only_ties_with_its_parts_winners_is_not_kept():
         (FUSED, 2, 10.0, 12.0, True),
         (FUSED, 1, 8.0, 9.0, False),
         (FUSED, 2, 10.0, 16.0, False),
-        (FUSED, 2, 60.0, 62.0, False),
+        (FUSED, 2, 60.0, 62.0, True),
+        (FUSED, 2, 60.0, 66.0, False),
         (ROWWISE, 1, 8.0, 9.0, True),
         (ROWWISE, 1, 8.0, 14.0, False),
     ],
 )
-def test_a_short_launch_replaces_several_whatever_the_hosts_noise(
+def test_one_launch_replaces_several_whatever_the_hosts_noise(
     monkeypatch, problem, launches, theirs, ours, wins
 ):
     def timer(inputs, contender):
