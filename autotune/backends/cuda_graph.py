@@ -31,6 +31,9 @@ _FEED_POINTERS = 496
 # MLX keeps an array of up to 8 bytes in the host's memory, where the card is slow to write.
 _TOKEN = (4,), mx.uint32
 
+# Gives something whose `read()` changes when any of these arrays moves in memory, or else None.
+Watch = Callable[[Sequence[mx.array]], Any]
+
 
 class Pointer(NamedTuple):
     """One array that a launch is handed.
@@ -103,11 +106,14 @@ class _Lane:
         self.halves = struct.unpack("<ii", struct.pack("<Q", int(self.state)))
         # MLX's stream at the latest run, and an array that is ready once that run is over.
         self.latest: tuple[mx.Stream, list[mx.array]] = mx.default_stream(mx.gpu), []
+        # Whose constants the table holds, with where they lay; and the outputs of their feeds.
+        self.held: object = None
+        self.constants_fed: list[mx.array] = []
         self.reset()
 
     def reset(self) -> None:
         """Wait for both streams, and leave the state as it is between two runs."""
-        driver = _driver()
+        driver, self.held = _driver(), None
         mx.synchronize()
         _checked(driver.cuMemsetD32Async(self.state, _IDLE, 1, self.stream))
         _checked(driver.cuStreamSynchronize(self.stream))
@@ -175,6 +181,7 @@ def are_dense(backend: Backend, arrays: Sequence[mx.array]) -> list[bool]:
     lane, dense = _lane(), list[bool]()
     with lane.lock:
         lane.take()
+        lane.held = None
         for part in _parts(len(arrays), _FEED_POINTERS - 1):
             some = list(arrays[part])
             feeds = (
@@ -191,18 +198,21 @@ def are_dense(backend: Backend, arrays: Sequence[mx.array]) -> list[bool]:
 class Executable:
     """A stretch as a function from its inputs to its results, which it starts at once."""
 
-    def __init__(self, backend: Backend, stretch: Stretch) -> None:
+    def __init__(self, backend: Backend, stretch: Stretch, watch: Watch) -> None:
         self._lane, self._constants = _lane(), list(stretch.constants)
+        self._name, self._places = object(), watch(self._constants)
         # Each feed's own outputs take slots too, so the table's slots are not the stretch's.
         slots: list[int] = []
-        self._feeds, used = [], 0
-        for part in _parts(len(self._constants) + stretch.inputs, _FEED_POINTERS - 1):
-            count = part.stop - part.start
-            self._feeds.append((_feed(backend, used, count, [_TOKEN]), part))
-            slots += range(used, used + count)
-            used += count + 1
+        self._feeds: tuple[list[Any], list[Any]] = [], []
+        used = 0
+        for feeds, arrays in zip(self._feeds, (len(self._constants), stretch.inputs), strict=True):
+            for part in _parts(arrays, _FEED_POINTERS - 1):
+                count = part.stop - part.start
+                feeds.append((_feed(backend, used, count, [_TOKEN]), part))
+                slots += range(used, used + count)
+                used += count + 1
         # MLX lists a launch's inputs anew for each of its outputs, so those come from other feeds.
-        self._makers, before = [], len(self._feeds)
+        self._makers, before = [], sum(map(len, self._feeds))
         for part in _parts(len(stretch.outputs), _FEED_POINTERS - before):
             outputs, last = stretch.outputs[part], part.stop == len(stretch.outputs)
             self._makers.append(_feed(backend, used, before, outputs, starts=last))
@@ -216,17 +226,10 @@ class Executable:
         weakref.finalize(self, self._lane.release, self._graph, self._constants)
 
     def __call__(self, *inputs: mx.array) -> list[mx.array]:
-        lane, arrays = self._lane, [*self._constants, *inputs]
-        fed, outputs = [feed(inputs=arrays[part])[0] for feed, part in self._feeds], []
-        for make in self._makers:
-            outputs += make(inputs=fed)
-            fed = outputs[-1:]
-        # MLX keeps a buffer from other uses only until the last operation that names it has run.
-        waited = mx.depends(self._wait(inputs=fed), [*inputs, *outputs])
-        results: list[mx.array] = mx.depends(outputs[1:], waited)
-        with lane.lock:
+        with (lane := self._lane).lock:
             stream = lane.take()
             try:
+                fed, waited, results = self._around_the_graph(list(inputs))
                 mx.async_eval(fed)
                 lane.start(self._graph)
                 mx.async_eval(results, waited)
@@ -235,6 +238,24 @@ class Executable:
                 lane.reset()
                 raise
         return results
+
+    def _around_the_graph(self, inputs: list[mx.array]) -> tuple[list[mx.array], ...]:
+        """Give the last feed's output, that of the wait for the graph, and the results."""
+        lane = self._lane
+        # A model has a thousand constants, and MLX takes 0.4 us of the host to pass each one.
+        if not (self._places and lane.held == (places := (self._name, self._places.read()))):
+            lane.constants_fed = [
+                feed(inputs=self._constants[at])[0] for feed, at in self._feeds[0]
+            ]
+            lane.held = self._places and places
+        fed = lane.constants_fed + [feed(inputs=inputs[at])[0] for feed, at in self._feeds[1]]
+        outputs: list[mx.array] = []
+        for make in self._makers:
+            outputs += make(inputs=fed)
+            fed = outputs[-1:]
+        # MLX keeps a buffer from other uses only until the last operation that names it has run.
+        waited = mx.depends(self._wait(inputs=fed), [*inputs, *outputs])
+        return fed, waited, mx.depends(outputs[1:], waited)
 
 
 @cache

@@ -71,11 +71,17 @@ def pipelined(whole: Graph, sections: Sequence[Graph]) -> Run:
     return _in_turn(whole, sections, runs)
 
 
-def in_cuda_graphs(graph: Graph, dense: Collection[Node], backend: Backend) -> Run:
+def in_cuda_graphs(
+    graph: Graph,
+    dense: Collection[Node],
+    backend: Backend,
+    watch: cuda_graph.Watch = lambda arrays: None,
+) -> Run:
     """Give a function that starts each stretch of our launches as one CUDA graph.
 
     Args:
         dense: Those of the graph's inputs that are never views with strides of their own.
+        watch: If it can tell that no constant has moved, their addresses are not fed again.
 
     Raises:
         Fallback: If there is no such stretch, or the driver refuses one.
@@ -86,7 +92,7 @@ def in_cuda_graphs(graph: Graph, dense: Collection[Node], backend: Backend) -> R
 
     def run_of(part: Graph, stretch: cuda_graph.Stretch | None) -> Run:
         return (
-            background.waiting(partial(cuda_graph.Executable, backend, stretch))
+            background.waiting(partial(cuda_graph.Executable, backend, stretch, watch))
             if stretch
             else compiled(part)
         )

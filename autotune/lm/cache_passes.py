@@ -206,7 +206,7 @@ def _with_rotation(graph: Graph, plain: Any) -> Iterator[tuple[Any, Any, dict[st
     """Give the operands and the problem's fields, if queries and keys share one rotation."""
     rotated = plain.queries, plain.new_keys
     # The keys are read by their write to the buffer and by that to the page.
-    if [(node.kind, len(graph.readers[node])) for node in rotated] != [(ROPE, 1), (ROPE, 2)]:
+    if [node.kind == ROPE and len(graph.readers[node]) for node in rotated] != [1, 2]:
         return
     for queries, keys in rope.alike(*(rope.read(graph, node) for node in rotated)):
         if angles := rope.angle_nodes(queries):

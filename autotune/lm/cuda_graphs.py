@@ -11,7 +11,7 @@ from autotune.compiler import check, executor
 from autotune.compiler.graph import INPUT, ITEM, LAUNCH, Graph, Node
 from autotune.compiler.passes import stretches
 from autotune.errors import Fallback
-from autotune.lm import caches
+from autotune.lm import caches, stamps
 from autotune.lm.standins import WRITE
 from autotune.ops import registry as operations
 from autotune.ops.append.problem import Append
@@ -54,7 +54,7 @@ def build(
     # `CacheGroup.fit` has seen to the buffers, and a page is always a kernel's result or zeros.
     dense = {node for operands in appends.values() for node in (operands.keys, operands.values)}
     dense.update(ours.inputs[len(ours.inputs) - len(groups) :])
-    run = executor.in_cuda_graphs(ours, dense, backends.current())
+    run = executor.in_cuda_graphs(ours, dense, backends.current(), stamps.of_memory)
     # A graph's kernels are compiled anew, and so are not the very ones that were verified.
     kernels = "in a graph", *sorted(repr(check.identity(p)) for p in set(problems.values()))
     if not record.has(kernels):

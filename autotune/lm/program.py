@@ -9,7 +9,7 @@ import mlx.core as mx
 from autotune import backends
 from autotune.compiler import check, executor
 from autotune.compiler.graph import LAUNCH, Graph
-from autotune.compiler.passes import fusing, sections, simplify
+from autotune.compiler.passes import fusing, sections
 from autotune.compiler.passes.fusing import Fused
 from autotune.compiler.passes.rules import Rule
 from autotune.dispatch import background, dispatcher
@@ -141,7 +141,7 @@ def prepare(
     # MLX writes a buffer in place only once the step's inputs have been let go.
     early = starts_early(tokens) and not writes
     shares = _SHARES[-max(1, len(layout.places) // LEAST_LAYERS) :] if early else ()
-    run = _runnable(bound := simplify.folded(fused.graph.bind(fixed)), shares)
+    run = _runnable(bound := fused.graph.bind(fixed), shares)
     ready = Program(run, fused, is_paged, shares, masked, len(fixed))
     if not in_graph:
         return ready

@@ -235,6 +235,8 @@ class Replayer:
             if fallback.reason == background.COMPILING:
                 raise
             return captured, fallback
+        except Exception as error:  # A rule may meet a graph that it was not written for.
+            return captured, Fallback.after("its graph could not be fused", error)
         if not dispatcher.counting:
             ready.fused.count()
         return captured, ready

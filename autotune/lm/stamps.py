@@ -3,17 +3,21 @@
 Comparing all that a large model holds would cost a third of a fast step. But up to 3.12, CPython
 gives a dictionary a new version number at every change (PEP 509), so reading those numbers will do.
 Later releases can instead call a watcher at every change, which here adds to one counter.
-Likewise an array's handle points to another descriptor after any change in place. All of these are
-read from memory, and later releases may drop them, so each is first put to a test.
+Likewise an array's handle points to another descriptor after any change in place, and on CUDA its
+buffer to other memory once the host has read it. All of these are read from memory, and later
+releases may drop them, so each is first put to a test.
 """
 
 import ctypes
+import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
-from itertools import count, islice
+from itertools import count, islice, product
+from pathlib import Path
 from threading import RLock
 from types import ModuleType
 from typing import Any
@@ -30,6 +34,8 @@ _MANAGED_DICT = 1 << 4
 _REPEATS = 64
 # These many changes reach each of the dictionaries of `_changes`.
 _WAYS = 4
+# No less than the size of what MLX keeps for an array.
+_DESCRIPTOR_BYTES = 512
 
 # Its number follows its header. It counts the changes to all the dictionaries that are watched.
 _change_count = count()
@@ -131,6 +137,43 @@ def _descriptor() -> list[int]:
         if len({*(words := [each[at] for each in seen])}) == len(seen)
         and words == [_word(id(copy) + at) for copy in copies]
     ][:1]
+
+
+def of_memory(arrays: Sequence[mx.array]) -> Stamps | None:
+    """Watch where some evaluated arrays lie on a CUDA device, if that can be read."""
+    if not (path := _path_to_memory()):
+        return None
+    found = [_followed(id(array), path, _word) for array in arrays]
+    return Stamps(found) if found and all(found) else None
+
+
+def _followed(start: int, path: Sequence[int], read: Callable[[int], int]) -> int:
+    """Give the address at the end of a chain of pointers with these offsets, or 0 at a null."""
+    for offset in path[:-1]:
+        start = start and read(start + offset)
+    return start and start + path[-1]
+
+
+@cache
+def _path_to_memory() -> tuple[int, ...]:
+    """Find the offsets from a handle, through its descriptor, data and buffer, to its address."""
+    found, tried = (mx.full(size, 1, mx.uint8) for size in (4096, 8192))
+    mx.eval(found, tried)
+    known, words = np.array(found, copy=False).ctypes.data, range(0, _DESCRIPTOR_BYTES, _WORD)
+    # Most of these words are no pointers, and this file gives an error where a read would crash.
+    with suppress(OSError), Path("/proc/self/mem").open("rb", 0) as memory:
+
+        def read(address: int) -> int:
+            with suppress(OSError, OverflowError):
+                return int.from_bytes(os.pread(memory.fileno(), _WORD, address), sys.byteorder)
+            return 0
+
+        for path in product(_descriptor(), words, words[:2], words[:2]):
+            if read(_followed(id(found), path, read)) == known:
+                before = read(word := _followed(id(tried), path, read))
+                moved = np.array(tried, copy=False).ctypes.data
+                return path if 0 != before != moved == read(word) else ()
+    return ()
 
 
 _offsets: dict[type, list[int]] = {}

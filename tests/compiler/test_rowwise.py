@@ -8,8 +8,8 @@ import mlx.nn as nn
 import pytest
 
 from autotune import backends
-from autotune.compiler import capture, executor
-from autotune.compiler.passes import fusing, simplify
+from autotune.compiler import capture
+from autotune.compiler.passes import fusing
 from autotune.errors import AutotuneError
 from autotune.families import registry
 from autotune.ops import accuracy
@@ -188,16 +188,6 @@ def test_only_what_will_be_left_is_asked_for(db, found):
     assert graph.of_kind(capture.RMS_NORM)
     missed = fusing.fuse(graph, fusing.general_rules()).missed
     assert [p.kind for p in missed if p.operation == "rowwise"] == ["rowwise float32 tanh(0)"]
-
-
-def test_what_comes_from_constants_alone_is_computed_once():
-    def step(x, weight):
-        return [x * mx.tanh(weight * 0.5)]
-
-    x = mx.ones((2, 48))
-    graph = simplify.folded(steps.graph_of(step, [x, SCALE]).bind({1: SCALE}))
-    assert [node.kind for node in graph.nodes] == ["constant", "Multiply"]
-    assert mx.array_equal(executor.build(graph, [x])[0], step(x, SCALE)[0])
 
 
 def random_view(draw, y):

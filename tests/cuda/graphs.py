@@ -26,7 +26,7 @@ def emulate(monkeypatch):
     """Put the emulator in the driver's place. Gives the list of the stretches that have run."""
     ran = []
 
-    def executable(backend, stretch):
+    def executable(backend, stretch, watch):
         def run(*inputs):
             ran.append(stretch)
             new = (np.full(math.prod(s) * d.size, 0xFF, np.uint8) for s, d in stretch.outputs)

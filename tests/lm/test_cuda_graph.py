@@ -18,7 +18,7 @@ import autotune
 from autotune.backends import cuda_graph
 from autotune.compiler import executor
 from autotune.compiler.passes import stretches
-from autotune.lm import cuda_graphs, model_hook
+from autotune.lm import cuda_graphs, model_hook, stamps
 from autotune.lm.problems import problems
 from autotune.results import Strategy
 from tests.compiler import steps
@@ -124,7 +124,28 @@ def test_earlier_results_keep_their_values_across_pages_and_growth(model):
 
 
 @pytest.mark.gpu
-def test_a_weight_that_was_moved_or_replaced_is_found(model):
+def test_a_move_of_any_array_shows_in_its_stamps():
+    mx.eval(arrays := [mx.ones((size, 3)) for size in (5, 500, 5000)])
+    watched = stamps.of_memory(arrays)
+    for array in arrays:
+        before = watched.read()
+        mx.eval(array + 1)
+        assert watched.read() == before
+        array[1:].tolist()
+        assert watched.read() != before
+
+
+@pytest.mark.skipif(mx.cuda.is_available(), reason="needs an MLX whose arrays never move")
+def test_where_nothing_moves_no_stamps_are_trusted():
+    mx.eval(array := mx.ones(4096))
+    assert stamps.of_memory([array]) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stamped", [True, False])
+def test_a_weight_that_was_moved_or_replaced_is_found(model, monkeypatch, stamped):
+    if not stamped:
+        monkeypatch.setattr(stamps, "_path_to_memory", tuple)
     wanted = decoded(model, Strategy.GRAPH, 4)
     mx.eval(wanted)
     # Reading a weight on the host moves it, and its old memory then goes to other arrays.

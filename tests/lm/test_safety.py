@@ -18,7 +18,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import autotune
 from autotune.compiler.capture import NEEDS_VALUES
 from autotune.compiler.executor import TRANSFORMED
-from autotune.lm import model_hook, replayer
+from autotune.lm import model_hook, program, replayer
 from autotune.results import Strategy
 from tests.lm.architectures import build
 from tests.lm.twins import REPLAYED, Twins, close, same_caches, tokens, traces
@@ -208,3 +208,11 @@ def test_ctrl_c_at_any_point_leaves_no_hook_behind(stride):
             break
     assert moment > 200
     Twins(model).replays(1, 1)
+
+
+def test_a_rule_that_raises_leaves_the_step_to_the_models_own_code(monkeypatch):
+    def broken(graph):
+        raise KeyError("no such node")
+
+    monkeypatch.setattr(program, "rules_for", lambda paged: [broken])
+    assert Twins(build("llama")).step() == "its graph could not be fused (KeyError: 'no such node')"

@@ -98,7 +98,10 @@ def test_models_are_tuned_and_raced_and_then_replayed_by_later_processes(tmp_pat
     assert len({verdict.model for verdict in verdicts}) == len(MODELS)
     assert sorted(verdict.context for verdict in verdicts) == sorted([64, 512] * len(MODELS))
     for verdict in verdicts:
-        assert (verdict.way, dict(verdict.rates).keys()) == (Strategy.REPLAY, set(Strategy))
+        assert (verdict.way, dict(verdict.rates).keys()) == (
+            Strategy.REPLAY,
+            set(Strategy) - {Strategy.GRAPH},
+        )
 
     decode = (*PROGRAM, "decode", PROMPT, STEPS, *folders)
     stock = json.loads(output(*decode, env=env))

@@ -10,12 +10,10 @@ import mlx.core as mx
 
 from autotune.backends.backend import Shape
 from autotune.compiler import indexing, primitives
-from autotune.compiler.graph import CONSTANT, LAUNCH, Graph, Node, call, constant
+from autotune.compiler.graph import Graph, Node, call
 
 _PRODUCTS = ("Matmul", "QuantizedMatmul")
 _WORD = 2**32
-# The elements of the largest array that is kept in place of its computation.
-_MOST_FOLDED = 2**16
 
 
 def simplify(graph: Graph) -> Graph:
@@ -38,23 +36,6 @@ def simplify(graph: Graph) -> Graph:
         return node.with_inputs(inputs)
 
     return graph.rewrite(make)
-
-
-def folded(graph: Graph) -> Graph:
-    """Compute now each small array that comes from constants alone, such as a scaled weight."""
-    arrays = []
-
-    def make(node: Node, inputs: tuple[Node, ...]) -> Node:
-        foldable = node.kind in (LAUNCH, "AsType") or node.kind in primitives.ELEMENTWISE
-        foldable = foldable and all(each.kind == CONSTANT for each in inputs)
-        if not foldable or node.dtype is None or node.size > _MOST_FOLDED:
-            return node.with_inputs(inputs)
-        arrays.append(primitives.lower(node, [each.arguments for each in inputs]))
-        return constant(arrays[-1])
-
-    graph = graph.rewrite(make)
-    mx.eval(arrays)
-    return graph
 
 
 def view(node: Node, source: Node) -> Node:
