@@ -16,6 +16,7 @@ from typing import Any
 from autotune.bench import generators
 from autotune.bench.jobs import Job
 from autotune.bench.loading import LoadedModel, failing_plainly
+from autotune.dispatch import background
 from autotune.errors import AutotuneError
 from autotune.lm import caches
 from autotune.lm.model_hook import forced, keeping_captures, why_not_replayed
@@ -93,6 +94,8 @@ class Run:
     def warm(self, first_steps: int, share: float) -> float:
         """Run until three windows of steps agree, and give the seconds of one step."""
         self.seconds(first_steps)
+        while self.why_not_replayed == background.COMPILING:
+            self.seconds(first_steps)
         deadline, seconds = time.perf_counter() + share * _WARM_SECONDS, self.seconds(1)
         windows: list[float] = []
         while len(windows) < _MOST_WINDOWS and time.perf_counter() + _WINDOW * seconds < deadline:
