@@ -112,8 +112,8 @@ def test_models_are_tuned_and_raced_and_then_replayed_by_later_processes(tmp_pat
     for name, found in later.items():
         wanted = stock[name]["logits"]
         assert found["logits"] == pytest.approx(wanted, abs=0.01 * max(map(abs, wanted))), name
-        # The first step of a size is not worth a capture.
-        assert (found["replayed"], stock[name]["replayed"]) == (STEPS - 1, 0), name
+        # With a verdict, a step of one token is captured at once.
+        assert (found["replayed"], stock[name]["replayed"]) == (STEPS, 0), name
         for file in KERNELS[name].split():
             assert named(found["kernels"], f"autotune_{file}"), (name, file)
     assert named(stock["qwen3_next"]["kernels"], "gated_delta")
