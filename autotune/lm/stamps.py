@@ -157,8 +157,9 @@ def _followed(start: int, path: Sequence[int], read: Callable[[int], int]) -> in
 @cache
 def _path_to_memory() -> tuple[int, ...]:
     """Find the offsets from a handle, through its descriptor, data and buffer, to its address."""
-    found, tried = (mx.full(size, 1, mx.uint8) for size in (4096, 8192))
-    mx.eval(found, tried)
+    # A buffer from MLX's cache may have been moved already, so several sizes are tried.
+    mx.eval(probes := [mx.full(3 << bits, 1, mx.uint8) for bits in range(5, 21)])
+    found, *tried = probes
     known, words = np.array(found, copy=False).ctypes.data, range(0, _DESCRIPTOR_BYTES, _WORD)
     # Most of these words are no pointers, and this file gives an error where a read would crash.
     with suppress(OSError), Path("/proc/self/mem").open("rb", 0) as memory:
@@ -170,9 +171,10 @@ def _path_to_memory() -> tuple[int, ...]:
 
         for path in product(_descriptor(), words, words[:2], words[:2]):
             if read(_followed(id(found), path, read)) == known:
-                before = read(word := _followed(id(tried), path, read))
-                moved = np.array(tried, copy=False).ctypes.data
-                return path if 0 != before != moved == read(word) else ()
+                places = [_followed(id(array), path, read) for array in tried]
+                before = list(map(read, places))
+                moved = [np.array(array, copy=False).ctypes.data for array in tried]
+                return path if all(before) and before != moved == list(map(read, places)) else ()
     return ()
 
 

@@ -64,8 +64,9 @@ def test_a_packed_weight_past_2_to_the_31_bytes(name):
 
 
 # Split-K is never legal for so large an output: its partial sums would pass the memory cap.
+# A ring takes too few rows, and stores them as `cuda_skinny` does.
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in cases.FAMILIES if name != "cuda_split_k"])
+@pytest.mark.parametrize("name", sorted(cases.FAMILIES.keys() - {"cuda_split_k", "cuda_ring"}))
 def test_an_output_past_2_to_the_31(name):
     small = Matmul(
         rows(name, 16), PERIOD, 32 if name == "cuda_skinny" else 8, **KINDS.get(name, {})

@@ -24,6 +24,8 @@ GROUPED = ["cuda_gather_tiled", "cuda_gather_warpgroup"]
 every_family = pytest.mark.parametrize("name", FAMILIES)
 everywhere = pytest.mark.parametrize("where", cards.WHERE)
 DEEP = [
+    ExpertProduct(2, 35, 3072, 2, quantization=Q4, top_k=2),
+    ExpertProduct(1, 20, 3072, 2, quantization=Q4, combine=2),
     ExpertProduct(17, 35, 3072, 1, quantization=Q4),
     ExpertProduct(7, 20, 3072, 2, quantization=Q4, combine=2),
     ExpertProduct(9, 20, 1088, 3, quantization=Q4, sorted=True),

@@ -125,6 +125,9 @@ def test_earlier_results_keep_their_values_across_pages_and_growth(model):
 
 @pytest.mark.gpu
 def test_a_move_of_any_array_shows_in_its_stamps():
+    # A buffer from MLX's cache may have been moved already.
+    mx.synchronize()
+    mx.clear_cache()
     mx.eval(arrays := [mx.ones((size, 3)) for size in (5, 500, 5000)])
     watched = stamps.of_memory(arrays)
     for array in arrays:
@@ -274,6 +277,8 @@ def test_100000_steps_of_changing_batches(db):
 
 
 def launch_some_steps():
+    # racecheck finds fault with cuDNN's attention, which the prompt would run.
+    os.environ["MLX_CUDA_USE_CUDNN_SDPA"] = "0"
     stretches.LEAST_LAUNCHES = 2
     with tempfile.TemporaryDirectory() as folder:
         mx.eval(decoded(tuned(Path(folder, "db"), cards.running("gpu")), Strategy.GRAPH, 4))
