@@ -145,15 +145,17 @@ class Replayer:
             moves, captured, ready = self._find(model, usual, caches, limits)
             if rows and batch not in self._pads:
                 self._pads[batch] = _serves_padded(captured, ready, batch, rows)
-            if (rows and not self._pads[batch]) or not (signed is call or self._only_indexes):
-                return self.step(model, call, limits)
-            result = self._run(usual, caches, moves, captured, ready, limits)
-            if rows:
-                return trees.refilled(result, (array[:batch] for array in trees.arrays(result)))
-            return result
+            if (not rows or self._pads[batch]) and (signed is call or self._only_indexes):
+                result = self._run(usual, caches, moves, captured, ready, limits)
+                if rows:
+                    return trees.refilled(result, (a[:batch] for a in trees.arrays(result)))
+                return result
         finally:
             if caches.loan.held:
                 caches.loan.give_back()
+        # The next loan would take our own hold on the caches' arrays for the program's.
+        del caches
+        return self.step(model, call, limits)
 
     def _rows_for(self, call: Call) -> int:
         """Give the sequences that a batch should be padded to, or 0."""

@@ -158,7 +158,7 @@ def _followed(start: int, path: Sequence[int], read: Callable[[int], int]) -> in
 def _path_to_memory() -> tuple[int, ...]:
     """Find the offsets from a handle, through its descriptor, data and buffer, to its address."""
     # A buffer from MLX's cache may have been moved already, so several sizes are tried.
-    mx.eval(probes := [mx.full(3 << bits, 1, mx.uint8) for bits in range(5, 21)])
+    mx.eval(probes := [mx.full(3 << bits, 1, mx.uint8) for bits in range(5, 17)])
     found, *tried = probes
     known, words = np.array(found, copy=False).ctypes.data, range(0, _DESCRIPTOR_BYTES, _WORD)
     # Most of these words are no pointers, and this file gives an error where a read would crash.

@@ -76,6 +76,16 @@ def test_a_batch_keeps_its_size_where_padding_would_cost(padded, db, monkeypatch
     assert traces(model)[-1].fused.graph.outputs[0].shape[0] == 3
 
 
+def test_the_step_that_learns_not_to_pad_is_replayed_too(padded, db, monkeypatch):
+    model = build("llama")
+    steps.add_stock_like_families(monkeypatch)
+    steps.force(db, [])
+    steps.force(db, problems(model, tokens(1, batch=5), merged(model, [3] * 5)))
+    twins = Twins(model, merged(model, range(3, 8)), prompt=0)
+    twins.replays(1, batch=5)
+    assert on_loan(twins.ours[0]).rows == 0
+
+
 def test_signed_and_unsigned_tokens_share_a_capture():
     twins = Twins(model := build("llama"))
     for given in (mx.array([[-2]]), mx.array([[7]], mx.uint32)):

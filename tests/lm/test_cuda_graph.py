@@ -268,7 +268,7 @@ def test_100000_steps_of_changing_batches(db):
         with model_hook.forced(model, strategy):
             for _ in range(100):
                 given = (logits := model(given, cache=cache)).argmax(-1)
-            assert model_hook.why_not_replayed(model) is None
+                assert model_hook.why_not_replayed(model) is None
         return np.array(logits)
 
     wanted = {size: last_logits(Strategy.REPLAY, size) for size in sizes}
