@@ -187,4 +187,4 @@ def test_a_search_starts_from_the_winners_without_it(db):
 
 
 def is_normed_win(entry):
-    return getattr(entry.problem, "norm", None) and entry.config != STOCK
+    return hasattr(entry.problem, "unit_offset") and entry.problem.norm and entry.config != STOCK
