@@ -81,7 +81,7 @@ def run(launch: Launch) -> list[mx.array]:
 
 
 @contextmanager
-def diverted(launcher: Launcher | None) -> Iterator[None]:
+def _diverting(launcher: Launcher | None) -> Iterator[None]:
     """Give this thread's launches to `launcher` within the block, or with None to the device.
 
     A function under `mx.compile` makes its launches only while it is traced.
@@ -99,11 +99,11 @@ def collecting(launcher: Launcher | None = None) -> Iterator[Collected]:
     collected: Collected = []
 
     def collect(launch: Launch) -> list[mx.array]:
-        with diverted(launcher):
+        with _diverting(launcher):
             collected.append((launch, outputs := run(launch)))
         return outputs
 
-    with diverted(collect):
+    with _diverting(collect):
         yield collected
 
 

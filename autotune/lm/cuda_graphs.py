@@ -63,8 +63,8 @@ def build(
         found = run(*given[:others], *(mx.concatenate([next(pages) for _ in g]) for g in groups))
         # Past the step's rows a page holds anything, so pages are left out.
         wanted = dict(zip(graph.outputs, plain(*given), strict=True))
-        places = [n for n in graph.outputs if not any(n in group[1:] for group in groups)]
-        pairs = ((a, wanted[n]) for n, a in zip(places, found, strict=True) if n not in written)
+        places = zip(_first_pages_only(graph, groups), found, strict=True)
+        pairs = ((array, wanted[node]) for node, array in places if node not in written)
         if not all(mx.array_equal(*pair, equal_nan=True) for pair in pairs):
             raise Fallback(DIFFERS)
         record.add({kernels})
@@ -85,10 +85,15 @@ def _with_pages_joined(graph: Graph, groups: Sequence[Sequence[Node]]) -> Graph:
         for at, page in enumerate(group)
     ]
     first = {whole.inputs[0]: whole for whole in wholes}
-    later = {page for group in groups for page in group[1:]}
-    outputs = [first.get(node, node) for node in graph.outputs if node not in later]
+    outputs = [first.get(node, node) for node in _first_pages_only(graph, groups)]
     made = Graph(graph.inputs, outputs).rewrite(Node.with_inputs, inputs=others + parts)
     return Graph(others + inputs, made.outputs)
+
+
+def _first_pages_only(graph: Graph, groups: Sequence[Sequence[Node]]) -> list[Node]:
+    """List the graph's outputs, with each group's first page standing for the whole group."""
+    later = {page for group in groups for page in group[1:]}
+    return [node for node in graph.outputs if node not in later]
 
 
 def _part(whole: Node, index: int, like: Node) -> Node:

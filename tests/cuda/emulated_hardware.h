@@ -140,38 +140,36 @@ inline unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
                          fmaf(half_at(a, 1), half_at(b, 1), half_at(c, 1)));
 }
 
-// The fragment layout of m16n8k16 in NVIDIA's PTX manual.
-inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+// The fragment layouts of m16n8k16 and m16n8k32 in NVIDIA's PTX manual. A word holds ITEMS numbers,
+// and `product` multiplies one of each of two words.
+template <int ITEMS, class Sum, class Product>
+void multiply_fragments(Sum (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
+                        Product product) {
   const int lane = threadIdx.x % 32;
   const unsigned own[6] = {a[0], a[1], a[2], a[3], b0, b1};
   memcpy(offered_by(lane), own, sizeof own);
   meet_warp();
   for (int i = 0; i < 4; ++i) {
     const int column = lane % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; ++k) {
-      const unsigned left = offered_by(lane / 4 * 4 + k % 8 / 2)[k / 8 * 2 + i / 2];
-      const unsigned right = offered_by(column * 4 + k % 8 / 2)[4 + k / 8];
-      sums[i] += half_at(left, k % 2) * half_at(right, k % 2);
+    for (int k = 0; k < 8 * ITEMS; ++k) {
+      const int t = k / ITEMS % 4, half = k / ITEMS / 4;
+      const unsigned left = offered_by(lane / 4 * 4 + t)[half * 2 + i / 2];
+      sums[i] += product(left, offered_by(column * 4 + t)[4 + half], k % ITEMS);
     }
   }
   meet_warp();
 }
 
-// The fragment layout of m16n8k32.
+inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  multiply_fragments<2>(sums, a, b0, b1, [](unsigned left, unsigned right, int item) {
+    return half_at(left, item) * half_at(right, item);
+  });
+}
+
 inline void mma_bytes(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  const int lane = threadIdx.x % 32;
-  const unsigned own[6] = {a[0], a[1], a[2], a[3], b0, b1};
-  memcpy(offered_by(lane), own, sizeof own);
-  meet_warp();
-  for (int i = 0; i < 4; ++i) {
-    const int column = lane % 4 * 2 + i % 2;
-    for (int k = 0; k < 32; ++k) {
-      const unsigned left = offered_by(lane / 4 * 4 + k % 16 / 4)[k / 16 * 2 + i / 2];
-      const unsigned right = offered_by(column * 4 + k % 16 / 4)[4 + k / 16];
-      sums[i] += (unsigned char)(left >> k % 4 * 8) * (signed char)(right >> k % 4 * 8);
-    }
-  }
-  meet_warp();
+  multiply_fragments<4>(sums, a, b0, b1, [](unsigned left, unsigned right, int item) {
+    return (unsigned char)(left >> item * 8) * (signed char)(right >> item * 8);
+  });
 }
 
 inline void __syncwarp() { meet_warp(); }

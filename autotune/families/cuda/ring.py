@@ -67,6 +67,11 @@ def _illegal(base: Family, problem: Any, params: Params, backend: Backend) -> st
     return base.why_illegal(problem, params, backend)
 
 
+def _in_every_guess(problem: Matmul | ExpertProduct) -> Params:
+    integers = int(_has_integers(_one(problem)))
+    return {"tiles": 1, "stages": 1, "integers": integers, "resident": _RESIDENT}
+
+
 def _guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
     """Yield points of one stage, by the chunks that a multiprocessor's warps work through."""
     blocks, chunks = (
@@ -81,22 +86,15 @@ def _guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
         waves = whole + (last and max(last, 0.6))
         return waves * (math.ceil(chunks / (warps * unroll)) * unroll + _START_CHUNKS)
 
-    fixed = {
-        "tiles": 1,
-        "stages": 1,
-        "integers": int(_has_integers(problem)),
-        "resident": _RESIDENT,
-    }
     for warps, unroll in sorted(product(_WARPS, _RING["unroll"]), key=cost):
-        yield {**fixed, "warps": warps, "unroll": unroll}
+        yield {**_in_every_guess(problem), "warps": warps, "unroll": unroll}
 
 
 def _as_rings(base: Family, problem: ExpertProduct, backend: Backend) -> Iterator[Params]:
     """Yield the base family's guesses, with no more warps than a ring's registers allow."""
-    fixed = {"stages": 1, "integers": int(_has_integers(_one(problem))), "resident": _RESIDENT}
     for point in base.first_guesses(problem, backend):
         if point["tiles"] == 1:
-            own = {**point, **fixed, "unroll": max(2, point["unroll"])}
+            own = {**point, **_in_every_guess(problem), "unroll": max(2, point["unroll"])}
             yield {name: value for name, value in own.items() if name != "ahead"}
 
 
@@ -108,13 +106,15 @@ def _through_a_ring(base: Family, name: str, **space: tuple[int, ...]) -> Family
         space={**kept, **_RING, **space},
         why_unsupported=partial(_unsupported, base),
         why_illegal=partial(_illegal, base),
-        first_guesses=_guesses if base is skinny.FAMILY else partial(_as_rings, base),
+        first_guesses=partial(_as_rings, base),
     )
 
 
 # Without the integers a ring only ties with registers, so more tokens try it after the others.
 RING = replace(
-    _through_a_ring(skinny.FAMILY, "cuda_ring", warps=_WARPS), regions=frozenset({Region.GEMV})
+    _through_a_ring(skinny.FAMILY, "cuda_ring", warps=_WARPS),
+    regions=frozenset({Region.GEMV}),
+    first_guesses=_guesses,
 )
 GATHER = _through_a_ring(experts.SKINNY, "cuda_gather_ring", bm=(8,))
 COMBINE = _through_a_ring(experts.COMBINE, "cuda_combine_ring", warps=_WARPS)

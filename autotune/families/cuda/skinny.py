@@ -21,7 +21,7 @@ def why_unsupported(problem: Matmul, backend: Backend) -> str | None:
     return launching.tensor_core_unsupported(problem, backend)
 
 
-def shared_bytes(problem: Matmul, params: Params) -> int:
+def _shared_bytes(problem: Matmul, params: Params) -> int:
     """Count each warp's 16x8 float32 sums for each of its fragments, its squares and its ring."""
     each = 512 * params["tiles"] + (32 if problem.norm else 0)
     return params["warps"] * (each * cdiv(problem.m, 8) + streaming.ring_bytes(problem, params))
@@ -45,7 +45,7 @@ def why_illegal(problem: Matmul, params: Params, backend: Backend) -> str | None
         params["resident"] > _RESIDENT[0] and params["resident"] - 8 >= resident * warps
     ):
         return "it holds no more whole blocks than the next smaller number of resident warps"
-    registers, shared = streaming.registers(problem, params), shared_bytes(problem, params)
+    registers, shared = streaming.registers(problem, params), _shared_bytes(problem, params)
     return launching.block_illegal(backend, blocks, 32 * warps, registers, shared, resident)
 
 
@@ -66,7 +66,7 @@ def first_guesses(problem: Matmul, backend: Backend) -> Iterator[Params]:
 def plan(problem: Matmul, params: Params, backend: Backend) -> Plan:
     named = streaming.ring_constants(problem, params)
     named |= {"token_tiles": cdiv(problem.m, 8), "blocks": _resident_blocks(params)}
-    threads, shared = 32 * params["warps"], shared_bytes(problem, params)
+    threads, shared = 32 * params["warps"], _shared_bytes(problem, params)
     kernel = launching.build(problem, backend, _SOURCE, named, threads, shared)
     if named["stages"]:
         each = 1 + problem.epilogue.bias
