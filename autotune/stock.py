@@ -36,3 +36,8 @@ vjp = mx.vjp
 gather_mm = mx.gather_mm
 gather_qmm = mx.gather_qmm
 matmul_operator = mx.array.__matmul__
+
+
+def on_cuda() -> bool:
+    """Say whether MLX now runs on an NVIDIA card."""
+    return mx.cuda.is_available() and mx.default_device().type == mx.gpu

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from autotune import backends
+from autotune import backends, stock
 from autotune.ops.problem import Problem, cdiv, octave
 
 # A tensor core takes eight rows at once, so a few more rows cost a product little.
@@ -48,7 +48,7 @@ class Sizes:
 
 def pays() -> bool:
     """Say whether to pad here. Off CUDA, each row costs time, and a capture only a few steps."""
-    return mx.default_device().type == mx.gpu and mx.cuda.is_available()
+    return stock.on_cuda()
 
 
 def size_for(batch: int) -> int:

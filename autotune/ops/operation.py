@@ -97,6 +97,10 @@ def _nothing(*arguments: Any) -> None:
     return None
 
 
+def _no_time(problem: Any, backend: Backend) -> float:
+    return 0.0
+
+
 def _no_cases(problem: Any, operands: Any) -> tuple[()]:
     return ()
 
@@ -121,6 +125,8 @@ class Operation(Generic[P, A]):
         program_call: What a program would run in a kernel's place, if that is not `stock_call`.
             It is only timed, and only on `inputs`, so it may assume what they hold.
         program_inputs: Random operands as a program has them, if the signature's are not.
+        setup_us: A call's share of what stock does once for each new size, if a program seldom
+            meets a size twice. It is added to stock's times, which are taken warm.
         assemble: A fused problem's call, from one call for each of its `parts`.
         stock_kernel: MLX's own choice on a back end, or on an Apple chip if one is given.
         cuda_warmup: A tiny problem for which MLX compiles the same slow kernel, if it does.
@@ -142,6 +148,7 @@ class Operation(Generic[P, A]):
     ops: tuple[str, ...] = ()
     program_call: Callable[[P, Backend], Call] | None = None
     program_inputs: Callable[[P, int, A | None], A] | None = None
+    setup_us: Callable[[P, Backend], float] = _no_time
     assemble: Callable[[P, Sequence[Call]], Call] | None = None
     stock_kernel: Callable[[P, Backend, Chip | None], StockKernel | None] = _nothing
     cuda_warmup: Callable[[P, Backend], P | None] = _nothing

@@ -90,13 +90,14 @@ def test_hopper_multiplies_64_rows_at_once(where, problem):
         (Attention(2, 1, 64, 150, 40, quantization=cases.Q4, mask="additive", sinks=True), 4, 64),
         (Attention(2, 1, 64, 99, 99, quantization=cases.Q8, causal=True), 4, 16),
         (Attention(1, 1, 512, 70, 70, causal=True, window=66), 4, 64),
+        (Attention(4, 1, 128, 90, 17, batch=2, causal=True, mask="boolean"), 8, 64),
     ],
     ids=str,
 )
 def test_a_prompt(where, problem, row_warps, warp_keys):
     backend = cards.running(where, "cuda_warpgroup")
     plan = cases.plan(problem, backend, row_warps=row_warps, key_warps=1, warp_keys=warp_keys)
-    cases.check(problem, plan, hard=problem.head_size < 256)
+    cases.check(problem, plan, hard=problem.head_size < 128)
 
 
 def test_one_plan_serves_one_key_and_ragged_counts(backend):

@@ -56,7 +56,7 @@ def test_the_text_form():
         ("", "keys is missing"),
         (",keys=0", "keys must be a whole number"),
         (",keys=1.5", "keys must be a whole number"),
-        (",keys=99,rows=17", "over 16 query rows"),
+        (",keys=4097,rows=17", "over 16 query rows"),
         (",keys=3,rows=4", "tuned for 4 to"),
         (",keys=9,kv_heads=5", "cannot share"),
         (",keys=9,bits=3", "4 and 8 bits"),

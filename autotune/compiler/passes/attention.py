@@ -9,6 +9,7 @@ from autotune.compiler.passes import rules
 from autotune.errors import AutotuneError
 from autotune.ops.attention import calls
 from autotune.ops.attention.operands import Operands
+from autotune.ops.attention.problem import Attention
 
 # The kind of a front end's attention over quantized keys and values.
 QUANTIZED = "quantized_attention"
@@ -18,7 +19,10 @@ _NAMES = ("q", "k", "v", "scale", "window_size", "mask", "sinks")
 def fusions(graph: Graph) -> Iterator[rules.Fusion]:
     for node in graph.of_kind(ATTENTION, QUANTIZED):
         if operands := operands_of(node):
-            yield rules.Fusion(calls.read, operands, [node])
+            fusion = rules.Fusion(calls.read, operands, [node])
+            # A graph has one length, so cuDNN plans for it only once.
+            if not (isinstance(fusion.problem, Attention) and fusion.problem.planned):
+                yield fusion
 
 
 def operands_of(node: Node) -> Any:

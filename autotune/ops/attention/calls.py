@@ -5,11 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from autotune import stock
 from autotune.errors import AutotuneError
 from autotune.ops.arrays import NOT_ARRAYS
 from autotune.ops.attention import windows
 from autotune.ops.attention.operands import SIGNATURE, Cache, Operands
-from autotune.ops.attention.problem import MOST_ROWS, Attention
+from autotune.ops.attention.problem import MOST_ROWS, UNTUNED_PROMPT, Attention
 from autotune.ops.formats import DTYPE_NAMES, packing_from_record, promoted
 from autotune.ops.operation import Arrays, Bound, Function, ProblemCall
 from autotune.ops.problem import LARGEST_SIZE
@@ -53,7 +54,7 @@ def _masked(
 
 
 def _split(queries: Any, slots: int, mask: Any, window: Any = -1) -> tuple[Any, Any, Any]:
-    """Give a call's mask as a word, a window and an array. A known window leaves only padding."""
+    """Give a call's mask as a word, a window and an array. A known mask leaves only padding."""
     if mask is None or type(mask) is str:
         return mask, window, None
     if (
@@ -61,7 +62,7 @@ def _split(queries: Any, slots: int, mask: Any, window: Any = -1) -> tuple[Any, 
         and window == -1
         and (known := windows.of(mask, queries.shape[2], slots))
     ):
-        return "causal", known.size, mask if known.padded else None
+        return "causal", known.size or -1, mask if known.padded else None
     return None, window, mask
 
 
@@ -189,6 +190,8 @@ def read(operands: Operands) -> Attention:
         operands.bounds is not None,
         operands.scale,
     )
+    if problem.planned and not stock.on_cuda():
+        raise AutotuneError(UNTUNED_PROMPT)
     SIGNATURE.check(problem, operands)
     return problem
 

@@ -42,6 +42,7 @@ OPERATION = Operation(
     hard_cases=verification.hard_cases,
     program_call=stock.program_call,
     program_inputs=partial(operands.with_spare_slots, operands.SIGNATURE),
+    setup_us=stock.planning_us,
     stock_kernel=stock_kernel,
     cuda_warmup=cuda_warmup,
     functions=(calls.ATTENTION, calls.QUANTIZED),

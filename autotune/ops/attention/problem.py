@@ -24,6 +24,10 @@ _PROMPT_ROW_RANGES = ((MOST_ROWS + 1, 128), (129, 512), (513, 1024), (1025, 2048
 _MOST_TIMED_KEYS = 4096
 # For larger heads MLX mostly stores every score, and for more rows that is worth tuning.
 _LARGEST_FUSED_HEAD, _SHORT_PROMPT = 128, 512
+UNTUNED_PROMPT = (
+    f"attention for {PROMPT} is tuned only with a known sliding window, a quantized cache, over "
+    f"{_SHORT_PROMPT} causal rows and heads over {_LARGEST_FUSED_HEAD}, or a short prompt on CUDA"
+)
 _check_scale = such_that(lambda v: type(v) in (int, float) and abs(v) < 2**127, "a finite number")
 
 
@@ -80,11 +84,8 @@ class Attention(Problem):
         if self.heads % self.kv_heads:
             raise AutotuneError(f"{self.heads} heads cannot share {self.kv_heads} KV heads equally")
         tuned = self.causal if self.window else self.quantization or self.wide_prompt
-        if self.prompt and (self.bounded or not tuned):
-            raise AutotuneError(
-                f"attention for {PROMPT} is tuned only with a known sliding window, a quantized "
-                f"cache, or over {_SHORT_PROMPT} causal rows and heads over {_LARGEST_FUSED_HEAD}"
-            )
+        if self.prompt and (self.bounded or not (tuned or self.planned)):
+            raise AutotuneError(UNTUNED_PROMPT)
         # Every step of an entry has the same range of keys, and nothing has more rows than keys.
         if not (least := self.rows if self.prompt else self.row_range[1]) <= self.keys <= MOST_KEYS:
             raise AutotuneError(
@@ -117,6 +118,14 @@ class Attention(Problem):
         return plain and self.rows > _SHORT_PROMPT and self.head_size > _LARGEST_FUSED_HEAD
 
     @property
+    def planned(self) -> bool:
+        """Whether it is a causal prompt that takes less time than cuDNN's plan for its length."""
+        fused = max(self.head_size, self.value_size) <= _LARGEST_FUSED_HEAD
+        plain = not (self.window or self.quantization or self.mask == "additive")
+        short = self.rows > MOST_ROWS and self.keys <= _MOST_TIMED_KEYS
+        return fused and plain and short and self.causal and self.dtype != "float32"
+
+    @property
     def features(self) -> frozenset[str]:
         return frozenset([PROMPT] * self.prompt)
 
@@ -135,6 +144,8 @@ class Attention(Problem):
 
     @property
     def row_range(self) -> tuple[int, int]:
+        if self.planned:
+            return MOST_ROWS + 1, _PROMPT_ROW_RANGES[-1][1]
         ranges = _PROMPT_ROW_RANGES if self.prompt else _ROW_RANGES
         return next((rows for rows in ranges if self.rows <= rows[1]), ranges[-1])
 
@@ -143,6 +154,8 @@ class Attention(Problem):
         if not self.prompt:
             least, most = key_range(self.keys)
             return max(least, self.row_range[1]), most
+        if self.planned:
+            return self.row_range[0], _MOST_TIMED_KEYS
         timed = min(self.keys, max(_MOST_TIMED_KEYS, 2 * self.window))
         least, most = key_range(timed) if timed <= _FIRST_RANGE else octave(timed)
         return max(least, self.row_range[0]), most
@@ -170,9 +183,11 @@ class Attention(Problem):
         """A few keys say nothing about the best split, so the first range is tuned at its top.
 
         A prompt is tuned for one sequence and the fewest rows of its range, where it gains least.
+        A planned one gains least when it is long.
         """
         if self.prompt:
-            return replace(self.compiled, rows=self.row_range[0], batch=1)
+            rows = _PROMPT_ROW_RANGES[-1] if self.planned else self.row_range
+            return replace(self.compiled, rows=rows[0], batch=1)
         return self.at(max(self.keys, _FIRST_RANGE))
 
     @property

@@ -1,16 +1,25 @@
 """Writes attention in stock MLX, both for any operands and as mlx-lm runs it on its caches."""
 
+import timeit
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache as memoized
 from functools import partial
+from itertools import count
 
 import mlx.core as mx
 
 from autotune import stock
 from autotune.backends.backend import Backend
 from autotune.ops.arrays import waiting_for
-from autotune.ops.attention.operands import Operands, unflatten
+from autotune.ops.attention.operands import Operands, random_operands, unflatten
 from autotune.ops.attention.problem import Attention
 from autotune.ops.operation import Call
+
+# All of a model's layers share one plan, and no model has more layers than this.
+_CALLS_PER_PLAN = 128
+# Lengths for which no problem is timed, so that cuDNN has no plan for them yet.
+_unplanned = count(35, 2)
 
 
 def stock_call(problem: Attention) -> Call:
@@ -30,18 +39,38 @@ def program_call(problem: Attention, backend: Backend) -> Call:
 
 
 def _prompt_as_mlx_lm(problem: Attention, backend: Backend) -> Call:
-    """Give a window as an array mask, and a quantized cache to two separate products."""
+    """Give a window or padding as one array mask, and a quantized cache to separate products."""
     band = _band(problem, problem.window) if problem.window else None
 
     def run(*arrays: mx.array) -> list[mx.array]:
         call = unflatten(problem, arrays)
-        if problem.window:
+        if problem.window or (problem.planned and problem.mask):
             call = call._replace(causal=False, window=0, mask=call.mask if problem.mask else band)
         if problem.quantization and backend.name == "cuda" and not problem.sinks:
             return [_by_products(dequantized(call))]
         return [attend(call)]
 
     return run
+
+
+def planning_us(problem: Attention, backend: Backend) -> float:
+    """Measure one call's share of the plan that cuDNN builds for each new length of prompt."""
+    if not problem.planned or backend.simulated:
+        return 0.0
+    return _plan_us(problem.as_recorded, backend) / _CALLS_PER_PLAN
+
+
+@memoized
+def _plan_us(problem: Attention, backend: Backend) -> float:
+    def extra_seconds(length: int) -> float:
+        short = replace(problem, rows=length, keys=length)
+        call, arrays = program_call(short, backend), random_operands(short, 0).arrays
+        mx.eval(arrays)
+        first, again = timeit.repeat(lambda: mx.eval(call(*arrays)), number=1, repeat=2)
+        return first - again
+
+    # A process's first plans also load cuDNN.
+    return max(0.0, 1e6 * min(extra_seconds(next(_unplanned)) for _ in range(3)))
 
 
 def _band(problem: Attention, window: int) -> mx.array:
@@ -74,8 +103,7 @@ def attend(call: Operands) -> mx.array:
     """Attend with any operands. Bounds become a mask, so every slot must be finite."""
     if len(call.keys) == 3:
         # On CUDA, mlx-lm's products with a quantized cache have no kernel. Nor can they take sinks.
-        on_cuda = mx.cuda.is_available() and mx.default_device().type == mx.gpu
-        if not on_cuda and call.sinks is None:
+        if not stock.on_cuda() and call.sinks is None:
             return _by_products(call)
         call = dequantized(call)
     mask: mx.array | str | None = "causal" if call.causal else call.mask

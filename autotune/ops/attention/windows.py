@@ -1,4 +1,4 @@
-"""Remembers which array masks are sliding windows, from the calls of mlx-lm that made them."""
+"""Remembers which array masks are causal or sliding windows, from mlx-lm's calls that made them."""
 
 import inspect
 import io
@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from autotune.ops.attention.problem import MOST_ROWS
+from autotune.ops.attention.problem import MOST_KEYS, MOST_ROWS
 
 
 class Window(NamedTuple):
-    """A row sees no key after its own, nor one `size` before. If `padded`, it may see fewer."""
+    """A row sees no key after its own, nor one `size` before, unless that is 0.
+
+    If `padded`, it may see fewer.
+    """
 
     size: int
     padded: bool
@@ -23,7 +26,8 @@ class Window(NamedTuple):
 
 def _of_a_causal_mask(given: dict[str, Any]) -> Window:
     padded = given.get("left_padding") is not None or given.get("right_padding") is not None
-    return Window(given.get("window_size") or 0, padded)
+    size = given.get("window_size")
+    return Window(MOST_KEYS if size is None else size, padded)
 
 
 def _of_a_rotating_batch(given: dict[str, Any]) -> Window:
@@ -58,7 +62,8 @@ def noting(own: Callable[..., Any]) -> Callable[..., Any]:
         mask = own(*arguments, **keywords)
         if mask.shape[-2] > MOST_ROWS:
             window = read(bind(*arguments, **keywords).arguments)
-            if type(window.size) is int and 0 < window.size < mask.shape[-1]:
+            if type(size := window.size) is int and size > 0:
+                window = window._replace(size=size * (size < mask.shape[-1]))
                 _made[id(mask)] = window, mask.__copy__()
                 weakref.finalize(mask, _made.pop, id(mask))
         return mask
