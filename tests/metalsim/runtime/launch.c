@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -11,10 +12,23 @@
 
 #include "runtime.h"
 
-enum { MAX_BUFFERS = 31 };
+enum { MAX_BUFFERS = 31, MOST_RETRIES = 1000 };
+
+static uintptr_t kernel_end;
+
+// Whether the kernel's own code runs here, in a function whose frame leads to all of its callers.
+static int has_frame(uintptr_t address) {
+  if (address < report->image || address >= kernel_end) return 0;
+  const uint8_t* code = (const uint8_t*)address;
+  // These push the frame pointer, set it, return, and jump to a library.
+  return code[0] != 0x55 && memcmp(code, "\x48\x89\xe5", 3) && code[0] != 0xc3 &&
+         memcmp(code, "\xff\x25", 2);
+}
 
 static void on_signal(int number, siginfo_t* info, void* context) {
   const greg_t* registers = ((ucontext_t*)context)->uc_mcontext.gregs;
+  static int retries;
+  if (number == SIGVTALRM && !has_frame(registers[REG_RIP]) && retries++ < MOST_RETRIES) return;
   Trace callers, trace = {1, {registers[REG_RIP] + 1}};
   capture(&callers, (void*)registers[REG_RBP]);
   for (uint64_t i = 0; i < callers.depth && trace.depth < MAX_FRAMES; i++) {
@@ -35,11 +49,13 @@ static void catch_signals(uint32_t seconds) {
   }
   signal(SIGINT, SIG_DFL);
   // Processor time, so that a loaded machine does not turn a slow kernel into a hung one.
-  setitimer(ITIMER_VIRTUAL, &(struct itimerval){.it_value = {seconds, 0}}, NULL);
+  struct itimerval timer = {.it_value = {seconds, 0}, .it_interval = {0, 1000}};
+  setitimer(ITIMER_VIRTUAL, &timer, NULL);
 }
 
 static _Noreturn void run_child(const Launch* launch, Entry* entry, void* image_end) {
   report = launch->report;
+  kernel_end = (uintptr_t)image_end;
   catch_signals(launch->seconds);
   reserve_memory(report->image, (uintptr_t)image_end);
   void* pointers[MAX_BUFFERS];
