@@ -134,7 +134,8 @@ def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
             cache, rest = arguments[place], arguments[:place] + arguments[place + 1 :]
         else:
             cache = others.pop(where, None)
-        if isinstance(cache, list | tuple) and (size := _size(rest, others)):
+        size = _size(rest, others) if isinstance(cache, list | tuple) else None
+        if size and size[1] <= MOST_TOKENS:
             step = Call(own, rest, others, cache, size, where)
             if outer:
                 runner.fused, runner.forced, outer.backbone = outer.fused, outer.forced, runner
@@ -149,8 +150,9 @@ def _stepping(own: Callable[..., Any]) -> Callable[..., Any]:
         work = partial(own, model, *arguments, **keywords)
         if runner.forced is Strategy.STOCK:
             return hooks.unhooked(work)
-        is_prompt = isinstance(cache, list | tuple) and caches.on_cuda()
-        return prompts.pipelined(model, cache, work) if is_prompt else work()
+        if size and caches.on_cuda():
+            work = partial(prompts.pipelined, model, cache, work)
+        return runner.blocks.fusing(model, size, work) if size else work()
 
     @wraps(own)
     def hook(model: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -178,13 +180,13 @@ def _around_backbone(runner: Runner, model: Any, call: Call) -> Any:
 
 
 def _size(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[int, ...] | None:
-    """Give a call's sequences and tokens, from its tokens or embeddings, if it is a step."""
+    """Give a call's sequences and tokens, from its tokens or embeddings, if it has any."""
     if arguments and type(first := arguments[0]) is mx.array:
         shape = first.shape
     else:
         given = (*arguments, *keywords.values())
         shape = next((each.shape for each in given if type(each) is mx.array), ())
-    return shape[:2] if len(shape) > 1 and shape[0] and 0 < shape[1] <= MOST_TOKENS else None
+    return shape[:2] if len(shape) > 1 and all(shape[:2]) else None
 
 
 def _model_classes(kind: Any) -> Iterator[type]:

@@ -12,6 +12,7 @@ from autotune.dispatch import background, dispatcher, table
 from autotune.dispatch.state import REPLAYED
 from autotune.errors import Fallback
 from autotune.lm import caches, problems, verdicts
+from autotune.lm.blocks import Blocks
 from autotune.lm.replayer import CHANGED, FIRST, Budget, Limits, Replayer
 from autotune.lm.step import Call
 from autotune.ops.problem import octave
@@ -82,7 +83,7 @@ class Runner:
         self.forget()
 
     def forget(self) -> None:
-        self.replayer = Replayer(self._budget)
+        self.replayer, self.blocks = Replayer(self._budget), Blocks()
         self._choices: dict[object, _Choice] = {}
         # By size: the count of steps at the latest one.
         self._latest: dict[object, int] = {}

@@ -60,6 +60,26 @@ class Shadow:
     def bytes(self) -> int:
         return sum(slot.array.nbytes for slot in self.slots)
 
+    def outline(self) -> tuple[Any, ...]:
+        """Give a value that is equal for two models if their copies could not be told apart.
+
+        It names by `id` whatever a copy would share with its model.
+        """
+        places = {address: place for place, address in enumerate(self.held)}
+
+        def described(value: Any) -> Any:
+            if (kind := type(value)) is mx.array:
+                return value.shape, value.dtype
+            if kind in _PLAIN:
+                return kind, frozenset(value) if kind is set else repr(value)
+            if kind is MethodType:
+                return id(value.__func__), described(value.__self__)
+            parts = self._containers(value)
+            return kind, places.get(id(parts[0]), id(value)) if parts else id(value)
+
+        contents = ((*held, *map(described, held.values())) for held in self.held.values())
+        return described(self._model), *contents
+
     def _containers(self, value: Any) -> tuple[Any, ...]:
         """List the containers of a value that is copied. Any other is shared with the model."""
         kind = type(value)

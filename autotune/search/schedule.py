@@ -87,7 +87,8 @@ class Schedule:
         asked = order.ordered(calls, bool(replayed), effort.by_time)
         # To list more problems than the budget can settle would only use it up.
         most = math.ceil(_MOST_A_SECOND * min(effort.budget or math.inf, 1e6))
-        gaps = dict.fromkeys(islice(order.between(asked), most) if between else (), 0.0)
+        sizes = filter(self._may_run, islice(order.between(asked), most) if between else ())
+        gaps = dict.fromkeys(sizes, 0.0)
         self._between = frozenset(gaps)
         self._tiers = order.tiers(asked | gaps, bool(replayed))
         if effort.by_time:
@@ -102,6 +103,11 @@ class Schedule:
         self._deadline: float | None = None
         # A search that is to be done again cannot lean on earlier ones.
         self._since = results.now() if effort.retune else ""
+
+    def _may_run(self, problem: Problem) -> bool:
+        """A model's fusion runs in its steps and in a long prompt's chunks, and not between."""
+        most = self._replayed.get(weights_of(problem), math.inf)
+        return not problem.parts or problem.step_tokens <= most
 
     def start(self) -> None:
         """Start the clock, which the first turn does otherwise."""

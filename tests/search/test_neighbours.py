@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+from autotune import backends
 from autotune.ops.attention.problem import Attention
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.problem import Epilogue
 from autotune.results import STOCK, Config, State
 from autotune.search import order
+from autotune.search.effort import Effort
 from autotune.search.hints import History
 from autotune.search.outcome import Reason
+from autotune.search.schedule import Schedule
 from autotune.store.database import open_store
 from tests.search.faults import PROBLEM, stored
 from tests.search.virtual import Device, tune
@@ -55,6 +58,16 @@ def test_every_size_between_two_is_verified_and_each_band_is_searched_once():
     assert [size for low, high in ranges for size in range(low, high + 1)] == [*range(1, 129)]
     searched = [o.problem.m for o in outcomes if len(device.tried(o.problem)) > 1]
     assert searched == [1, 4, 100, 32, 9]
+
+
+def test_a_models_fusion_is_not_tuned_between_its_steps_and_a_prompts_chunks(tmp_path):
+    fused = replace(PROBLEM, epilogue=Epilogue(activation="silu"))
+    calls = dict.fromkeys([fused.at(15), fused.at(2048)], 1)
+    with open_store(tmp_path / "db") as store:
+        schedule = Schedule(
+            store, backends.current(), calls, Effort(), between=True, replayed=[fused.at(15)]
+        )
+    assert sorted(p.m for p in schedule.waiting if p.parts) == [15, 16, 2048]
 
 
 def test_a_second_run_measures_nothing_and_a_retune_searches_each_band_once():

@@ -41,6 +41,12 @@ class Fused:
     missed: Counter[Problem]
     unfused: Collection[Problem] = ()
 
+    def lacking(self) -> "Fused":
+        """Keep only the missed fusions, for a function whose own calls are counted as it runs."""
+        return replace(
+            self, tuned=Counter(), missed=Counter({p: self.missed[p] for p in self.unfused})
+        )
+
     def count(self, launched: bool = True) -> None:
         """Add one run to the dispatcher's counts. If not `launched`, MLX ran all of it."""
         for problem, calls in self.missed.items():
