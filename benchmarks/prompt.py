@@ -4,11 +4,13 @@
     python benchmarks/prompt.py benchmarks/qwen3.5-27b 2048
 
 Each side reads the prompt up to five times, or for six seconds, and its fastest reading counts.
+With `--new-lengths`, each reading is a token shorter than the last, as real prompts seldom recur.
 """
 
-import sys
+import argparse
 import time
 from contextlib import closing
+from itertools import count, repeat
 
 import mlx.core as mx
 
@@ -20,31 +22,38 @@ from autotune.results import Strategy
 MOST_READINGS, SECONDS = 5, 6
 
 
-def fastest(loaded, strategy, tokens):
-    """Give its seconds, and the peak memory of the last reading."""
-    times = []
-    with (
-        sampling.running(loaded.model, strategy),
-        closing(generators.start(loaded, Job("prompt", tokens), [])) as readings,
-    ):
+def fastest(loaded, strategy, lengths):
+    """Give its tokens a second, and the peak memory of the last reading."""
+    times, rates = [], []
+    with sampling.running(loaded.model, strategy):
         while len(times) < MOST_READINGS and sum(times) < SECONDS:
-            mx.reset_peak_memory()
-            began = time.perf_counter()
-            next(readings)
-            generators.finish()
-            times.append(time.perf_counter() - began)
-    return min(times), mx.get_peak_memory()
+            job = Job("prompt", next(lengths))
+            with closing(generators.start(loaded, job, [])) as readings:
+                mx.reset_peak_memory()
+                began = time.perf_counter()
+                next(readings)
+                generators.finish()
+                times.append(time.perf_counter() - began)
+            rates.append(job.m / times[-1])
+    return max(rates), mx.get_peak_memory()
 
 
-def main(name, tokens):
-    loaded = loading.load(loading.ModelSpec(name, packing=Quantization()))
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("tokens", type=int, nargs="+")
+    parser.add_argument("--new-lengths", action="store_true")
+    options = parser.parse_args()
+    loaded = loading.load(loading.ModelSpec(options.model, packing=Quantization()))
     with sampling.measuring(loaded):
-        # Ours goes first, and so pays for loading the kernels that both sides use.
-        for strategy in (None, Strategy.STOCK):
-            seconds, peak = fastest(loaded, strategy, int(tokens))
-            rate = f"{int(tokens) / seconds:,.0f} tokens/s"
-            print(f"{sampling.TITLES[strategy]}: {rate}, peak {peak / 1e9:.1f} GB", flush=True)
+        for tokens in options.tokens:
+            lengths = count(tokens, -1) if options.new_lengths else repeat(tokens)
+            # Ours goes first, and so pays for loading the kernels that both sides use.
+            for strategy in (None, Strategy.STOCK):
+                rate, peak = fastest(loaded, strategy, lengths)
+                found = f"{rate:,.0f} tokens/s, peak {peak / 1e9:.1f} GB"
+                print(f"{tokens:,} tokens, {sampling.TITLES[strategy]}: {found}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

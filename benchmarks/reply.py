@@ -14,6 +14,7 @@ from itertools import islice
 
 import mlx.core as mx
 
+import autotune
 from autotune.bench import generators, loading, sampling
 from autotune.bench.jobs import Job
 from autotune.lm import replayer
@@ -47,7 +48,10 @@ def reply(loaded, way, tokens):
 
 
 def main(name, tokens="2000"):
+    # As under `run`, the model is loaded with MLX patched.
+    autotune.patch()
     loaded, count = loading.load(loading.ModelSpec(name, packing=Quantization())), int(tokens)
+    autotune.unpatch()
     with sampling.measuring(loaded):
         for way in (Strategy.STOCK, None):
             seconds, captures, peak = reply(loaded, way, count)

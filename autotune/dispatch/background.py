@@ -1,10 +1,11 @@
-"""Compiles missing CUDA kernels on other threads, so that a step need not wait for NVRTC."""
+"""Compiles CUDA kernels and loads the driver on other threads, so that a step need not wait."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
+from importlib import import_module
 from operator import call
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +55,12 @@ def compile_all(works: Sequence[Callable[[], bytes]]) -> None:
         with suppress(Compiling):
             work()
     require_every_plan()
+
+
+@cache
+def load_driver() -> None:
+    """Start to import the bindings that a CUDA graph needs. They take a fifth of a first step."""
+    _pool().submit(import_module, "cuda.bindings.driver")
 
 
 def is_busy() -> bool:

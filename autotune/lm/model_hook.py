@@ -10,7 +10,7 @@ from weakref import finalize
 
 import mlx.core as mx
 
-from autotune.dispatch import dispatcher, probes
+from autotune.dispatch import background, dispatcher, probes
 from autotune.errors import AutotuneError, Fallback, warn
 from autotune.lm import caches, frontends, loans, prompts, provenance
 from autotune.lm.guards import Guards
@@ -204,6 +204,9 @@ def _noticing_models(own: Callable[..., None]) -> Callable[..., None]:
         own(module)
         if _is_model(type(module)):
             hooks.refresh()
+            # Its weights are read next, and MLX lets other threads run meanwhile.
+            if any(v.way is Strategy.GRAPH for v in dispatcher.current_table().verdicts):
+                background.load_driver()
 
     return hook
 

@@ -87,6 +87,15 @@ def test_a_launch_that_failed_is_never_remembered(tuned, monkeypatch):
             checked_in_a_new_process(monkeypatch, tuned[0])
 
 
+@pytest.mark.parametrize("winner", ["replay", "graph"])
+def test_the_driver_is_loaded_beside_the_weights_only_for_a_graph(db, tuned, winner):
+    store(db, raced(tuned[0], stock=2, **{winner: 1}))
+    autotune.patch()
+    with mock.patch.object(background, "load_driver") as load:
+        build("llama")
+    assert load.called == (winner == "graph")
+
+
 def test_steps_run_as_stock_while_a_kernel_is_compiled(db, tuned, monkeypatch, tmp_path):
     model, released, family = tuned[0], Event(), steps.STOCK_LIKE[1]
     monkeypatch.setenv("MLX_AUTOTUNE_CACHE", str(tmp_path))
