@@ -232,6 +232,7 @@ class Executable:
                 fed, waited, results = self._around_the_graph(list(inputs))
                 mx.async_eval(fed)
                 lane.start(self._graph)
+                # Left lazy, the wait would run beside the kernels that read the results.
                 mx.async_eval(results, waited)
                 lane.latest = stream, waited
             except BaseException:

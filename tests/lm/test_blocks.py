@@ -76,7 +76,8 @@ def test_every_architecture_gives_stocks_logits(db, name):
 
 
 def check_our_kernels(db, name, backend):  # noqa: F811
-    wanted = read(model := build(name, mx.float16, bits=4))
+    # The CPU has no dense experts in half precision, and CUDA compiles quantized ones slowly.
+    wanted = read(model := build(name, mx.float16, None if mx.cuda.is_available() else 4))
     patched(db, model, backend)
     found, launches = fused(lambda: read(model))
     assert launches == 2 and mx.allclose(found, wanted, atol=0.02)
