@@ -18,6 +18,7 @@ ONE_IN = {
     "experts/test_cuda.py": 4,
     "experts/test_router.py": 3,
     "lm/test_architectures.py": 2,
+    "lm/test_blocks.py": 2,
     "lm/test_caches.py": 4,
     "lm/test_frontends.py": 2,
     "lm/test_generators.py": 2,
@@ -38,6 +39,7 @@ ONE_IN = {
     "search/test_interruptions.py": 2,
     "search/test_tuner.py": 2,
     "store/test_faults.py": 2,
+    "store/test_waits.py": 2,
     "test_digests.py": 3,
     "test_known_faults.py": 3,
 }

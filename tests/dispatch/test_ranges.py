@@ -20,6 +20,7 @@ from tests.dispatch.forcing import assert_close, counting, force_any, normal
 N, K = 24, 128
 
 
+@pytest.mark.slow
 def test_misses_are_read_once_a_range_and_take_no_more_memory(monkeypatch):
     layers = [nn.Linear(K, N), nn.Linear(K, N, False), nn.QuantizedLinear(K, N)]
     w, reads, read = normal(N, K), [], calls.read

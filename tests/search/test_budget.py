@@ -119,6 +119,7 @@ def test_a_problem_that_no_family_serves_costs_one_call():
     assert [request[0] for request in device.requests] == ["ceilings", "estimate"]
 
 
+@pytest.mark.slow
 def test_a_real_hang_is_ended_at_the_deadline_and_not_held_against_the_candidate():
     made = faults.harness(faults.Script({}), faults.faulty("hang"), trial_seconds=600)
     [outcome] = faults.tune(made, budget=2)

@@ -52,6 +52,7 @@ def killing_once(dask, killed):
     return progress
 
 
+@pytest.mark.slow
 def test_two_workers_tune_each_problem_once_though_one_is_killed(db):
     problems, killed = [replace(EASY, m=m) for m in (1, 2)], []
     with local_cluster(2) as dask, open_store(db) as store:
@@ -117,6 +118,7 @@ def test_no_scheduler_is_one_line(monkeypatch):
             next(cluster.tune(address, None, {EASY: 1}, Effort()))
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_does_not_outlast_the_budget(db, monkeypatch):
     monkeypatch.setattr(cluster, "_GRACE_SECONDS", 0.5)
     with local_cluster(1) as dask, open_store(db) as store, ExitStack() as stack:
@@ -185,6 +187,7 @@ def test_a_worker_whose_card_a_stopped_process_holds_is_retired(db, tmp_path):
     assert [bool(outcome.trials) and not outcome.failed for outcome in outcomes] == [True] * 2
 
 
+@pytest.mark.slow
 def test_a_stopped_scheduler_is_one_line(db, monkeypatch):
     monkeypatch.setattr(cluster_roster, "SILENT_SECONDS", 3)
     port = free_port()

@@ -57,6 +57,7 @@ def followers(recording):
 
 
 @on_a_cpu
+@pytest.mark.slow
 def test_a_running_program_picks_up_its_winner(tmp_path):
     with serving(tmp_path / "service.db", tmp_path, "open-sesame") as service:
         done = subprocess.run(

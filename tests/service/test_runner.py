@@ -23,6 +23,7 @@ from tests.store.samples import DEVICE, OTHER, trial
 from tests.winners import made_up
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_killed_service(tmp_path, db):
     with serving(db, tmp_path) as first:
         number = first.submit(EASY_JOB)
