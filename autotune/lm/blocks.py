@@ -11,6 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial, wraps
+from inspect import unwrap
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -43,16 +44,14 @@ class _Program:
 
     Attributes:
         hollow: A copy of the block with no weights. Its `guards` cover all but its outline.
-        places: Those of the graph's weights among the slots of a shadow.
-        run: None if no fusion has a winner. Then `fused` counts only the fusions that it lacks.
+        run: Takes a call's arrays and the block's. It is None unless a fusion has a winner.
+        lacking: Without it, counts the fusions that the block would have had.
     """
 
     hollow: Any
     guards: Guards
-    step: Step | None = None
-    places: Sequence[int] = ()
-    fused: Fused | None = None
-    run: executor.Run | None = None
+    run: Callable[[Sequence[mx.array], Sequence[mx.array]], Any] | None = None
+    lacking: Fused | None = None
 
 
 class Blocks:
@@ -81,17 +80,17 @@ class Blocks:
         """Give the result of `own(block, *arrays)`."""
         shadow, call = Shadow(block), Call(partial(_without_cache, own), arrays, {}, None, (1, 1))
         weights = [slot.array for slot in shadow.slots]
-        if not probes.is_traced(*arrays, *weights) and (ready := self._find(call, shadow)):
-            with suppress(Fallback):
-                outputs = ready.run and ready.run(*arrays, *(weights[at] for at in ready.places))
-                if ready.fused:
-                    ready.fused.count()
-                if outputs and ready.step:
-                    return ready.step.returned(iter(outputs))
+        if not probes.is_traced(*arrays, *weights) and (ready := self._find(own, call, shadow)):
+            if ready.run:
+                with suppress(Fallback):
+                    return ready.run(arrays, weights)
+            elif ready.lacking:
+                ready.lacking.count()
         return own(block, *arrays)
 
-    def _find(self, call: Call, shadow: Shadow) -> _Program | None:
-        key = shadow.outline(), call.form(), mx.default_device().type
+    def _find(self, own: Function, call: Call, shadow: Shadow) -> _Program | None:
+        # A block's class may pass the call on to its base class, which is another function.
+        key = unwrap(own), shadow.outline(), call.form(), mx.default_device().type
         with self._lock:
             if (found := self._programs.get(key)) and found.guards.hold():
                 return found
@@ -145,9 +144,16 @@ def _captured(call: Call, real: Shadow) -> _Program:
         fused = _fused(step, call.arrays(), [real.slots[at].array for at in places])
     except Exception:  # A rule may meet a graph that it was not written for.
         return _Program(hollow, Guards(hollow, shadow, reads, ()))
-    if _fuses(fused):
-        return _Program(hollow, guards, step, places, fused, executor.compiled(fused.graph))
-    return _Program(hollow, guards, fused=fused.lacking())
+    if not _fuses(fused):
+        return _Program(hollow, guards, lacking=fused.lacking())
+    compiled = executor.compiled(fused.graph)
+
+    def run(arrays: Sequence[mx.array], weights: Sequence[mx.array]) -> Any:
+        outputs = compiled(*arrays, *(weights[at] for at in places))
+        fused.count()
+        return step.returned(iter(outputs))
+
+    return _Program(hollow, guards, run)
 
 
 def _fused(step: Step, given: list[mx.array], weights: list[mx.array]) -> Fused:

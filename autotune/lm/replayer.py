@@ -167,8 +167,9 @@ class Replayer:
         pads = only_tokens and padding.pays() and self._pads.get(batch, True)
         if not pads:
             return 0
-        rows, context = padding.size_for(batch), describe(call.cache)[0]
-        rows = rows if limits.may_wait else self._sizes.without_a_capture(rows, context)
+        rows = padding.size_for(batch)
+        if not limits.may_wait:
+            rows = self._sizes.without_a_capture(rows, describe(call.cache)[0])
         return rows if rows > batch else 0
 
     def _find(
