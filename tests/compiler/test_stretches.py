@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from autotune.backends import cuda_graph
 from autotune.compiler import capture, check, executor
 from autotune.compiler.graph import LAUNCH
 from autotune.compiler.passes import fusing, kernels, stretches
@@ -120,3 +121,17 @@ def test_a_launch_waits_if_it_reads_early_what_the_stretch_wrote(fused, monkeypa
     [stretch] = (stage.stretch for stage in stages if stage.stretch)
     assert [each.overlaps for each in stretch.launches] == [True, *[early == 1] * 2]
     assert not whole.of_kind(LAUNCH)
+
+
+@pytest.mark.parametrize("limit", [pytest.param(size, marks=emulated) for size in (0, 2**20)])
+def test_a_small_weight_that_is_a_view_is_copied_once_and_a_large_one_at_each_run(
+    fused, monkeypatch, limit
+):
+    graph, inputs, backend, ran = fused
+    monkeypatch.setattr(stretches, "LEAST_LAUNCHES", 3)
+    monkeypatch.setattr(stretches, "_SMALL_BYTES", limit)
+    monkeypatch.setattr(cuda_graph, "are_dense", lambda backend, arrays: [False] * len(arrays))
+    bound = graph.bind(dict(enumerate(inputs[1:], 1)))
+    found = executor.in_cuda_graphs(bound, bound.inputs, backend)(inputs[0])
+    assert [(len(each.constants), each.inputs) for each in ran] == [(3, 1) if limit else (0, 4)]
+    assert all(map(mx.array_equal, found, executor.build(graph, inputs)))

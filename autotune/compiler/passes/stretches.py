@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from autotune.backends.cuda_graph import Placed, Pointer, Stretch
-from autotune.compiler.graph import CONSTANT, ITEM, Call, Graph, Node, Operand, call
+from autotune.compiler.graph import CONSTANT, ITEM, Call, Graph, Node, Operand, call, constant
 from autotune.compiler.passes import kernels
 from autotune.compiler.passes.kernels import KERNEL
 
@@ -58,11 +58,8 @@ def cut(graph: Graph, dense: Collection[Node], are_dense: Density) -> tuple[Grap
         are_dense: Says which of some constants are not.
     """
     graph = kernels.opened(graph)
-    every = set(graph.of_kind(CONSTANT))
-    read = (_place(every, source) for node in graph.of_kind(KERNEL) for source in node.inputs)
-    constants = [node for node in dict(filter(None, read)) if node in every]
-    answers = are_dense([node.arguments for node in constants])
-    place = cache(partial(_place, {*dense, *compress(constants, answers)}))
+    graph, constants = _with_dense_constants(graph, are_dense)
+    place = cache(partial(_place, {*dense, *constants}))
     graph = _with_dense_operands(graph, place)
     turns = _turns(graph, place)
     members = defaultdict(list)
@@ -76,6 +73,23 @@ def cut(graph: Graph, dense: Collection[Node], are_dense: Density) -> tuple[Grap
         needed |= dict.fromkeys(stage.graph.inputs)
         stages.append(stage)
     return graph, [stage for stage in stages[::-1] if stage.graph.outputs]
+
+
+def _with_dense_constants(graph: Graph, are_dense: Density) -> tuple[Graph, list[Node]]:
+    """Copy once each small view that a kernel reads, and list the kernels' dense constants."""
+    every = set(graph.of_kind(CONSTANT))
+    read = (_place(every, source) for node in graph.of_kind(KERNEL) for source in node.inputs)
+    constants = [node for node in dict(filter(None, read)) if node in every]
+    answers = are_dense([node.arguments for node in constants])
+    copies = {
+        node: constant(mx.contiguous(node.arguments))
+        for node, is_dense in zip(constants, answers, strict=True)
+        if not is_dense and node.arguments.nbytes <= _SMALL_BYTES
+    }
+    if copies:
+        mx.eval([node.arguments for node in copies.values()])
+        graph = graph.rewrite(lambda node, inputs: copies.get(node) or node.with_inputs(inputs))
+    return graph, [*compress(constants, answers), *copies.values()]
 
 
 def _is_result(node: Node) -> bool:
