@@ -250,7 +250,13 @@ def _calls(
     failure = f"its step cannot be traced at M={step.m}"
     with models.explaining(failure), layers.once(model, every=alone) as skipped:
         logits = patcher.call(partial(model, _tokens(step), cache=cache), lazy=_NEVER_EVALUATING)
-    return recording.problems(read()) + skipped, logits
+    calls = recording.problems(read()) + skipped
+    return calls - Counter({p: calls[p] for p in calls if _is_in_a_scan(p, step)}), logits
+
+
+def _is_in_a_scan(problem: Problem, step: Step) -> bool:
+    """A scan over chunks of tokens poses hundreds of tiny products, and others at each length."""
+    return isinstance(problem, Matmul) and problem.batch > 1 and problem.m % step.tokens > 0
 
 
 def _one_for_each_entry(calls: Workload) -> Workload:

@@ -36,6 +36,11 @@ def test_a_model_of_both_libraries_lists_its_tower(tmp_path, monkeypatch):
     assert f"the vision tower is left out: {vision.NOT_INSTALLED}" in blind.notes
 
 
+def test_the_tiny_products_of_a_scan_over_a_prompt_are_not_listed(tmp_path):
+    plan = planned(saved(tmp_path, "qwen3_5", mx.bfloat16, 4), [1, 256])
+    assert not [p for p in plan.trace.calls if isinstance(p, Matmul) and p.batch > 1]
+
+
 def test_a_model_of_mlx_vlms_alone_is_the_same_from_its_weights_and_its_config(tmp_path):
     real = planned(folder := saved(tmp_path, "llava_next", mx.bfloat16, 4), [1, 64])
     (folder / "model.safetensors").unlink()
