@@ -164,7 +164,13 @@ def _speculate(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
 
 
 def _undrafted(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
-    """Make the calls of speculative decoding by hand, where mlx-lm's generator cannot."""
+    """Make the calls of speculative decoding by hand, where mlx-lm's generator cannot.
+
+    The context is held at one length here too. A recurrent state or a full window has only one.
+    """
     tokens = mx.array([loaded.tokens(count, SHORT_CONTEXT)])
     while True:
-        yield loaded.model(tokens, cache=copy.deepcopy(cache)).argmax(-1)[0].tolist()
+        yield loaded.model(tokens, cache=cache).argmax(-1)[0].tolist()
+        for layer in cache:
+            if layer.is_trimmable():
+                layer.trim(count)

@@ -226,7 +226,7 @@ def _fitted(model: Any, jobs: list[Job], context: int | None, note: models.Note)
             continue
         if job.cached != SHORT_CONTEXT:
             job = replace(job, cached=min(job.cached, (positions or 2**31) - scaling.GENERATED))
-            # Where mlx-lm cannot speculate, each timed step would copy the whole cache.
+            # Where mlx-lm cannot speculate, one verdict on such steps is enough.
             drafts = job.name != "verify" or caches.can_trim(cache, job.cached)
             if job.cached < _LEAST_LONG or not drafts:
                 continue

@@ -120,8 +120,9 @@ def test_a_kernel_that_is_off_shows(tmp_path, db, monkeypatch, factor, error, sa
     assert tuned["same_text"] is same and tuned["same_top"] == same
 
 
-def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch):
-    loaded = loading.load(ModelSpec(folder(tmp_path)))
+@pytest.mark.parametrize("changes", [{}, SLIDING], ids=["full", "sliding"])
+def test_verifying_meets_one_number_of_keys(tmp_path, monkeypatch, changes):
+    loaded = loading.load(ModelSpec(folder(tmp_path, **changes)))
     cache, own, offsets = loading.filled_cache(loaded), type(loaded.model).__call__, []
 
     def spy(model, tokens, cache):
