@@ -12,7 +12,7 @@ from autotune.dispatch import background, dispatcher, table
 from autotune.dispatch.state import REPLAYED
 from autotune.errors import Fallback
 from autotune.lm import caches, problems, verdicts
-from autotune.lm.blocks import Blocks
+from autotune.lm.feed_forward import Blocks
 from autotune.lm.replayer import CHANGED, FIRST, Budget, Limits, Replayer
 from autotune.lm.step import Call
 from autotune.ops.problem import octave

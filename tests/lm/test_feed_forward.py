@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import autotune
 from autotune.dispatch import dispatcher, probes
-from autotune.lm import blocks
+from autotune.lm import feed_forward
 from autotune.ops.matmul.problem import Matmul
 from autotune.patching import hooks, recording
 from autotune.workloads import model_problems
@@ -27,7 +27,7 @@ TOKENS = mx.arange(40)[None]
 
 @pytest.fixture(autouse=True)
 def any_prompt_is_long(monkeypatch):
-    monkeypatch.setattr(blocks, "LEAST_ROWS", 17)
+    monkeypatch.setattr(feed_forward, "LEAST_ROWS", 17)
     steps.add_stock_like_families(monkeypatch)
 
 
@@ -101,8 +101,8 @@ def test_on_cuda(db, name, where, monkeypatch):
 
 
 def test_all_layers_and_later_prompts_share_one_capture(db, monkeypatch):
-    model, own, captures = patched(db, build("llama")), blocks._captured, []
-    monkeypatch.setattr(blocks, "_captured", lambda *given: captures.append(1) or own(*given))
+    model, own, captures = patched(db, build("llama")), feed_forward._captured, []
+    monkeypatch.setattr(feed_forward, "_captured", lambda *given: captures.append(1) or own(*given))
     assert fused(lambda: [read(model), read(model)])[1] == 4
     assert fused(lambda: read(model, TOKENS[:, 1:]))[1] == 0
     assert len(captures) == 1
@@ -159,6 +159,6 @@ def test_within_a_transform_the_blocks_run_their_own_code(model, transform):
 
 
 def test_a_model_lists_the_fusions_of_a_whole_chunk(monkeypatch):
-    monkeypatch.setattr(blocks, "LEAST_ROWS", 1025)
+    monkeypatch.setattr(feed_forward, "LEAST_ROWS", 1025)
     calls = model_problems.trace(build("llama"), [512, 2048]).calls
     assert [(p.m, p.epilogue.activation) for p in calls if p.parts] == [(2048, "swiglu")]
