@@ -166,7 +166,7 @@ def _speculate(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
 def _undrafted(loaded: LoadedModel, count: int, cache: Cache) -> Steps:
     """Make the calls of speculative decoding by hand, where mlx-lm's generator cannot.
 
-    The context is held at one length here too. A recurrent state or a full window has only one.
+    Each step is trimmed off again. A recurrent state or a full window cannot be, but does not grow.
     """
     tokens = mx.array([loaded.tokens(count, SHORT_CONTEXT)])
     while True:

@@ -1,7 +1,7 @@
 """Fuses the feed-forward blocks of a long prompt, whose layers otherwise run their own code.
 
 A block is a part of a layer that takes only arrays, such as an MLP or a mixture of experts. One
-capture serves every block with the same outline, so it costs far less than a step's.
+capture serves all blocks with the same classes, settings and shapes of weights, so it is cheap.
 """
 
 import threading
@@ -43,9 +43,10 @@ class _Program:
     """A block's graph for one form of its arguments.
 
     Attributes:
-        hollow: A copy of the block with no weights. Its `guards` cover all but its outline.
+        hollow: A copy of the block whose weights take no memory.
+        guards: Check the code and globals that it ran. Each real block is compared by its outline.
         run: Takes a call's arrays and the block's. It is None unless a fusion has a winner.
-        lacking: Without it, counts the fusions that the block would have had.
+        lacking: If `run` is None, the fusions with no winner, which a recording must list.
     """
 
     hollow: Any

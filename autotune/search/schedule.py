@@ -105,7 +105,10 @@ class Schedule:
         self._since = results.now() if effort.retune else ""
 
     def _may_run(self, problem: Problem) -> bool:
-        """A model's fusion runs in its steps and in a long prompt's chunks, and not between."""
+        """Say whether a size that lies between two listed ones is worth tuning.
+
+        A model runs a fused problem in its steps and in a long prompt's chunks, but not between.
+        """
         most = self._replayed.get(weights_of(problem), math.inf)
         return not problem.parts or problem.step_tokens <= most
 

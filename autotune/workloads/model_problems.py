@@ -255,7 +255,10 @@ def _calls(
 
 
 def _is_in_a_scan(problem: Problem, step: Step) -> bool:
-    """A scan over chunks of tokens poses hundreds of tiny products, and others at each length."""
+    """Say whether a batched product belongs to a loop over fixed chunks of a prompt.
+
+    Its rows then do not follow the step's tokens. Such a loop poses hundreds of tiny products.
+    """
     return isinstance(problem, Matmul) and problem.batch > 1 and problem.m % step.tokens > 0
 
 

@@ -119,7 +119,10 @@ class Attention(Problem):
 
     @property
     def planned(self) -> bool:
-        """Whether it is a causal prompt that takes less time than cuDNN's plan for its length."""
+        """Whether it is a short causal prompt that stock MLX gives to cuDNN on CUDA.
+
+        cuDNN builds a plan for each new length, which takes longer than such attention itself.
+        """
         fused = max(self.head_size, self.value_size) <= _LARGEST_FUSED_HEAD
         plain = not (self.window or self.quantization or self.mask == "additive")
         short = self.rows > MOST_ROWS and self.keys <= _MOST_TIMED_KEYS
@@ -183,7 +186,7 @@ class Attention(Problem):
         """A few keys say nothing about the best split, so the first range is tuned at its top.
 
         A prompt is tuned for one sequence and the fewest rows of its range, where it gains least.
-        A planned one gains least when it is long.
+        One that would go to cuDNN is tuned at a long length, since that is where it gains least.
         """
         if self.prompt:
             rows = _PROMPT_ROW_RANGES[-1] if self.planned else self.row_range

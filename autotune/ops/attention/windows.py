@@ -15,9 +15,11 @@ from autotune.ops.attention.problem import MOST_KEYS, MOST_ROWS
 
 
 class Window(NamedTuple):
-    """A row sees no key after its own, nor one `size` before, unless that is 0.
+    """A causal mask: no row sees a key after its own.
 
-    If `padded`, it may see fewer.
+    Attributes:
+        size: A row sees only keys fewer than this many positions back; 0 for no limit.
+        padded: Whether the mask also hides padding.
     """
 
     size: int
@@ -62,8 +64,9 @@ def noting(own: Callable[..., Any]) -> Callable[..., Any]:
         mask = own(*arguments, **keywords)
         if mask.shape[-2] > MOST_ROWS:
             window = read(bind(*arguments, **keywords).arguments)
-            if type(size := window.size) is int and size > 0:
-                window = window._replace(size=size * (size < mask.shape[-1]))
+            if type(window.size) is int and window.size > 0:
+                if window.size >= mask.shape[-1]:
+                    window = window._replace(size=0)
                 _made[id(mask)] = window, mask.__copy__()
                 weakref.finalize(mask, _made.pop, id(mask))
         return mask
