@@ -127,10 +127,10 @@ class Compilers(_Pool):
         if self.available and self._beside_timing:
             self._submit(jobs, urgent=False)
 
-    def for_graphs(self, problem: Problem, winner: Config) -> None:
+    def for_graphs(self, problem: Problem, winner: Config, urgent: bool) -> None:
         """Start on a winner's form for a CUDA graph, which a race or a program would wait for."""
         if self.available and self._beside_timing and winner != STOCK:
-            self._submit([(problem, winner, True)], urgent=True)
+            self._submit([(problem, winner, True)], urgent)
 
     def first_ready(self, jobs: Sequence[Candidate], seconds: float = math.inf) -> Candidate | None:
         """Start on all of these, and return the first that is compiled within `seconds`."""

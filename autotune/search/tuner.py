@@ -1,25 +1,23 @@
 """Tunes a workload: gives each problem its turn, and stores what the turn returns."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from autotune.measure import inputs
 from autotune.measure.child_process import Failure
 from autotune.measure.session import OutOfTime, Session
 from autotune.ops.problem import Problem
 from autotune.results import Trial
-from autotune.search import hints, order
+from autotune.search import order
 from autotune.search.effort import GRACE_SECONDS, Effort
+from autotune.search.lookahead import Lookahead
 from autotune.search.order import Tier
 from autotune.search.outcome import Outcome, Reason
 from autotune.search.problem_search import ProblemSearch, Skipped
 from autotune.search.schedule import Schedule, Turn
 from autotune.store.database import Store
 
-# Compiling starts early for the next problems, and for the next searches however far off they are.
-_PROBLEMS_AHEAD, _SEARCHES_AHEAD = 2, 4
 # A commit takes a quarter as long as a quick trial, so those are saved a few at a time.
 _SAVE_SECONDS = 0.12
 
@@ -57,18 +55,11 @@ def tune(
     schedule.start()
     schedule.reserved = sum(interlude.seconds for interlude in interludes)
     total = len(schedule.waiting)
-    begun: set[Problem] = set()
-    due = list(interludes)
+    lookahead, due = Lookahead(session, schedule), list(interludes)
 
     def compile_ahead() -> None:
-        # The compilers should be idle by the time of the interlude.
-        searches = schedule.next_searches(_SEARCHES_AHEAD, due[0].after if due else Tier.PROMPT)
-        soon = [
-            *islice(schedule.waiting, _PROBLEMS_AHEAD),
-            *(p for p in searches if p not in begun),
-        ]
-        begun.update(searches)
-        _compile(session, schedule, dict.fromkeys(soon))
+        # No search should keep the compilers busy during the interlude.
+        lookahead.advance(due[0].after if due else max(Tier))
 
     def is_due(interlude: Interlude) -> bool:
         if schedule.left <= schedule.reserved:
@@ -99,8 +90,7 @@ def tune(
         session.compilers.forget(problem)
         if outcome.new:
             store.put_entry(outcome.new)
-            if turn.replayed:
-                session.compilers.for_graphs(problem, outcome.new.config)
+            lookahead.settle(outcome.new, turn.replayed, turn.tier)
         if schedule.finish(outcome):
             yield outcome
     yield from schedule.skipped()
@@ -156,15 +146,3 @@ def _saving(store: Store, session: Session) -> Iterator[Callable[[Trial], None]]
         yield save
     finally:
         flush()
-
-
-def _compile(session: Session, schedule: Schedule, problems: Iterable[Problem]) -> None:
-    """Have the compilers start on what these will try first."""
-    if not session.compilers.available:
-        return
-    for problem in problems:
-        if not schedule.current(problem):
-            known = schedule.hints(problem)
-            study = hints.study_of(session.harness, problem, known)
-            configs = hints.short_list(study, problem, known) or study.opening
-            session.compilers.ahead((problem, config) for config in configs)

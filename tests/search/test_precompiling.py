@@ -6,6 +6,7 @@ from autotune.measure import compile_pools, harness
 from autotune.measure.child_process import ChildProcess
 from autotune.results import Config
 from tests.cuda.cards import H100
+from tests.search import virtual
 from tests.search.faults import PROBLEM
 
 SLOW, QUICK = ((PROBLEM, Config.of("cuda_skinny", {"warps": warps})) for warps in (1, 2))
@@ -51,3 +52,22 @@ def test_work_for_later_leaves_room_for_work_now_and_is_dropped_with_its_problem
     compilers.compile([SLOW])
     compilers.stop()
     assert compiled.count(other) <= 7
+
+
+def test_lent_winners_are_compiled_long_before_their_turns(monkeypatch):
+    device, asked = virtual.Device(), {}
+
+    def ahead(compilers, jobs):
+        for problem, config in jobs:
+            asked.setdefault((problem, config.family), len(device.reached))
+
+    monkeypatch.setattr(compile_pools.Compilers, "available", True, raising=False)
+    monkeypatch.setattr(compile_pools.Compilers, "__init__", lambda *arguments: None)
+    for name in ("stop", "forget"):
+        monkeypatch.setattr(compile_pools.Compilers, name, lambda *arguments: None)
+    monkeypatch.setattr(compile_pools.Compilers, "first_ready", lambda self, jobs, _: jobs[0])
+    monkeypatch.setattr(compile_pools.Compilers, "ahead", ahead)
+    band = [PROBLEM.at(m) for m in range(9, 17)]
+    outcomes = virtual.tune(device, band)
+    assert [outcome.entry.config.family for outcome in outcomes] == ["upcast"] * 8
+    assert max(asked[problem, "upcast"] for problem in band) == 1
