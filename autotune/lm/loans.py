@@ -19,7 +19,7 @@ from typing import Any
 import mlx.core as mx
 
 from autotune.errors import Fallback
-from autotune.lm import padding
+from autotune.lm import filtering, padding
 from autotune.lm.adapters import LEAST_GROWTH, ROLES, Adapter, Move, resized
 from autotune.ops.append.problem import PAGE_ROWS
 from autotune.ops.problem import cdiv
@@ -191,9 +191,9 @@ class Loan:
     def _take(self, dictionaries: list[dict[str, Any]]) -> None:
         with _lock:
             _loans.add(self)
-            patcher.request(
-                _NAME, _hooks(*(r for r in ROLES.copy().values() if type(r) is Adapter))
-            )
+            adapters = [role for role in ROLES.copy().values() if type(role) is Adapter]
+            patcher.request(_NAME, _hooks(*adapters))
+            filtering.hook(adapters)
             for group in self.groups:
                 for attributes in map(dictionaries.__getitem__, group.members):
                     attributes[_NAME] = self
@@ -289,16 +289,19 @@ def give_all_back() -> None:
         for loan in list(_loans):
             loan.give_back()
         patcher.request(_NAME, {})
+        filtering.hook(())
 
 
 def _positions_agree(group: CacheGroup) -> bool:
     """A replay reads one layer's offsets for all. This waits for the device, once for a loan."""
+    if len({array.shape for array in group.positions}) != 1:
+        return not group.positions
     try:
-        mx.eval(group.positions)
+        # On CUDA each array that the host reads is first moved to other memory.
+        values: Any = mx.stack(group.positions).tolist()
     except ValueError:
         raise Fallback("its cache belongs to a transform", lasting=False) from None
-    values = [array.tolist() for array in group.positions]
-    return values == values[:2] * len(group.members)
+    return bool(values == values[:2] * len(group.members))
 
 
 def _references(holder: Any, key: Any) -> int:

@@ -124,3 +124,39 @@ def test_tokens_that_are_more_than_indices_keep_their_dtype():
     for _ in range(3):
         model(mx.array([[7]], mx.uint32), cache=twins.ours)
     assert traces(model)[-1].fused.graph.inputs[0].dtype == mx.uint32
+
+
+def plain_state(cache):
+    return {
+        name: (value.dtype, value.tolist()) if isinstance(value, mx.array) else value
+        for name, value in vars(cache).items()
+    }
+
+
+@pytest.mark.parametrize("kept", [[0, 2], [2], [-1, 1, 1], mx.array([0])], ids=str)
+def test_a_replayed_batch_drops_sequences_as_stock_does(kept):
+    model = build("llama")
+    own = type((ours := merged(model, [3, 7, 5]))[-1]).filter
+    autotune.fuse(model)(tokens(1, batch=3), cache=ours)
+    theirs = copy.deepcopy(ours)
+    assert type(ours[-1]).filter is not own
+    for cache in ours:
+        cache.filter(kept)
+    autotune.unpatch()
+    assert type(ours[-1]).filter is own
+    for cache in theirs:
+        cache.filter(kept)
+    assert [*map(plain_state, ours)] == [*map(plain_state, theirs)]
+    ours[0].left_padding += 1
+    assert plain_state(ours[1]) == plain_state(theirs[1])
+
+
+def test_dropping_sequences_reads_nothing_that_the_device_has_yet_to_compute(monkeypatch):
+    model = build("llama")
+    autotune.fuse(model)(tokens(1, batch=3), cache=(ours := merged(model, [3, 7, 5])))
+    monkeypatch.setattr(mx.array, "tolist", None)
+    ours[0].filter([0, 2])
+    monkeypatch.undo()
+    assert ours[0].left_padding.tolist() == [2, 0]
+    with pytest.raises(ValueError, match="gather"):
+        ours[1].filter([])
