@@ -21,6 +21,9 @@ constexpr int BLOCK_ROWS = 16 * ROW_WARPS, GROUP = HEADS / KV_HEADS;
 constexpr int QUERY_BYTES = BLOCK_ROWS * KEY_PITCH, STAGE_BYTES = TILE * (KEY_PITCH + VALUE_PITCH);
 // Packed tiles wait in registers, which hold one.
 constexpr int TILES_AHEAD = QUANTIZED ? 1 : STAGES;
+// A prompt's lone stage is refilled by halves, each while the other is multiplied. Wide heads then
+// overlap their loads although two stages would not fit.
+constexpr bool BY_HALVES = PROMPT && STAGES == 1 && !QUANTIZED;
 // One block reads this many keys in less time than a team takes to join its parts.
 constexpr int UNSPLIT_KEYS = HEAD_SIZE + VALUE_SIZE <= 128 ? 256 : 128, LEAST_SHARE = 32;
 // The teams' counters come before their parts, each in a sector of its own.
@@ -110,6 +113,7 @@ DEVICE Part join_warps(const float* warp_parts, int row, int quad) {
 // first BYTES there, and has:
 //   fetch(tile, span, first)   asks for the keys and values of a tile
 //   land(tile, span, first)    completes them, once their copies are done
+//   keys, values               if BY_HALVES, the two that `fetch` asks
 //   prepare()                  finishes the queries, once the whole block has them
 // Without JOINS, attention_join.cu follows.
 template <class Source>
@@ -132,7 +136,10 @@ DEVICE void attend(Source& source, const Team& team, const Call& call) {
   const int begin = span.begin + blockIdx.y * share;
   span.end = min(begin + share, span.end);
   const auto fetch = [&](int stage, int first) {
-    if (first < span.end) source.fetch(stages + stage * STAGE_BYTES, span, first);
+    if (first < span.end) {
+      if constexpr (BY_HALVES) source.keys.fetch(stages, span, first);
+      if constexpr (!BY_HALVES) source.fetch(stages + stage * STAGE_BYTES, span, first);
+    }
     commit_copies();
   };
 #pragma unroll 1
@@ -173,15 +180,26 @@ DEVICE void attend(Source& source, const Team& team, const Call& call) {
     source.land(tile, span, first);
     multiplier.show_tile();
     __syncthreads();
-    if (multiplier.needed(own_rows - 16 * row_warp) && first + own_key < span.end) {
-      Scores scores = {};
-      multiplier.score(scores, tile, own_key);
+    const bool works = multiplier.needed(own_rows - 16 * row_warp) && first + own_key < span.end;
+    Scores scores = {};
+    if constexpr (BY_HALVES) {
+      source.values.fetch(tile + TILE * KEY_PITCH, span, first);
+      commit_copies();
+      if (works) multiplier.score(scores, tile, own_key);
+      wait_for_copies<0>();
+      multiplier.show_tile();
+      __syncthreads();
+      fetch(stage, first + TILE);
+    }
+    if (works) {
+      if constexpr (!BY_HALVES) multiplier.score(scores, tile, own_key);
       softmax.weigh(scores, scoring.apply(scores, span, first + own_key));
       multiplier.add(softmax.sums, scores, tile + TILE * KEY_PITCH, own_key, first_column);
     }
-    // The next packed tile lands in the other stage, which every warp has left.
-    if (!QUANTIZED || STAGES == 1 || first + TILE >= span.end) __syncthreads();
-    if constexpr (!QUANTIZED) fetch(stage, first + STAGES * TILE);
+    // The next packed tile, or half of one, lands where no warp is still reading.
+    const bool overwrites = QUANTIZED ? STAGES == 1 : !BY_HALVES;
+    if (overwrites || first + TILE >= span.end) __syncthreads();
+    if constexpr (!QUANTIZED && !BY_HALVES) fetch(stage, first + STAGES * TILE);
     stage = stage + 1 < STAGES ? stage + 1 : 0;
   }
   open_counter(counter, seen);

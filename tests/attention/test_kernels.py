@@ -100,6 +100,22 @@ def test_a_prompt(where, problem, row_warps, warp_keys):
     cases.check(problem, plan, hard=problem.head_size < 128)
 
 
+@pytest.mark.parametrize("where", cards.WHERE)
+@pytest.mark.parametrize(
+    ("problem", "row_warps", "key_warps", "warp_keys"),
+    [
+        (Attention(1, 1, 512, 200, 70, causal=True, window=150), 4, 1, 64),
+        (Attention(2, 1, 64, 170, 90, causal=True, mask="boolean"), 4, 2, 16),
+    ],
+    ids=str,
+)
+def test_a_prompts_lone_stage_is_refilled_by_halves(
+    where, problem, row_warps, key_warps, warp_keys
+):
+    wanted = {"row_warps": row_warps, "key_warps": key_warps, "warp_keys": warp_keys, "stages": 1}
+    cases.check(problem, cases.plan(problem, cards.running(where, "cuda_warpgroup"), **wanted))
+
+
 def test_one_plan_serves_one_key_and_ragged_counts(backend):
     problem = Attention(2, 1, 64, 1)
     plan = cases.plan(problem, backend, splits=4)

@@ -122,7 +122,9 @@ def _doubt(problem: Attention, backend: Backend, block: Params) -> float:
         (0.5 if problem.quantization else 2, block["stages"] / 2),
         (0.25, resident * block["value_warps"]),
     )
-    return sum(weight * abs(log2(ratio)) for weight, ratio in weighted) - tiling.uses_wgmma
+    # A prompt is bound by arithmetic, which wgmma does twice as fast.
+    bonus = tiling.uses_wgmma * (5 if problem.prompt else 1)
+    return sum(weight * abs(log2(ratio)) for weight, ratio in weighted) - bonus
 
 
 def scratch_bytes(problem: Attention, params: Params) -> int:
