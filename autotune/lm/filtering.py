@@ -38,10 +38,12 @@ def _filtered(own: Function, cache: Any, kept: list[int]) -> dict[str, Any] | No
     """Give the attributes that `filter` would leave, or None if it needs MLX's own arrays."""
     import numpy as np
 
+    if {*map(type, kept)} != {int}:
+        return None
     try:
         attributes = vars(shell := copy(cache))
         attributes |= {name: np.array(attributes[name]) for name in _POSITIONS}
-        own(shell, kept)
+        own(shell, _shared(tuple(kept), mx.int32))
         for name in _POSITIONS:
             dtype = getattr(cache, name).dtype
             attributes[name] = copy(_shared(tuple(attributes[name].tolist()), dtype))

@@ -138,6 +138,7 @@ class Loan:
     Attributes:
         forms: The shapes and dtypes of the buffers, but for their capacity.
         extras: The names of attributes that the program has added to any of the caches.
+        batched: Whether they are a batch's, even one of a single sequence.
         held: Whether the program holds one of the arrays, and so would see a change at once.
         rows: The sequences that the arrays have been padded to, or 0 if they have not been.
     """
@@ -172,7 +173,8 @@ class Loan:
         dictionaries = _dictionaries(caches)
         if not (self._counters_agree(dictionaries) and all(map(_positions_agree, self.groups))):
             raise Fallback(DISAGREE)
-        if rows and not self.held and all(group.adapter.batched for group in self.groups):
+        self.batched = bool(self.groups) and all(group.adapter.batched for group in self.groups)
+        if rows and self.batched and not self.held:
             self._pad(rows)
         buffers = [buffer for group in self.groups for buffer in group.buffers]
         # A string keeps its hash, which every step asks for.

@@ -27,22 +27,25 @@ class Sizes:
     """The sizes at which one model's batches have been replayed.
 
     Attributes:
-        borrowed: By size, the steps that have run at a larger one instead.
+        borrowed: By size, the steps that have run at a larger one, after a step of their own size.
+        latest: The size of the latest step.
     """
 
     captured: set[int] = field(default_factory=set)
     borrowed: Counter[int] = field(default_factory=Counter)
+    latest: int = 0
 
     def without_a_capture(self, rows: int, context: int) -> int:
         """Give the batch size to run at: `rows`, or a larger size that is already captured.
 
-        A capture stalls every reply, and a server may meet a size for one step only. So at a
-        short context, a new size borrows a larger one's program for its first steps.
+        A capture stalls every reply, so at a short context a new size borrows a larger one's
+        program for its first steps. A lone step, such as each request's first, never earns its own.
         """
+        again, self.latest = rows == self.latest, rows
         larger = min((size for size in self.captured if rows <= size <= _STRIDE), default=rows)
         if larger == rows or context > _SHORT_CONTEXT or self.borrowed[rows] >= _BORROWED_STEPS:
             return rows
-        self.borrowed[rows] += 1
+        self.borrowed[rows] += again
         return larger
 
 
@@ -52,7 +55,9 @@ def pays() -> bool:
 
 
 def size_for(batch: int) -> int:
-    """Give the sequences that a batch of so many is padded to: 4, 8, or a multiple of 16."""
+    """Give the sequences that a batch of so many is padded to: 1, 4, 8, or a multiple of 16."""
+    if batch == 1:
+        return 1
     return max(_LEAST_ROWS, min(octave(batch)[1], cdiv(batch, _STRIDE) * _STRIDE))
 
 

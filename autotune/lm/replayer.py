@@ -138,7 +138,9 @@ class Replayer:
     def step(self, model: Any, call: Call, limits: Limits) -> Any:
         """Give the call's result. A `Fallback` leaves the caches holding what they did."""
         batch = call.size[0]
-        caches = Caches(call.cache, self._rows_for(call, limits) if call.is_batch else 0)
+        # In a server, a new request takes its first step in a batch of its own.
+        serves = call.is_batch or (self._sizes.captured and call.size == (1, 1))
+        caches = Caches(call.cache, self._rows_for(call, limits) if serves else 0)
         try:
             # A generator's first token is signed, and its sampler's are not.
             usual = signed = call.signed() if self._only_indexes else call
@@ -149,7 +151,7 @@ class Replayer:
                 self._pads[batch] = _serves_padded(captured, ready, batch, rows)
             if (not rows or self._pads[batch]) and (signed is call or self._only_indexes):
                 result = self._run(usual, caches, moves, captured, ready, limits)
-                if call.is_batch:
+                if call.is_batch or (call.size == (1, 1) and caches.loan.batched):
                     self._sizes.captured.add(rows or batch)
                 if rows:
                     return trees.refilled(result, (a[:batch] for a in trees.arrays(result)))

@@ -35,7 +35,7 @@ def draining(model, users):
     return found, dispatcher.steps - before
 
 
-@pytest.mark.parametrize(("pads", "programs"), [(False, 34), (True, 4)])
+@pytest.mark.parametrize(("pads", "programs"), [(False, 34), (True, 3)])
 def test_every_size_is_replayed_from_its_first_step(db, monkeypatch, pads, programs):
     monkeypatch.setattr(padding, "pays", lambda: pads)
     wanted, _ = draining(model := build("llama", num_hidden_layers=1), 34)
@@ -54,13 +54,31 @@ def test_a_small_batch_borrows_a_larger_graph_until_it_has_earned_its_own(padded
     model = build("llama")
     large, small = merged(model, [3] * 7), merged(model, [3, 7])
     theirs, given = copy.deepcopy(small), tokens(1, batch=2)
-    wanted = [model(given, cache=theirs) for _ in range(3)]
+    wanted = [model(given, cache=theirs) for _ in range(4)]
     store(db, raced(model, batch=4, stock=2, replay=1))
     autotune.patch()
     model(tokens(1, batch=7), cache=large)
-    for logits, rows, graphs in zip(wanted, (8, 8, 4), (1, 1, 2), strict=True):
+    for logits, rows, graphs in zip(wanted, (8, 8, 8, 4), (1, 1, 1, 2), strict=True):
         assert mx.allclose(model(given, cache=small), logits, atol=1e-4)
         assert (on_loan(small[0]).rows, len(traces(model))) == (rows, graphs)
+
+
+def test_a_new_requests_lone_first_step_never_stalls_a_server(padded, db, monkeypatch):
+    monkeypatch.setattr(padding, "_BORROWED_STEPS", 1)
+    model = build("llama")
+    large, requests = merged(model, [3] * 7), [merged(model, [length]) for length in (3, 4, 5)]
+    given = tokens(1)
+    wanted = [model(given, cache=copy.deepcopy(each)) for each in requests]
+    store(db, raced(model, batch=4, stock=2, replay=1))
+    store(db, raced(model, stock=2, replay=1))
+    autotune.patch()
+    for request, logits in zip(requests, wanted, strict=True):
+        model(tokens(1, batch=7), cache=large)
+        assert mx.allclose(model(given, cache=request), logits, atol=1e-4)
+        assert (on_loan(request[0]).rows, len(traces(model))) == (8, 1)
+    for _ in range(2):
+        model(given, cache=request)
+    assert (on_loan(request[0]).rows, len(traces(model))) == (0, 2)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "qwen3_moe"])
