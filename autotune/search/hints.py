@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from math import inf
 from operator import attrgetter
 
@@ -121,9 +121,15 @@ def _shipped_for(device: Device) -> tuple[Mapping[str, Sequence[Entry]], frozens
     return by_key, frozenset(entry.config.family for each in by_key.values() for entry in each)
 
 
+@lru_cache(256)
+def _nearest_shipped(problem: Problem, backend: str) -> Sequence[Entry]:
+    """Keep them, since a problem's hints are gathered several times before its turn."""
+    return _nearest(problem, shipped_winners(backend))
+
+
 def gather(problem: Problem, history: History, lenders: Iterable[Entry] = ()) -> Hints:
     """Collect a problem's hints. `lenders` are neighbours whose search may serve it too."""
-    shipped, plain = shipped_winners(history.device.backend), without_offset(problem)
+    shipped, plain = _nearest_shipped(problem, history.device.backend), without_offset(problem)
     here, families = _shipped_for(history.device)
     exact = [entry.config for entry in here.get(problem.key, ())]
     twin = None

@@ -16,6 +16,8 @@ _NEXT = 2
 _PROBLEMS_AHEAD = 32
 # Searches are few and compile much, so these start however far off they are.
 _SEARCHES_AHEAD = 4
+# Many searches end after about so many trials.
+_OPENERS = 12
 
 
 class Lookahead:
@@ -29,8 +31,6 @@ class Lookahead:
 
     def advance(self, last: Tier) -> None:
         """Look at the waiting problems, and open the next searches up to the `last` tier."""
-        if not self._session.compilers.available:
-            return
         waiting = list(islice(self._schedule.waiting, _PROBLEMS_AHEAD))
         searches = self._schedule.next_searches(_SEARCHES_AHEAD, last)
         opening = [*waiting[:_NEXT], *(p for p in searches if p not in self._opened)]
@@ -50,8 +50,8 @@ class Lookahead:
 
     def _compile(self, problem: Problem, opens: bool) -> None:
         """Start on its short list, or with `opens` on the opening of its search if it has none."""
-        if not self._schedule.current(problem):
+        if self._session.compilers.available and not self._schedule.current(problem):
             known = self._schedule.hints(problem)
             study = hints.study_of(self._session.harness, problem, known)
-            configs = hints.short_list(study, problem, known) or (study.opening if opens else ())
+            configs = hints.short_list(study, problem, known) or study.opening[: _OPENERS * opens]
             self._session.compilers.ahead((problem, config) for config in configs)

@@ -22,6 +22,8 @@ from autotune.search.schedule import Turn
 
 # In the large spaces: with nothing to go by, with a lent winner, and where little can be gained.
 _TRIALS, _TRIALS_FROM_A_WINNER, _FEW_TRIALS = 44, 24, 12
+# A search may end after so many trials with no gain: for one token, and for more.
+_DECODING_PATIENCE, _PATIENCE = 12, 7
 # Asked ahead, and so compiled together. More would learn less from the results before them.
 AHEAD = 8
 _FINALISTS = 6
@@ -164,12 +166,12 @@ class ProblemSearch:
     def _try_many(self, trials: int) -> bool:
         """Run the study for the problem's share, and say whether it had anything to try."""
         study, compilers = self._study, self._session.compilers
-        if not (waiting := study.ask(AHEAD, trials)):
+        if not (waiting := study.ask(self._wanted(), trials)):
             return False
         compilers.ahead((self._problem, config) for config in study.opening)
 
         def refill() -> None:
-            waiting.extend(study.ask(AHEAD - len(waiting), trials))
+            waiting.extend(study.ask(max(0, self._wanted() - len(waiting)), trials))
 
         while waiting and not self._past_share():
             with self._session.meanwhile(refill):
@@ -180,6 +182,18 @@ class ProblemSearch:
         # Past its share it goes on only to see every family, and not the rewrites once it wins.
         self._survey(lambda: self._unsurveyed(trials))
         return True
+
+    def _wanted(self) -> int:
+        """Count the configs to have in hand, which is none once the search has levelled off.
+
+        Only on a chip with shipped results are the hints good enough to trust that.
+        """
+        turn = self._turn
+        insisted = turn.effort.trials or turn.effort.retune
+        if insisted or not turn.hints.shipped_families or not self._is_winning():
+            return AHEAD
+        patience = _DECODING_PATIENCE if turn.tier is Tier.ONE_TOKEN else _PATIENCE
+        return max(0, min(AHEAD, patience - self._study.since_gain()))
 
     def _survey(self, untried: Callable[[], list[Config]]) -> bool:
         """Try these while there would still be time to confirm one, and say whether any was."""

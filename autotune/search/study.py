@@ -21,6 +21,8 @@ _WIDE = 256
 _GUESSES_IN_REGION, _GUESSES_ELSEWHERE = 4, 2
 # A family whose best is further behind than this is unlikely to catch up by tuning.
 _CONTENDING = 1.2
+# Two timings of one config differ by about this much, so less is no gain.
+_GAIN = 0.97
 # A family that has been given so many trials, and has never run, gets no more.
 _MOST_FAILURES = 3
 
@@ -113,6 +115,13 @@ class Study:
         """List the points that ran, fastest first."""
         timed = [(config, share) for config, share in self.shares.items() if share is not None]
         return sorted(timed, key=lambda entry: entry[1])
+
+    def since_gain(self) -> int:
+        """Count the trials since the last one that was clearly the best so far."""
+        best, count = math.inf, 0
+        for share in self.shares.values():
+            best, count = (share, 0) if share and share < _GAIN * best else (best, count + 1)
+        return count
 
     def _is_legal(self, config: Config) -> bool:
         family, params = self._families.get(config.family), config.params

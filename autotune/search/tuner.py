@@ -1,5 +1,6 @@
 """Tunes a workload: gives each problem its turn, and stores what the turn returns."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -128,7 +129,7 @@ def run_turn(
 def _saving(store: Store, session: Session) -> Iterator[Callable[[Trial], None]]:
     """Give a function that saves trials. However the block ends, none is left unsaved."""
     waiting: list[Trial] = []
-    saved = session.clock()
+    saved = -math.inf
 
     def flush() -> None:
         nonlocal saved

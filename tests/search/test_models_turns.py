@@ -11,7 +11,8 @@ from autotune.ops.append.problem import Append
 from autotune.ops.attention.problem import Attention
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import STOCK, Strategy, Verdict
-from autotune.search import order, tuner
+from autotune.search import order
+from autotune.search.lookahead import Lookahead
 from autotune.search.order import Tier
 from autotune.search.outcome import Reason
 from autotune.search.revalidation import due, revalidate
@@ -116,9 +117,7 @@ def test_a_fusion_that_lost_its_search_is_not_searched_again_at_each_size():
 def test_a_later_search_is_compiled_during_the_neighbours_before_it(monkeypatch):
     device, asked = Device(), {}
     monkeypatch.setattr(
-        tuner,
-        "_compile",
-        lambda session, schedule, problems: [asked.setdefault(p, device.now) for p in problems],
+        Lookahead, "_compile", lambda self, p, opens: opens and asked.setdefault(p, device.now)
     )
     tune(device, [ONE, ONE.at(4), ONE.at(16)], interludes=[pause(device, 10, [])], budget=100)
     assert device.reached[ONE.at(4)] + 10 <= asked[ONE.at(16)] <= device.reached[ONE.at(2)]

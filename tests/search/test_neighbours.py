@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import pytest
+
 from autotune import backends
+from autotune.families import registry
 from autotune.ops.attention.problem import Attention
 from autotune.ops.experts.problem import ExpertProduct
 from autotune.ops.matmul.problem import Epilogue
@@ -13,7 +16,8 @@ from autotune.search.hints import History
 from autotune.search.outcome import Reason
 from autotune.search.schedule import Schedule
 from autotune.store.database import open_store
-from tests.search.faults import PROBLEM, stored
+from tests.search.faults import PROBLEM, faulty, stored
+from tests.search.test_tuner import ship
 from tests.search.virtual import Device, tune
 from tests.winners import made_up
 
@@ -145,3 +149,16 @@ def test_a_stored_expert_product_is_a_neighbour_whatever_the_top_k():
     with open_store() as store:
         store.put_entry(entry)
         assert History(store, entry.device).neighbours(posed) == [entry]
+
+
+@pytest.mark.parametrize(
+    ("ships", "effort", "trials"), [(True, {}, 8), (False, {}, 44), (True, {"retune": True}, 44)]
+)
+def test_on_a_chip_with_shipped_results_a_level_search_ends(monkeypatch, ships, effort, trials):
+    family = replace(faulty("none"), space={"fault": (0,), "tile": tuple(range(60))})
+    monkeypatch.setitem(registry.for_backend(backends.current().name), family.name, family)
+    ship(monkeypatch, *[made_up(replace(PROBLEM, k=64), "upcast")] * ships)
+    tune(device := Device(lambda problem, config: 0.5), [PROBLEM], [family], **effort)
+    assert len(device.tried(PROBLEM)) in (trials, trials + 1)
+    [again] = tune(device := Device(), [PROBLEM], [family])
+    assert again.reason is Reason.ALREADY_TUNED and not device.tried(PROBLEM)

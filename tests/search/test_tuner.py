@@ -119,7 +119,8 @@ def test_a_tuned_problem_is_not_searched_again_until_asked():
 
 def ship(monkeypatch, *entries):
     monkeypatch.setattr(hints, "shipped_winners", lambda backend: entries)
-    monkeypatch.setattr(hints, "_shipped_for", hints._shipped_for.__wrapped__)
+    for name in ("_shipped_for", "_nearest_shipped"):
+        monkeypatch.setattr(hints, name, getattr(hints, name).__wrapped__)
 
 
 def test_a_shipped_winner_is_only_confirmed(monkeypatch):
