@@ -255,11 +255,13 @@ def _calls(
 
 
 def _is_in_a_scan(problem: Problem, step: Step) -> bool:
-    """Say whether a batched product belongs to a loop over fixed chunks of a prompt.
+    """Say whether a batched product is one of the many tiny ones that a recurrence poses.
 
-    Its rows then do not follow the step's tokens. Such a loop poses hundreds of tiny products.
+    Over a prompt, its rows are a fixed chunk's. For one token, it is a dot or an outer product.
     """
-    return isinstance(problem, Matmul) and problem.batch > 1 and problem.m % step.tokens > 0
+    if not isinstance(problem, Matmul) or problem.batch == 1:
+        return False
+    return problem.m % step.tokens > 0 or 1 in (problem.n, problem.k)
 
 
 def _one_for_each_entry(calls: Workload) -> Workload:

@@ -20,6 +20,7 @@ from autotune.compiler.passes.simplify import simplify
 from autotune.dispatch import dispatcher
 from autotune.lm import model_hook
 from autotune.lm.problems import problems
+from autotune.ops.matmul.problem import Matmul
 from autotune.ops.mixer import Mixer
 from autotune.results import Strategy
 from autotune.workloads import model_problems
@@ -271,6 +272,13 @@ def test_a_model_lists_its_mixer_for_each_kind_of_step(db, name):
     listed = only_mixers(trace.calls)
     assert sorted((p.batch, p.tokens) for p in listed) == [(1, 1), (1, 4), (4, 1)]
     assert set(listed) <= trace.replayed
+
+
+@pytest.mark.parametrize(("name", "listed"), [("nemotron_h", False), ("kimi_linear", True)])
+def test_a_scans_batched_products_are_left_out_and_latent_attentions_are_not(db, name, listed):
+    steps.force(db, [], cards.H100)
+    trace = model_problems.trace(model_of(name, mx.bfloat16), [1])
+    assert any(isinstance(p, Matmul) and p.batch > 1 for p in trace.calls) is listed
 
 
 def test_mlx_vlms_convolution_of_one_token_is_fused_too(db, backend, tmp_path):
