@@ -157,7 +157,9 @@ def _loses_by_the_host(ours: Contender, timer: Timer, rival: Rival, race: Race) 
         return False
     ours = ours._replace(seconds=_SHORT_SAMPLE_SECONDS)
     # Uncompiled is the dearest way to call it, and no way of calling stock beats its time so far.
-    if timer(rival.inputs, ours._replace(compiled=False))() <= race.baseline_us:
+    dearest = timer(rival.inputs, ours._replace(compiled=False))
+    # Another process on the device can only add time, so one quick sample is enough.
+    if any(dearest() <= race.baseline_us for _ in range(statistics.LEAST_ROUNDS)):
         return False
     forms = (False, True) if _is_clocked(rival.inputs) else (False,)
     return any(_loses(*_pair(rival, ours, timer, compiled=compiled)) for compiled in forms)

@@ -1,6 +1,7 @@
 """A winner must gain by the device's clock or the host's, and lose by neither that counts."""
 
 from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -65,6 +66,15 @@ def test_the_host_may_not_lose_at_the_end_of_a_range(monkeypatch, host, decision
         return lambda: 100.0 if contender.config == STOCK else ours
 
     assert confirmed(monkeypatch, timer, PROBLEM.at(64)).decision is decision
+
+
+def test_another_process_on_the_device_does_not_cost_a_winner_its_place(monkeypatch):
+    def timer(inputs, contender):
+        if contender.on_device:
+            return lambda: 96.0 if contender.config == STOCK else 18.0
+        return cycle([100.0] if contender.config == STOCK else [400.0, 400.0, 35.0]).__next__
+
+    assert confirmed(monkeypatch, timer, PROBLEM).decision is Decision.WIN
 
 
 def test_a_race_uses_the_samplers_of_the_trial(monkeypatch):
