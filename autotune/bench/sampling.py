@@ -43,7 +43,8 @@ _WINDOW, _STEADY, _WARM_SECONDS, _MOST_WINDOWS = 6, 1.04, 0.5, 8
 FIRST_STEPS = 2
 # Steps this long are not bound by the host, and need neither a lead-in nor many rounds.
 _LONG_SECONDS = 0.05
-# After a pause, the host is not yet ahead of the device for this many steps.
+# After a change of strategy, a replay borrows its caches anew, and the host is not yet ahead of the
+# device for this many steps.
 _LEAD_IN = 2
 # The steps that each strategy takes in a close race, if they are long.
 FEWEST_STEPS = FIRST_STEPS + 1 + statistics.LEAST_ROUNDS
@@ -155,14 +156,14 @@ def warmed(
         for strategy in chosen:
             steps = stack.enter_context(closing(generators.start(loaded, job, cache)))
             runs[strategy] = Run(loaded.model, strategy, steps, deadline=deadline)
-        prompt, slowest = job.name == "prompt", 0.0
+        prompt, seconds = job.name == "prompt", []
         for strategy, run in runs.items():
             report(f"warming up {job}, {TITLES[strategy]}")
-            slowest = max(slowest, run.warm(1 if prompt else FIRST_STEPS, share))
+            seconds.append(run.warm(1 if prompt else FIRST_STEPS, share))
         report(f"timing {job}")
         for run in runs.values():
-            run.count = math.ceil(share * min(_MOST_STEPS, _SAMPLE_SECONDS / slowest))
-            run.lead_in = _LEAD_IN if is_quick(slowest) and not prompt else 0
+            run.count = math.ceil(share * min(_MOST_STEPS, _SAMPLE_SECONDS / max(seconds)))
+            run.lead_in = _LEAD_IN if is_quick(min(seconds)) and not prompt else 0
         yield runs
 
 
