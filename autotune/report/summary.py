@@ -66,6 +66,11 @@ class Speed:
         return self.rate / stock if self.rate and stock else None
 
 
+def ways(speeds: Sequence[Speed]) -> list[Strategy]:
+    """List the strategies that were timed for any of these."""
+    return [way for way in Strategy if any(way in speed.rates for speed in speeds)]
+
+
 @dataclass(frozen=True, slots=True)
 class Summary:
     """What the report says of one device.

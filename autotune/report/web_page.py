@@ -91,7 +91,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= dict(inspect.getmembers(wording, inspect.isfunction))
-    environment.filters |= {"best": summary.best_of, "longest": summary.longest, "log2": log2}
+    environment.filters |= {"best": summary.best_of, "longest": summary.longest}
+    environment.filters |= {"ways": summary.ways, "log2": log2}
     # The page's policy lets this script run, by its digest, and no other.
     script = (files(__package__) / "templates/folds.js").read_text()
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

@@ -98,6 +98,15 @@ def test_each_models_tokens_a_second_lead(written):
     headline = "150.0 tokens/s \u2026/tiny, decode: 1.50\u00d7 stock"
     assert text.index(headline) < text.index("4 tokens a step") < text.index("best speed-up")
     assert "777.0 tokens/s" not in text and "stale" in text and "ann" not in text.split()
+    assert "model speed-up stock tuned replay note" in text
+
+
+def test_every_strategy_that_was_raced_has_a_column(written):
+    rates = tuple(zip(Strategy, (100, 200, 300, 400), strict=True))
+    raced = verdict(way=Strategy.GRAPH, rates=rates)
+    text = Page(written([made_up(Matmul(1, 8, 8))], verdicts=[raced]).read_text()).text
+    assert "model speed-up stock tuned replay graph note" in text
+    assert "100.0 200.0 300.0 400.0" in text
 
 
 def test_every_operation_is_drawn_and_listed(written):

@@ -28,7 +28,7 @@ def bench(
     selection: Selection,
     job_list: Annotated[str | None, Option("--jobs", metavar="LIST", help=_JOBS_HELP)] = None,
     fuse: Annotated[
-        bool, Option("--fuse", help="With --model: also force replay, and tuned calls alone.")
+        bool, Option("--fuse", help="With --model: also time each strategy by itself.")
     ] = False,
     verbose: options.Verbose = False,
     as_json: options.Json = False,
