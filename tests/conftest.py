@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from tests.postgres import postgres_server, postgres_url  # noqa: F401
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow, exhaustive tests")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every program that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -16,7 +16,6 @@ from tests.store.samples import winner
 COMMAND = [sys.executable, "-m", "autotune"]
 INTERRUPTING = """
 import os, signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Finder:
     def find_spec(self, name, path=None, target=None):

@@ -126,8 +126,6 @@ def test_the_server_answers_and_reports_when_it_is_interrupted(db, tmp_path, fol
             [*COMMAND, "run", "--", sys.executable, *server, "--port", str(port)],
             stderr=stream,
             env=environment(),
-            # A shell that starts the tests in the background has them ignore Ctrl-C.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process,
     ):
         try:

@@ -21,8 +21,6 @@ from dataclasses import replace
 from autotune.cli import main
 from autotune.measure import harness as harnesses
 from tests.search.faults import *
-# A test run in the background would inherit an ignored Ctrl-C.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 {setup}
 harnesses.for_backend = lambda: harness({harness})
 sys.argv = ["mlx-autotune", "tune", "{shape}", "--dtype", "float16"]

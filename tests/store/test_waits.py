@@ -41,7 +41,6 @@ def test_ctrl_c_ends_a_wait_for_the_lock(store, location):
     code = """
         from autotune.store import waiting
         waiting._QUIET_SECONDS = 0.1
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         open_store(location)
     """
     with locked(store):
@@ -142,7 +141,6 @@ def test_a_slow_answer_that_keeps_coming_is_awaited(postgres_url, monkeypatch):
 def test_ctrl_c_ends_a_wait_for_a_frozen_server(postgres_url):
     code = """
         from autotune.store import waiting
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def work(connection):
             print(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar(), flush=True)
