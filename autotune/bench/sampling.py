@@ -43,8 +43,7 @@ _WINDOW, _STEADY, _WARM_SECONDS, _MOST_WINDOWS = 6, 1.04, 0.5, 8
 FIRST_STEPS = 2
 # Steps this long are not bound by the host, and need neither a lead-in nor many rounds.
 _LONG_SECONDS = 0.05
-# After a change of strategy, a replay borrows its caches anew, and the host is not yet ahead of the
-# device for this many steps.
+# After a change of strategy, these steps are not timed, since a replay borrows its caches anew.
 _LEAD_IN = 2
 # The steps that each strategy takes in a close race, if they are long.
 FEWEST_STEPS = FIRST_STEPS + 1 + statistics.LEAST_ROUNDS
@@ -61,7 +60,8 @@ class Run:
         samples: Seconds a step, in each round.
         why_not_replayed: Why its latest step was not replayed.
         deadline: When, on `time.monotonic`, it gives up.
-        count, lead_in: The steps that each sample times, and those that it takes before them.
+        count: The steps that each sample times.
+        quick: Whether its steps are so short that starting from rest would show in a sample.
     """
 
     model: Any
@@ -72,25 +72,24 @@ class Run:
     why_not_replayed: str | None = None
     deadline: float = math.inf
     count: int = 1
-    lead_in: int = 0
+    quick: bool = False
 
     def sample(self) -> float:
-        return self.seconds(self.count, self.lead_in)
+        """Give the seconds of one step in a long run, from two short ones.
 
-    def seconds(self, count: int, lead_in: int = 0) -> float:
-        """Take `count` steps, and give their mean time."""
-        with running(self.model, self.strategy):
-            self._advance(lead_in)
-            began = time.perf_counter()
-            self._advance(count)
-            # After a lead-in, the step now under way stands for the one that was at the start.
-            if not lead_in:
-                generators.finish()
-            taken = time.perf_counter() - began
-            generators.finish()
-            is_stock = self.strategy is Strategy.STOCK
-            self.why_not_replayed = "it is stock" if is_stock else why_not_replayed(self.model)
-        return taken / count
+        A run from rest loses up to one step's time while host and device do not yet overlap. One of
+        a single step loses the same, so the difference between the two leaves that out.
+        """
+        if not self.quick:
+            return self.seconds(self.count)
+        steps = self.count + 1
+        _, shorter, longer = self._times(_LEAD_IN, 1, steps)
+        # The loss is between nothing and one step, whatever a stall in the shorter run suggests.
+        return min(max((longer - shorter) / self.count, longer / (steps + 1)), longer / steps)
+
+    def seconds(self, count: int) -> float:
+        """Take `count` steps from rest, and give their mean time."""
+        return self._times(count)[0] / count
 
     def warm(self, first_steps: int, share: float) -> float:
         """Run until three windows of steps agree, and give the seconds of one step."""
@@ -104,6 +103,19 @@ class Run:
             if len(windows) >= 3 and max(windows[-3:]) < _STEADY * min(windows[-3:]):
                 break
         return seconds
+
+    def _times(self, *counts: int) -> list[float]:
+        """Time a run of each length. Each ends when the device has finished."""
+        times = []
+        with running(self.model, self.strategy):
+            for count in counts:
+                began = time.perf_counter()
+                self._advance(count)
+                generators.finish()
+                times.append(time.perf_counter() - began)
+            is_stock = self.strategy is Strategy.STOCK
+            self.why_not_replayed = "it is stock" if is_stock else why_not_replayed(self.model)
+        return times
 
     def _advance(self, count: int) -> None:
         for tokens in islice(self.steps, count):
@@ -163,7 +175,7 @@ def warmed(
         report(f"timing {job}")
         for run in runs.values():
             run.count = math.ceil(share * min(_MOST_STEPS, _SAMPLE_SECONDS / max(seconds)))
-            run.lead_in = _LEAD_IN if is_quick(min(seconds)) and not prompt else 0
+            run.quick = is_quick(min(seconds)) and not prompt
         yield runs
 
 

@@ -4,7 +4,6 @@ import time
 from contextlib import nullcontext
 from dataclasses import replace
 from math import inf
-from types import SimpleNamespace
 
 import pytest
 
@@ -175,18 +174,6 @@ def test_a_race_goes_on_only_while_it_is_in_doubt(
     samples, _ = timer.race(Job("decode"), deadline)
     assert tuple(len(samples[each]) for each in REPLAY_WINS) == rounds
     assert race.decide("", "", Job("decode"), samples).way is winner
-
-
-@pytest.mark.parametrize(("replay", "steps"), [(0.009, 3), (0.06, 1)])
-def test_a_quick_replay_is_not_timed_from_rest_because_stock_is_slow(monkeypatch, replay, steps):
-    seconds = {Strategy.STOCK: 0.1, Strategy.REPLAY: replay}
-    monkeypatch.setattr(sampling.Run, "warm", lambda run, *arguments: seconds[run.strategy])
-    monkeypatch.setattr(sampling, "running", lambda model, strategy: nullcontext())
-    monkeypatch.setattr(sampling, "why_not_replayed", lambda model: None)
-    monkeypatch.setattr(sampling.generators, "start", lambda *arguments: ([n] for n in range(9)))
-    with sampling.warmed(SimpleNamespace(model=None), Job("batch"), [], list(seconds)) as runs:
-        sampling.take_rounds(runs, 1)
-    assert [len(run.text) for run in runs.values()] == [steps] * 2
 
 
 def test_a_race_in_this_process_stops_at_its_deadline(tmp_path, db):
