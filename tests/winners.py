@@ -4,6 +4,7 @@ from autotune import backends
 from autotune.dispatch import dispatcher
 from autotune.families import digest, registry
 from autotune.results import STOCK, Config, Entry, State
+from autotune.search import hints
 from autotune.store.database import open_store
 
 
@@ -17,6 +18,13 @@ def made_up(problem, family="stock", backend=None, **params):
     return Entry(
         backend.device, backend.environment, problem, config, source, State.CONFIRMED, **timings
     )
+
+
+def ship(monkeypatch, *entries):
+    """Put these in place of the results that ship with the package."""
+    monkeypatch.setattr(hints, "shipped_winners", lambda backend: entries)
+    for name in ("_shipped_for", "_nearest_shipped"):
+        monkeypatch.setattr(hints, name, getattr(hints, name).__wrapped__)
 
 
 def store(db, *winners, backend=None):

@@ -16,7 +16,7 @@ from autotune.ops.norm import without_offset
 from autotune.ops.post_norm.problem import PostNorm
 from autotune.ops.rope.problem import Rope
 from autotune.ops.router.problem import Router
-from autotune.results import STOCK
+from autotune.results import Config
 from autotune.search import hints, selfcheck
 from autotune.store.database import open_store
 from autotune.store.exchange import read_export
@@ -173,19 +173,14 @@ def test_only_a_sum_with_one_in_the_norms_dtype_is_folded(db, monkeypatch, scale
     assert [p.unit_offset for p in tuned if p.norm] == offsets
 
 
-def test_a_search_starts_from_the_winners_without_it(db):
-    oldest_first = reversed(hints.shipped_winners("cuda"))
-    shipped = {e.problem.operation: e for e in oldest_first if is_normed_win(e)}
-    assert shipped.keys() == EXAMPLES.keys()
+@every_example
+def test_a_search_starts_from_the_winners_without_it(db, monkeypatch, problem):
+    config = Config.of("any", {"tile": 3})
+    winner = replace(winners.made_up(without_offset(problem), backend=cards.H100), config=config)
+    winners.ship(monkeypatch, winner)
     with open_store(db) as store:
-        for winner in shipped.values():
-            problem = replace(winner.problem, unit_offset=True)
-            own, other = (hints.History(store, d) for d in (winner.device, cards.A100.device))
-            assert hints.gather(problem, own).shipped == winner.config
-            assert hints.gather(problem, other).others == hints.gather(winner.problem, other).others
-            other.add(winner)
-            assert hints.gather(problem, other).lent == (winner.config,)
-
-
-def is_normed_win(entry):
-    return hasattr(entry.problem, "unit_offset") and entry.problem.norm and entry.config != STOCK
+        own, other = (hints.History(store, card.device) for card in (cards.H100, cards.A100))
+        assert hints.gather(problem, own).shipped == config
+        assert hints.gather(problem, other).others == (config,)
+        other.add(winner)
+        assert hints.gather(problem, other).lent == (config,)

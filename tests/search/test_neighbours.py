@@ -17,9 +17,8 @@ from autotune.search.outcome import Reason
 from autotune.search.schedule import Schedule
 from autotune.store.database import open_store
 from tests.search.faults import PROBLEM, faulty, stored
-from tests.search.test_tuner import ship
 from tests.search.virtual import Device, tune
-from tests.winners import made_up
+from tests.winners import made_up, ship
 
 UPCAST, SWAP = Config("upcast"), Config.of("swap", {"copy_x": 1})
 

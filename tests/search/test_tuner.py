@@ -9,7 +9,6 @@ from autotune import AutotuneError, backends
 from autotune.ops.formats import Quantization
 from autotune.ops.matmul.problem import Epilogue, Matmul
 from autotune.results import STOCK, Config, State, Status
-from autotune.search import hints
 from autotune.search.outcome import Reason
 from tests import winners
 from tests.dispatch.forcing import counting
@@ -117,29 +116,23 @@ def test_a_tuned_problem_is_not_searched_again_until_asked():
     assert third.entry.config.family == "swap"
 
 
-def ship(monkeypatch, *entries):
-    monkeypatch.setattr(hints, "shipped_winners", lambda backend: entries)
-    for name in ("_shipped_for", "_nearest_shipped"):
-        monkeypatch.setattr(hints, name, getattr(hints, name).__wrapped__)
-
-
 def test_a_shipped_winner_is_only_confirmed(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
-    ship(monkeypatch, shipped)
+    winners.ship(monkeypatch, shipped)
     [outcome] = tune(harness(Script({"split_k": 50.0, "upcast": 10.0})))
     assert [trial.config for trial in stored()[1]] == [outcome.entry.config] == [shipped.config]
 
 
 def test_a_shipped_winner_that_loses_here_starts_the_search(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
-    ship(monkeypatch, shipped)
+    winners.ship(monkeypatch, shipped)
     [outcome] = tune(harness(Script({"upcast": 10.0})))
     assert outcome.entry.config.family == "upcast"
 
 
 def test_a_shipped_winner_that_loses_to_slow_launches_starts_no_search(monkeypatch):
     shipped = winners.made_up(PROBLEM, "split_k", parts=2)
-    ship(monkeypatch, shipped)
+    winners.ship(monkeypatch, shipped)
     [outcome] = tune(harness(Script({}), ceilings=faults.slow_launches))
     assert (outcome.entry.config, outcome.entry.bound) == (STOCK, "launch")
     assert len(stored()[1]) == 1
@@ -148,7 +141,7 @@ def test_a_shipped_winner_that_loses_to_slow_launches_starts_no_search(monkeypat
 def test_where_stock_was_shipped_only_a_neighbours_winner_is_tried(monkeypatch):
     neighbour = winners.made_up(replace(PROBLEM, m=8), "split_k", parts=2)
     shipped = winners.made_up(PROBLEM), neighbour
-    ship(monkeypatch, *shipped)
+    winners.ship(monkeypatch, *shipped)
     [outcome] = tune(harness(Script({})))
     assert outcome.entry.config == STOCK
     assert [trial.config for trial in stored()[1]] == [neighbour.config]
